@@ -1,0 +1,41 @@
+"""The contract between a connector and a back end.
+
+A back end only moves bytes. Whether they were the right ones is settled by the lease, which the
+connector confirms afterwards.
+"""
+
+from typing import NamedTuple, Protocol
+
+from kvconn.cache.plan import Blocks
+from kvconn.cache.spec import CacheSpec
+from kvconn.copy import Copier
+from kvconn.options import Options
+
+
+class Rank(NamedTuple):
+    """This process's side of every transfer."""
+
+    cache: CacheSpec
+    copier: Copier
+    secret: bytes
+    options: Options
+
+
+class Reader(Protocol):
+    """Reads fixed shares of one peer rank's cache into this rank's. Used by one thread."""
+
+    backend: str
+    route: str  # for the log: how the bytes travel, and why no faster way was usable
+    token_bytes: int
+
+    def read(self, source_blocks: Blocks, dest_blocks: Blocks, start: int, stop: int) -> None:
+        """Copy positions `start` to `stop`, or raise.
+
+        Every wait on the peer has a deadline. Once this returns or raises, nothing more is
+        written. After an error the reader is only closed.
+        """
+
+    def alive(self) -> bool:
+        """Whether the peer still serves the memory that it did at first. Never blocks."""
+
+    def close(self) -> None: ...

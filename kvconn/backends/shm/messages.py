@@ -1,0 +1,52 @@
+"""A link's messages, in the order in which they are sent."""
+
+from typing import NamedTuple
+
+from kvconn.cache.shards import Share
+
+
+class Hello(NamedTuple):
+    map_gpu: bool
+
+
+class Allocation(NamedTuple):
+    address: int
+    size: int
+    ipc_handle: bytes  # empty for VMM memory, whose descriptor comes with a Handle
+
+
+class Export(NamedTuple):
+    allocations: tuple[Allocation, ...]
+    refusal: str = ""
+
+
+class Handle(NamedTuple):
+    """Carries the descriptor of one VMM allocation."""
+
+
+# A reader that has mapped the cache says no more. Any other goes on:
+
+
+class WantRing(NamedTuple):
+    shares: tuple[Share, ...]
+
+
+class RingShape(NamedTuple):
+    """Carries the ring's descriptor."""
+
+    slots: int
+    slot_tokens: int
+
+
+class Read(NamedTuple):
+    blocks: bytes  # little-endian uint32
+    start: int
+    stop: int
+
+
+class Filled(NamedTuple):
+    """The next slot is ready to read."""
+
+
+class Drained(NamedTuple):
+    """The oldest slot may be filled again."""

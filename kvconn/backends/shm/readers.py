@@ -1,0 +1,113 @@
+"""The decoder's side: read a peer's cache in place if it can be mapped, else through a ring."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+import numpy as np
+
+from kvconn.backends.base import Rank, Reader
+from kvconn.backends.shm import mapping
+from kvconn.backends.shm.link import Link
+from kvconn.backends.shm.messages import (
+    Drained,
+    Export,
+    Filled,
+    Handle,
+    Hello,
+    Read,
+    RingShape,
+    WantRing,
+)
+from kvconn.backends.shm.ring import Ring
+from kvconn.cache.plan import Blocks, Route, plan
+from kvconn.cache.shards import Share
+from kvconn.cache.spec import CacheSpec
+from kvconn.copy.driver import CudaError
+from kvconn.errors import TransferError
+
+
+def connect(rank: Rank, address: str, source: CacheSpec, shares: Sequence[Share]) -> Reader:
+    with ExitStack() as stack:
+        link = Link.dial(address, rank.secret, rank.options.timeout)
+        stack.callback(link.close)
+        mapped = _map(rank, link, source, stack)
+        if isinstance(mapped, CacheSpec):
+            route = Route(mapped, rank.cache, shares)
+            return MappedReader(rank, link, stack.pop_all(), route)
+        link.send(WantRing(tuple(shares)))
+        shape, fd = link.receive(RingShape), link.receive_fd()
+        stack.callback(os.close, fd)
+        ring = Ring(rank, shares, shape, fd, stack)
+        return RingReader(rank, link, stack.pop_all(), ring, mapped)
+
+
+def _map(rank: Rank, link: Link, source: CacheSpec, stack: ExitStack) -> CacheSpec | str:
+    """The peer's cache as mapped here until `stack` closes, or why it cannot be."""
+    obstacle = None
+    if "cpu" in (source.device, rank.cache.device):
+        obstacle = "a cache is on a CPU"
+    elif not rank.options.map_gpu:
+        obstacle = "the decoder has map_gpu off"
+    link.send(Hello(map_gpu=not obstacle))
+    export = link.receive(Export)
+    if obstacle or export.refusal:
+        return obstacle or export.refusal
+    with rank.copier.active(), ExitStack() as descriptors, ExitStack() as mappings:
+        fds = []
+        for allocation in export.allocations:
+            if not allocation.ipc_handle:
+                link.receive(Handle)
+                fds.append(link.receive_fd())
+                descriptors.callback(os.close, fds[-1])
+        try:
+            mapped = mapping.map_cache(source, export.allocations, fds, mappings)
+        except CudaError as error:
+            return f"this GPU cannot map the prefiller's cache: {error}"
+        stack.push(mappings.pop_all())
+    return mapped
+
+
+class _Linked:
+    def __init__(self, rank: Rank, link: Link, stack: ExitStack) -> None:
+        self._copier, self._link, self._stack = rank.copier, link, stack
+
+    def alive(self) -> bool:
+        return self._link.alive()
+
+    def close(self) -> None:
+        with self._copier.active():
+            self._stack.close()
+
+
+class MappedReader(_Linked):
+    backend = "shm"
+    route = "GPU to GPU, reading its cache in place"
+
+    def __init__(self, rank: Rank, link: Link, stack: ExitStack, route: Route) -> None:
+        super().__init__(rank, link, stack)
+        self._route, self.token_bytes = route, route.token_bytes
+
+    def read(self, source_blocks: Blocks, dest_blocks: Blocks, start: int, stop: int) -> None:
+        self._copier.run(
+            [plan(self._route, source_blocks, dest_blocks, stop - start, start, start)]
+        )
+        # A mapping outlives its owner's use of the memory, so a finished copy proves nothing.
+        if not self.alive():
+            raise TransferError("the peer hung up")
+
+
+class RingReader(_Linked):
+    backend = "shm-ring"
+
+    def __init__(self, rank: Rank, link: Link, stack: ExitStack, ring: Ring, why: str) -> None:
+        super().__init__(rank, link, stack)
+        self._ring, self.token_bytes = ring, ring.token_bytes
+        self.route = f"through host memory, because {why}"
+
+    def read(self, source_blocks: Blocks, dest_blocks: Blocks, start: int, stop: int) -> None:
+        link = self._link
+        link.send(Read(np.asarray(source_blocks, "<u4").tobytes(), start, stop))
+        self._ring.drain(
+            dest_blocks, start, stop, lambda: link.receive(Filled), lambda: link.send(Drained())
+        )

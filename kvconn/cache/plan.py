@@ -1,0 +1,152 @@
+"""A copy as plain data.
+
+A route says, once for a pair of caches, where each layer's bytes lie. A plan adds the slots of
+one request. The copy is their product, so Python's work never grows with layers x blocks.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kvconn.cache.shards import Share, check_same_format
+from kvconn.cache.spec import CacheSpec, Field, LayerSpec
+
+MAX_RUN_TOKENS = 256
+
+Blocks = Sequence[int] | np.ndarray
+
+
+class Side(NamedTuple):
+    address: int
+    page_stride: int
+    head_stride: int
+    token_stride: int
+    page_tokens: int
+
+
+class Strip(NamedTuple):
+    """`heads` rows of `width` bytes for every token. Mirrored in kernels/copy.cu."""
+
+    source: Side
+    dest: Side
+    heads: int
+    width: int
+    unit: int  # the widest access that every row is aligned for
+
+
+class Route:
+    """How `shares` lie in two caches that this process can address."""
+
+    def __init__(self, source: CacheSpec, dest: CacheSpec, shares: Sequence[Share]) -> None:
+        self.source, self.dest = source, dest
+        sources, dests = ({layer.name: layer for layer in c.layers} for c in (source, dest))
+        self.strips = [
+            strip
+            for share in shares
+            for strip in _strips(sources[share.layer], dests[share.layer], share)
+        ]
+        rows = [(*s.source, *s.dest, s.heads, s.width, s.unit) for s in self.strips]
+        self.table = np.array(rows, np.uint64).tobytes()
+        self.token_bytes = sum(s.heads * s.width for s in self.strips)
+        self.widest = max(s.heads * s.width for s in self.strips)
+        self.source_pages = {s.source.page_tokens for s in self.strips}
+        self.dest_pages = {s.dest.page_tokens for s in self.strips}
+
+
+class Plan(NamedTuple):
+    route: Route
+    runs: np.ndarray  # uint32 rows of (source slot, destination slot, tokens), within one page
+    longest: int  # no run has more tokens
+
+
+def plan(
+    route: Route,
+    source_blocks: Blocks,
+    dest_blocks: Blocks,
+    tokens: int,
+    source_start: int = 0,
+    dest_start: int = 0,
+) -> Plan:
+    """Copy `tokens` tokens, which begin at the given positions of the two block lists."""
+    source = used_blocks(route.source, source_blocks, source_start, tokens)
+    dest = used_blocks(route.dest, dest_blocks, dest_start, tokens, distinct=True)
+    grids = {(page, -source_start % page) for page in route.source_pages}
+    grids |= {(page, -dest_start % page) for page in route.dest_pages}
+    if min(grids)[0] > MAX_RUN_TOKENS:
+        grids.add((MAX_RUN_TOKENS, 0))
+    longest = min(min(grids)[0], tokens)
+    if len(grids) == 1 and not min(grids)[1]:
+        cuts = np.arange(0, tokens + longest, max(longest, 1))
+    else:
+        edges = [np.arange(first, tokens, page) for page, first in grids]
+        cuts = np.unique(np.concatenate([(0, tokens), *edges]))
+    cuts[-1:] = tokens
+    runs = np.empty((max(len(cuts) - 1, 0), 3), np.uint32)
+    starts = cuts[:-1]
+    runs[:, 0] = _slots(source, route.source.block_size, source_start, starts)
+    runs[:, 1] = _slots(dest, route.dest.block_size, dest_start, starts)
+    runs[:, 2] = cuts[1:] - starts
+    return Plan(route, runs, longest)
+
+
+def used_blocks(
+    cache: CacheSpec, blocks: Blocks, start: int, tokens: int, distinct: bool = False
+) -> np.ndarray:
+    """The blocks that hold `tokens` tokens from position `start`, checked against the cache."""
+    if start < 0 or tokens < 0:
+        raise ValueError(f"cannot address {tokens} tokens from position {start}")
+    needed = -(-(start + tokens) // cache.block_size)
+    if len(blocks) < needed:
+        raise ValueError(
+            f"{start + tokens} tokens need {needed} blocks of {cache.block_size}, "
+            f"but {len(blocks)} were given"
+        )
+    if not tokens:
+        return np.empty(0, np.int64)
+    used = np.asarray(blocks[start // cache.block_size : needed])
+    if used.ndim != 1 or used.dtype.kind not in "iu":
+        raise ValueError("block ids must be a flat list of integers")
+    ordered = np.sort(used)
+    for block in ordered[0], ordered[-1]:
+        if not 0 <= block < cache.num_blocks:
+            raise ValueError(f"block id {block} is outside 0 to {cache.num_blocks - 1}")
+    if distinct and np.count_nonzero(twice := ordered[1:] == ordered[:-1]):
+        raise ValueError(f"block id {ordered[1:][twice][0]} would be written twice")
+    return used.astype(np.int64, copy=False)
+
+
+def _slots(used: np.ndarray, block_size: int, start: int, offsets: np.ndarray) -> np.ndarray:
+    index, token = np.divmod(offsets + start % block_size, block_size)
+    return used[index] * block_size + token
+
+
+def _strips(source: LayerSpec, dest: LayerSpec, share: Share) -> list[Strip]:
+    check_same_format(source, dest)
+    strips = []
+    for theirs, ours in _joined(source.fields, dest.fields):
+        sides = _side(source, theirs, share), _side(dest, ours, share)
+        heads, width = share.heads, ours.width
+        if all(side.head_stride == width for side in sides):
+            heads, width = 1, heads * width
+        unit = math.gcd(16, width, *sides[0][:4], *sides[1][:4])
+        strips.append(Strip(*sides, heads, width, unit))
+    return strips
+
+
+def _joined(source: Sequence[Field], dest: Sequence[Field]) -> list[tuple[Field, Field]]:
+    """Pair the fields up, taking K and V as one where both caches pack them."""
+    if len(source) == 2 and all(
+        v.address == k.address + k.width and k[2:] == v[2:] for k, v in (source, dest)
+    ):
+        width = source[0].width + source[1].width
+        return [(source[0]._replace(width=width), dest[0]._replace(width=width))]
+    return list(zip(source, dest, strict=True))
+
+
+def _side(layer: LayerSpec, field: Field, share: Share) -> Side:
+    skipped = share.first_head - layer.first_head
+    if share.heads < 1 or not 0 <= skipped <= layer.heads - share.heads:
+        raise ValueError(f"this rank does not hold {share}")
+    return Side(field.address + skipped * field.head_stride, *field[2:], layer.page_tokens)

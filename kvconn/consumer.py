@@ -1,0 +1,114 @@
+"""The decoder's scheduler side: turn a ticket into a grant, or into a miss with its cause."""
+
+import math
+import os
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, Self, overload
+
+from kvconn.control import ControlClient
+from kvconn.errors import TransferError
+from kvconn.options import Options
+from kvconn.protocol.claims import Claims, Grant
+from kvconn.protocol.messages import Endpoint
+from kvconn.protocol.tickets import prompt_digest, read_ticket
+from kvconn.secret import load_secret
+
+TICK_SECONDS = 0.2
+LOCKED_WAIT_SECONDS = 0.001
+
+
+class Consumer:
+    """One for each engine. `ranks` has the `endpoint` of every rank's Connector. Thread-safe."""
+
+    def __init__(self, model: Mapping[str, str], ranks: Sequence[Endpoint], **options: Any) -> None:
+        settings = Options.parse(options)
+        self._claims = Claims(model, [rank.cache for rank in ranks], settings.timeout)
+        self._secret = load_secret(settings.secret_file)
+        self._client = ControlClient(self._secret)
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._renew, name="kvconn-claims", daemon=True)
+        self._thread.start()
+
+    def claim(
+        self, request_id: str, ticket: str, tokens: Sequence[int], *, context: bytes = b""
+    ) -> None:
+        """Start claiming `ticket` for this prompt. The lease is kept alive until `release`."""
+        prompt, nonce = prompt_digest(tokens, context), os.urandom(16)
+        with self._lock:
+            if self._closed.is_set():
+                raise RuntimeError("this Consumer is closed")
+            try:
+                parsed = read_ticket(self._secret, ticket)
+            except TransferError as error:
+                self._claims.refuse(request_id, nonce, str(error))
+            else:
+                self._claims.open(request_id, nonce, parsed, prompt, time.monotonic())
+                self._send()
+
+    @overload
+    def grant(self, request_id: str, timeout: None = None) -> Grant: ...
+    @overload
+    def grant(self, request_id: str, timeout: float) -> Grant | None: ...
+    def grant(self, request_id: str, timeout: float | None = None) -> Grant | None:
+        """The grant, or None if the prefiller's answer takes longer than `timeout`.
+
+        Raises TransferError for a miss. With no `timeout` it waits for one or the other.
+        """
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        asked = False
+        while True:
+            with self._lock:
+                claim = self._claims.get(request_id)
+                if claim is None:
+                    raise ValueError(f"request {request_id!r} has no claim; call claim first")
+                if claim.miss:
+                    raise TransferError(claim.miss)
+                left = deadline - time.monotonic()
+                if claim.grant or (asked and left <= 0):
+                    return claim.grant
+                self._exchange(min(left, LOCKED_WAIT_SECONDS))
+                asked = True
+
+    def release(self, request_id: str) -> None:
+        """Let the prefiller have its blocks back. Harmless if there is no claim."""
+        with self._lock:
+            self._claims.close(request_id)
+            self._send()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed.set()
+            self._claims.close_all()
+            self._send()
+            self._client.close()
+        self._thread.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _exchange(self, wait: float) -> None:
+        replies = self._client.receive(wait)
+        while replies:
+            for reply in replies:
+                self._claims.receive(reply, time.monotonic())
+            replies = self._client.receive(0)
+        # Only after the replies, or a pause of this process would pass for the peer's silence.
+        self._claims.tick(time.monotonic())
+        self._send()
+
+    def _send(self) -> None:
+        for address, request in self._claims.take_messages():
+            self._client.send(address, request)
+
+    def _renew(self) -> None:
+        while not self._closed.wait(TICK_SECONDS):
+            with self._lock:
+                if not self._closed.is_set():
+                    self._exchange(0)
+                    self._client.drop_idle()

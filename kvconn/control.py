@@ -1,0 +1,126 @@
+"""Lease messages over ZeroMQ."""
+
+import contextlib
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import zmq
+
+from kvconn.errors import TransferError
+from kvconn.protocol import wire
+from kvconn.protocol.messages import CHECK, GONE_CAUSE, HELD, Reply, Request
+
+log = logging.getLogger(__name__)
+
+MAX_REQUEST_BYTES = 4096
+MAX_PEERS = 256
+IDLE_SECONDS = 120
+LINGER_MS = 200  # long enough for a last release to leave
+
+
+class ControlServer:
+    """Answers signed requests on a loopback port, from a thread of its own."""
+
+    def __init__(self, secret: bytes, handle: Callable[[Request], Reply | None]) -> None:
+        self._secret, self._handle = secret, handle
+        self._context = zmq.Context()
+        self._socket = self._context.socket(zmq.ROUTER)
+        self._socket.linger = 0
+        self._socket.maxmsgsize = MAX_REQUEST_BYTES
+        self._socket.bind("tcp://127.0.0.1:*")
+        self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        self._thread = threading.Thread(target=self._serve, name="kvconn-leases", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._context.term()
+        self._thread.join()
+
+    def _serve(self) -> None:
+        with self._socket as socket, contextlib.suppress(zmq.ContextTerminated):
+            while True:
+                sender, data = socket.recv(), socket.recv(copy=False)
+                while data.more:
+                    data = socket.recv(copy=False)
+                if answer := self._answer(data.bytes):
+                    socket.send(sender, zmq.SNDMORE)
+                    socket.send(answer)
+
+    def _answer(self, data: bytes) -> bytes | None:
+        try:
+            reply = self._handle(wire.unseal(self._secret, Request, data))
+            return None if reply is None else wire.seal(self._secret, reply)
+        except TransferError as error:
+            log.debug("kvconn: dropped a message: %s", error)
+        except Exception:
+            log.exception("kvconn: could not answer a decoder")
+        return None
+
+
+class ControlClient:
+    """Talks to any number of prefillers. It never blocks in a send. One thread at a time."""
+
+    def __init__(self, secret: bytes) -> None:
+        self._secret = secret
+        self._context = zmq.Context()
+        self._poller = zmq.Poller()
+        self._peers: dict[str, tuple[Any, float]] = {}  # least recently used first
+
+    def send(self, address: str, request: Request) -> None:
+        """A message that cannot be sent is lost, which the protocol allows for."""
+        with contextlib.suppress(zmq.ZMQError):
+            socket = self._peers.pop(address)[0] if address in self._peers else self._dial(address)
+            self._peers[address] = socket, time.monotonic()
+            socket.send(wire.seal(self._secret, request), zmq.NOBLOCK)
+
+    def receive(self, timeout: float) -> list[Reply]:
+        """The replies that have come, after waiting up to `timeout` for the first."""
+        if not self._peers:
+            time.sleep(max(timeout, 0))
+        replies = []
+        for socket, _ in self._poller.poll(max(timeout, 0) * 1000 + 0.999):
+            with contextlib.suppress(zmq.Again, TransferError):
+                replies.append(wire.unseal(self._secret, Reply, socket.recv(zmq.NOBLOCK)))
+        return replies
+
+    def check(self, address: str, lease: bytes, timeout: float, describe: bool = False) -> Reply:
+        """Raise TransferError if the lease is over, and TimeoutError if nobody says."""
+        request = Request(CHECK, os.urandom(16), lease, describe)
+        for _ in range(4):
+            self.send(address, request)
+            resend = time.monotonic() + timeout / 4
+            while (left := resend - time.monotonic()) > 0:
+                for reply in self.receive(left):
+                    if reply.nonce == request.nonce:
+                        if reply.state != HELD:
+                            raise TransferError(GONE_CAUSE)
+                        return reply
+        raise TimeoutError(f"no answer within {timeout:g} s")
+
+    def drop_idle(self) -> None:
+        for address, (_, used) in list(self._peers.items()):
+            if time.monotonic() - used > IDLE_SECONDS:
+                self._drop(address)
+
+    def close(self) -> None:
+        self._context.destroy(LINGER_MS)
+
+    def _dial(self, address: str) -> Any:
+        if len(self._peers) >= MAX_PEERS:
+            self._drop(next(iter(self._peers)))
+        socket = self._context.socket(zmq.DEALER)
+        socket.linger = LINGER_MS
+        socket.maxmsgsize = wire.MAX_BYTES
+        socket.reconnect_ivl_max = 1000
+        socket.connect(address)
+        self._poller.register(socket, zmq.POLLIN)
+        return socket
+
+    def _drop(self, address: str) -> None:
+        socket, _ = self._peers.pop(address)
+        self._poller.unregister(socket)
+        socket.close()

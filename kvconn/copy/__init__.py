@@ -1,0 +1,11 @@
+"""Running plans, on a GPU or in host memory."""
+
+import torch
+
+from kvconn.copy.base import Copier
+from kvconn.copy.cuda import CudaCopier
+from kvconn.copy.host import HostCopier
+
+
+def make_copier(device: torch.device) -> Copier:
+    return CudaCopier(device) if device.type == "cuda" else HostCopier()

@@ -1,0 +1,28 @@
+"""What back ends may ask of a device."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from kvconn.cache.plan import Plan
+
+
+class Copier(Protocol):
+    """Runs plans for background threads, beside the engine's work. Thread-safe."""
+
+    def run(self, plans: Iterable[Plan], done: Callable[[], None] | None = None) -> None:
+        """Run the plans in order, calling `done` after each has finished.
+
+        It takes at most one plan ahead. It returns or raises only once no copy is in flight.
+        """
+
+    def fence(self) -> Callable[[], None]:
+        """Mark the work that the calling thread has queued; the result waits for that work."""
+
+    def reach(self, address: int, size: int) -> AbstractContextManager[int]:
+        """Let plans use a range of host memory, and give the address to use for it."""
+
+    def active(self) -> AbstractContextManager[None]:
+        """Let the calling thread use the device, without disturbing a graph capture."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,95 @@
+"""Plans on a GPU: in the background on a stream of their own, or in line on torch's."""
+
+import ctypes
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+import torch
+
+from kvconn.cache.plan import Plan
+from kvconn.copy import driver, kernel
+
+_STREAM_NON_BLOCKING = 1
+_HIGHEST_PRIORITY = -100  # the driver clamps it
+_EVENT_NO_TIMING = 2
+_HOST_PORTABLE_MAPPED = 3
+
+
+def refuse_capture() -> None:
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError("kvconn's copies cannot be captured; make this call outside the graph")
+
+
+def run_in_line(plan: Plan, device: torch.device) -> None:
+    """Queue `plan` on the current stream, as a torch operation would."""
+    function = kernel.load(device.index)
+    table = torch.empty(kernel.TABLE_BYTES, dtype=torch.uint8, device=device)
+    with driver.on_device(device.index):
+        stream = torch.cuda.current_stream(device).cuda_stream
+        kernel.launch(function, plan, stream, table.data_ptr())
+
+
+class CudaCopier:
+    """Takes all the GPU memory it will ever need when it is made."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._function = kernel.load(device.index)
+        self._device = device
+        self._lock = threading.Lock()
+        with self.active():
+            self._table = driver.get("cuMemAlloc_v2", kernel.TABLE_BYTES)
+            self._stream = driver.get(
+                "cuStreamCreateWithPriority", _STREAM_NON_BLOCKING, ctypes.c_int(_HIGHEST_PRIORITY)
+            )
+
+    def run(self, plans: Iterable[Plan], done: Callable[[], None] | None = None) -> None:
+        events: list[int] = []
+
+        def finish_oldest() -> None:
+            driver.call("cuEventSynchronize", events[0])
+            driver.call("cuEventDestroy_v2", events.pop(0))
+            if done:
+                done()
+
+        with self.active():
+            try:
+                for plan in plans:
+                    with self._lock:
+                        kernel.launch(self._function, plan, self._stream, self._table)
+                        events.append(driver.get("cuEventCreate", _EVENT_NO_TIMING))
+                        driver.call("cuEventRecord", events[-1], self._stream)
+                    if len(events) > 1:
+                        finish_oldest()
+                while events:
+                    finish_oldest()
+            except BaseException:
+                driver.call("cuStreamSynchronize", self._stream)
+                for event in events:
+                    driver.call("cuEventDestroy_v2", event)
+                raise
+
+    def fence(self) -> Callable[[], None]:
+        refuse_capture()
+        event = torch.cuda.Event(blocking=True)  # the wait may last a step: sleep, do not spin
+        event.record(torch.cuda.current_stream(self._device))
+        return event.synchronize
+
+    @contextmanager
+    def reach(self, address: int, size: int) -> Iterator[int]:
+        with self.active():
+            driver.call("cuMemHostRegister_v2", address, size, _HOST_PORTABLE_MAPPED)
+            mapped = driver.get("cuMemHostGetDevicePointer_v2", address, 0)
+        try:
+            yield mapped
+        finally:
+            with self.active():
+                driver.call("cuMemHostUnregister", address)
+
+    def active(self) -> AbstractContextManager[None]:
+        return driver.on_device(self._device.index)
+
+    def close(self) -> None:
+        with self.active():
+            driver.call("cuStreamDestroy_v2", self._stream)
+            driver.call("cuMemFree_v2", self._table)

@@ -1,0 +1,59 @@
+"""The CUDA driver through ctypes: CuPy binds neither virtual memory nor a thread's capture mode."""
+
+import ctypes
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import byref, c_char_p, c_int, c_uint64
+from typing import Any
+
+_CAPTURE_RELAXED = 2
+
+
+class CudaError(RuntimeError):
+    pass
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def call(name: str, *args: Any) -> None:
+    """Call a driver function. Integers go as 64 bits, which serves narrower parameters too."""
+    library = _library()
+    status = getattr(library, name)(*[c_uint64(a) if type(a) is int else a for a in args])
+    if status:
+        text = c_char_p()
+        library.cuGetErrorString(status, byref(text))
+        raise CudaError(f"{name}: {(text.value or b'unknown error').decode()}")
+
+
+def get(name: str, *args: Any) -> int:
+    """Call a driver function whose first parameter receives a handle, an address or a size."""
+    result = c_uint64()
+    call(name, byref(result), *args)
+    return result.value
+
+
+@functools.cache
+def _context(index: int) -> int:
+    call("cuInit", 0)
+    return get("cuDevicePrimaryCtxRetain", get("cuDeviceGet", index))
+
+
+@contextmanager
+def on_device(index: int) -> Iterator[None]:
+    """Use torch's context on this thread.
+
+    In any capture mode but the relaxed one, merely waiting for an event here would invalidate
+    a graph that another thread is capturing.
+    """
+    mode = c_int(_CAPTURE_RELAXED)
+    call("cuCtxPushCurrent_v2", _context(index))
+    call("cuThreadExchangeStreamCaptureMode", byref(mode))
+    try:
+        yield
+    finally:
+        call("cuThreadExchangeStreamCaptureMode", byref(mode))
+        get("cuCtxPopCurrent_v2")

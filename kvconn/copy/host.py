@@ -1,0 +1,68 @@
+"""Plans in host memory: one indexed NumPy copy for each strip."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from kvconn.cache.plan import Plan, Side, Strip
+from kvconn.cache.spec import CacheSpec
+
+# NumPy gathers into a temporary; this keeps it in the CPU's cache.
+BATCH_BYTES = 1 << 20
+
+
+def run_on_host(plan: Plan) -> None:
+    route, runs = plan.route, plan.runs.astype(np.int64)
+    counts = runs[:, 2]
+    within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+    source_slots, dest_slots = (np.repeat(runs[:, i], counts) + within for i in (0, 1))
+    views = [(_view(route.source, s.source, s), _view(route.dest, s.dest, s)) for s in route.strips]
+    batch = max(1, BATCH_BYTES // route.widest)
+    for first in range(0, len(within), batch):
+        sources = {n: _index(source_slots[first : first + batch], n) for n in route.source_pages}
+        dests = {n: _index(dest_slots[first : first + batch], n) for n in route.dest_pages}
+        for source, dest in views:
+            dest[dests[dest.shape[1]]] = source[sources[source.shape[1]]]
+
+
+def _index(slots: np.ndarray, page_tokens: int) -> tuple[Any, Any]:
+    """A slice where the tokens are consecutive in one page, since a slice needs no temporary."""
+    pages, tokens = np.divmod(slots, page_tokens)
+    if (pages == pages[0]).all() and (np.diff(tokens) == 1).all():
+        return pages[0], slice(tokens[0], tokens[-1] + 1)
+    return pages, tokens
+
+
+def _view(cache: CacheSpec, side: Side, strip: Strip) -> np.ndarray:
+    pages = cache.num_blocks * cache.block_size // side.page_tokens
+    interface = {
+        "version": 3,
+        "typestr": "|u1",
+        "data": (side.address, False),
+        "shape": (pages, side.page_tokens, strip.heads, strip.width),
+        "strides": (side.page_stride, side.token_stride, side.head_stride, 1),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+class HostCopier:
+    def run(self, plans: Iterable[Plan], done: Callable[[], None] | None = None) -> None:
+        for plan in plans:
+            run_on_host(plan)
+            if done:
+                done()
+
+    def fence(self) -> Callable[[], None]:
+        return lambda: None  # work on a CPU is over when its call returns
+
+    def reach(self, address: int, size: int) -> AbstractContextManager[int]:
+        return nullcontext(address)
+
+    def active(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def close(self) -> None:
+        """There is nothing to give back."""

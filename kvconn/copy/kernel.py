@@ -1,0 +1,75 @@
+"""Compiling and launching kernels/copy.cu."""
+
+import ctypes
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kvconn.cache.plan import Plan
+from kvconn.copy import driver
+
+THREADS = 256
+TILE_BYTES = 4096
+# A few thread blocks fill PCIe, which leaves the rest of the GPU to the model.
+PCIE_BLOCKS = 16
+TABLE_BYTES = 2 << 20
+MAX_TILES = 1 << 31
+
+
+def source_path() -> Path:
+    package = Path(__file__).resolve().parents[1]
+    installed = package / "kernels/copy.cu"
+    return installed if installed.exists() else package.parent / "kernels/copy.cu"
+
+
+def import_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        extra = "cuda12" if (torch.version.cuda or "").startswith("12") else "cuda13"
+        raise ImportError(
+            f"a cache on a GPU needs CuPy ({error}). Install kvconn with the extra [{extra}], "
+            f"or run: pip install cupy-{extra}x"
+        ) from error
+    return cupy
+
+
+@functools.cache
+def load(index: int) -> Any:
+    """The kernel, compiled for this GPU. CuPy keeps the binary on disk."""
+    cupy = import_cupy()
+    options = ("-std=c++17", f"-DTHREADS={THREADS}", f"-DTILE_BYTES={TILE_BYTES}")
+    with cupy.cuda.Device(index):
+        return cupy.RawKernel(source_path().read_text(), "copy_plan", options).kernel
+
+
+def launch(function: Any, plan: Plan, stream: int, table: int) -> None:
+    """Queue `plan` on `stream`. `table` is TABLE_BYTES of GPU memory for that stream alone."""
+    route = plan.route
+    if not len(plan.runs):
+        return
+    tiles_per_run = -(-route.widest * plan.longest // TILE_BYTES)
+    tiles_across = tiles_per_run * len(route.strips)
+    # One launch, unless a plan has some 170,000 runs.
+    batch = min((TABLE_BYTES - len(route.table)) // plan.runs[0].nbytes, MAX_TILES // tiles_across)
+    if batch < 1:
+        raise ValueError(f"a cache of {len(route.strips)} tensors is too large to copy")
+    for first in range(0, len(plan.runs), batch):
+        runs = plan.runs[first : first + batch]
+        tiles = tiles_across * len(runs)
+        blocks = -(-tiles * 32 // THREADS)
+        if route.source.device != route.dest.device:
+            blocks = min(blocks, PCIE_BLOCKS)
+        # The driver has staged pageable memory by the time this returns.
+        data = route.table + runs.tobytes()
+        driver.call("cuMemcpyHtoDAsync_v2", table, data, len(data), stream)
+        values = (ctypes.c_uint64 * 5)(
+            table, table + len(route.table), len(runs), tiles_per_run, tiles
+        )
+        base = ctypes.addressof(values)
+        params = (ctypes.c_uint64 * 5)(*range(base, base + 40, 8))
+        driver.call(
+            "cuLaunchKernel", function.ptr, blocks, 1, 1, THREADS, 1, 1, 0, stream, params, 0
+        )

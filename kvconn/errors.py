@@ -1,0 +1,5 @@
+"""Bad arguments raise ValueError. Whatever a peer or a ticket causes raises TransferError."""
+
+
+class TransferError(RuntimeError):
+    """A hand-off cannot happen, or did not. The message names the cause."""

@@ -1,0 +1,88 @@
+"""Settings, read as people type them."""
+
+import difflib
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+BACKENDS = ("auto", "shm")
+
+
+@dataclass(frozen=True)
+class Options:
+    backend: str = "auto"
+    lease: float = 30.0
+    timeout: float = 4.0
+    map_gpu: bool = True
+    ring_size: int = 64 << 20
+    secret_file: Path | None = None
+
+    @classmethod
+    def parse(cls, settings: Mapping[str, Any]) -> "Options":
+        values = {}
+        for key, value in settings.items():
+            if key not in _READERS:
+                (nearest,) = difflib.get_close_matches(str(key).lower(), _READERS, 1, 0)
+                raise ValueError(
+                    f"kvconn has no option {key!r}; the nearest is {nearest!r}. "
+                    f"The options are {', '.join(_READERS)}."
+                )
+            try:
+                if value is not None:
+                    values[key] = _READERS[key](str(value).strip())
+            except ValueError as error:
+                raise ValueError(f"kvconn option {key}={value!r}: {error}") from None
+        return cls(**values)
+
+
+def _backend(text: str) -> str:
+    if text.lower() not in BACKENDS:
+        raise ValueError(f"choose one of {', '.join(BACKENDS)}")
+    return text.lower()
+
+
+def _flag(text: str) -> bool:
+    if text.lower() in ("true", "yes", "on", "1"):
+        return True
+    if text.lower() in ("false", "no", "off", "0"):
+        return False
+    raise ValueError("use true or false")
+
+
+def _quantity(text: str, units: Mapping[str, float], low: float, high: float, hint: str) -> float:
+    match = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z]*)", text.lower())
+    if match and match[2] in units and low <= (value := float(match[1]) * units[match[2]]) <= high:
+        return value
+    raise ValueError(hint)
+
+
+def _seconds(low: float) -> Callable[[str], float]:
+    units = {"": 1, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+    hint = f'use {low:g} to 3600 seconds, such as 30, "1.5s" or "2min"'
+    return lambda text: _quantity(text, units, low, 3600, hint)
+
+
+def _size(text: str) -> int:
+    units = {"": 1, "b": 1}
+    for power, letter in enumerate("kmg", 1):
+        units |= {letter + suffix: 1000**power for suffix in ("", "b")}
+        units |= {letter + suffix: 1024**power for suffix in ("i", "ib")}
+    return int(_quantity(text, units, 64 << 10, 4 << 30, 'use 64KiB to 4GiB, such as "64MiB"'))
+
+
+def _path(text: str) -> Path:
+    if not text:
+        raise ValueError("give the path of a file")
+    return Path(text).expanduser()
+
+
+_READERS: dict[str, Callable[[str], Any]] = {
+    "backend": _backend,
+    "lease": _seconds(1),
+    "timeout": _seconds(0.1),
+    "map_gpu": _flag,
+    "ring_size": _size,
+    "secret_file": _path,
+}

@@ -1,0 +1,160 @@
+"""The decoder's side: claiming a lease before blocks are allocated, and keeping it alive."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from kvconn.cache.identity import difference
+from kvconn.cache.shards import assign
+from kvconn.cache.spec import CacheSpec
+from kvconn.protocol.messages import (
+    CLAIM,
+    GONE_CAUSE,
+    HELD,
+    RELEASE,
+    WRITING,
+    Engine,
+    Reply,
+    Request,
+)
+from kvconn.protocol.tickets import Ticket, model_digest
+
+MAX_ENGINES = 1024
+RETRY_WRITING = 0.001
+
+
+@dataclass(frozen=True)
+class Grant:
+    """Leave to load a prompt's KV. It is plain data, to be passed to every rank."""
+
+    _ticket: Ticket = field(repr=False)
+    _blocks: bytes = field(repr=False)
+
+    @property
+    def tokens(self) -> int:
+        return self._ticket.tokens
+
+
+@dataclass
+class Claim:
+    nonce: bytes
+    ticket: Ticket | None
+    grant: Grant | None = None
+    miss: str | None = None
+    send_at: float = math.inf
+    answer_by: float = math.inf
+
+
+class Claims:
+    def __init__(self, model: Mapping[str, str], ranks: Sequence[CacheSpec], timeout: float):
+        self._digest = model_digest(model)
+        self._model, self._ranks, self._timeout = dict(model), ranks, timeout
+        self._claims: dict[str, Claim] = {}
+        self._by_nonce: dict[bytes, Claim] = {}
+        self._obstacles: dict[bytes, str | None] = {}  # by engine
+        self._outbox: list[tuple[str, Request]] = []
+        self._next_due = math.inf
+
+    def get(self, request_id: str) -> Claim | None:
+        return self._claims.get(request_id)
+
+    def open(
+        self, request_id: str, nonce: bytes, ticket: Ticket, prompt: bytes, now: float
+    ) -> None:
+        claim = self._add(request_id, Claim(nonce, ticket))
+        if ticket.prompt == prompt:
+            self._ask(claim, now)
+        else:
+            # The lease stays until `close`: a sibling with the right prompt may yet claim it.
+            claim.miss = "the ticket is for another prompt, or another adapter, image or salt"
+
+    def refuse(self, request_id: str, nonce: bytes, cause: str) -> None:
+        self._add(request_id, Claim(nonce, None, miss=cause))
+
+    def close(self, request_id: str) -> None:
+        if claim := self._claims.pop(request_id, None):
+            del self._by_nonce[claim.nonce]
+            self._release(claim)
+
+    def close_all(self) -> None:
+        for request_id in list(self._claims):
+            self.close(request_id)
+
+    def receive(self, reply: Reply, now: float) -> None:
+        claim = self._by_nonce.get(reply.nonce)
+        if claim is None or claim.ticket is None or claim.miss:
+            return
+        claim.answer_by = math.inf
+        if reply.state == WRITING:
+            self._send_at(claim, now + RETRY_WRITING)
+        elif reply.state != HELD:
+            self._give_up(claim, GONE_CAUSE)
+        elif obstacle := self._obstacle(claim.ticket, reply.engine):
+            self._give_up(claim, obstacle)
+        else:
+            claim.grant = claim.grant or Grant(claim.ticket, reply.blocks)
+            self._send_at(claim, now + reply.seconds / 3)
+
+    def tick(self, now: float) -> None:
+        """Renew, repeat or give up whatever is due."""
+        if now < self._next_due:
+            return
+        self._next_due = math.inf
+        for claim in self._claims.values():
+            if claim.ticket and now >= claim.answer_by:
+                silent = f"the prefiller at {claim.ticket.address} did not answer"
+                self._give_up(claim, f"{silent} within {self._timeout:g} s")
+            elif now >= claim.send_at:
+                self._ask(claim, now)
+            self._next_due = min(self._next_due, claim.send_at, claim.answer_by)
+
+    def take_messages(self) -> list[tuple[str, Request]]:
+        """What to send, and to which address."""
+        outbox, self._outbox = self._outbox, []
+        return outbox
+
+    def _add(self, request_id: str, claim: Claim) -> Claim:
+        if request_id in self._claims:
+            raise ValueError(f"request {request_id!r} already has a claim; release it first")
+        self._claims[request_id] = self._by_nonce[claim.nonce] = claim
+        return claim
+
+    def _ask(self, claim: Claim, now: float) -> None:
+        if ticket := claim.ticket:
+            request = Request(
+                CLAIM, claim.nonce, ticket.lease, ticket.engine not in self._obstacles
+            )
+            self._outbox.append((ticket.address, request))
+            claim.answer_by = min(claim.answer_by, now + self._timeout)
+            self._send_at(claim, now + self._timeout / 4)  # again, in case this one is lost
+
+    def _send_at(self, claim: Claim, when: float) -> None:
+        claim.send_at = when
+        self._next_due = min(self._next_due, when, claim.answer_by)
+
+    def _give_up(self, claim: Claim, cause: str) -> None:
+        claim.miss, claim.send_at, claim.answer_by = cause, math.inf, math.inf
+        self._release(claim)
+
+    def _release(self, claim: Claim) -> None:
+        if ticket := claim.ticket:
+            self._outbox.append((ticket.address, Request(RELEASE, claim.nonce, ticket.lease)))
+            claim.ticket = None
+
+    def _obstacle(self, ticket: Ticket, engine: Engine | None) -> str | None:
+        """Why this engine's KV cannot be used, if it cannot. Worked out once for each engine."""
+        if engine and ticket.engine not in self._obstacles:
+            if len(self._obstacles) >= MAX_ENGINES:
+                del self._obstacles[next(iter(self._obstacles))]
+            self._obstacles[ticket.engine] = self._compare(ticket, engine)
+        return self._obstacles.get(ticket.engine, "the prefiller did not describe itself")
+
+    def _compare(self, ticket: Ticket, engine: Engine) -> str | None:
+        if ticket.model != self._digest:
+            return f"the prefiller runs another model: {difference(engine.model, self._model)}"
+        try:
+            for rank in self._ranks:
+                assign([endpoint.cache for endpoint in engine.ranks], rank)
+        except ValueError as error:
+            return f"the prefiller's cache does not fit this one: {error}"
+        return None

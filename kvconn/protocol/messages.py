@@ -1,0 +1,42 @@
+"""What a decoder asks of a prefiller, and the answer."""
+
+from typing import NamedTuple
+
+from kvconn.cache.spec import CacheSpec
+
+CLAIM = "claim"  # take or renew a hold on the lease, named by the nonce
+CHECK = "check"  # ask whether the lease still holds
+RELEASE = "release"  # give the hold up; not answered
+
+HELD = "held"
+WRITING = "writing"  # the prefiller's GPU has not finished: ask again
+GONE = "gone"
+
+GONE_CAUSE = "the lease is over: the ticket was already used, or it expired"
+
+
+class Endpoint(NamedTuple):
+    """One rank: its cache, and its address for each back end that it serves."""
+
+    cache: CacheSpec
+    addresses: dict[str, str]
+
+
+class Engine(NamedTuple):
+    model: dict[str, str]
+    ranks: tuple[Endpoint, ...]
+
+
+class Request(NamedTuple):
+    op: str
+    nonce: bytes
+    lease: bytes
+    describe: bool = False
+
+
+class Reply(NamedTuple):
+    nonce: bytes
+    state: str
+    seconds: float = 0.0  # how long a claim lasts unless it is renewed
+    blocks: bytes = b""  # little-endian uint32
+    engine: Engine | None = None

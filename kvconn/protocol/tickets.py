@@ -1,0 +1,60 @@
+"""The ticket: a signed note of where one prompt's KV is held."""
+
+import base64
+import hashlib
+import struct
+from array import array
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import msgpack
+
+from kvconn.errors import TransferError
+from kvconn.protocol.wire import seal, unseal
+
+MAX_CHARS = 1024
+
+
+class Ticket(NamedTuple):
+    address: str
+    engine: bytes  # new for every start, so that nothing known of an old engine is reused
+    lease: bytes
+    tokens: int
+    prompt: bytes
+    model: bytes
+
+
+def write_ticket(secret: bytes, ticket: Ticket) -> str:
+    return base64.urlsafe_b64encode(seal(secret, ticket)).decode()
+
+
+def read_ticket(secret: bytes, text: object) -> Ticket:
+    if not isinstance(text, str) or len(text) > MAX_CHARS:
+        raise TransferError(f"a ticket is a string of at most {MAX_CHARS} characters")
+    try:
+        data = base64.b64decode(text, b"-_", validate=True)
+    except ValueError:
+        raise TransferError("the ticket is mangled: it is not base64") from None
+    return unseal(secret, Ticket, data)
+
+
+def prompt_digest(tokens: Sequence[int], context: bytes) -> bytes:
+    """Names a prompt whatever the block size. `context` is all else that its KV depends on."""
+    if isinstance(tokens, array) and tokens.typecode == "i":  # as vLLM keeps them
+        packed = tokens.tobytes()
+    else:
+        try:
+            packed = struct.Struct(f"{len(tokens)}i").pack(*tokens)
+        except struct.error:
+            raise ValueError("tokens must be a flat list of 32-bit integers") from None
+    return hashlib.sha256(len(packed).to_bytes(8, "little") + packed + context).digest()
+
+
+def model_digest(model: Mapping[str, str]) -> bytes:
+    if not (
+        isinstance(model, Mapping)
+        and model
+        and all(isinstance(text, str) for item in model.items() for text in item)
+    ):
+        raise ValueError("a model's identity maps strings to strings; see kvconn.model_identity")
+    return hashlib.sha256(msgpack.packb(sorted(model.items()))).digest()

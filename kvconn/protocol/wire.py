@@ -1,0 +1,75 @@
+"""Named tuples as signed bytes: a version, an HMAC-SHA256, and msgpack."""
+
+import functools
+import hmac
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+
+import msgpack
+
+from kvconn.errors import TransferError
+
+VERSION = 1
+MAX_BYTES = 16 << 20
+_HEAD = bytes([VERSION])
+_BODY = len(_HEAD) + 32
+
+T = TypeVar("T", bound=tuple[Any, ...])
+
+
+def seal(secret: bytes, message: tuple[Any, ...]) -> bytes:
+    body = msgpack.packb(message)
+    return _HEAD + _signature(secret, type(message), body) + body
+
+
+def unseal(secret: bytes, kind: type[T], data: bytes) -> T:
+    """Nothing is parsed until the signature is known to be good."""
+    what = kind.__name__.lower()
+    if not _BODY < len(data) <= MAX_BYTES:
+        raise TransferError(f"the {what} is mangled: it has {len(data)} bytes")
+    if data[0] != VERSION:
+        raise TransferError(f"the {what} has version {data[0]}, and this kvconn speaks {VERSION}")
+    body = data[_BODY:]
+    if not hmac.compare_digest(data[1:_BODY], _signature(secret, kind, body)):
+        raise TransferError(
+            f"the {what} has a bad signature: it is mangled, or the engines' secrets differ"
+        )
+    try:
+        message: T = _reader(kind)(msgpack.unpackb(body))
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise TransferError(f"the {what} is malformed: {error}") from None
+    return message
+
+
+def _signature(secret: bytes, kind: type, body: bytes) -> bytes:
+    # Signing the class's name keeps one kind of message from passing as another.
+    return hmac.digest(secret, _HEAD + kind.__name__.encode() + b"\0" + body, "sha256")
+
+
+def _expect(kind: type, value: Any) -> Any:
+    if type(value) is not kind:
+        raise TypeError(f"expected {kind.__name__}, got {type(value).__name__}")
+    return value
+
+
+@functools.cache
+def _reader(hint: Any) -> Callable[[Any], Any]:
+    """A function that checks unpacked data against a type and builds it."""
+    origin, args = get_origin(hint), get_args(hint)
+    if origin is types.UnionType:
+        some = _reader(args[0])
+        return lambda value: None if value is None else some(value)
+    if origin is tuple:
+        item = _reader(args[0])
+        return lambda value: tuple(map(item, _expect(list, value)))
+    if origin is dict:
+        key, item = map(_reader, args)
+        return lambda value: {key(k): item(v) for k, v in _expect(dict, value).items()}
+    if issubclass(hint, tuple):
+        fields = [_reader(field) for field in get_type_hints(hint).values()]
+        # Fields that a later release appends are ignored.
+        return lambda value: hint(
+            *[read(v) for read, v in zip(fields, _expect(list, value), strict=False)]
+        )
+    return functools.partial(_expect, hint)

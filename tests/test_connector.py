@@ -1,0 +1,174 @@
+"""The connector's lifecycle and guards, with both sides in this process."""
+
+import socket
+import threading
+from dataclasses import replace
+
+import pytest
+import torch
+import zmq
+
+import kvconn
+from kvconn.backends.shm.link import Link
+from kvconn.backends.shm.messages import Export, Hello
+from kvconn.child import Child
+from kvconn.copy import driver
+from tests.caches import Geometry
+from tests.peers import Decoder, Prefiller, until
+
+SHAPE = Geometry()
+
+
+@pytest.fixture
+def prefiller():
+    with Prefiller([SHAPE]) as side:
+        yield side
+
+
+@pytest.fixture
+def decoder():
+    with Decoder(SHAPE) as side:
+        yield side
+
+
+def call_hooks(connector):
+    connector.start_loads()
+    results = connector.poll()
+    connector.clear()
+    return results
+
+
+def test_hooks_do_nothing_unless_a_step_is_bound(prefiller, decoder):
+    connector, threads = decoder.connector, threading.active_count()
+    assert call_hooks(connector) == [] and not connector.bound
+    assert threading.active_count() == threads
+
+    connector.bind(kvconn.Step([decoder.claim("d", prefiller.offer("p", 9, [1]), 9, [2])]))
+    assert connector.bound and connector.poll(0.1) == [] and decoder.exact()
+    with pytest.raises(RuntimeError, match="already bound"):
+        connector.bind(kvconn.Step())
+    connector.start_loads()
+    connector.start_loads()
+    connector.clear()
+
+    assert [result.error for result in decoder.finish()] == [None]
+    assert call_hooks(connector) == [] and connector.poll(0.1) == []
+
+
+def test_a_lease_that_ends_before_the_copy_does_fails_the_load(prefiller, decoder):
+    load = decoder.claim("d", prefiller.offer("p", 9, [1]), 9, [2])
+    assert not decoder.load("warm", prefiller.offer("warm", 9, [3]), 9, [4]).error
+    decoder.consumer.release("d")
+    until(lambda: "p" in prefiller.ended())
+    decoder.start(load)
+    assert "lease is over" in decoder.finish()[0].error
+
+
+def test_a_claim_outlives_the_lease_time_and_an_unclaimed_offer_does_not(decoder):
+    with Prefiller([SHAPE], options={"lease": 1}) as prefiller:
+        load = decoder.claim("d", prefiller.offer("claimed", 9, [1]), 9, [2])
+        for _ in range(2):
+            late = prefiller.offer("unclaimed", 9, [3])
+            assert until(prefiller.ended) == ["unclaimed"]
+        decoder.start(load)
+        assert not decoder.finish()[0].error
+        with pytest.raises(kvconn.TransferError, match="expired"):
+            decoder.claim("late", late, 9, [4])
+
+
+def test_one_rank_gathers_from_several(decoder):
+    ranks = [replace(SHAPE, heads=1, first_head=h, total_heads=2, block_size=4) for h in (0, 1)]
+    with Prefiller(ranks) as prefiller:
+        assert not decoder.load("d", prefiller.offer("p", 9, [7, 1, 4]), 9, [2]).error
+    decoder.expect(ranks, [7, 1, 4], [2], 9)
+    assert decoder.exact()
+
+
+def test_a_suspended_cache_is_not_read(prefiller, decoder):
+    assert not decoder.load("d", prefiller.offer("before", 9, [1]), 9, [2]).error
+    prefiller.connectors[0].suspend()
+    assert "worker is gone" in decoder.load("d", prefiller.offer("during", 9, [1]), 9, [2]).error
+    prefiller.connectors[0].resume()
+    assert not decoder.load("d", prefiller.offer("after", 9, [1]), 9, [2]).error
+
+
+def test_closing_reports_every_load_and_stops_every_thread():
+    before = set(threading.enumerate())
+    with Prefiller([SHAPE]) as prefiller, Decoder(SHAPE) as decoder:
+        names = list("abcdefgh")
+        decoder.start(*(decoder.claim(n, prefiller.offer(n, 9, [1]), 9, [2]) for n in names))
+    assert [result.request_id for result in decoder.connector.poll()] == names
+    until(lambda: set(threading.enumerate()) <= before)
+
+
+def test_another_secret_reads_nothing(prefiller, tmp_path):
+    (tmp_path / "secret").write_text("another secret, long enough")
+    ticket = prefiller.offer("p", 9, [1])
+    with (
+        Decoder(SHAPE, secret_file=tmp_path / "secret") as stranger,
+        pytest.raises(kvconn.TransferError, match="secrets differ"),
+    ):
+        stranger.claim("d", ticket, 9, [2])
+    link = Link.dial(prefiller.connectors[0].endpoint.addresses["shm"], b"x" * 16, 5)
+    link.send(Hello(True))
+    with pytest.raises(kvconn.TransferError, match="hung up"):
+        link.receive(Export)
+    link.close()
+    assert prefiller.ended() == []
+
+
+def test_noise_on_either_socket_harms_nothing(prefiller, decoder):
+    with zmq.Context() as context, context.socket(zmq.DEALER) as noise:
+        noise.connect(prefiller.producer._server.address)
+        for frames in [b""], [b"\1" * 100], [b"a", b"b", b"c"], [b"x" * 100_000]:
+            noise.send_multipart(frames)
+        noise.linger = 1000
+    with socket.socket(socket.AF_UNIX) as noise:
+        noise.connect("\0" + prefiller.connectors[0].endpoint.addresses["shm"])
+        noise.sendall(b"\xff" * 100)
+        assert not decoder.load("d", prefiller.offer("p", 9, [1]), 9, [2]).error
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", ["ipc", "vmm", "ring"])
+def test_a_graph_capture_survives_a_transfer(way, monkeypatch):
+    """The whole load, first contact with the peer included, runs inside the capture."""
+    shape, options = Geometry(blocks=256, widths=(128, 128)), {"map_gpu": way != "ring"}
+    with (
+        Child(Prefiller, [shape], "cuda", options, way == "vmm") as prefiller,
+        Decoder(shape, "cuda") as decoder,
+    ):
+        load = decoder.claim("d", prefiller.call("offer", "p", 500, range(32)), 500, range(64, 96))
+        capturing, calls, real_call = threading.Event(), [], driver.call
+
+        def spy(name, *args):
+            if threading.current_thread() is not threading.main_thread():
+                assert capturing.wait(30)
+            calls.append(name)
+            real_call(name, *args)
+
+        x = torch.ones(8, device="cuda")
+        x.mul_(1)
+        monkeypatch.setattr(driver, "call", spy)
+        decoder.start(load)
+        graph, results = torch.cuda.CUDAGraph(), []
+        with torch.cuda.graph(graph):
+            allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
+            x.mul_(2)
+            assert call_hooks(decoder.connector) == []
+            capturing.set()
+            until(lambda: results.extend(call_hooks(decoder.connector)) or results)
+            with pytest.raises(RuntimeError, match="cannot be captured"):
+                kvconn.get_kv(decoder.cache, [0], 1)
+            x.mul_(3)
+            assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
+        graph.replay()
+
+        assert x.tolist() == [6] * 8
+        assert "cuLaunchKernel" in calls
+        assert not [name for name in calls if name.startswith(("cuMemAlloc", "cuMemCreate"))]
+        assert [(r.error, r.backend) for r in results] == [
+            (None, "shm-ring" if way == "ring" else "shm")
+        ]
+        decoder.expect([shape], range(32), range(64, 96), 500)
+        assert decoder.exact()

@@ -1,0 +1,136 @@
+"""Plans and both copy paths, bit for bit against the naive copy."""
+
+import random
+import shutil
+import subprocess
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+import torch
+
+from kvconn.cache.plan import Route, plan
+from kvconn.cache.shards import Share, assign
+from kvconn.copy import kernel, make_copier
+from tests.caches import LAYOUTS, Geometry, naive_copy
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn]
+
+
+def random_engine(rng, model, aligned):
+    """Every rank of an engine with a random TP, PP, block size, layout and alignment."""
+    block_size = rng.choice([1, 3, 4, 16, 48, 64, 300])
+    base = replace(
+        model,
+        form=model.form if model.form == "mla" else rng.choice(["packed", "separate"]),
+        layout=rng.choice(LAYOUTS),
+        block_size=block_size,
+        blocks=100 // block_size + 3,
+        pages_per_block=rng.choice([n for n in (1, 1, 2, 3, 4) if block_size % n == 0]),
+        padding=0 if aligned else rng.choice([0, 1, 2, 4]),
+        offset=0 if aligned else rng.choice([0, 1, 2, 4]),
+    )
+    tp, total = rng.choice([1, 2, 4, 8]), model.heads
+    stages = rng.choice([[model.layers], [model.layers[:1], model.layers[1:]]])
+    heads = max(1, total // tp)
+    return [
+        replace(base, layers=layers, heads=heads, first_head=rank * total // tp, total_heads=total)
+        for layers in stages
+        for rank in range(tp)
+    ]
+
+
+def check_copy(device, sources, dest, rank, blocks, tokens, starts=(0, 0)):
+    built = [geometry.build(seed, device) for seed, geometry in enumerate(sources)]
+    cache, raw = dest.build(1000, device)
+    expected = raw.cpu().clone()
+    specs = [source._spec for source, _ in built]
+    chosen = assign(specs, cache._spec, rank)
+    with closing(make_copier(cache.device)) as copier:
+        copier.fence()()
+        for index, shares in chosen.items():
+            copier.run([plan(Route(specs[index], cache._spec, shares), *blocks, tokens, *starts)])
+    on_cpu = [sources[index].over(built[index][1].cpu()) for index in chosen]
+    naive_copy(on_cpu, blocks[0], dest.over(expected), blocks[1], tokens, *starts)
+    assert torch.equal(raw.cpu(), expected)  # which also covers every byte that must not change
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_any_engine_to_any_other(device, seed):
+    rng = random.Random(seed)
+    aligned, mla = rng.random() < 0.5, rng.random() < 0.25
+    widths = [16, 32, 64, 128] if aligned else [1, 3, 8, 20, 64]
+    model = Geometry(
+        form="mla" if mla else "packed",
+        dtype=rng.choice(DTYPES),
+        heads=1 if mla else rng.choice([1, 2, 4, 8]),
+        widths=(rng.choice(widths), rng.choice(widths)),
+    )
+    sources, dests = (random_engine(rng, model, aligned) for _ in range(2))
+    rank = rng.randrange(len(dests))
+    blocks = [rng.sample(range(g.blocks), g.blocks) for g in (sources[0], dests[0])]
+    starts = [rng.choice([0, rng.randrange(40)]) for _ in range(2)]
+    check_copy(device, sources, dests[rank], rank, blocks, rng.randrange(61), starts)
+
+
+@pytest.mark.parametrize("source", LAYOUTS)
+@pytest.mark.parametrize("dest", LAYOUTS)
+def test_every_pair_of_layouts(device, source, dest):
+    model = Geometry(heads=4, widths=(128, 128), blocks=4)
+    ends = [replace(model, layout=source)], replace(model, layout=dest)
+    check_copy(device, *ends, 0, ([3, 0, 2], [1, 2, 0]), 37)
+
+
+def test_pages_longer_than_a_run(device):
+    model = Geometry(blocks=2, block_size=700)
+    check_copy(device, [model], replace(model, layout="LBHNC"), 0, ([1, 0], [0, 1]), 900)
+
+
+@pytest.mark.gpu
+def test_a_plan_larger_than_the_table(monkeypatch):
+    monkeypatch.setattr(kernel, "TABLE_BYTES", 512)
+    model = Geometry(block_size=1)
+    check_copy("cuda", [model], model, 0, (range(64), range(63, -1, -1)), 64)
+
+
+def specs_of(model, tp):
+    total = model.heads
+    shard = {"heads": max(1, total // tp), "total_heads": total}
+    ranks = [replace(model, first_head=rank * total // tp, **shard) for rank in range(tp)]
+    return [rank.build(0)[0]._spec for rank in ranks]
+
+
+def test_replicated_heads_are_read_once():
+    model = Geometry(layers=("a",), heads=2)
+    (one,), four = specs_of(model, 1), specs_of(model, 4)
+    assert [assign([one], rank)[0][0].first_head for rank in four] == [0, 0, 1, 1]
+    assert assign(four, one) == {0: [Share("a", 0, 1)], 2: [Share("a", 1, 1)]}
+
+
+def test_readers_of_a_latent_spread_over_its_copies():
+    ranks = specs_of(Geometry(form="mla", heads=1), 4)
+    assert [list(assign(ranks, ranks[0], rank)) for rank in range(4)] == [[0], [1], [2], [3]]
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"dtype": torch.float16}, "dtype"),
+        ({"widths": (16, 48)}, "bytes per head"),
+        ({"form": "mla"}, "kind"),
+        ({"total_heads": 4}, "KV heads"),
+        ({"layers": ("a", "b")}, "lacks head 0 of layer 'c'"),
+    ],
+)
+def test_what_cannot_be_converted_is_named(change, named):
+    model = Geometry(heads=1)
+    with pytest.raises(ValueError, match=named):
+        assign([replace(model, **change).build(0)[0]._spec], model.build(0)[0]._spec)
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+def test_the_kernel_compiles(tmp_path):
+    defines = [f"-DTHREADS={kernel.THREADS}", f"-DTILE_BYTES={kernel.TILE_BYTES}"]
+    flags = ["-cubin", "-arch=sm_90", "-Werror=all-warnings", "-o", tmp_path / "copy.cubin"]
+    subprocess.run(["nvcc", *defines, *flags, kernel.source_path()], check=True)
+    assert b"copy_plan" in (tmp_path / "copy.cubin").read_bytes()

@@ -1,0 +1,144 @@
+"""Both ends of the lease protocol in memory, on a clock that the test moves."""
+
+import random
+
+import pytest
+
+from kvconn import TransferError
+from kvconn.protocol import wire
+from kvconn.protocol.claims import Claims
+from kvconn.protocol.leases import Leases
+from kvconn.protocol.messages import CHECK, GONE, HELD, Endpoint, Engine, Reply, Request
+from kvconn.protocol.tickets import Ticket, model_digest, prompt_digest, read_ticket, write_ticket
+from tests.caches import Geometry
+
+SECRET, MODEL, PROMPT = b"s" * 16, {"weights": "a"}, prompt_digest([1, 2, 3], b"")
+TICKET = Ticket("here", b"engine", b"lease", 3, PROMPT, model_digest(MODEL))
+SPEC = Geometry().build(0)[0]._spec
+
+
+class World:
+    def __init__(self, model=MODEL, spec=SPEC):
+        self.now, self.connected, self.written = 0.0, True, True
+        self.leases = Leases(Engine(MODEL, (Endpoint(SPEC, {}),)), 30)
+        self.leases.grant(b"lease", "p", b"blocks", lambda: self.written, 0)
+        self.claims = Claims(model, [spec], timeout=4)
+
+    def claim(self, name, prompt=PROMPT):
+        self.claims.open(name, name.encode(), TICKET, prompt, self.now)
+        self.run(0)
+        return self.claims.get(name)
+
+    def run(self, seconds):
+        """Let time pass, delivering every message while the two are connected."""
+        for step in [0] + [0.25] * int(seconds * 4):
+            self.now += step
+            self.claims.tick(self.now)
+            while messages := self.claims.take_messages():
+                for _, request in messages if self.connected else ():
+                    if reply := self.leases.handle(request, self.now):
+                        self.claims.receive(reply, self.now)
+
+    def ended(self):
+        self.run(0)
+        return self.leases.take_ended(self.now)
+
+    def state(self):
+        return self.leases.handle(Request(CHECK, b"n", b"lease"), self.now).state
+
+
+def test_a_lease_ends_once_and_its_ticket_is_then_a_miss():
+    world = World()
+    assert world.claim("d").grant.tokens == 3
+    assert (world.state(), world.ended()) == (HELD, [])
+    world.claims.close("d")
+    assert (world.ended(), world.ended(), world.state()) == (["p"], [], GONE)
+    assert "already used" in world.claim("again").miss
+
+
+def test_an_unclaimed_lease_expires():
+    world = World()
+    world.run(29)
+    assert world.ended() == []
+    world.run(1)
+    assert (world.state(), world.ended()) == (GONE, ["p"])
+
+
+def test_a_waiting_decoder_keeps_its_lease_and_an_absent_one_loses_it():
+    world = World()
+    claim = world.claim("d")
+    world.run(300)
+    assert (claim.miss, world.ended()) == (None, [])
+    world.connected = False
+    world.run(30)
+    assert "did not answer within 4 s" in claim.miss
+    assert world.ended() == ["p"]
+
+
+def test_a_lost_claim_is_sent_again():
+    world = World()
+    world.connected = False
+    claim = world.claim("d")
+    world.connected = True
+    world.run(1)
+    assert claim.grant
+
+
+def test_siblings_share_a_lease_until_the_last_lets_go():
+    world = World()
+    stranger = world.claim("other prompt", prompt_digest([1, 2, 3], b"salt"))
+    assert "another prompt" in stranger.miss
+    assert world.claim("a").grant and world.claim("b").grant
+    for name in "other prompt", "a":
+        world.claims.close(name)
+        assert world.ended() == []
+    world.claims.close("b")
+    assert world.ended() == ["p"]
+
+
+def test_no_grant_before_the_kv_is_written():
+    world = World()
+    world.written = False
+    claim = world.claim("d")
+    world.run(10)
+    assert (claim.grant, claim.miss) == (None, None)
+    world.written = True
+    world.run(1)
+    assert claim.grant
+
+
+@pytest.mark.parametrize(
+    ("decoder", "named"),
+    [
+        ({"model": {"weights": "b"}}, "weights is a there and b here"),
+        ({"spec": Geometry(widths=(8, 8)).build(0)[0]._spec}, "bytes per head"),
+    ],
+)
+def test_a_mismatch_is_a_named_miss_that_frees_the_blocks(decoder, named):
+    world = World(**decoder)
+    claim = world.claim("d")
+    assert claim.grant is None and named in claim.miss
+    assert world.ended() == ["p"]
+
+
+def test_no_change_to_a_ticket_goes_unnoticed():
+    text, rng = write_ticket(SECRET, TICKET), random.Random(0)
+    assert read_ticket(SECRET, text) == TICKET
+    flipped = [
+        text[:i] + "AQ"[text[i] in "ABCDEFGHIJKLMNOP"] + text[i + 1 :] for i in range(len(text))
+    ]
+    cut = [text[: rng.randrange(len(text) - 4)] for _ in range(100)]
+    for bad in [*flipped, *cut, None, 7, {}, "é", "\ud800", "A" * 10**6]:
+        with pytest.raises(TransferError, match="ticket"):
+            read_ticket(SECRET, bad)
+    with pytest.raises(TransferError, match="secrets differ"):
+        read_ticket(b"t" * 16, text)
+
+
+def test_a_signed_message_must_still_have_the_right_kind_and_types():
+    with pytest.raises(TransferError, match="signature"):
+        wire.unseal(SECRET, Reply, wire.seal(SECRET, Request(CHECK, b"", b"")))
+    with pytest.raises(TransferError, match="expected bytes, got int"):
+        wire.unseal(SECRET, Request, wire.seal(SECRET, Request(CHECK, 1, b"")))
+    with pytest.raises(TransferError, match="version 2"):
+        wire.unseal(SECRET, Request, b"\2" + wire.seal(SECRET, Request(CHECK, b"", b""))[1:])
