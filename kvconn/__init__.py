@@ -6,7 +6,7 @@ from kvconn.cache.tensors import KVCache, Layer
 from kvconn.connector import Connector, Step
 from kvconn.consumer import Consumer
 from kvconn.errors import TransferError
-from kvconn.loader import Load, Result
+from kvconn.loading import Load, Result
 from kvconn.producer import Producer
 from kvconn.protocol.claims import Grant
 

@@ -1,5 +1,6 @@
 """The decoder's scheduler side: turn a ticket into a grant, or into a miss with its cause."""
 
+import contextlib
 import math
 import os
 import threading
@@ -7,16 +8,18 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, overload
 
+from kvconn.backends.shm import BoardView
 from kvconn.control import ControlClient
 from kvconn.errors import TransferError
 from kvconn.options import Options
 from kvconn.protocol.claims import Claims, Grant
-from kvconn.protocol.messages import Endpoint
+from kvconn.protocol.messages import Endpoint, Reply
 from kvconn.protocol.tickets import prompt_digest, read_ticket
 from kvconn.secret import load_secret
 
 TICK_SECONDS = 0.2
 LOCKED_WAIT_SECONDS = 0.001
+BOARD_MARGIN_SECONDS = 1  # a lease nearer its end than this could lapse before the claim arrives
 
 
 class Consumer:
@@ -27,6 +30,10 @@ class Consumer:
         self._claims = Claims(model, [rank.cache for rank in ranks], settings.timeout)
         self._secret = load_secret(settings.secret_file)
         self._client = ControlClient(self._secret)
+        self._timeout = settings.timeout
+        self._maps = settings.map_gpu and _on_gpus(ranks)
+        self._boards: dict[bytes, BoardView] = {}
+        self._boards_wanted: dict[bytes, str] = {}
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._renew, name="kvconn-claims", daemon=True)
@@ -45,7 +52,9 @@ class Consumer:
             except TransferError as error:
                 self._claims.refuse(request_id, nonce, str(error))
             else:
-                self._claims.open(request_id, nonce, parsed, prompt, time.monotonic())
+                board, now = self._boards.get(parsed.engine), time.monotonic()
+                posted = bool(board and board.holds(parsed.lease, now + BOARD_MARGIN_SECONDS))
+                self._claims.open(request_id, nonce, parsed, prompt, posted, now)
                 self._send()
 
     @overload
@@ -85,6 +94,8 @@ class Consumer:
             self._send()
             self._client.close()
         self._thread.join()
+        while self._boards:
+            self._boards.popitem()[1].close()
 
     def __enter__(self) -> Self:
         return self
@@ -96,11 +107,17 @@ class Consumer:
         replies = self._client.receive(wait)
         while replies:
             for reply in replies:
-                self._claims.receive(reply, time.monotonic())
+                self._receive(reply)
             replies = self._client.receive(0)
         # Only after the replies, or a pause of this process would pass for the peer's silence.
         self._claims.tick(time.monotonic())
         self._send()
+
+    def _receive(self, reply: Reply) -> None:
+        grant, engine = self._claims.receive(reply, time.monotonic()), reply.engine
+        # A ring needs the prefiller awake, which only an answer shows. A mapping does not.
+        if grant and engine and self._maps and _on_gpus(engine.ranks):
+            self._boards_wanted[grant._ticket.engine] = engine.board
 
     def _send(self) -> None:
         for address, request in self._claims.take_messages():
@@ -112,3 +129,13 @@ class Consumer:
                 if not self._closed.is_set():
                     self._exchange(0)
                     self._client.drop_idle()
+                for engine in [key for key, board in self._boards.items() if not board.alive()]:
+                    self._boards.pop(engine).close()
+                wanted, self._boards_wanted = self._boards_wanted, {}
+            for engine in wanted.keys() - self._boards.keys():
+                with contextlib.suppress(OSError, TransferError):  # then every claim asks
+                    self._boards[engine] = BoardView(wanted[engine], self._secret, self._timeout)
+
+
+def _on_gpus(ranks: Sequence[Endpoint]) -> bool:
+    return all(rank.cache.device == "cuda" for rank in ranks)

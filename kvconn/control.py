@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import threading
 import time
@@ -82,7 +83,7 @@ class ControlClient:
         if not self._peers:
             time.sleep(max(timeout, 0))
         replies = []
-        for socket, _ in self._poller.poll(max(timeout, 0) * 1000 + 0.999):
+        for socket, _ in self._poller.poll(math.ceil(max(timeout, 0) * 1000)):
             with contextlib.suppress(zmq.Again, TransferError):
                 replies.append(wire.unseal(self._secret, Reply, socket.recv(zmq.NOBLOCK)))
         return replies

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import torch
 
+from kvconn.backends.shm import Board
 from kvconn.cache.plan import used_blocks
 from kvconn.control import ControlServer
 from kvconn.copy.cuda import refuse_capture
@@ -31,7 +32,9 @@ class Producer:
         self._secret = load_secret(settings.secret_file)
         self._engine = os.urandom(16)
         self._lock = threading.Lock()
-        self._leases = Leases(Engine(dict(model), tuple(ranks)), settings.lease)
+        self._board = Board(self._secret, settings.timeout)
+        engine = Engine(dict(model), tuple(ranks), self._board.address)
+        self._leases = Leases(engine, settings.lease, self._board)
         self._server = ControlServer(self._secret, self._handle)
 
     def offer(
@@ -54,8 +57,10 @@ class Producer:
         prompt, lease = prompt_digest(tokens, context), os.urandom(16)
         is_written = _stream_done() if self._cache.device == "cuda" and not written else _yes
         with self._lock:
-            self._leases.grant(lease, request_id, held, is_written, time.monotonic())
-        ticket = Ticket(self._server.address, self._engine, lease, len(tokens), prompt, self._model)
+            self._leases.grant(lease, request_id, is_written, time.monotonic())
+        ticket = Ticket(
+            self._server.address, self._engine, lease, len(tokens), prompt, self._model, held
+        )
         return write_ticket(self._secret, ticket)
 
     def ended(self) -> list[str]:
@@ -66,6 +71,7 @@ class Producer:
     def close(self) -> None:
         """End every lease: no load is confirmed after this."""
         self._server.close()
+        self._board.close()
 
     def __enter__(self) -> Self:
         return self

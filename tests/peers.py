@@ -19,6 +19,13 @@ def until(condition, seconds=10):
     return value
 
 
+def call_hooks(connector):
+    connector.start_loads()
+    results = connector.poll()
+    connector.clear()
+    return results
+
+
 class Prefiller(ExitStack):
     """Rank i holds the bytes of seed i."""
 

@@ -5,18 +5,30 @@ import threading
 from dataclasses import replace
 
 import pytest
-import torch
 import zmq
 
 import kvconn
 from kvconn.backends.shm.link import Link
 from kvconn.backends.shm.messages import Export, Hello
-from kvconn.child import Child
-from kvconn.copy import driver
 from tests.caches import Geometry
-from tests.peers import Decoder, Prefiller, until
+from tests.peers import Decoder, Prefiller, call_hooks, until
 
 SHAPE = Geometry()
+
+
+@pytest.fixture(params=["ring", "in place"])
+def way(request, monkeypatch):
+    """Within one process a CPU cache can be read in place too, which takes the GPU's path."""
+    if request.param == "in place":
+
+        def same_address_space(rank, link, source, stack):
+            link.send(Hello(False))
+            link.receive(Export)
+            return source
+
+        monkeypatch.setattr("kvconn.backends.shm.readers._map", same_address_space)
+        monkeypatch.setattr("kvconn.consumer._on_gpus", lambda ranks: True)
+    return request.param
 
 
 @pytest.fixture
@@ -26,16 +38,9 @@ def prefiller():
 
 
 @pytest.fixture
-def decoder():
+def decoder(way):
     with Decoder(SHAPE) as side:
         yield side
-
-
-def call_hooks(connector):
-    connector.start_loads()
-    results = connector.poll()
-    connector.clear()
-    return results
 
 
 def test_hooks_do_nothing_unless_a_step_is_bound(prefiller, decoder):
@@ -74,6 +79,32 @@ def test_a_claim_outlives_the_lease_time_and_an_unclaimed_offer_does_not(decoder
         assert not decoder.finish()[0].error
         with pytest.raises(kvconn.TransferError, match="expired"):
             decoder.claim("late", late, 9, [4])
+
+
+def test_a_lease_missing_from_the_board_is_asked_about(prefiller, decoder, monkeypatch):
+    monkeypatch.setattr(prefiller.producer._board, "post", lambda *_: None)
+    for name in "ab":
+        assert not decoder.load("d", prefiller.offer(name, 9, [1]), 9, [2]).error
+
+
+def test_a_closed_producer_confirms_nothing(way):
+    with Prefiller([SHAPE]) as prefiller, Decoder(SHAPE, timeout=0.3) as decoder:
+        assert not decoder.load("d", prefiller.offer("warm", 9, [1]), 9, [2]).error
+        load = decoder.claim("d", prefiller.offer("p", 9, [1]), 9, [2])
+        prefiller.producer.close()
+        decoder.start(load)
+        assert decoder.finish()[0].error
+
+
+@pytest.mark.parametrize("way", ["in place"], indirect=True)
+def test_a_known_prefiller_is_read_without_a_word_from_it(prefiller, decoder):
+    assert not decoder.load("d", prefiller.offer("warm", 9, [1]), 9, [2]).error
+    until(lambda: decoder.consumer._boards)
+    ticket = prefiller.offer("p", 9, [3])
+    with prefiller.producer._lock:  # it can answer nothing
+        assert not decoder.load("d", ticket, 9, [2]).error
+    decoder.expect([SHAPE], [3], [2], 9)
+    assert decoder.exact()
 
 
 def test_one_rank_gathers_from_several(decoder):
@@ -127,48 +158,3 @@ def test_noise_on_either_socket_harms_nothing(prefiller, decoder):
         noise.connect("\0" + prefiller.connectors[0].endpoint.addresses["shm"])
         noise.sendall(b"\xff" * 100)
         assert not decoder.load("d", prefiller.offer("p", 9, [1]), 9, [2]).error
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("way", ["ipc", "vmm", "ring"])
-def test_a_graph_capture_survives_a_transfer(way, monkeypatch):
-    """The whole load, first contact with the peer included, runs inside the capture."""
-    shape, options = Geometry(blocks=256, widths=(128, 128)), {"map_gpu": way != "ring"}
-    with (
-        Child(Prefiller, [shape], "cuda", options, way == "vmm") as prefiller,
-        Decoder(shape, "cuda") as decoder,
-    ):
-        load = decoder.claim("d", prefiller.call("offer", "p", 500, range(32)), 500, range(64, 96))
-        capturing, calls, real_call = threading.Event(), [], driver.call
-
-        def spy(name, *args):
-            if threading.current_thread() is not threading.main_thread():
-                assert capturing.wait(30)
-            calls.append(name)
-            real_call(name, *args)
-
-        x = torch.ones(8, device="cuda")
-        x.mul_(1)
-        monkeypatch.setattr(driver, "call", spy)
-        decoder.start(load)
-        graph, results = torch.cuda.CUDAGraph(), []
-        with torch.cuda.graph(graph):
-            allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
-            x.mul_(2)
-            assert call_hooks(decoder.connector) == []
-            capturing.set()
-            until(lambda: results.extend(call_hooks(decoder.connector)) or results)
-            with pytest.raises(RuntimeError, match="cannot be captured"):
-                kvconn.get_kv(decoder.cache, [0], 1)
-            x.mul_(3)
-            assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
-        graph.replay()
-
-        assert x.tolist() == [6] * 8
-        assert "cuLaunchKernel" in calls
-        assert not [name for name in calls if name.startswith(("cuMemAlloc", "cuMemCreate"))]
-        assert [(r.error, r.backend) for r in results] == [
-            (None, "shm-ring" if way == "ring" else "shm")
-        ]
-        decoder.expect([shape], range(32), range(64, 96), 500)
-        assert decoder.exact()

@@ -47,7 +47,7 @@ def check_copy(device, sources, dest, rank, blocks, tokens, starts=(0, 0)):
     specs = [source._spec for source, _ in built]
     chosen = assign(specs, cache._spec, rank)
     with closing(make_copier(cache.device)) as copier:
-        copier.fence()()
+        copier.fence().synchronize()
         for index, shares in chosen.items():
             copier.run([plan(Route(specs[index], cache._spec, shares), *blocks, tokens, *starts)])
     on_cpu = [sources[index].over(built[index][1].cpu()) for index in chosen]

@@ -106,7 +106,7 @@ def test_a_bad_block_fails_the_load_before_any_byte_moves(way, prefiller):
         assert released(prefiller, "p")
 
 
-def test_a_frozen_prefiller_costs_one_timeout_and_then_works_again(way, prefiller):
+def test_a_frozen_prefiller_costs_at_most_one_timeout_and_then_works_again(way, prefiller):
     with Decoder(SOURCE, way.dest, timeout=1) as decoder:
         assert not decoder.load("d", prefiller.call("offer", "warm", 9, [0]), 9, [0]).error
         names = [f"p{i}" for i in range(8)]
@@ -120,7 +120,11 @@ def test_a_frozen_prefiller_costs_one_timeout_and_then_works_again(way, prefille
         finally:
             os.kill(prefiller.process.pid, signal.SIGCONT)
         rest += decoder.connector.poll(0.1)
-        assert [r.error and "did not answer" in r.error for r in first + rest] == [True] * 8
+        if way.backend == "shm":  # a mapping and the board need nothing of the prefiller
+            rest += decoder.finish(8 - len(first + rest))
+            assert [r.error for r in first + rest] == [None] * 8
+        else:
+            assert [r.error and "did not answer" in r.error for r in first + rest] == [True] * 8
         for name in names:
             decoder.consumer.release(name)
         assert not decoder.load("d", prefiller.call("offer", "after", 9, [0]), 9, [0]).error

@@ -13,19 +13,21 @@ from kvconn.protocol.tickets import Ticket, model_digest, prompt_digest, read_ti
 from tests.caches import Geometry
 
 SECRET, MODEL, PROMPT = b"s" * 16, {"weights": "a"}, prompt_digest([1, 2, 3], b"")
-TICKET = Ticket("here", b"engine", b"lease", 3, PROMPT, model_digest(MODEL))
+TICKET = Ticket("here", b"engine", b"lease", 3, PROMPT, model_digest(MODEL), b"blocks")
 SPEC = Geometry().build(0)[0]._spec
 
 
 class World:
-    def __init__(self, model=MODEL, spec=SPEC):
-        self.now, self.connected, self.written = 0.0, True, True
-        self.leases = Leases(Engine(MODEL, (Endpoint(SPEC, {}),)), 30)
-        self.leases.grant(b"lease", "p", b"blocks", lambda: self.written, 0)
+    def __init__(self, model=MODEL, spec=SPEC, written=True):
+        self.now, self.connected, self.written = 0.0, True, written
+        self.posted = {}
+        self.post, self.withdraw = self.posted.__setitem__, lambda lease: self.posted.pop(lease, 0)
+        self.leases = Leases(Engine(MODEL, (Endpoint(SPEC, {}),), "board"), 30, self)
+        self.leases.grant(b"lease", "p", lambda: self.written, 0)
         self.claims = Claims(model, [spec], timeout=4)
 
     def claim(self, name, prompt=PROMPT):
-        self.claims.open(name, name.encode(), TICKET, prompt, self.now)
+        self.claims.open(name, name.encode(), TICKET, prompt, b"lease" in self.posted, self.now)
         self.run(0)
         return self.claims.get(name)
 
@@ -96,12 +98,25 @@ def test_siblings_share_a_lease_until_the_last_lets_go():
     assert world.ended() == ["p"]
 
 
-def test_no_grant_before_the_kv_is_written():
+def test_a_posted_lease_needs_no_answer_once_its_engine_is_known():
     world = World()
-    world.written = False
+    world.connected = False
+    assert not world.claim("stranger").grant
+    world.connected = True
+    world.run(1)
+    world.connected = False
+    assert world.claim("known").grant
+    world.claims.close("known")
+    assert not world.claim("retried").grant
+    world.run(30)
+    assert world.ended() == ["p"] and not world.posted
+
+
+def test_no_grant_before_the_kv_is_written():
+    world = World(written=False)
     claim = world.claim("d")
     world.run(10)
-    assert (claim.grant, claim.miss) == (None, None)
+    assert (claim.grant, claim.miss, world.posted) == (None, None, {})
     world.written = True
     world.run(1)
     assert claim.grant
@@ -128,7 +143,7 @@ def test_no_change_to_a_ticket_goes_unnoticed():
         text[:i] + "AQ"[text[i] in "ABCDEFGHIJKLMNOP"] + text[i + 1 :] for i in range(len(text))
     ]
     cut = [text[: rng.randrange(len(text) - 4)] for _ in range(100)]
-    for bad in [*flipped, *cut, None, 7, {}, "é", "\ud800", "A" * 10**6]:
+    for bad in [*flipped, *cut, None, 7, {}, "é", "\ud800", "A" * 10**7]:
         with pytest.raises(TransferError, match="ticket"):
             read_ticket(SECRET, bad)
     with pytest.raises(TransferError, match="secrets differ"):

@@ -6,7 +6,7 @@ connector confirms afterwards.
 
 from typing import NamedTuple, Protocol
 
-from kvconn.cache.plan import Blocks
+from kvconn.cache.plan import Blocks, Route
 from kvconn.cache.spec import CacheSpec
 from kvconn.copy import Copier
 from kvconn.options import Options
@@ -25,8 +25,9 @@ class Reader(Protocol):
     """Reads fixed shares of one peer rank's cache into this rank's. Used by one thread."""
 
     backend: str
-    route: str  # for the log: how the bytes travel, and why no faster way was usable
+    explanation: str  # for the log: how the bytes travel, and why no faster way was usable
     token_bytes: int
+    in_place: Route | None  # set if plans on this route do all that `read` does
 
     def read(self, source_blocks: Blocks, dest_blocks: Blocks, start: int, stop: int) -> None:
         """Copy positions `start` to `stop`, or raise.

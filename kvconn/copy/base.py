@@ -2,13 +2,17 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Any, Protocol
 
 from kvconn.cache.plan import Plan
 
 
+class Fence(Protocol):
+    def synchronize(self) -> None: ...
+
+
 class Copier(Protocol):
-    """Runs plans for background threads, beside the engine's work. Thread-safe."""
+    """Runs plans beside the engine's work. Thread-safe."""
 
     def run(self, plans: Iterable[Plan], done: Callable[[], None] | None = None) -> None:
         """Run the plans in order, calling `done` after each has finished.
@@ -16,8 +20,17 @@ class Copier(Protocol):
         It takes at most one plan ahead. It returns or raises only once no copy is in flight.
         """
 
-    def fence(self) -> Callable[[], None]:
-        """Mark the work that the calling thread has queued; the result waits for that work."""
+    def fence(self) -> Fence:
+        """Mark the work that the calling thread has queued on the device."""
+
+    def start(self, plans: Iterable[Plan], after: Any) -> Callable[[], bool]:
+        """Queue the plans behind one of this copier's fences, without waiting.
+
+        Call the result until it says that they have finished. Starts finish in order.
+        """
+
+    def drain(self) -> None:
+        """Wait for all that `start` has queued."""
 
     def reach(self, address: int, size: int) -> AbstractContextManager[int]:
         """Let plans use a range of host memory, and give the address to use for it."""

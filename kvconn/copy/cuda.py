@@ -4,6 +4,7 @@ import ctypes
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 
@@ -30,18 +31,42 @@ def run_in_line(plan: Plan, device: torch.device) -> None:
         kernel.launch(function, plan, stream, table.data_ptr())
 
 
+class _Lane:
+    """A stream, and the table that its launches take turns with."""
+
+    def __init__(self, function: Any) -> None:
+        self._function, self._lock = function, threading.Lock()
+        self._table = driver.get("cuMemAlloc_v2", kernel.TABLE_BYTES)
+        self.stream = driver.get(
+            "cuStreamCreateWithPriority", _STREAM_NON_BLOCKING, ctypes.c_int(_HIGHEST_PRIORITY)
+        )
+
+    def launch(self, plans: Iterable[Plan]) -> int:
+        """Queue the plans, and return a new event that follows them."""
+        with self._lock:
+            for plan in plans:
+                kernel.launch(self._function, plan, self.stream, self._table)
+            event = driver.get("cuEventCreate", _EVENT_NO_TIMING)
+            driver.call("cuEventRecord", event, self.stream)
+        return event
+
+    def drain(self) -> None:
+        driver.call("cuStreamSynchronize", self.stream)
+
+    def close(self) -> None:
+        driver.call("cuStreamDestroy_v2", self.stream)
+        driver.call("cuMemFree_v2", self._table)
+
+
 class CudaCopier:
     """Takes all the GPU memory it will ever need when it is made."""
 
     def __init__(self, device: torch.device) -> None:
-        self._function = kernel.load(device.index)
+        function = kernel.load(device.index)
         self._device = device
-        self._lock = threading.Lock()
         with self.active():
-            self._table = driver.get("cuMemAlloc_v2", kernel.TABLE_BYTES)
-            self._stream = driver.get(
-                "cuStreamCreateWithPriority", _STREAM_NON_BLOCKING, ctypes.c_int(_HIGHEST_PRIORITY)
-            )
+            # Two, so that a ring never stands behind a load that waits for the engine.
+            self._free, self._fenced = _Lane(function), _Lane(function)
 
     def run(self, plans: Iterable[Plan], done: Callable[[], None] | None = None) -> None:
         events: list[int] = []
@@ -55,25 +80,44 @@ class CudaCopier:
         with self.active():
             try:
                 for plan in plans:
-                    with self._lock:
-                        kernel.launch(self._function, plan, self._stream, self._table)
-                        events.append(driver.get("cuEventCreate", _EVENT_NO_TIMING))
-                        driver.call("cuEventRecord", events[-1], self._stream)
+                    events.append(self._free.launch([plan]))
                     if len(events) > 1:
                         finish_oldest()
                 while events:
                     finish_oldest()
             except BaseException:
-                driver.call("cuStreamSynchronize", self._stream)
+                self._free.drain()
                 for event in events:
                     driver.call("cuEventDestroy_v2", event)
                 raise
 
-    def fence(self) -> Callable[[], None]:
+    def fence(self) -> torch.cuda.Event:
         refuse_capture()
         event = torch.cuda.Event(blocking=True)  # the wait may last a step: sleep, do not spin
-        event.record(torch.cuda.current_stream(self._device))
-        return event.synchronize
+        event.record(torch.cuda.current_stream(self._device.index))
+        return event
+
+    def start(self, plans: Iterable[Plan], after: torch.cuda.Event) -> Callable[[], bool]:
+        with self.active():
+            try:
+                driver.call("cuStreamWaitEvent", self._fenced.stream, after.cuda_event, 0)
+                event = self._fenced.launch(plans)
+            except BaseException:
+                self._fenced.drain()
+                raise
+
+        def ended() -> bool:
+            with self.active():
+                if not driver.event_done(event):
+                    return False
+                driver.call("cuEventDestroy_v2", event)
+                return True
+
+        return ended
+
+    def drain(self) -> None:
+        with self.active():
+            self._fenced.drain()
 
     @contextmanager
     def reach(self, address: int, size: int) -> Iterator[int]:
@@ -91,5 +135,5 @@ class CudaCopier:
 
     def close(self) -> None:
         with self.active():
-            driver.call("cuStreamDestroy_v2", self._stream)
-            driver.call("cuMemFree_v2", self._table)
+            self._free.close()
+            self._fenced.close()

@@ -8,6 +8,7 @@ from ctypes import byref, c_char_p, c_int, c_uint64
 from typing import Any
 
 _CAPTURE_RELAXED = 2
+_NOT_READY = 600
 
 
 class CudaError(RuntimeError):
@@ -21,11 +22,20 @@ def _library() -> ctypes.CDLL:
 
 def call(name: str, *args: Any) -> None:
     """Call a driver function. Integers go as 64 bits, which serves narrower parameters too."""
-    library = _library()
-    status = getattr(library, name)(*[c_uint64(a) if type(a) is int else a for a in args])
+    _check(name, getattr(_library(), name)(*[c_uint64(a) if type(a) is int else a for a in args]))
+
+
+def event_done(event: int) -> bool:
+    status: int = _library().cuEventQuery(c_uint64(event))
+    if status != _NOT_READY:
+        _check("cuEventQuery", status)
+    return not status
+
+
+def _check(name: str, status: int) -> None:
     if status:
         text = c_char_p()
-        library.cuGetErrorString(status, byref(text))
+        _library().cuGetErrorString(status, byref(text))
         raise CudaError(f"{name}: {(text.value or b'unknown error').decode()}")
 
 

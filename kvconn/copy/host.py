@@ -55,14 +55,20 @@ class HostCopier:
             if done:
                 done()
 
-    def fence(self) -> Callable[[], None]:
-        return lambda: None  # work on a CPU is over when its call returns
+    def fence(self) -> "HostCopier":
+        return self
+
+    def start(self, plans: Iterable[Plan], after: Any) -> Callable[[], bool]:
+        self.run(plans)
+        return lambda: True
+
+    def drain(self) -> None:
+        """Work on a CPU is over when its call returns, so nothing is ever waited for or held."""
+
+    synchronize = close = drain
 
     def reach(self, address: int, size: int) -> AbstractContextManager[int]:
         return nullcontext(address)
 
     def active(self) -> AbstractContextManager[None]:
         return nullcontext()
-
-    def close(self) -> None:
-        """There is nothing to give back."""

@@ -1,6 +1,7 @@
 """The decoder's side: claiming a lease before blocks are allocated, and keeping it alive."""
 
 import math
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -28,7 +29,6 @@ class Grant:
     """Leave to load a prompt's KV. It is plain data, to be passed to every rank."""
 
     _ticket: Ticket = field(repr=False)
-    _blocks: bytes = field(repr=False)
 
     @property
     def tokens(self) -> int:
@@ -52,6 +52,7 @@ class Claims:
         self._claims: dict[str, Claim] = {}
         self._by_nonce: dict[bytes, Claim] = {}
         self._obstacles: dict[bytes, str | None] = {}  # by engine
+        self._released: deque[bytes] = deque(maxlen=256)  # the prefiller may not have heard yet
         self._outbox: list[tuple[str, Request]] = []
         self._next_due = math.inf
 
@@ -59,11 +60,15 @@ class Claims:
         return self._claims.get(request_id)
 
     def open(
-        self, request_id: str, nonce: bytes, ticket: Ticket, prompt: bytes, now: float
+        self, request_id: str, nonce: bytes, ticket: Ticket, prompt: bytes, posted: bool, now: float
     ) -> None:
+        """`posted` says that the lease is known to hold, so the answer need not be waited for."""
         claim = self._add(request_id, Claim(nonce, ticket))
         if ticket.prompt == prompt:
             self._ask(claim, now)
+            usable = self._obstacles.get(ticket.engine, "unknown") is None
+            if posted and usable and ticket.lease not in self._released:
+                claim.grant = Grant(ticket)
         else:
             # The lease stays until `close`: a sibling with the right prompt may yet claim it.
             claim.miss = "the ticket is for another prompt, or another adapter, image or salt"
@@ -80,10 +85,11 @@ class Claims:
         for request_id in list(self._claims):
             self.close(request_id)
 
-    def receive(self, reply: Reply, now: float) -> None:
+    def receive(self, reply: Reply, now: float) -> Grant | None:
+        """Take a prefiller's answer, and return the grant that it leaves its claim with."""
         claim = self._by_nonce.get(reply.nonce)
         if claim is None or claim.ticket is None or claim.miss:
-            return
+            return None
         claim.answer_by = math.inf
         if reply.state == WRITING:
             self._send_at(claim, now + RETRY_WRITING)
@@ -92,8 +98,9 @@ class Claims:
         elif obstacle := self._obstacle(claim.ticket, reply.engine):
             self._give_up(claim, obstacle)
         else:
-            claim.grant = claim.grant or Grant(claim.ticket, reply.blocks)
+            claim.grant = claim.grant or Grant(claim.ticket)
             self._send_at(claim, now + reply.seconds / 3)
+        return None if claim.miss else claim.grant
 
     def tick(self, now: float) -> None:
         """Renew, repeat or give up whatever is due."""
@@ -139,6 +146,7 @@ class Claims:
     def _release(self, claim: Claim) -> None:
         if ticket := claim.ticket:
             self._outbox.append((ticket.address, Request(RELEASE, claim.nonce, ticket.lease)))
+            self._released.append(ticket.lease)
             claim.ticket = None
 
     def _obstacle(self, ticket: Ticket, engine: Engine | None) -> str | None:

@@ -3,16 +3,23 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from kvconn.protocol.messages import CLAIM, GONE, HELD, RELEASE, WRITING, Engine, Reply, Request
 
 MAX_HOLDERS = 4096
 
 
+class Notices(Protocol):
+    """Told of each lease that may be read, and of its end before its blocks are given back."""
+
+    def post(self, lease: bytes, deadline: float) -> None: ...
+    def withdraw(self, lease: bytes) -> None: ...
+
+
 @dataclass
 class _Lease:
     request_id: str
-    blocks: bytes
     written: Callable[[], bool]
     deadline: float
     holders: set[bytes] = field(default_factory=set)
@@ -21,20 +28,20 @@ class _Lease:
 class Leases:
     """A lease ends once and never comes back, so one that holds after a copy held throughout."""
 
-    def __init__(self, engine: Engine, seconds: float) -> None:
-        self._engine, self._seconds = engine, float(seconds)
+    def __init__(self, engine: Engine, seconds: float, notices: Notices) -> None:
+        self._engine, self._seconds, self._notices = engine, float(seconds), notices
         self._leases: dict[bytes, _Lease] = {}
         self._unreported: set[str] = set()
         self._ended: list[str] = []
         self._next_expiry = math.inf
 
-    def grant(
-        self, lease: bytes, request_id: str, blocks: bytes, written: Callable[[], bool], now: float
-    ) -> None:
+    def grant(self, lease: bytes, request_id: str, written: Callable[[], bool], now: float) -> None:
         if request_id in self._unreported:
             raise ValueError(f"request {request_id!r} is already on offer")
         self._unreported.add(request_id)
-        self._leases[lease] = _Lease(request_id, blocks, written, now + self._seconds)
+        self._leases[lease] = _Lease(request_id, written, now + self._seconds)
+        if written():
+            self._notices.post(lease, now + self._seconds)
         self._next_expiry = min(self._next_expiry, now + self._seconds)
 
     def handle(self, request: Request, now: float) -> Reply | None:
@@ -57,7 +64,8 @@ class Leases:
         if not lease.written():
             return Reply(request.nonce, WRITING)
         lease.deadline = now + self._seconds
-        return Reply(request.nonce, HELD, self._seconds, lease.blocks, engine)
+        self._notices.post(request.lease, lease.deadline)
+        return Reply(request.nonce, HELD, self._seconds, engine)
 
     def take_ended(self, now: float) -> list[str]:
         """The requests whose blocks may be reused. Each is returned once."""
@@ -74,4 +82,5 @@ class Leases:
         self._next_expiry = min((x.deadline for x in self._leases.values()), default=math.inf)
 
     def _end(self, key: bytes) -> None:
+        self._notices.withdraw(key)
         self._ended.append(self._leases.pop(key).request_id)

@@ -25,6 +25,7 @@ class Endpoint(NamedTuple):
 class Engine(NamedTuple):
     model: dict[str, str]
     ranks: tuple[Endpoint, ...]
+    board: str
 
 
 class Request(NamedTuple):
@@ -38,5 +39,4 @@ class Reply(NamedTuple):
     nonce: bytes
     state: str
     seconds: float = 0.0  # how long a claim lasts unless it is renewed
-    blocks: bytes = b""  # little-endian uint32
     engine: Engine | None = None

@@ -12,7 +12,7 @@ import msgpack
 from kvconn.errors import TransferError
 from kvconn.protocol.wire import seal, unseal
 
-MAX_CHARS = 1024
+MAX_CHARS = 1 << 20  # some 196,000 blocks
 
 
 class Ticket(NamedTuple):
@@ -22,6 +22,7 @@ class Ticket(NamedTuple):
     tokens: int
     prompt: bytes
     model: bytes
+    blocks: bytes  # little-endian uint32
 
 
 def write_ticket(secret: bytes, ticket: Ticket) -> str:

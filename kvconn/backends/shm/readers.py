@@ -24,7 +24,6 @@ from kvconn.cache.plan import Blocks, Route, plan
 from kvconn.cache.shards import Share
 from kvconn.cache.spec import CacheSpec
 from kvconn.copy.driver import CudaError
-from kvconn.errors import TransferError
 
 
 def connect(rank: Rank, address: str, source: CacheSpec, shares: Sequence[Share]) -> Reader:
@@ -82,28 +81,27 @@ class _Linked:
 
 class MappedReader(_Linked):
     backend = "shm"
-    route = "GPU to GPU, reading its cache in place"
+    explanation = "GPU to GPU, reading its cache in place"
 
     def __init__(self, rank: Rank, link: Link, stack: ExitStack, route: Route) -> None:
         super().__init__(rank, link, stack)
         self._route, self.token_bytes = route, route.token_bytes
+        self.in_place: Route | None = route
 
     def read(self, source_blocks: Blocks, dest_blocks: Blocks, start: int, stop: int) -> None:
         self._copier.run(
             [plan(self._route, source_blocks, dest_blocks, stop - start, start, start)]
         )
-        # A mapping outlives its owner's use of the memory, so a finished copy proves nothing.
-        if not self.alive():
-            raise TransferError("the peer hung up")
 
 
 class RingReader(_Linked):
     backend = "shm-ring"
+    in_place: Route | None = None
 
     def __init__(self, rank: Rank, link: Link, stack: ExitStack, ring: Ring, why: str) -> None:
         super().__init__(rank, link, stack)
         self._ring, self.token_bytes = ring, ring.token_bytes
-        self.route = f"through host memory, because {why}"
+        self.explanation = f"through host memory, because {why}"
 
     def read(self, source_blocks: Blocks, dest_blocks: Blocks, start: int, stop: int) -> None:
         link = self._link

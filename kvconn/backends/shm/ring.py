@@ -1,6 +1,5 @@
 """A few slots of anonymous shared memory, through which a request of any length streams."""
 
-import fcntl
 import mmap
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +8,7 @@ from contextlib import ExitStack
 import numpy as np
 
 from kvconn.backends.base import Rank
+from kvconn.backends.shm import memory
 from kvconn.backends.shm.messages import RingShape
 from kvconn.cache.plan import Blocks, Plan, Route, plan
 from kvconn.cache.shards import Share
@@ -28,8 +28,8 @@ class Ring:
         slots, size = _layout(rank.cache, shares, shape)
         if shape.slots < 3 or shape.slot_tokens < 1 or os.fstat(fd).st_size != size:
             raise TransferError("the peer's ring does not have the size that it should")
-        memory = stack.enter_context(mmap.mmap(fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE))
-        address = np.frombuffer(memory, np.uint8).ctypes.data
+        mapped = stack.enter_context(mmap.mmap(fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE))
+        address = np.frombuffer(mapped, np.uint8).ctypes.data
         base = stack.enter_context(rank.copier.reach(address, size))
         slots = slots.moved(lambda offset: base + offset)
         self.shape, self._copier = shape, rank.copier
@@ -87,12 +87,7 @@ def create_memory(rank: Rank, shares: Sequence[Share], stack: ExitStack) -> tupl
     token_bytes = sum(share.heads * widths[share.layer] for share in shares)
     shape = RingShape(SLOTS, max(1, rank.options.ring_size // SLOTS // token_bytes))
     _, size = _layout(rank.cache, shares, shape)
-    fd = os.memfd_create("kvconn-ring", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-    stack.callback(os.close, fd)
-    # Committed and sealed now, so that neither side can meet SIGBUS later.
-    os.posix_fallocate(fd, 0, size)
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-    return shape, fd
+    return shape, memory.create("kvconn-ring", size, stack)
 
 
 def _layout(cache: CacheSpec, shares: Sequence[Share], shape: RingShape) -> tuple[CacheSpec, int]:

@@ -1,0 +1,104 @@
+"""Where each load runs.
+
+Waking a thread costs about as much as the copy. So a load from a cache that is already mapped is
+queued on the GPU by the model's own thread, and confirmed from the board when that thread polls.
+All else, and whatever goes wrong with those, goes to the prefiller's thread.
+"""
+
+import contextlib
+import queue
+import time
+from collections import deque
+from collections.abc import Callable
+
+from kvconn.backends.base import Rank
+from kvconn.copy.driver import CudaError
+from kvconn.loading.jobs import Job, Result
+from kvconn.loading.peer import Peer
+from kvconn.loading.source import Source
+
+SPIN_SECONDS = 0.002
+NAP_SECONDS = 0.0002
+
+
+class Loader:
+    """Reports every job exactly once, and only when nothing more will be written for it."""
+
+    def __init__(self, rank: Rank, index: int) -> None:
+        self._rank, self._index = rank, index
+        self._peers: dict[bytes, Peer] = {}
+        self._retired: list[Peer] = []
+        self._queued: deque[tuple[Job, Source, Callable[[], bool]]] = deque()
+        self._results: queue.SimpleQueue[Result] = queue.SimpleQueue()
+        self.running = True
+
+    def submit(self, job: Job) -> None:
+        peer = self._peers.get(job.ticket.engine)
+        source = peer.source if peer else None
+        try:
+            ended = source.start(job) if source else None
+        except (CudaError, ValueError) as error:
+            self._results.put(job.failed(str(error)))
+            return
+        if source and ended:
+            self._queued.append((job, source, ended))
+        else:
+            self._hand_over(job)
+
+    def poll(self, timeout: float) -> list[Result]:
+        began = time.monotonic()
+        self._collect()
+        while self._queued and self._results.empty():
+            if (waited := time.monotonic() - began) >= timeout:
+                return []
+            if waited > SPIN_SECONDS:
+                time.sleep(NAP_SECONDS)
+            self._collect()
+        results = []
+        if self._results.empty() and (left := began + timeout - time.monotonic()) > 0:
+            with contextlib.suppress(queue.Empty):
+                results.append(self._results.get(timeout=left))
+        while not self._results.empty():
+            results.append(self._results.get())
+        return results
+
+    def stop(self) -> None:
+        """Return once no load is in flight. Until `running` is set again, new ones fail."""
+        self.running = False
+        self._rank.copier.drain()
+        self._collect()
+        peers = [*self._peers.values(), *self._retired]
+        self._peers, self._retired = {}, []
+        for peer in peers:
+            peer.stop()
+        for peer in peers:
+            peer.thread.join()
+
+    def _collect(self) -> None:
+        while self._queued:
+            job, source, ended = self._queued[0]
+            try:
+                if not ended():
+                    return
+            except CudaError as error:
+                self._results.put(job.failed(str(error)))
+            else:
+                if source.holds(job):
+                    self._results.put(source.result(job))
+                else:
+                    self._hand_over(job)
+            self._queued.popleft()
+
+    def _hand_over(self, job: Job) -> None:
+        if not self.running:
+            self._results.put(job.failed("the connector is suspended or closed"))
+            return
+        peer = self._peers.get(job.ticket.engine)
+        if peer and peer.submit(job):
+            return
+        self._retired = [p for p in (*self._retired, peer) if p and p.thread.is_alive()]
+        self._peers = {key: p for key, p in self._peers.items() if p.thread.is_alive()}
+        try:
+            self._peers[job.ticket.engine] = Peer(self._rank, self._index, self._results.put, job)
+        except Exception as error:  # out of threads or descriptors
+            self._results.put(job.failed(f"cannot start loading: {error}"))

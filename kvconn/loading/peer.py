@@ -1,0 +1,106 @@
+"""The thread for one prefiller. It does all that may wait, so no peer holds up another."""
+
+import logging
+import queue
+import threading
+from collections.abc import Callable
+from contextlib import closing
+
+from kvconn.backends.base import Rank
+from kvconn.control import ControlClient
+from kvconn.errors import TransferError
+from kvconn.loading.jobs import Job, Result
+from kvconn.loading.source import Source
+
+log = logging.getLogger(__name__)
+
+IDLE_CHECK_SECONDS = 0.5
+
+
+class Peer:
+    def __init__(
+        self, rank: Rank, index: int, report: Callable[[Result], None], first: Job
+    ) -> None:
+        self._rank, self._index, self._report = rank, index, report
+        self.source: Source | None = None
+        self._control = ControlClient(rank.secret)
+        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._jobs.put(first)
+        self._lock, self._accepting = threading.Lock(), True
+        self.thread = threading.Thread(target=self._work, name="kvconn-load", daemon=True)
+        self.thread.start()
+
+    def submit(self, job: Job) -> bool:
+        """False if the thread has retired, as it does once its prefiller is gone."""
+        with self._lock:
+            if self._accepting:
+                self._jobs.put(job)
+            return self._accepting
+
+    def stop(self) -> None:
+        """Let the load in flight end, and fail those that wait."""
+        with self._lock:
+            self._accepting = False
+            self._jobs.put(None)
+
+    def _work(self) -> None:
+        with closing(self._control):
+            try:
+                while job := self._next():
+                    self._report(self._attempt(job))
+            finally:
+                self._disconnect()
+
+    def _next(self) -> Job | None:
+        while True:
+            try:
+                return self._jobs.get(timeout=IDLE_CHECK_SECONDS)
+            except queue.Empty:
+                # Unmapping a dead peer's cache lets its replacement have the memory.
+                with self._lock:
+                    if self._jobs.empty() and not (self.source and self.source.alive()):
+                        self._accepting = False
+                        return None
+
+    def _attempt(self, job: Job) -> Result:
+        if not self._accepting:
+            return job.failed("the connector is closing")
+        try:
+            return self._load(job)
+        except TimeoutError:
+            timeout = self._rank.options.timeout
+            cause = f"the prefiller at {job.ticket.address} did not answer within {timeout:g} s"
+            for _ in range(self._jobs.qsize()):  # each would wait as long again
+                if waiting := self._jobs.get():
+                    self._report(waiting.failed(cause))
+                else:
+                    self._jobs.put(None)
+            return job.failed(cause)
+        except Exception as error:
+            if not isinstance(error, TransferError | OSError | ValueError):
+                log.exception("kvconn: a load failed unexpectedly")
+            return job.failed(str(error) or repr(error))
+
+    def _load(self, job: Job) -> Result:
+        address, lease, timeout = job.ticket.address, job.ticket.lease, self._rank.options.timeout
+        if not (self.source and self.source.alive()):
+            self._disconnect()
+            engine = self._control.check(address, lease, timeout, describe=True).engine
+            if engine is None:
+                raise TransferError("the prefiller did not describe itself")
+            self.source = Source(self._rank, self._index, engine, address)
+        try:
+            self.source.read(job)
+        except BaseException:
+            self._disconnect()
+            raise
+        if not self.source.holds(job):
+            if not self.source.alive():
+                raise TransferError("the prefiller hung up")
+            self._control.check(address, lease, timeout)
+        return self.source.result(job)
+
+    def _disconnect(self) -> None:
+        source, self.source = self.source, None
+        if source:
+            source.close()

@@ -1,0 +1,80 @@
+"""One prefiller as a rank sees it: the readers that together cover this rank's cache."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+
+from kvconn.backends import shm
+from kvconn.backends.base import Rank
+from kvconn.cache.plan import plan, used_blocks
+from kvconn.cache.shards import assign
+from kvconn.loading.jobs import Job, Result
+from kvconn.protocol.messages import Engine
+
+log = logging.getLogger(__name__)
+
+
+class Source:
+    """One thread makes it, reads and closes it. The model's thread may call `start` and `holds`."""
+
+    def __init__(self, rank: Rank, index: int, engine: Engine, name: str) -> None:
+        self._rank, self._readers = rank, []
+        self._lock, self._open = threading.Lock(), True
+        with ExitStack() as stack:
+            board = shm.BoardView(engine.board, rank.secret, rank.options.timeout)
+            self._board = stack.enter_context(closing(board))
+            caches = [endpoint.cache for endpoint in engine.ranks]
+            for peer, shares in assign(caches, rank.cache, index).items():
+                reader = shm.connect(
+                    rank, engine.ranks[peer].addresses[shm.NAME], caches[peer], shares
+                )
+                self._readers.append(stack.enter_context(closing(reader)))
+                slow = rank.cache.device == "cuda" and rank.options.map_gpu and not reader.in_place
+                log.log(
+                    logging.WARNING if slow else logging.INFO,
+                    "kvconn: loading from rank %d of %s over %s: %s",
+                    *(peer, name, reader.backend, reader.explanation),
+                )
+            self._stack = stack.pop_all()
+        self._routes = [reader.in_place for reader in self._readers if reader.in_place]
+        self._backend = "+".join(sorted({reader.backend for reader in self._readers}))
+        self._token_bytes = sum(reader.token_bytes for reader in self._readers)
+
+    def start(self, job: Job) -> Callable[[], bool] | None:
+        """Queue the copy, if it needs nothing of the peer. The result says when it has ended."""
+        with self._lock:
+            if not self._open or len(self._routes) < len(self._readers):
+                return None
+            span = job.stop - job.start, job.start, job.start
+            plans = [plan(route, job.source, job.dest, *span) for route in self._routes]
+            return self._rank.copier.start(plans, job.fence)
+
+    def read(self, job: Job) -> None:
+        used_blocks(self._rank.cache, job.dest, job.start, job.stop - job.start, distinct=True)
+        with self._rank.copier.active():
+            job.fence.synchronize()
+        for reader in self._readers:
+            reader.read(job.source, job.dest, job.start, job.stop)
+
+    def holds(self, job: Job) -> bool:
+        """Whether the board confirms a copy that has ended."""
+        with self._lock:
+            return self._open and self._board.holds(job.ticket.lease) and self._readers_alive()
+
+    def alive(self) -> bool:
+        with self._lock:
+            return self._open and self._board.alive() and self._readers_alive()
+
+    def result(self, job: Job) -> Result:
+        return job.succeeded(self._backend, self._token_bytes)
+
+    def close(self) -> None:
+        with self._lock:
+            self._open = False
+        self._rank.copier.drain()
+        self._stack.close()
+
+    def _readers_alive(self) -> bool:
+        # A mapping outlives its owner's use of the memory, so a finished copy proves nothing.
+        return all(reader.alive() for reader in self._readers)
