@@ -1,0 +1,62 @@
+"""The hardware's limits, and the parts of a hand-off on their own, all in one process."""
+
+from contextlib import ExitStack, closing
+
+import torch
+
+from kvconn.backends.base import Rank
+from kvconn.backends.shm.ring import Ring, create_memory
+from kvconn.bench.shapes import Sample
+from kvconn.cache.plan import Route, plan
+from kvconn.cache.shards import assign
+from kvconn.copy import make_copier
+from kvconn.options import Options
+
+# Copies on one device are timed back to back, or launching would weigh as much as copying.
+BURST = 10
+
+
+def limits(source: Sample, dest: Sample, repeat: int) -> dict[str, float]:
+    """Seconds for contiguous copies of as many bytes as the request has."""
+    a, b = (s.memory.view(-1)[: s.nbytes // 2] for s in (source, dest))
+    seconds = {"copy": dest.time(lambda: [b.copy_(a) for _ in range(BURST)], repeat) / BURST}
+    if a.is_cuda:
+        pinned = torch.empty_like(a, device="cpu", pin_memory=True)
+        seconds["to host"] = dest.time(lambda: pinned.copy_(a, non_blocking=True), repeat)
+        seconds["from host"] = dest.time(lambda: b.copy_(pinned, non_blocking=True), repeat)
+    return seconds
+
+
+def kernel(source: Sample, dest: Sample, repeat: int) -> tuple[float, bool]:
+    """Seconds to upload and run a plan, and whether it was exact."""
+    specs = source.cache._spec, dest.cache._spec
+    route = Route(*specs, assign(specs[:1], specs[1])[0])
+    copy = plan(route, source.blocks, dest.blocks, dest.tokens)
+    dest.poison()
+    with closing(make_copier(dest.cache.device)) as copier:
+        seconds = dest.time(lambda: copier.run([copy] * BURST), repeat) / BURST
+    return seconds, dest.equals(source)
+
+
+def legs(source: Sample, dest: Sample, repeat: int) -> tuple[float, float, bool]:
+    """Seconds to fill a ring and to drain it, neither waiting for the other; and exactness."""
+    with ExitStack() as stack:
+        copier = stack.enter_context(closing(make_copier(dest.cache.device)))
+        ranks = [Rank(sample.cache._spec, copier, b"", Options()) for sample in (source, dest)]
+        shares = assign([ranks[0].cache], ranks[1].cache)[0]
+        shape, fd = create_memory(ranks[0], shares, stack)
+        sender, receiver = (Ring(rank, shares, shape, fd, stack) for rank in ranks)
+
+        def fill(start: int = 0, stop: int = dest.tokens) -> None:
+            sender.fill(source.blocks, start, stop, lambda: None, lambda: None)
+
+        def drain(start: int = 0, stop: int = dest.tokens) -> None:
+            receiver.drain(dest.blocks, start, stop, lambda: None, lambda: None)
+
+        seconds = dest.time(fill, repeat), dest.time(drain, repeat)
+        dest.poison()
+        lap = shape.slots * shape.slot_tokens
+        for start in range(0, dest.tokens, lap):
+            fill(start, min(start + lap, dest.tokens))
+            drain(start, min(start + lap, dest.tokens))
+        return *seconds, dest.equals(source)

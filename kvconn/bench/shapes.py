@@ -1,0 +1,78 @@
+"""The caches that the benchmark moves, filled with seeded random bytes."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+import kvconn
+
+
+class Shape(NamedTuple):
+    layers: int
+    heads: int
+    width: int  # bf16 values for each head and token: K and V, or the latent
+    block_size: int
+    mla: bool = False
+    scattered: bool = True
+    block_outermost: bool = False
+    shrink: int = 1  # the prompt is this many times shorter
+
+
+_LLAMA_8B = Shape(layers=32, heads=8, width=256, block_size=64)
+SHAPES = {
+    "llama-8b": _LLAMA_8B,
+    "llama-8b-consecutive": _LLAMA_8B._replace(scattered=False),
+    "llama-8b-block-outer": _LLAMA_8B._replace(block_outermost=True),
+    "llama-8b-short": _LLAMA_8B._replace(shrink=16),
+    "llama-8b-block16": _LLAMA_8B._replace(block_size=16),
+    "llama-70b-tp8": Shape(layers=80, heads=1, width=256, block_size=16),
+    "deepseek-v3": Shape(layers=61, heads=1, width=576, block_size=64, mla=True),
+}
+
+
+class Sample:
+    """A cache twice the size of one request, and the blocks that the request has in it."""
+
+    def __init__(self, shape: Shape, tokens: int, device: str, seed: int) -> None:
+        count = -(-tokens // shape.shrink // shape.block_size) or 1
+        self.shape, self.tokens = shape, count * shape.block_size
+        ids = range(2 * count)
+        self.blocks = random.Random(seed).sample(ids, count) if shape.scattered else [*ids[:count]]
+        page = shape.block_size * shape.heads * shape.width
+        self.nbytes = 2 * page * shape.layers * count
+        outer = (len(ids), shape.layers) if shape.block_outermost else (shape.layers, len(ids))
+        self.memory = torch.empty(*outer, page, dtype=torch.int16, device=device)
+        generator = torch.Generator(device).manual_seed(seed)
+        self.memory.view(torch.int64).random_(-(1 << 63), None, generator=generator)
+        self.pages = self.memory.transpose(0, 1) if shape.block_outermost else self.memory
+        views = self.pages.view(torch.bfloat16).unflatten(2, (shape.block_size, shape.heads, -1))
+        kind = kvconn.Layer.mla if shape.mla else kvconn.Layer.packed_kv
+        self.cache = kvconn.KVCache({str(i): kind(v.transpose(1, 2)) for i, v in enumerate(views)})
+        self.settle()
+
+    def settle(self) -> None:
+        if self.memory.is_cuda:
+            torch.cuda.synchronize()
+
+    def poison(self) -> None:
+        self.memory.fill_(-1)
+        self.settle()
+
+    def equals(self, other: "Sample") -> bool:
+        ours, theirs = (torch.tensor(s.blocks, device=self.memory.device) for s in (self, other))
+        pairs = zip(self.pages, other.pages, strict=True)
+        return all(torch.equal(a[ours], b[theirs]) for a, b in pairs)
+
+    def time(self, action: Callable[[], object], repeat: int) -> float:
+        """The median seconds of `action`, which has two runs to warm up."""
+        seconds = []
+        for _ in range(repeat + 2):
+            began = time.perf_counter()
+            action()
+            self.settle()
+            seconds.append(time.perf_counter() - began)
+        return statistics.median(seconds[2:])

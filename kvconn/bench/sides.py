@@ -1,0 +1,115 @@
+"""The two processes of a hand-off. They use only the public API."""
+
+import os
+import time
+import uuid
+from array import array
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+import kvconn
+from kvconn.bench import parts
+from kvconn.bench.shapes import Sample, Shape
+
+MODEL = {"weights": "random"}
+SOURCE_SEED, DEST_SEED = 1, 2
+
+
+class Side:
+    sample: Sample
+
+    def __init__(self, device: str) -> None:
+        os.dup2(2, 1)  # libraries print, and standard output is for the results
+        self.device, self.stack = device, ExitStack()
+
+    def open(self, options: dict[str, Any]) -> None:
+        self.prompt = array("i", range(self.sample.tokens))  # as vLLM holds a prompt
+        self.connector = self.stack.enter_context(kvconn.Connector(self.sample.cache, **options))
+
+    def close(self) -> None:
+        self.stack.close()
+
+
+class Prefiller(Side):
+    def prepare(self, shape: Shape, tokens: int) -> None:
+        self.sample = Sample(shape, tokens, self.device, SOURCE_SEED)
+
+    def open(self, options: dict[str, Any]) -> None:
+        super().open(options)
+        self.producer = self.stack.enter_context(
+            kvconn.Producer(MODEL, [self.connector.endpoint], lease="1h")
+        )
+
+    def offer(self, count: int, pause: float) -> tuple[list[str], list[float]]:
+        """Tickets, and the seconds that each took."""
+        tickets, seconds = [], []
+        for request_id in [str(uuid.uuid4()) for _ in range(count)]:
+            _rest(pause)
+            began = time.perf_counter()
+            self.producer.ended()
+            tickets.append(
+                self.producer.offer(request_id, self.prompt, self.sample.blocks, written=True)
+            )
+            seconds.append(time.perf_counter() - began)
+        return tickets, seconds
+
+
+class Decoder(Side):
+    def prepare(self, shape: Shape, tokens: int) -> tuple[int, int]:
+        self.sample = Sample(shape, tokens, self.device, DEST_SEED)
+        self.expected = Sample(shape, tokens, self.device, SOURCE_SEED)
+        self.sample.poison()
+        if self.sample.equals(self.expected):
+            raise RuntimeError("the check of exactness passes on a poisoned cache")
+        return self.sample.tokens, self.sample.nbytes
+
+    def open(self, options: dict[str, Any]) -> None:
+        super().open(options)
+        self.consumer = self.stack.enter_context(
+            kvconn.Consumer(MODEL, [self.connector.endpoint], **options)
+        )
+
+    def load(self, tickets: list[str], pause: float) -> tuple[str | None, list[float], bool]:
+        """The back end, the seconds that each load took, and whether the cache ended up exact."""
+        self.sample.poison()
+        runs = [self._load("request", ticket, pause) for ticket in tickets]
+        return runs[-1][0], [seconds for _, seconds in runs], self.sample.equals(self.expected)
+
+    def _load(self, request_id: str, ticket: str, pause: float) -> tuple[str | None, float]:
+        _rest(pause)
+        began = time.perf_counter()
+        self.consumer.claim(request_id, ticket, self.prompt)
+        load = kvconn.Load(request_id, self.consumer.grant(request_id), self.sample.blocks)
+        self.connector.bind(kvconn.Step([load]))
+        self.connector.start_loads()
+        self.connector.clear()
+        (result,) = self.connector.poll(timeout=600)
+        self.consumer.release(request_id)
+        seconds = time.perf_counter() - began
+        if result.error:
+            raise kvconn.TransferError(result.error)
+        return result.backend, seconds
+
+    def free_memory(self) -> int:
+        """Of the whole GPU, so that it counts both processes and what the driver takes for them."""
+        return torch.cuda.mem_get_info()[0] if self.device == "cuda" else 0
+
+    def limits(self, repeat: int) -> dict[str, float]:
+        return parts.limits(self.expected, self.sample, repeat)
+
+    def kernel(self, repeat: int) -> tuple[float, bool]:
+        return parts.kernel(self.expected, self.sample, repeat)
+
+    def legs(self, repeat: int) -> tuple[float, float, bool]:
+        return parts.legs(self.expected, self.sample, repeat)
+
+    def hardware(self) -> str:
+        name = torch.cuda.get_device_name() if self.device == "cuda" else "no GPU"
+        return f"{name}, {os.cpu_count()} CPU cores, torch {torch.__version__}"
+
+
+def _rest(seconds: float) -> None:
+    if seconds:  # even a sleep of zero gives up the core
+        time.sleep(seconds)

@@ -1,0 +1,70 @@
+"""The `kvconn` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import torch
+
+from kvconn import bench, demo
+from kvconn.bench.shapes import SHAPES
+from kvconn.child import ChildError
+from kvconn.copy.kernel import import_cupy
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        device = _device(args.device)
+        if args.command == "demo":
+            return demo.run(args.model, args.prompt, args.tokens, device)
+        return bench.run(args.shape or list(SHAPES), device, args.tokens, args.repeat, args.json)
+    except (ChildError, ImportError, ValueError) as error:
+        print(f"kvconn {args.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("kvconn", description="Move an LLM's KV cache between engines")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    show = commands.add_parser("demo", help="prefill in one process and decode in another")
+    show.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder"
+    )
+    show.add_argument("--prompt", default="What is the capital of France?")
+    show.add_argument("--tokens", type=_count, default=32, help="the most to generate")
+
+    measure = commands.add_parser("bench", help="time hand-offs against the limit and NIXL")
+    measure.add_argument(
+        "--shape", action="append", type=str.lower, choices=SHAPES, help="repeatable; default: all"
+    )
+    measure.add_argument("--tokens", type=_count, help="default: 4096 on a GPU, 512 on a CPU")
+    measure.add_argument("--repeat", type=_count, default=15, help="runs for each median")
+    measure.add_argument("--json", action="store_true", help="print only a list of rows")
+
+    for command in show, measure:
+        command.add_argument(
+            "--device",
+            type=str.lower,
+            choices=("cpu", "cuda"),
+            help="default: a GPU if there is one",
+        )
+    return parser
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and 1 <= int(text) <= 1 << 20):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {1 << 20}")
+    return int(text)
+
+
+def _device(choice: str | None) -> str:
+    if choice == "cpu" or (choice is None and not torch.cuda.is_available()):
+        return "cpu"
+    if not torch.cuda.is_available():
+        raise ValueError("torch finds no CUDA GPU; use --device cpu")
+    import_cupy()
+    return "cuda"

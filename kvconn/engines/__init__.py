@@ -1,0 +1,1 @@
+"""Adapters. Each imports its engine; nothing else in kvconn does."""
