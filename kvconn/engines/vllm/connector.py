@@ -1,0 +1,182 @@
+"""vLLM's connector interface, passed on to a Scheduler in one role and a Connector in the other."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from vllm.config import get_current_vllm_config_or_none
+from vllm.config.kv_transfer import KVCacheAccess
+from vllm.distributed.kv_transfer.kv_connector.v1.base import (
+    KVConnectorBase_V1,
+    KVConnectorHandshakeMetadata,
+    KVConnectorMetadata,
+    KVConnectorTransferResults,
+    SupportsHMA,
+)
+from vllm.distributed.parallel_state import get_tensor_model_parallel_rank
+from vllm.v1.metrics.cache_hit_source import CacheHitSource
+
+from kvconn.connector import Connector, Step
+from kvconn.engines.vllm import caches
+from kvconn.engines.vllm.scheduler import Scheduler
+from kvconn.options import Options
+from kvconn.protocol.messages import Endpoint
+from kvconn.secret import load_secret
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Handshake(KVConnectorHandshakeMetadata):
+    endpoint: Endpoint
+
+
+@dataclass
+class Metadata(KVConnectorMetadata):
+    step: Step
+    ended: list[str]  # vLLM frees a lease's blocks only once every worker has named it
+
+
+class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
+    _cache_hit_source = CacheHitSource.P2P
+    _scheduler: Scheduler
+
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        _log_through_vllm()
+        caches.check_engine(vllm_config)
+        caches.check_groups(kv_cache_config)
+        self._worker: Connector | None = None
+        self._ended: set[str] = set()
+
+    @classmethod
+    def kv_cache_access(cls, kv_transfer_config: Any) -> KVCacheAccess:
+        # The first hook that vLLM calls: bad settings fail here, before the model loads.
+        options = Options.parse(kv_transfer_config.kv_connector_extra_config)
+        load_secret(options.secret_file)
+        # vLLM refuses EXPORTS_FD unless the cache is VMM, and asks before it has settled that.
+        # It asks again, with its config current, when it allocates.
+        config = get_current_vllm_config_or_none()
+        cache = config.cache_config if config else None
+        if not (cache and cache.enable_extensible_kv_cache and cache.kv_cache_layout):
+            return KVCacheAccess.IN_PROCESS
+        layout = cache.get_resolved_kv_cache_layout()
+        exportable = layout.is_block_compact or layout.is_block_outermost
+        if exportable and options.map_gpu and kv_transfer_config.is_kv_producer:
+            return KVCacheAccess.EXPORTS_FD
+        return KVCacheAccess.IN_PROCESS
+
+    @classmethod
+    def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
+        return False
+
+    @property
+    def supports_transfer_polling(self) -> bool:
+        return True
+
+    def shutdown(self) -> None:
+        if self._worker:
+            self._worker.close()
+        if hasattr(self, "_scheduler"):
+            self._scheduler.close()
+
+    # The scheduler's role.
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Handshake]) -> None:
+        if not hasattr(self, "_scheduler"):  # a later handshake has the same endpoints
+            ranks = [metadata[rank].endpoint for rank in sorted(metadata)]
+            self._scheduler = Scheduler(self._vllm_config, ranks)
+
+    def on_new_request(self, request: Any) -> None:
+        self._scheduler.arrived(request)
+
+    def get_num_new_matched_tokens(
+        self, request: Any, num_computed_tokens: int
+    ) -> tuple[int | None, bool]:
+        tokens = self._scheduler.loadable(request, num_computed_tokens)
+        return tokens, bool(tokens)
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        self._scheduler.allocated(request, blocks, num_external_tokens)
+
+    def build_connector_meta(self, scheduler_output: Any) -> Metadata:
+        return Metadata(Step(self._scheduler.take_loads()), self._scheduler.take_ended())
+
+    def update_connector_output(self, connector_output: Any) -> None:
+        self._scheduler.loaded(connector_output.finished_recving or ())
+
+    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, Any]:
+        params = self._scheduler.finished(request, block_ids)
+        return params is not None, params
+
+    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, Any]:
+        return self.request_finished(request, block_ids[0])
+
+    # A worker's role.
+
+    def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
+        transfer = self._kv_transfer_config
+        if self._worker:
+            raise RuntimeError("kvconn cannot follow a KV cache that is allocated anew")
+        self._worker = Connector(
+            caches.describe(self._vllm_config, self._kv_cache_config, kv_caches),
+            rank=get_tensor_model_parallel_rank(),
+            serve=transfer.is_kv_producer,
+            **transfer.kv_connector_extra_config,
+        )
+
+    def unregister_kv_caches(self) -> None:
+        if self._worker:
+            self._worker.suspend()
+
+    def restore_kv_caches(self) -> None:
+        if self._worker:
+            self._worker.resume()
+
+    def get_handshake_metadata(self) -> Handshake | None:
+        return Handshake(self._worker.endpoint) if self._worker else None
+
+    def bind_connector_metadata(self, connector_metadata: Metadata) -> None:
+        super().bind_connector_metadata(connector_metadata)
+        self._ended.update(connector_metadata.ended)
+        if self._worker:
+            self._worker.clear()  # a step that vLLM cut short is still bound
+            self._worker.bind(connector_metadata.step)
+
+    def clear_connector_metadata(self) -> None:
+        super().clear_connector_metadata()
+        if self._worker:
+            self._worker.clear()
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        if self._worker:
+            self._worker.start_loads()
+
+    def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        results = KVConnectorTransferResults(finished_sending=self._ended)
+        self._ended = set()
+        for result in self._worker.poll() if self._worker else ():
+            results.finished_recving.add(result.request_id)
+            if result.error:
+                results.failed_recving.add(result.request_id)
+                log.warning("kvconn: the load of %r failed: %s", result.request_id, result.error)
+            else:
+                log.debug("kvconn: %s", result)
+        return results
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """A request runs only once its load is over, and FULL graphs skip this hook."""
+
+    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **_: Any) -> None:
+        """The decoder pulls, so there is nothing to save."""
+
+    def wait_for_save(self) -> None:
+        """The decoder pulls, so there is nothing to wait for."""
+
+
+def _log_through_vllm() -> None:
+    ours, theirs = logging.getLogger("kvconn"), logging.getLogger("vllm")
+    if theirs.handlers and not ours.handlers:
+        ours.handlers, ours.propagate = list(theirs.handlers), False
+        ours.setLevel(theirs.getEffectiveLevel())

@@ -1,0 +1,76 @@
+"""Small seeded models, and transformers as the judge of their tokens."""
+
+import random
+
+import torch
+import transformers
+
+VOCAB = 4096
+_COMMON = {"vocab_size": VOCAB, "max_position_embeddings": 4096, "tie_word_embeddings": False}
+_CPU = {
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "initializer_range": 0.1,
+}
+# GPU attention kernels take only the head sizes of real models.
+_GPU = {
+    "hidden_size": 1024,
+    "intermediate_size": 2048,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 8,
+    "initializer_range": 0.04,
+}
+
+
+def _settings(kind, gpu):
+    if kind == "deepseek_v3":
+        heads, width = (16, 128) if gpu else (4, 32)
+        return {
+            "num_attention_heads": heads,
+            "num_key_value_heads": heads,
+            "q_lora_rank": 64,
+            "kv_lora_rank": 512,
+            "qk_rope_head_dim": 64,
+            "qk_nope_head_dim": width,
+            "v_head_dim": width,
+            "first_k_dense_replace": 4,  # no experts: a near tie in routing would pass for a fault
+            "n_routed_experts": 4,
+            "num_experts_per_tok": 2,
+            "n_group": 1,
+            "topk_group": 1,
+            "moe_intermediate_size": 64,
+        }
+    if kind == "gemma3_text":
+        layers = ["sliding_attention", "full_attention"] * (2 if gpu else 1)
+        return {
+            "num_key_value_heads": 2,
+            "head_dim": 64,
+            "sliding_window": 32,
+            "layer_types": layers,
+        }
+    return {"num_key_value_heads": 2} if kind == "llama" else {"eos_token_id": 2}
+
+
+def make_model(kind, folder, gpu=False, seed=0):
+    """Save a random model and return it in float32."""
+    settings = _COMMON | (_GPU if gpu else _CPU) | _settings(kind, gpu)
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(kind, **settings),
+        dtype=torch.bfloat16 if gpu else torch.float32,
+    )
+    model.save_pretrained(folder)
+    return model.float().eval()
+
+
+def random_prompt(length, seed):
+    return random.Random(f"{seed} {length}").choices(range(3, VOCAB), k=length)
+
+
+@torch.no_grad()
+def shortfall(model, prompt, output):
+    """How far the worst output token's logit trails the best. Zero if the output is greedy."""
+    logits = model(torch.tensor([prompt + output[:-1]])).logits[0, len(prompt) - 1 :]
+    return float((logits.max(-1).values - logits[range(len(output)), output]).max())
