@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 import time
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -83,6 +84,8 @@ def run(model: str, prompt: str, count: int, device: str) -> int:
             "the demo needs transformers. Install kvconn with the extra [demo], "
             "or run: pip install transformers"
         )
+    if model.startswith((".", "/")) and not Path(model).is_dir():
+        raise ValueError(f"there is no folder {model!r}; give a model's folder or its hub name")
     print(f"Loading {model} in two processes on {device}...", file=sys.stderr)
     with Child(Engine, model, prompt, device) as prefiller:
         tokens = prefiller.call("ready")  # the first downloads the model, the second finds it

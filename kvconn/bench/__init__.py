@@ -68,7 +68,7 @@ def _measure(
 ) -> Iterator[Row]:
     prefiller.call("prepare", SHAPES[name], tokens)
     tokens, size = decoder.call("prepare", SHAPES[name], tokens)
-    limits = decoder.call("limits", repeat)
+    copy = decoder.call("copy_limit", repeat)
 
     def row(backend: str, measure: str, limit: float, seconds: float, *rest: Any) -> Row:
         speeds = (
@@ -82,14 +82,14 @@ def _measure(
         backend, seconds, exact, memory = _hand_off(prefiller, decoder, repeat, options, pause)
         return row(backend, measure, limit, seconds, exact, memory)
 
-    yield hand_off("hand-off", limits["copy"])
+    yield hand_off("hand-off", copy)
     if gpu:
-        yield hand_off("from idle", limits["copy"], IDLE_SECONDS)
-        yield row("shm", "kernel", limits["copy"], *decoder.call("kernel", repeat))
-        yield hand_off("hand-off", max(limits["to host"], limits["from host"]), map_gpu=False)
-        fill, drain, exact = decoder.call("legs", repeat)
-        yield row("shm-ring", "to host", limits["to host"], fill, exact)
-        yield row("shm-ring", "from host", limits["from host"], drain, exact)
+        yield hand_off("from idle", copy, IDLE_SECONDS)
+        yield row("shm", "kernel", copy, *decoder.call("kernel", repeat))
+        (fill, to_host, drain, from_host), exact = decoder.call("legs", repeat)
+        yield hand_off("hand-off", max(to_host, from_host), map_gpu=False)
+        yield row("shm-ring", "to host", to_host, fill, exact)
+        yield row("shm-ring", "from host", from_host, drain, exact)
 
 
 def _hand_off(

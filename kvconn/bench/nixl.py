@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from kvconn.bench.shapes import Sample, Shape
+from kvconn.bench.shapes import Sample, Shape, time_in_turn
 from kvconn.bench.sides import DEST_SEED, SOURCE_SEED
 
 DEADLINE_SECONDS = 60
@@ -52,7 +52,7 @@ class NixlSide:
             self.agent.release_xfer_handle(handle)
 
         dest.poison()
-        seconds = dest.time(transfer, repeat)
+        (seconds,) = time_in_turn(dest, repeat, transfer)
         for handle in ours, theirs:
             self.agent.release_dlist_handle(handle)
         self.agent.remove_remote_agent(remote)

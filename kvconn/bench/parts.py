@@ -6,7 +6,7 @@ import torch
 
 from kvconn.backends.base import Rank
 from kvconn.backends.shm.ring import Ring, create_memory
-from kvconn.bench.shapes import Sample
+from kvconn.bench.shapes import Sample, time_in_turn
 from kvconn.cache.plan import Route, plan
 from kvconn.cache.shards import assign
 from kvconn.copy import make_copier
@@ -16,15 +16,10 @@ from kvconn.options import Options
 BURST = 10
 
 
-def limits(source: Sample, dest: Sample, repeat: int) -> dict[str, float]:
-    """Seconds for contiguous copies of as many bytes as the request has."""
-    a, b = (s.memory.view(-1)[: s.nbytes // 2] for s in (source, dest))
-    seconds = {"copy": dest.time(lambda: [b.copy_(a) for _ in range(BURST)], repeat) / BURST}
-    if a.is_cuda:
-        pinned = torch.empty_like(a, device="cpu", pin_memory=True)
-        seconds["to host"] = dest.time(lambda: pinned.copy_(a, non_blocking=True), repeat)
-        seconds["from host"] = dest.time(lambda: b.copy_(pinned, non_blocking=True), repeat)
-    return seconds
+def copy_limit(source: Sample, dest: Sample, repeat: int) -> float:
+    """Seconds for a contiguous copy of as many bytes as the request has."""
+    a, b = _contiguous(source), _contiguous(dest)
+    return time_in_turn(dest, repeat, lambda: [b.copy_(a) for _ in range(BURST)])[0] / BURST
 
 
 def kernel(source: Sample, dest: Sample, repeat: int) -> tuple[float, bool]:
@@ -34,12 +29,17 @@ def kernel(source: Sample, dest: Sample, repeat: int) -> tuple[float, bool]:
     copy = plan(route, source.blocks, dest.blocks, dest.tokens)
     dest.poison()
     with closing(make_copier(dest.cache.device)) as copier:
-        seconds = dest.time(lambda: copier.run([copy] * BURST), repeat) / BURST
+        seconds = time_in_turn(dest, repeat, lambda: copier.run([copy] * BURST))[0] / BURST
     return seconds, dest.equals(source)
 
 
-def legs(source: Sample, dest: Sample, repeat: int) -> tuple[float, float, bool]:
-    """Seconds to fill a ring and to drain it, neither waiting for the other; and exactness."""
+def legs(source: Sample, dest: Sample, repeat: int) -> tuple[list[float], bool]:
+    """Seconds to fill a ring, to copy to pinned memory, to drain the ring and to copy back.
+
+    Neither leg waits for the other. The second result is whether the two together are exact.
+    """
+    a, b = _contiguous(source), _contiguous(dest)
+    pinned = torch.empty_like(a, device="cpu", pin_memory=a.is_cuda)
     with ExitStack() as stack:
         copier = stack.enter_context(closing(make_copier(dest.cache.device)))
         ranks = [Rank(sample.cache._spec, copier, b"", Options()) for sample in (source, dest)]
@@ -53,10 +53,16 @@ def legs(source: Sample, dest: Sample, repeat: int) -> tuple[float, float, bool]
         def drain(start: int = 0, stop: int = dest.tokens) -> None:
             receiver.drain(dest.blocks, start, stop, lambda: None, lambda: None)
 
-        seconds = dest.time(fill, repeat), dest.time(drain, repeat)
+        seconds = time_in_turn(
+            dest, repeat, fill, lambda: pinned.copy_(a), drain, lambda: b.copy_(pinned)
+        )
         dest.poison()
         lap = shape.slots * shape.slot_tokens
         for start in range(0, dest.tokens, lap):
             fill(start, min(start + lap, dest.tokens))
             drain(start, min(start + lap, dest.tokens))
-        return *seconds, dest.equals(source)
+        return seconds, dest.equals(source)
+
+
+def _contiguous(sample: Sample) -> torch.Tensor:
+    return sample.memory.view(-1)[: sample.nbytes // 2]

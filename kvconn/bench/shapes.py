@@ -67,12 +67,15 @@ class Sample:
         pairs = zip(self.pages, other.pages, strict=True)
         return all(torch.equal(a[ours], b[theirs]) for a, b in pairs)
 
-    def time(self, action: Callable[[], object], repeat: int) -> float:
-        """The median seconds of `action`, which has two runs to warm up."""
-        seconds = []
-        for _ in range(repeat + 2):
+
+def time_in_turn(sample: Sample, repeat: int, *actions: Callable[[], object]) -> list[float]:
+    """The median seconds of each action, after two runs to warm up. They take turns, so that
+    a drift in the machine's speed falls on all alike."""
+    seconds: list[list[float]] = [[] for _ in actions]
+    for _ in range(repeat + 2):
+        for action, runs in zip(actions, seconds, strict=True):
             began = time.perf_counter()
             action()
-            self.settle()
-            seconds.append(time.perf_counter() - began)
-        return statistics.median(seconds[2:])
+            sample.settle()
+            runs.append(time.perf_counter() - began)
+    return [statistics.median(runs[2:]) for runs in seconds]

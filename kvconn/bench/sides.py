@@ -96,13 +96,13 @@ class Decoder(Side):
         """Of the whole GPU, so that it counts both processes and what the driver takes for them."""
         return torch.cuda.mem_get_info()[0] if self.device == "cuda" else 0
 
-    def limits(self, repeat: int) -> dict[str, float]:
-        return parts.limits(self.expected, self.sample, repeat)
+    def copy_limit(self, repeat: int) -> float:
+        return parts.copy_limit(self.expected, self.sample, repeat)
 
     def kernel(self, repeat: int) -> tuple[float, bool]:
         return parts.kernel(self.expected, self.sample, repeat)
 
-    def legs(self, repeat: int) -> tuple[float, float, bool]:
+    def legs(self, repeat: int) -> tuple[list[float], bool]:
         return parts.legs(self.expected, self.sample, repeat)
 
     def hardware(self) -> str:

@@ -53,6 +53,8 @@ class Route:
         self.widest = max(s.heads * s.width for s in self.strips)
         self.source_pages = {s.source.page_tokens for s in self.strips}
         self.dest_pages = {s.dest.page_tokens for s in self.strips}
+        sizes = self.source_pages | self.dest_pages | {source.block_size, dest.block_size}
+        self.same_blocks = len(sizes) == 1 and dest.block_size <= MAX_RUN_TOKENS
 
 
 class Plan(NamedTuple):
@@ -72,23 +74,26 @@ def plan(
     """Copy `tokens` tokens, which begin at the given positions of the two block lists."""
     source = used_blocks(route.source, source_blocks, source_start, tokens)
     dest = used_blocks(route.dest, dest_blocks, dest_start, tokens, distinct=True)
+    size = route.dest.block_size
+    if route.same_blocks and not (source_start % size or dest_start % size):
+        runs = np.empty((len(dest), 3), np.uint32)  # the usual case: a run for each block
+        runs[:, 0], runs[:, 1], runs[:, 2] = source * size, dest * size, size
+        runs[-1:, 2] = tokens % size or size
+        return Plan(route, runs, min(size, tokens))
+
     grids = {(page, -source_start % page) for page in route.source_pages}
     grids |= {(page, -dest_start % page) for page in route.dest_pages}
     if min(grids)[0] > MAX_RUN_TOKENS:
         grids.add((MAX_RUN_TOKENS, 0))
-    longest = min(min(grids)[0], tokens)
-    if len(grids) == 1 and not min(grids)[1]:
-        cuts = np.arange(0, tokens + longest, max(longest, 1))
-    else:
-        edges = [np.arange(first, tokens, page) for page, first in grids]
-        cuts = np.unique(np.concatenate([(0, tokens), *edges]))
-    cuts[-1:] = tokens
-    runs = np.empty((max(len(cuts) - 1, 0), 3), np.uint32)
-    starts = cuts[:-1]
+    edges = [np.arange(first, tokens, page) for page, first in grids]
+    cuts = np.sort(np.concatenate([(0, tokens), *edges]))
+    lengths = cuts[1:] - cuts[:-1]
+    starts = cuts[:-1][lengths > 0]
+    runs = np.empty((len(starts), 3), np.uint32)
     runs[:, 0] = _slots(source, route.source.block_size, source_start, starts)
-    runs[:, 1] = _slots(dest, route.dest.block_size, dest_start, starts)
-    runs[:, 2] = cuts[1:] - starts
-    return Plan(route, runs, longest)
+    runs[:, 1] = _slots(dest, size, dest_start, starts)
+    runs[:, 2] = lengths[lengths > 0]
+    return Plan(route, runs, int(lengths.max()))
 
 
 def used_blocks(
@@ -109,7 +114,7 @@ def used_blocks(
     if used.ndim != 1 or used.dtype.kind not in "iu":
         raise ValueError("block ids must be a flat list of integers")
     ordered = np.sort(used)
-    for block in ordered[0], ordered[-1]:
+    for block in ordered.item(0), ordered.item(-1):
         if not 0 <= block < cache.num_blocks:
             raise ValueError(f"block id {block} is outside 0 to {cache.num_blocks - 1}")
     if distinct and np.count_nonzero(twice := ordered[1:] == ordered[:-1]):

@@ -17,7 +17,7 @@ class Case:
     graphs: str = "FULL_AND_PIECEWISE"
     vmm: bool = False  # the prefiller measures its memory, as it does by default
     backend: str = "shm" if GPU else "shm-ring"
-    tolerance: float = 0.3 if GPU else 0  # of a logit; a token at random trails by about 4.7
+    tolerance: float = 0.15 if GPU else 0  # of a logit; a token at random trails by about 4.7
 
 
 BY_PATH = {"kv_connector_module_path": "kvconn.engines.vllm"}

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from examples import vllm_request
 from tests.engine.pairs import CASES, Pair
 from tests.engine.servers import CHUNK, GPU, Server
 from tests.models import make_model, random_prompt, shortfall
@@ -85,6 +86,15 @@ def test_many_requests_at_once(engines):
     for prompt, output in zip(prompts, outputs, strict=True):
         engines.judge(prompt, output)
     until(lambda: engines.decoder.loaded_tokens() - before == sum(len(p) - 1 for p in prompts))
+
+
+def test_the_router_example(engines):
+    prompt, before = random_prompt(40, "example"), engines.decoder.loaded_tokens()
+    body = {"prompt": prompt, "max_tokens": 12, "temperature": 0}
+    body |= {"ignore_eos": True, "return_token_ids": True}
+    reply = vllm_request.hand_off(engines.prefiller.url, engines.decoder.url, body)
+    engines.judge(prompt, reply["choices"][0]["token_ids"])
+    until(lambda: engines.decoder.loaded_tokens() - before == 39)
 
 
 def test_blocks_are_held_until_a_decoder_takes_or_rejects_them(engines):
