@@ -18,7 +18,7 @@ struct Run {
   u32 source, dest, tokens;
 };
 
-constexpr u32 WARP = 32;
+constexpr u32 WARP = 32, WARPS = THREADS / WARP;
 
 __device__ __forceinline__ char* locate(const Side& side, u32 slot) {
   const u32 page_tokens = side.page_tokens;
@@ -45,11 +45,45 @@ struct Rows {
   }
 };
 
+struct NoChecksum {
+  template <class T>
+  __device__ __forceinline__ void add(T, const char*, const char*) {}
+};
+
+// One thread's part of the checksum of a chunk (kvconn/copy/checksum.py), from the very values
+// that it moves. The chunk is either the source or the destination.
+struct Checksum {
+  u64 chunk, size, total;
+
+  static __device__ __forceinline__ u64 key(u32 index) {
+    u64 x = (index + 1) * 0x9E3779B97F4A7C15ull;
+    x = (x ^ x >> 32) * 0xD6E8FEB86659FD93ull;
+    return (x ^ x >> 32) | 1;
+  }
+  // What a value at `byte` of a row adds to that row.
+  static __device__ __forceinline__ u64 weigh(u32 value, u32 byte) {
+    return (value << byte % 4 * 8) * key(byte / 4);
+  }
+  static __device__ __forceinline__ u64 weigh(uint2 value, u32 byte) {
+    return weigh(value.x, byte & ~3) + weigh(value.y, (byte & ~3) + 4);
+  }
+  static __device__ __forceinline__ u64 weigh(uint4 value, u32 byte) {
+    return weigh(make_uint2(value.x, value.y), byte) + weigh(make_uint2(value.z, value.w), byte + 8);
+  }
+
+  template <class T>
+  __device__ __forceinline__ void add(T value, const char* source, const char* dest) {
+    constexpr u32 COLUMNS = 1024, ROW_BYTES = 4 * COLUMNS;
+    const u32 byte = (u64)((u64)dest - chunk < size ? dest : source) - chunk;
+    total += weigh(value, byte % ROW_BYTES) * key(COLUMNS + byte / ROW_BYTES);
+  }
+};
+
 // Issues DEPTH loads before the first store: bytes in flight are what set the speed.
 // The streaming hints keep the copy from pushing the model's data out of L2.
-template <class T, u32 DEPTH, class Shape>
+template <class T, u32 DEPTH, class Shape, class Sum>
 __device__ __forceinline__ void move(const Strip& strip, const Run& run, Shape shape, u32 begin,
-                                     u32 end) {
+                                     u32 end, Sum& sum) {
   const char* source = locate(strip.source, run.source);
   char* dest = locate(strip.dest, run.dest);
   const u32 stop = end / sizeof(T);
@@ -63,15 +97,19 @@ __device__ __forceinline__ void move(const Strip& strip, const Run& run, Shape s
 #pragma unroll
     for (u32 n = 0; n < DEPTH; ++n) {
       const u32 i = first + n * WARP;
-      if (i < stop) __stcs((T*)(dest + shape.template offset<T>(strip.dest, i)), held[n]);
+      if (i < stop) {
+        char* to = dest + shape.template offset<T>(strip.dest, i);
+        __stcs((T*)to, held[n]);
+        sum.add(held[n], source + shape.template offset<T>(strip.source, i), to);
+      }
     }
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-    copy_plan(const Strip* __restrict__ strips, const Run* __restrict__ runs, u32 num_runs,
-              u32 tiles_per_run, u32 num_tiles) {
-  constexpr u32 WARPS = THREADS / WARP;
+template <class Sum>
+__device__ __forceinline__ void move_tiles(const Strip* __restrict__ strips,
+                                           const Run* __restrict__ runs, u32 num_runs,
+                                           u32 tiles_per_run, u32 num_tiles, Sum& sum) {
   for (u32 tile = blockIdx.x * WARPS + threadIdx.x / WARP; tile < num_tiles;
        tile += gridDim.x * WARPS) {
     const u32 piece = tile / tiles_per_run;
@@ -86,16 +124,33 @@ extern "C" __global__ void __launch_bounds__(THREADS)
       rows.row_bytes *= run.tokens;
 
     if (strip.unit == 16 && rows.row_bytes == bytes)
-      move<uint4, TILE_BYTES / WARP / 16>(strip, run, Flat{}, begin, end);
+      move<uint4, TILE_BYTES / WARP / 16>(strip, run, Flat{}, begin, end, sum);
     else if (strip.unit == 16)
-      move<uint4, 4>(strip, run, rows, begin, end);
+      move<uint4, 4>(strip, run, rows, begin, end, sum);
     else if (strip.unit == 8)
-      move<uint2, 4>(strip, run, rows, begin, end);
+      move<uint2, 4>(strip, run, rows, begin, end, sum);
     else if (strip.unit == 4)
-      move<u32, 4>(strip, run, rows, begin, end);
+      move<u32, 4>(strip, run, rows, begin, end, sum);
     else if (strip.unit == 2)
-      move<unsigned short, 4>(strip, run, rows, begin, end);
+      move<unsigned short, 4>(strip, run, rows, begin, end, sum);
     else
-      move<unsigned char, 4>(strip, run, rows, begin, end);
+      move<unsigned char, 4>(strip, run, rows, begin, end, sum);
   }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    copy_plan(const Strip* __restrict__ strips, const Run* __restrict__ runs, u32 num_runs,
+              u32 tiles_per_run, u32 num_tiles) {
+  NoChecksum none;
+  move_tiles(strips, runs, num_runs, tiles_per_run, num_tiles, none);
+}
+
+// Each warp adds its part of the checksum to its own word of `result`, in host memory.
+extern "C" __global__ void __launch_bounds__(THREADS)
+    copy_and_sum(const Strip* __restrict__ strips, const Run* __restrict__ runs, u32 num_runs,
+                 u32 tiles_per_run, u32 num_tiles, u64 chunk, u64 size, u64* result) {
+  Checksum sum = {chunk, size, 0};
+  move_tiles(strips, runs, num_runs, tiles_per_run, num_tiles, sum);
+  for (u32 step = WARP / 2; step; step /= 2) sum.total += __shfl_down_sync(~0u, sum.total, step);
+  if (threadIdx.x % WARP == 0) result[blockIdx.x * WARPS + threadIdx.x / WARP] += sum.total;
 }

@@ -26,10 +26,17 @@ class Child:
         theirs.close()
 
     def call(self, method: str, *args: Any, timeout: float = 3600) -> Any:
-        try:
+        self.begin(method, *args)
+        return self.result(timeout)
+
+    def begin(self, method: str, *args: Any) -> None:
+        with contextlib.suppress(OSError):  # `result` finds the child dead
             self._pipe.send((method, args))
+
+    def result(self, timeout: float = 3600) -> Any:
+        try:
             if not self._pipe.poll(timeout):
-                raise ChildError(f"{method} did not finish within {timeout:g} s")
+                raise ChildError(f"a child process did not answer within {timeout:g} s")
             value, error = self._pipe.recv()
         except (EOFError, OSError):
             self.process.join(1)

@@ -10,6 +10,7 @@ from kvconn import bench, demo
 from kvconn.bench.shapes import SHAPES
 from kvconn.child import ChildError
 from kvconn.copy.kernel import import_cupy
+from kvconn.protocol.messages import BACKENDS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,7 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         device = _device(args.device)
         if args.command == "demo":
             return demo.run(args.model, args.prompt, args.tokens, device)
-        return bench.run(args.shape or list(SHAPES), device, args.tokens, args.repeat, args.json)
+        shapes = args.shape or list(SHAPES)
+        return bench.run(shapes, args.backend, device, args.tokens, args.repeat, args.json)
     except (ChildError, ImportError, ValueError) as error:
         print(f"kvconn {args.command}: {error}", file=sys.stderr)
         return 1
@@ -40,6 +42,13 @@ def _parser() -> argparse.ArgumentParser:
     measure = commands.add_parser("bench", help="time hand-offs against the limit and NIXL")
     measure.add_argument(
         "--shape", action="append", type=str.lower, choices=SHAPES, help="repeatable; default: all"
+    )
+    measure.add_argument(
+        "--backend",
+        action="append",
+        type=str.lower,
+        choices=BACKENDS,
+        help="repeatable; default: shm on every shape, and the others on the first",
     )
     measure.add_argument("--tokens", type=_count, help="default: 4096 on a GPU, 512 on a CPU")
     measure.add_argument("--repeat", type=_count, default=15, help="runs for each median")

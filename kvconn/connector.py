@@ -1,16 +1,18 @@
 """The base connector: one rank's cache, served to decoders and filled from prefillers."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from threading import TIMEOUT_MAX
 from typing import Any, Self
 
-from kvconn.backends import shm
 from kvconn.backends.base import Rank
+from kvconn.backends.choice import Backends
 from kvconn.cache.tensors import KVCache
 from kvconn.copy import make_copier
-from kvconn.loading import Job, Load, Loader, Result
+from kvconn.loading import Job, Load, Loader, Result, Source
 from kvconn.options import Options
-from kvconn.protocol.messages import Endpoint
 from kvconn.secret import load_secret
 
 
@@ -32,14 +34,16 @@ class Connector:
         settings = Options.parse(options)
         secret = load_secret(settings.secret_file)
         self.cache = cache
-        self._rank = Rank(cache._spec, make_copier(cache.device), secret, settings)
-        self._loader = Loader(self._rank, rank)
-        self._server = shm.serve(self._rank) if serve else None
+        self._rank = Rank(cache._spec, make_copier(cache.device), secret, settings, cache)
+        try:
+            self._backends = Backends(self._rank, serve)
+        except BaseException:
+            self._rank.copier.close()
+            raise
+        self._loader = Loader(self._rank, partial(Source, self._rank, self._backends, rank))
         self._jobs: list[Job] | None = None
         self._closed = False
-        self.endpoint = Endpoint(
-            cache._spec, {shm.NAME: self._server.address} if self._server else {}
-        )
+        self.endpoint = self._backends.endpoint
 
     @property
     def bound(self) -> bool:
@@ -62,9 +66,9 @@ class Connector:
         while self._jobs:
             self._loader.submit(self._jobs.pop(0))
 
-    def poll(self, timeout: float = 0) -> list[Result]:
+    def poll(self, timeout: float | None = 0) -> list[Result]:
         """The loads that have ended, after waiting up to `timeout` for one. Each comes once."""
-        return self._loader.poll(timeout)
+        return self._loader.poll(min(math.inf if timeout is None else timeout, TIMEOUT_MAX / 2))
 
     def clear(self) -> None:
         """End the step. Loads that were not started start now, so that none goes unreported."""
@@ -75,22 +79,23 @@ class Connector:
         """Stop touching and lending the cache. Call this before its memory is remapped."""
         if self._loader.running:
             self._loader.stop()
-            if self._server:
-                self._server.close()
+            self._backends.pause()
 
     def resume(self) -> None:
-        """Undo `suspend`, once the cache is back at the same addresses."""
+        """Undo `suspend`, once the cache is back at the same addresses.
+
+        Leases outlive a suspension. If their blocks' content did not, close the Producer first.
+        """
         if self._closed:
             raise RuntimeError("this Connector is closed")
-        if not self._loader.running:
-            if self._server:
-                self._server = shm.serve(self._rank, self._server.address)
-            self._loader.running = True
+        self._backends.resume()
+        self._loader.running = True
 
     def close(self) -> None:
         if not self._closed:
             self._closed = True
             self.suspend()
+            self._backends.close()
             self._rank.copier.close()
 
     def __enter__(self) -> Self:

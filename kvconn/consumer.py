@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, overload
 
+from kvconn.backends import shm
 from kvconn.backends.shm import BoardView
 from kvconn.control import ControlClient
 from kvconn.errors import TransferError
@@ -27,11 +28,11 @@ class Consumer:
 
     def __init__(self, model: Mapping[str, str], ranks: Sequence[Endpoint], **options: Any) -> None:
         settings = Options.parse(options)
-        self._claims = Claims(model, [rank.cache for rank in ranks], settings.timeout)
+        self._claims = Claims(model, ranks, settings.timeout)
         self._secret = load_secret(settings.secret_file)
         self._client = ControlClient(self._secret)
         self._timeout = settings.timeout
-        self._maps = settings.map_gpu and _on_gpus(ranks)
+        self._maps = settings.map_gpu and _mappable(ranks)
         self._boards: dict[bytes, BoardView] = {}
         self._boards_wanted: dict[bytes, str] = {}
         self._lock = threading.Lock()
@@ -116,7 +117,7 @@ class Consumer:
     def _receive(self, reply: Reply) -> None:
         grant, engine = self._claims.receive(reply, time.monotonic()), reply.engine
         # A ring needs the prefiller awake, which only an answer shows. A mapping does not.
-        if grant and engine and self._maps and _on_gpus(engine.ranks):
+        if grant and engine and self._maps and _mappable(engine.ranks):
             self._boards_wanted[grant._ticket.engine] = engine.board
 
     def _send(self) -> None:
@@ -137,5 +138,5 @@ class Consumer:
                     self._boards[engine] = BoardView(wanted[engine], self._secret, self._timeout)
 
 
-def _on_gpus(ranks: Sequence[Endpoint]) -> bool:
-    return all(rank.cache.device == "cuda" for rank in ranks)
+def _mappable(ranks: Sequence[Endpoint]) -> bool:
+    return all(rank.cache.device == "cuda" and shm.NAME not in rank.absent for rank in ranks)

@@ -11,7 +11,9 @@ from typing import Any
 
 import zmq
 
+from kvconn import network
 from kvconn.errors import TransferError
+from kvconn.options import Options
 from kvconn.protocol import wire
 from kvconn.protocol.messages import CHECK, GONE_CAUSE, HELD, Reply, Request
 
@@ -20,20 +22,26 @@ log = logging.getLogger(__name__)
 MAX_REQUEST_BYTES = 4096
 MAX_PEERS = 256
 IDLE_SECONDS = 120
+RECONNECT_MS = 3000
 LINGER_MS = 200  # long enough for a last release to leave
 
 
 class ControlServer:
-    """Answers signed requests on a loopback port, from a thread of its own."""
+    """Answers signed requests from a thread of its own."""
 
-    def __init__(self, secret: bytes, handle: Callable[[Request], Reply | None]) -> None:
+    def __init__(
+        self, secret: bytes, options: Options, handle: Callable[[Request], Reply | None]
+    ) -> None:
         self._secret, self._handle = secret, handle
+        server, place = network.listen(options)
+        server.setblocking(False)
+        self.address = f"tcp://{place}"
         self._context = zmq.Context()
-        self._socket = self._context.socket(zmq.ROUTER)
+        self._socket = _socket(self._context, zmq.ROUTER, self.address)
         self._socket.linger = 0
         self._socket.maxmsgsize = MAX_REQUEST_BYTES
-        self._socket.bind("tcp://127.0.0.1:*")
-        self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        self._socket.use_fd = server.detach()
+        self._socket.bind(self.address)
         self._thread = threading.Thread(target=self._serve, name="kvconn-leases", daemon=True)
         self._thread.start()
 
@@ -100,7 +108,7 @@ class ControlClient:
                         if reply.state != HELD:
                             raise TransferError(GONE_CAUSE)
                         return reply
-        raise TimeoutError(f"no answer within {timeout:g} s")
+        raise TimeoutError
 
     def drop_idle(self) -> None:
         for address, (_, used) in list(self._peers.items()):
@@ -113,7 +121,7 @@ class ControlClient:
     def _dial(self, address: str) -> Any:
         if len(self._peers) >= MAX_PEERS:
             self._drop(next(iter(self._peers)))
-        socket = self._context.socket(zmq.DEALER)
+        socket = _socket(self._context, zmq.DEALER, address)
         socket.linger = LINGER_MS
         socket.maxmsgsize = wire.MAX_BYTES
         socket.reconnect_ivl_max = 1000
@@ -125,3 +133,12 @@ class ControlClient:
         socket, _ = self._peers.pop(address)
         self._poller.unregister(socket)
         socket.close()
+
+
+def _socket(context: Any, kind: int, address: str) -> Any:
+    socket = context.socket(kind)
+    socket.ipv6 = "[" in address
+    # A host that vanishes sends no hang-up, and TCP's own retries slow to minutes apart.
+    socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, IDLE_SECONDS
+    socket.tcp_maxrt = socket.connect_timeout = RECONNECT_MS
+    return socket

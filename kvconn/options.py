@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-BACKENDS = ("auto", "shm")
+BACKENDS = ("auto", "shm", "nccl", "tcp")
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,11 @@ class Options:
     map_gpu: bool = True
     ring_size: int = 64 << 20
     secret_file: Path | None = None
+    host: str | None = None
+    ports: range | None = None
+    tcp_sockets: int = 8
+    nccl_staging: int = 128 << 20
+    nccl_peers: int = 16
 
     @classmethod
     def parse(cls, settings: Mapping[str, Any]) -> "Options":
@@ -72,6 +77,30 @@ def _size(text: str) -> int:
     return int(_quantity(text, units, 64 << 10, 4 << 30, 'use 64KiB to 4GiB, such as "64MiB"'))
 
 
+def _count(high: int) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not (re.fullmatch(r"\d{1,9}(\.0)?", text) and 1 <= float(text) <= high):
+            raise ValueError(f"use a whole number from 1 to {high}")
+        return int(float(text))
+
+    return read
+
+
+def _host(text: str) -> str:
+    host = text.removeprefix("[").removesuffix("]")
+    if not re.fullmatch(r"[\w.-]{1,253}|[\da-fA-F.]*:[\da-fA-F.]*:[\da-fA-F.:]*", host):
+        raise ValueError('give an IP address or a name, with no scheme or port, as in "10.0.0.5"')
+    return host
+
+
+def _ports(text: str) -> range:
+    if match := re.fullmatch(r"(\d{1,5})(?:\s*(?:-|:|\.\.)\s*(\d{1,5}))?", text):
+        first, last = int(match[1]), int(match[2] or match[1])
+        if 0 < first <= last <= 65535:
+            return range(first, last + 1)
+    raise ValueError('give a range within 1 to 65535, such as "9000-9015"')
+
+
 def _path(text: str) -> Path:
     if not text:
         raise ValueError("give the path of a file")
@@ -85,4 +114,9 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "map_gpu": _flag,
     "ring_size": _size,
     "secret_file": _path,
+    "host": _host,
+    "ports": _ports,
+    "tcp_sockets": _count(64),
+    "nccl_staging": _size,
+    "nccl_peers": _count(256),
 }

@@ -31,11 +31,15 @@ class Producer:
         self._cache = min((rank.cache for rank in ranks), key=lambda cache: cache.num_blocks)
         self._secret = load_secret(settings.secret_file)
         self._engine = os.urandom(16)
-        self._lock = threading.Lock()
-        self._board = Board(self._secret, settings.timeout)
+        self._lock, self._closed = threading.Lock(), False
+        self._board = Board(self._secret, settings)
         engine = Engine(dict(model), tuple(ranks), self._board.address)
         self._leases = Leases(engine, settings.lease, self._board)
-        self._server = ControlServer(self._secret, self._handle)
+        try:
+            self._server = ControlServer(self._secret, settings, self._handle)
+        except BaseException:
+            self._board.close()
+            raise
 
     def offer(
         self,
@@ -55,8 +59,11 @@ class Producer:
             raise ValueError("there is nothing to offer: tokens is empty")
         held = used_blocks(self._cache, blocks, 0, len(tokens)).astype("<u4").tobytes()
         prompt, lease = prompt_digest(tokens, context), os.urandom(16)
-        is_written = _stream_done() if self._cache.device == "cuda" and not written else _yes
+        written = written or self._cache.device != "cuda"
+        is_written = _yes if written else _stream_done(self._cache.gpu)
         with self._lock:
+            if self._closed:
+                raise RuntimeError("this Producer is closed")
             self._leases.grant(lease, request_id, is_written, time.monotonic())
         ticket = Ticket(
             self._server.address, self._engine, lease, len(tokens), prompt, self._model, held
@@ -70,6 +77,9 @@ class Producer:
 
     def close(self) -> None:
         """End every lease: no load is confirmed after this."""
+        with self._lock:
+            self._closed = True
+            self._leases.end_all()
         self._server.close()
         self._board.close()
 
@@ -88,10 +98,10 @@ def _yes() -> bool:
     return True
 
 
-def _stream_done() -> Callable[[], bool]:
+def _stream_done(index: int) -> Callable[[], bool]:
     refuse_capture()
-    event, index = torch.cuda.Event(), torch.cuda.current_device()
-    event.record()
+    event = torch.cuda.Event()
+    event.record(torch.cuda.current_stream(index))
 
     def query() -> bool:
         with on_device(index):

@@ -8,10 +8,13 @@ import tempfile
 from pathlib import Path
 
 MIN_BYTES, MAX_BYTES = 16, 4096
+VARIABLE = "KVCONN_SECRET"
 
 
 def load_secret(path: Path | None) -> bytes:
-    """Read `path`, or the user's own secret, which is made on first use."""
+    """From `path`, else the environment, else the user's own file, made on first use."""
+    if path is None and VARIABLE in os.environ:
+        return _checked(os.fsencode(os.environ[VARIABLE]), f"in {VARIABLE}")
     try:
         if path is None:
             path = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
@@ -24,10 +27,14 @@ def load_secret(path: Path | None) -> bytes:
             f"cannot read the secret {path}: {error.strerror}. "
             "Set the option secret_file to a file that both engines can read."
         ) from None
+    return _checked(raw, str(path))
+
+
+def _checked(raw: bytes, where: str) -> bytes:
     secret = _without_editor_marks(raw)
     if len(secret) < MIN_BYTES or len(raw) > MAX_BYTES:
         raise ValueError(
-            f"the secret {path} must hold {MIN_BYTES} to {MAX_BYTES} bytes. "
+            f"the secret {where} must hold {MIN_BYTES} to {MAX_BYTES} bytes. "
             "Make one with: openssl rand -hex 32"
         )
     return secret

@@ -15,6 +15,7 @@ def pytest_collection_modifyitems(items):
 def private_secret(tmp_path_factory):
     """Tests, and the processes that they start, leave the user's own secret alone."""
     os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("config"))
+    os.environ.pop("KVCONN_SECRET", None)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

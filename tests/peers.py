@@ -1,5 +1,6 @@
 """A prefiller and a decoder on the public API, small enough to put in a child process."""
 
+import os
 import time
 from contextlib import ExitStack
 
@@ -9,6 +10,9 @@ import kvconn
 from tests.caches import naive_copy
 
 MODEL = {"weights": "test"}
+
+# NCCL takes two ranks on one GPU only if they pass for two hosts.
+os.environ |= {"NCCL_HOSTID": f"test-{os.getpid()}", "NCCL_SOCKET_IFNAME": "lo"}
 
 
 def until(condition, seconds=10):
@@ -53,14 +57,21 @@ class Prefiller(ExitStack):
     def ended(self):
         return self.producer.ended()
 
+    def hide(self, backend):
+        """Make an address lead nowhere, as shm's does from another host."""
+        self.connectors[0].endpoint.addresses[backend] += "-elsewhere"
+
+    def pass_for(self, host):
+        os.environ["NCCL_HOSTID"] = host
+
 
 class Decoder(ExitStack):
-    def __init__(self, geometry, device="cpu", **options):
+    def __init__(self, geometry, device="cpu", serve=False, **options):
         super().__init__()
         self.geometry = geometry
         self.cache, self.raw = geometry.build(1000, device)
         self.expected = self.raw.cpu().clone()
-        self.connector = self.enter_context(kvconn.Connector(self.cache, serve=False, **options))
+        self.connector = self.enter_context(kvconn.Connector(self.cache, serve=serve, **options))
         endpoints = [self.connector.endpoint]
         self.consumer = self.enter_context(kvconn.Consumer(MODEL, endpoints, **options))
 
@@ -89,9 +100,34 @@ class Decoder(ExitStack):
         return result
 
     def expect(self, sources, source_blocks, blocks, tokens, start=0):
-        caches = [geometry.build(seed)[0] for seed, geometry in enumerate(sources)]
+        caches = [geometry.build(seed)[0] for seed, geometry in enumerate(sources) if geometry]
         reference = self.geometry.over(self.expected)
         naive_copy(caches, source_blocks, reference, blocks, tokens - start, start, start)
 
     def exact(self):
         return torch.equal(self.raw.cpu(), self.expected)
+
+
+class Both(Decoder):
+    """It offers its first 32 blocks, which hold the bytes of its seed, and loads into the rest."""
+
+    def __init__(self, geometry, device, options, seed):
+        super().__init__(geometry, device, serve=True, **options)
+        self.expected = geometry.build(seed)[1]
+        self.raw.copy_(self.expected)
+        self.producer = self.enter_context(kvconn.Producer(MODEL, [self.connector.endpoint]))
+
+    def offer(self, name):
+        return self.producer.offer(name, range(32 * 16), range(32))
+
+    def load_all(self, tickets):
+        """From (seed, ticket) pairs, with a place for each of two seeds. Returns the back ends."""
+        seeds = sorted({seed for seed, _ in tickets})
+        places = {seed: range(32 * i, 32 * i + 32) for i, seed in enumerate(seeds, 1)}
+        self.start(*(self.claim(t, t, 32 * 16, places[seed]) for seed, t in tickets))
+        results = self.finish(len(tickets))
+        for seed, blocks in places.items():
+            source, dest = self.geometry.build(seed)[0], self.geometry.over(self.expected)
+            naive_copy([source], range(32), dest, blocks, 32 * 16)
+        assert self.exact() or [result.error for result in results if result.error]
+        return {result.error or result.backend for result in results}

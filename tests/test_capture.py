@@ -13,14 +13,18 @@ from tests.peers import Decoder, Prefiller, call_hooks, until
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("way", ["ipc", "vmm", "ring"])
+@pytest.mark.parametrize("way", ["ipc", "vmm", "ring", "tcp", "nccl", "nccl-connected"])
 def test_a_graph_capture_survives_a_transfer(way, monkeypatch):
     """The whole load, first contact with the peer included, runs inside the capture."""
     shape, options = Geometry(blocks=256, widths=(128, 128)), {"map_gpu": way != "ring"}
+    backend = {"ipc": "shm", "vmm": "shm", "ring": "shm-ring"}.get(way, way.partition("-")[0])
+    options["backend"] = backend.partition("-")[0]
     with (
         Child(Prefiller, [shape], "cuda", options, way == "vmm") as prefiller,
-        Decoder(shape, "cuda") as decoder,
+        Decoder(shape, "cuda", backend=options["backend"]) as decoder,
     ):
+        if way == "nccl-connected":
+            assert not decoder.load("d", prefiller.call("offer", "warm", 9, [0]), 9, [64]).error
         load = decoder.claim("d", prefiller.call("offer", "p", 500, range(32)), 500, range(64, 96))
         capturing, calls, real_call = threading.Event(), [], driver.call
 
@@ -40,7 +44,7 @@ def test_a_graph_capture_survives_a_transfer(way, monkeypatch):
             x.mul_(2)
             assert call_hooks(decoder.connector) == []
             capturing.set()
-            until(lambda: results.extend(call_hooks(decoder.connector)) or results)
+            until(lambda: results.extend(call_hooks(decoder.connector)) or results, 30)
             with pytest.raises(RuntimeError, match="cannot be captured"):
                 kvconn.get_kv(decoder.cache, [0], 1)
             x.mul_(3)
@@ -50,9 +54,7 @@ def test_a_graph_capture_survives_a_transfer(way, monkeypatch):
         assert x.tolist() == [6] * 8
         assert "cuLaunchKernel" in calls
         assert not [name for name in calls if name.startswith(("cuMemAlloc", "cuMemCreate"))]
-        assert [(r.error, r.backend) for r in results] == [
-            (None, "shm-ring" if way == "ring" else "shm")
-        ]
+        assert [(r.error, r.backend) for r in results] == [(None, backend)]
         decoder.expect([shape], range(32), range(64, 96), 500)
         assert decoder.exact()
 

@@ -1,14 +1,16 @@
 """The connector's lifecycle and guards, with both sides in this process."""
 
+import gc
 import socket
 import threading
+import weakref
 from dataclasses import replace
 
 import pytest
 import zmq
 
 import kvconn
-from kvconn.backends.shm.link import Link
+from kvconn.backends.link import Link
 from kvconn.backends.shm.messages import Export, Hello
 from tests.caches import Geometry
 from tests.peers import Decoder, Prefiller, call_hooks, until
@@ -27,7 +29,7 @@ def way(request, monkeypatch):
             return source
 
         monkeypatch.setattr("kvconn.backends.shm.readers._map", same_address_space)
-        monkeypatch.setattr("kvconn.consumer._on_gpus", lambda ranks: True)
+        monkeypatch.setattr("kvconn.consumer._mappable", lambda ranks: True)
     return request.param
 
 
@@ -94,6 +96,18 @@ def test_a_closed_producer_confirms_nothing(way):
         prefiller.producer.close()
         decoder.start(load)
         assert decoder.finish()[0].error
+        assert "p" in prefiller.ended()
+        with pytest.raises(RuntimeError, match="closed"):
+            prefiller.offer("q", 9, [1])
+
+
+def test_a_connector_that_is_dropped_unclosed_keeps_its_cache():
+    connector = kvconn.Connector(SHAPE.build(0)[0])
+    cache, backends = weakref.ref(connector.cache), weakref.ref(connector._backends)
+    del connector
+    gc.collect()
+    assert cache()
+    backends().close()
 
 
 @pytest.mark.parametrize("way", ["in place"], indirect=True)
@@ -118,7 +132,7 @@ def test_one_rank_gathers_from_several(decoder):
 def test_a_suspended_cache_is_not_read(prefiller, decoder):
     assert not decoder.load("d", prefiller.offer("before", 9, [1]), 9, [2]).error
     prefiller.connectors[0].suspend()
-    assert "worker is gone" in decoder.load("d", prefiller.offer("during", 9, [1]), 9, [2]).error
+    assert "hung up" in decoder.load("d", prefiller.offer("during", 9, [1]), 9, [2]).error
     prefiller.connectors[0].resume()
     assert not decoder.load("d", prefiller.offer("after", 9, [1]), 9, [2]).error
 
@@ -140,11 +154,9 @@ def test_another_secret_reads_nothing(prefiller, tmp_path):
         pytest.raises(kvconn.TransferError, match="secrets differ"),
     ):
         stranger.claim("d", ticket, 9, [2])
-    link = Link.dial(prefiller.connectors[0].endpoint.addresses["shm"], b"x" * 16, 5)
-    link.send(Hello(True))
-    with pytest.raises(kvconn.TransferError, match="hung up"):
-        link.receive(Export)
-    link.close()
+    for address in prefiller.connectors[0].endpoint.addresses.values():
+        with pytest.raises(kvconn.TransferError, match="has another secret"):
+            Link.dial(address, b"x" * 16, 5)
     assert prefiller.ended() == []
 
 

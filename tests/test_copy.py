@@ -6,12 +6,14 @@ import subprocess
 from contextlib import closing
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
-from kvconn.cache.plan import Route, plan
+from kvconn.backends.ring import packed_slots, token_bytes
+from kvconn.cache.plan import Checksum, Route, plan
 from kvconn.cache.shards import Share, assign
-from kvconn.copy import kernel, make_copier
+from kvconn.copy import checksum, kernel, make_copier
 from tests.caches import LAYOUTS, Geometry, naive_copy
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn]
@@ -71,6 +73,55 @@ def test_any_engine_to_any_other(device, seed):
     blocks = [rng.sample(range(g.blocks), g.blocks) for g in (sources[0], dests[0])]
     starts = [rng.choice([0, rng.randrange(40)]) for _ in range(2)]
     check_copy(device, sources, dests[rank], rank, blocks, rng.randrange(61), starts)
+
+
+def naive_checksum(data):
+    def key(index):
+        x = (index + 1) * 0x9E3779B97F4A7C15 % 2**64
+        x = (x ^ x >> 32) * 0xD6E8FEB86659FD93 % 2**64
+        return x ^ x >> 32 | 1
+
+    words = (int.from_bytes(data[i : i + 4], "little") for i in range(0, len(data), 4))
+    return sum(w * key(i % 1024) * key(1024 + i // 1024) for i, w in enumerate(words)) % 2**64
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_checksum_is_the_same_at_any_alignment_and_either_end(device, seed):
+    rng = random.Random(seed)
+    widths = [16, 64] if seed % 2 else [1, 3, 4, 8, 20]
+    model = Geometry(dtype=rng.choice(DTYPES), widths=(rng.choice(widths), rng.choice(widths)))
+    geometry, tokens = random_engine(rng, model, aligned=seed % 2)[0], rng.randrange(1, 60)
+    cache, _ = geometry.build(seed, device)
+    spec, blocks = cache._spec, range(geometry.blocks)
+    shares = assign([spec], spec)[0]
+    size = tokens * token_bytes(spec, shares)
+    chunk, result = (torch.zeros(n, dtype=torch.uint8, device=device) for n in (size, 1024))
+    slot = range(chunk.data_ptr(), chunk.data_ptr() + 1, 4096)
+    slots = packed_slots(spec, shares, device, slot, tokens)
+    with closing(make_copier(cache.device)) as copier:
+        for route, *ends in (
+            (Route(spec, slots, shares), blocks, [0]),
+            (Route(slots, spec, shares), [0], blocks[::-1]),
+        ):
+            result.zero_()
+            copier.fence().synchronize()
+            summed = Checksum(chunk.data_ptr(), size, result.data_ptr())
+            copier.run([plan(route, *ends, tokens)._replace(checksum=summed)])
+            total = int(result.cpu().numpy().view(np.uint64).sum())
+            assert total == naive_checksum(chunk.cpu().numpy().tobytes()) != 0
+
+
+def test_the_checksum_notices_flips_and_swaps():
+    rng = np.random.default_rng(0)
+    data = rng.integers(0, 256, 3 * 4096 + 5, np.uint8)
+    sums = {checksum.of_bytes(data)}
+    for first, second in rng.choice(3072, (300, 2), replace=False):
+        flipped, swapped = data.copy(), data.copy()
+        flipped[[4 * first + 3, 4 * second + 3]] ^= 0x80
+        words = swapped[:-5].view(np.uint32)
+        words[[first, second]] = words[[second, first]]
+        sums |= {checksum.of_bytes(flipped), checksum.of_bytes(swapped)}
+    assert len(sums) == 601
 
 
 @pytest.mark.parametrize("source", LAYOUTS)

@@ -1,10 +1,11 @@
-"""Hand-offs over each of shm's ways, from a prefiller in another process."""
+"""The contract that every back end meets, from a prefiller in another process."""
 
 import logging
 import os
 import random
 import signal
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -13,10 +14,13 @@ import torch
 
 from kvconn.child import Child
 from tests.caches import Geometry
-from tests.peers import Decoder, Prefiller, until
+from tests.peers import Both, Decoder, Prefiller, until
 
 SOURCE = Geometry(heads=4, widths=(128, 64), blocks=96, layout="LBHNC")
 SMALL_RING = {"ring_size": "128KiB"}  # 7 tokens a slot, so that every request laps it
+TCP = {"backend": "tcp"}
+SMALL_TCP = TCP | SMALL_RING | {"tcp_sockets": 2}
+SMALL_NCCL = {"backend": "nccl", "nccl_staging": "128KiB"}
 
 
 class Way(NamedTuple):
@@ -26,6 +30,10 @@ class Way(NamedTuple):
     options: dict
     vmm: bool = False
 
+    def decoder(self, geometry, **options):
+        chosen = self.options.get("backend", "auto")
+        return Decoder(geometry, self.dest, backend=chosen, **options)
+
 
 WAYS = {
     "cpu": Way("cpu", "cpu", "shm-ring", SMALL_RING),
@@ -34,7 +42,13 @@ WAYS = {
     "gpu-ring": Way("cuda", "cuda", "shm-ring", SMALL_RING | {"map_gpu": False}),
     "gpu-to-cpu": Way("cuda", "cpu", "shm-ring", SMALL_RING),
     "cpu-to-gpu": Way("cpu", "cuda", "shm-ring", SMALL_RING),
+    "tcp": Way("cpu", "cpu", "tcp", SMALL_TCP),
+    "gpu-tcp": Way("cuda", "cuda", "tcp", TCP),
+    "gpu-tcp-to-cpu": Way("cuda", "cpu", "tcp", SMALL_TCP),
+    "cpu-tcp-to-gpu": Way("cpu", "cuda", "tcp", SMALL_TCP),
+    "gpu-nccl": Way("cuda", "cuda", "nccl", SMALL_NCCL),
 }
+EACH_BACKEND = "cpu", "tcp", "gpu-ipc", "gpu-tcp", "gpu-nccl"
 
 
 def ways(*names):
@@ -70,7 +84,7 @@ def released(prefiller, *names):
 def test_the_bytes_arrive_and_the_lease_ends(way, prefiller, dest, caplog):
     rng = random.Random(0)
     caplog.set_level(logging.INFO, "kvconn")
-    with Decoder(dest, way.dest) as decoder:
+    with way.decoder(dest) as decoder:
         for tokens, start in (1, 0), (16, 0), (17, 16), (48, 48), (150, 37):
             theirs, ours = rng.sample(range(96), 10), rng.sample(range(96), 10)
             ticket = prefiller.call("offer", "p", tokens, theirs)
@@ -81,11 +95,59 @@ def test_the_bytes_arrive_and_the_lease_ends(way, prefiller, dest, caplog):
             assert decoder.exact()
             assert released(prefiller, "p")
     (line,) = caplog.messages
-    assert ("because" in line) == (way.backend == "shm-ring")
+    assert f"over {way.backend}:" in line
+    assert ("because" in line or "; not " in line) == (way.backend != "shm")
+
+
+def sharded(model, tp, stages):
+    heads, total = max(1, model.heads // tp), model.heads
+    shard = {"heads": heads, "total_heads": total}
+    return [
+        replace(model, layers=layers, first_head=rank * total // tp, **shard)
+        for layers in stages
+        for rank in range(tp)
+    ]
+
+
+@pytest.mark.parametrize("name", ways(*EACH_BACKEND))
+@pytest.mark.parametrize("form", ["packed", "mla"])
+def test_tp_pp_block_size_and_layout_all_differ(name, form):
+    way, heads = WAYS[name], 1 if form == "mla" else 2
+    model = Geometry(form, heads=heads, widths=(512, 64), blocks=48)
+    sources = sharded(replace(model, layout="BHLNC"), 2, [("a",), ("b", "c")])
+    other = replace(model, layout="LBHNC", block_size=24)
+    dests = [other, sharded(other, 4, [("a", "b")])[3]]
+    theirs, ours = (random.Random(seed).sample(range(48), 44) for seed in (1, 2))
+    with Child(Prefiller, sources, way.source, way.options) as prefiller:
+        for dest in dests:
+            with way.decoder(dest) as decoder:
+                result = decoder.load("d", prefiller.call("offer", "p", 700, theirs), 700, ours)
+                # Copies of a latent are alike in an engine. Here the first rank's must arrive.
+                read = [s if form != "mla" or i % 2 == 0 else None for i, s in enumerate(sources)]
+                decoder.expect(read, theirs, ours, 700)
+                assert (result.error, result.backend) == (None, way.backend) and decoder.exact()
+                assert result.nbytes == 700 * len(dest.layers) * dest.heads * 1152
+            assert released(prefiller, "p")
+
+
+@pytest.mark.parametrize("name", ways(*EACH_BACKEND))
+def test_three_engines_load_from_each_other_at_once(name):
+    way = WAYS[name]
+    options = way.options | ({"nccl_staging": "2MiB"} if way.backend == "nccl" else {})
+    with ExitStack() as stack:
+        work = Both, SOURCE, way.source, options
+        engines = [stack.enter_context(Child(*work, seed)) for seed in range(3)]
+        tickets = [
+            [(p, engines[p].call("offer", f"{d} {n}")) for n in range(5) for p in {0, 1, 2} - {d}]
+            for d in range(3)
+        ]
+        for engine, own in zip(engines, tickets, strict=True):
+            engine.begin("load_all", own)
+        assert [engine.result(120) for engine in engines] == [{way.backend}] * 3
 
 
 def test_many_loads_at_once(way, prefiller):
-    with Decoder(SOURCE, way.dest) as decoder:
+    with way.decoder(SOURCE) as decoder:
         loads = []
         for i in range(48):
             theirs, ours = [2 * i, 2 * i + 1], [95 - i, i]
@@ -100,14 +162,14 @@ def test_many_loads_at_once(way, prefiller):
 
 
 def test_a_bad_block_fails_the_load_before_any_byte_moves(way, prefiller):
-    with Decoder(SOURCE, way.dest) as decoder:
+    with way.decoder(SOURCE) as decoder:
         result = decoder.load("d", prefiller.call("offer", "p", 64, range(4)), 64, [0, 1, 2, 96])
         assert "96 is outside" in result.error and decoder.exact()
         assert released(prefiller, "p")
 
 
 def test_a_frozen_prefiller_costs_at_most_one_timeout_and_then_works_again(way, prefiller):
-    with Decoder(SOURCE, way.dest, timeout=1) as decoder:
+    with way.decoder(SOURCE, timeout=1) as decoder:
         assert not decoder.load("d", prefiller.call("offer", "warm", 9, [0]), 9, [0]).error
         names = [f"p{i}" for i in range(8)]
         loads = [decoder.claim(n, prefiller.call("offer", n, 9, [1]), 9, [1]) for n in names]
@@ -134,7 +196,7 @@ def test_a_frozen_prefiller_costs_at_most_one_timeout_and_then_works_again(way, 
 def test_gpu_work_on_either_side_comes_before_the_copy(way, prefiller):
     if "cpu" in way[:2]:
         pytest.skip("needs a GPU on both sides")
-    with Decoder(SOURCE, way.dest) as decoder:
+    with way.decoder(SOURCE) as decoder:
         assert not decoder.load("d", prefiller.call("offer", "warm", 9, [0]), 9, [0]).error
         decoder.expect([SOURCE], [0], [0], 9)
         result = decoder.load("d", prefiller.call("offer_while_writing", "p", 9, [3]), 9, [4])
@@ -151,7 +213,7 @@ def test_gpu_work_on_either_side_comes_before_the_copy(way, prefiller):
         assert released(prefiller, "warm", "p", "q")
 
 
-@pytest.mark.parametrize("name", ways("cpu", "gpu-ipc", "gpu-vmm"))
+@pytest.mark.parametrize("name", ways(*EACH_BACKEND, "gpu-vmm"))
 def test_a_killed_prefiller_fails_the_load_and_leaves_nothing(name):
     way = WAYS[name]
 
@@ -161,7 +223,7 @@ def test_a_killed_prefiller_fails_the_load_and_leaves_nothing(name):
 
     with (
         Child(Prefiller, [SOURCE], way.source, way.options, way.vmm) as prefiller,
-        Decoder(SOURCE, way.dest, timeout=1) as decoder,
+        way.decoder(SOURCE, timeout=1) as decoder,
     ):
         assert not decoder.load("d", prefiller.call("offer", "warm", 9, [0]), 9, [0]).error
         load = decoder.claim("d", prefiller.call("offer", "p", 9, [1]), 9, [1])
@@ -170,4 +232,4 @@ def test_a_killed_prefiller_fails_the_load_and_leaves_nothing(name):
         prefiller.process.join()
         decoder.start(load)
         assert decoder.finish()[0].error
-        until(lambda: held()[0] == 0 and held()[1] < descriptors - 2)
+        until(lambda: held()[0] == 0 and held()[1] <= descriptors - 2)

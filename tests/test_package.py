@@ -87,7 +87,18 @@ def test_bench_prints_only_json():
         "llama-8b-block-outer",
         "deepseek-v3",
     }
+    assert [row["shape"] for row in rows if row["backend"] == "tcp"] == ["llama-8b-block-outer"]
     assert all(row["exact"] and row["gbps"] > 0 and row["limit_gbps"] > 0 for row in rows)
+
+
+@pytest.mark.parametrize("backend", ["shm", "tcp", pytest.param("nccl", marks=pytest.mark.gpu)])
+def test_a_round_trip_on_two_gpus_or_what_there_is(backend):
+    count = min(torch.cuda.device_count(), 2)
+    for flags in [[], ["--see-all"]] if count == 2 else [[]]:
+        report = python(ROOT / "examples/round_trip.py", "--backend", backend, *flags)
+        print(report)
+        assert ["on the CPU", "on one GPU", "two GPUs"][count] in report
+        assert report.count(f"5248000 bytes over {backend}") == 2 and "every bit" in report
 
 
 def test_the_hand_off_example():

@@ -22,9 +22,9 @@ class World:
         self.now, self.connected, self.written = 0.0, True, written
         self.posted = {}
         self.post, self.withdraw = self.posted.__setitem__, lambda lease: self.posted.pop(lease, 0)
-        self.leases = Leases(Engine(MODEL, (Endpoint(SPEC, {}),), "board"), 30, self)
+        self.leases = Leases(Engine(MODEL, (Endpoint(SPEC, {}, {}),), "board"), 30, self)
         self.leases.grant(b"lease", "p", lambda: self.written, 0)
-        self.claims = Claims(model, [spec], timeout=4)
+        self.claims = Claims(model, [Endpoint(spec, {}, {})], timeout=4)
 
     def claim(self, name, prompt=PROMPT):
         self.claims.open(name, name.encode(), TICKET, prompt, b"lease" in self.posted, self.now)

@@ -33,3 +33,5 @@ def test_identity_is_content(tmp_path):
         model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / name)
         identities.append(adapter.identity(model))
     assert identities[0] == identities[1] != identities[2]
+    model.model.layers[0].self_attn.k_proj.weight.data += 0.01
+    assert adapter.identity(model) != identities[2]

@@ -19,21 +19,22 @@ class Rank(NamedTuple):
     copier: Copier
     secret: bytes
     options: Options
+    tensors: object = None  # threads know only addresses, so they must keep the memory alive
 
 
 class Reader(Protocol):
     """Reads fixed shares of one peer rank's cache into this rank's. Used by one thread."""
 
     backend: str
-    explanation: str  # for the log: how the bytes travel, and why no faster way was usable
+    explanation: str  # for the log: how the bytes travel
     token_bytes: int
     in_place: Route | None  # set if plans on this route do all that `read` does
 
-    def read(self, source_blocks: Blocks, dest_blocks: Blocks, start: int, stop: int) -> None:
-        """Copy positions `start` to `stop`, or raise.
+    def read(self, source: Blocks, dest: Blocks | None, start: int, stop: int) -> None:
+        """Copy positions `start` to `stop` between two block lists, or raise.
 
         Every wait on the peer has a deadline. Once this returns or raises, nothing more is
-        written. After an error the reader is only closed.
+        written. After an error the reader is only closed. With no `dest`, the bytes are dropped.
         """
 
     def alive(self) -> bool:

@@ -14,10 +14,14 @@ DEADLINE_SECONDS = 60
 
 
 class NixlSide:
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, tcp: bool) -> None:
         os.dup2(2, 1)
         # Without this, a read between two processes on one GPU falls back to TCP.
         os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
+        if tcp and device == "cuda":
+            os.environ["UCX_CUDA_IPC_ENABLE_GET_ZCOPY"] = "off"
+        elif tcp:
+            os.environ["UCX_TLS"] = "tcp"
         os.environ.setdefault("UCX_WARN_UNUSED_ENV_VARS", "n")
         os.environ.setdefault("UCX_NET_DEVICES", "lo")
         os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")

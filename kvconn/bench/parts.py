@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 import torch
 
 from kvconn.backends.base import Rank
-from kvconn.backends.shm.ring import Ring, create_memory
+from kvconn.backends.shm.slots import create_memory, map_ring
 from kvconn.bench.shapes import Sample, time_in_turn
 from kvconn.cache.plan import Route, plan
 from kvconn.cache.shards import assign
@@ -45,13 +45,13 @@ def legs(source: Sample, dest: Sample, repeat: int) -> tuple[list[float], bool]:
         ranks = [Rank(sample.cache._spec, copier, b"", Options()) for sample in (source, dest)]
         shares = assign([ranks[0].cache], ranks[1].cache)[0]
         shape, fd = create_memory(ranks[0], shares, stack)
-        sender, receiver = (Ring(rank, shares, shape, fd, stack) for rank in ranks)
+        sender, receiver = (map_ring(rank, shares, shape, fd, stack) for rank in ranks)
 
         def fill(start: int = 0, stop: int = dest.tokens) -> None:
-            sender.fill(source.blocks, start, stop, lambda: None, lambda: None)
+            sender.fill(source.blocks, start, stop, lambda: None, lambda _: None)
 
         def drain(start: int = 0, stop: int = dest.tokens) -> None:
-            receiver.drain(dest.blocks, start, stop, lambda: None, lambda: None)
+            receiver.drain(dest.blocks, start, stop, lambda _: None, lambda _: None)
 
         seconds = time_in_turn(
             dest, repeat, fill, lambda: pinned.copy_(a), drain, lambda: b.copy_(pinned)

@@ -1,16 +1,20 @@
-"""The two processes of a hand-off. They use only the public API."""
+"""The two processes of a hand-off. The hand-off uses only the public API."""
 
+import mmap
 import os
+import socket
 import time
 import uuid
 from array import array
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
 
 import kvconn
-from kvconn.bench import parts
+from kvconn.backends.nccl.library import unique_id
+from kvconn.bench import links, parts
 from kvconn.bench.shapes import Sample, Shape
 
 MODEL = {"weights": "random"}
@@ -22,6 +26,9 @@ class Side:
 
     def __init__(self, device: str) -> None:
         os.dup2(2, 1)  # libraries print, and standard output is for the results
+        # NCCL takes two ranks on one GPU only if they pass for two hosts.
+        os.environ["NCCL_HOSTID"] = f"kvconn-bench-{os.getpid()}"
+        os.environ["NCCL_SOCKET_IFNAME"] = "lo"
         self.device, self.stack = device, ExitStack()
 
     def open(self, options: dict[str, Any]) -> None:
@@ -30,6 +37,12 @@ class Side:
 
     def close(self) -> None:
         self.stack.close()
+
+    def host_memory(self) -> int:
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    def move_nccl(self, name: bytes, role: int, size: int, repeat: int) -> float:
+        return links.move_nccl(name, role, self.sample.memory, size, repeat)
 
 
 class Prefiller(Side):
@@ -41,6 +54,16 @@ class Prefiller(Side):
         self.producer = self.stack.enter_context(
             kvconn.Producer(MODEL, [self.connector.endpoint], lease="1h")
         )
+
+    def listen(self) -> int:
+        self.server = socket.create_server(("127.0.0.1", 0))
+        return int(self.server.getsockname()[1])
+
+    def send_sockets(self, sockets: int, size: int) -> None:
+        links.send_sockets(self.server, sockets, size)
+
+    def nccl_name(self) -> bytes:
+        return unique_id()
 
     def offer(self, count: int, pause: float) -> tuple[list[str], list[float]]:
         """Tickets, and the seconds that each took."""
@@ -92,9 +115,13 @@ class Decoder(Side):
             raise kvconn.TransferError(result.error)
         return result.backend, seconds
 
-    def free_memory(self) -> int:
+    def gpu_memory(self) -> int:
         """Of the whole GPU, so that it counts both processes and what the driver takes for them."""
-        return torch.cuda.mem_get_info()[0] if self.device == "cuda" else 0
+        free, total = torch.cuda.mem_get_info() if self.device == "cuda" else (0, 0)
+        return total - free
+
+    def receive_sockets(self, port: int, sockets: int, size: int, repeat: int) -> float:
+        return links.receive_sockets(port, sockets, size, repeat)
 
     def copy_limit(self, repeat: int) -> float:
         return parts.copy_limit(self.expected, self.sample, repeat)

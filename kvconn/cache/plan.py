@@ -57,10 +57,19 @@ class Route:
         self.same_blocks = len(sizes) == 1 and dest.block_size <= MAX_RUN_TOKENS
 
 
+class Checksum(NamedTuple):
+    """A chunk that a plan wholly fills or empties, and where its checksum is to be added."""
+
+    address: int
+    size: int
+    result: int  # see kvconn/copy/checksum.py
+
+
 class Plan(NamedTuple):
     route: Route
     runs: np.ndarray  # uint32 rows of (source slot, destination slot, tokens), within one page
     longest: int  # no run has more tokens
+    checksum: Checksum | None = None
 
 
 def plan(

@@ -43,6 +43,7 @@ class CacheSpec(NamedTuple):
     num_blocks: int
     block_size: int
     layers: tuple[LayerSpec, ...]
+    gpu: int = 0  # as its own process numbers them
 
     def extents(self) -> list[tuple[int, int]]:
         """The first address of each field, and the one after its last."""

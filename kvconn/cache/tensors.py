@@ -92,7 +92,9 @@ class KVCache:
             if any(tensor.device != self.device for tensor in layer.tensors):
                 raise ValueError(f"layer {name!r} is not on {self.device}, as the first layer is")
         self.num_blocks = slots // self.block_size
-        self._spec = CacheSpec(self.device.type, self.num_blocks, self.block_size, specs)
+        self._spec = CacheSpec(
+            self.device.type, self.num_blocks, self.block_size, specs, self.device.index or 0
+        )
 
 
 def _describe(name: str, layer: Layer) -> LayerSpec:

@@ -14,7 +14,7 @@ class Fence(Protocol):
 class Copier(Protocol):
     """Runs plans beside the engine's work. Thread-safe."""
 
-    def run(self, plans: Iterable[Plan], done: Callable[[], None] | None = None) -> None:
+    def run(self, plans: Iterable[Plan], done: Callable[[], object] | None = None) -> None:
         """Run the plans in order, calling `done` after each has finished.
 
         It takes at most one plan ahead. It returns or raises only once no copy is in flight.

@@ -1,6 +1,5 @@
 """Plans on a GPU: in the background on a stream of their own, or in line on torch's."""
 
-import ctypes
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -11,9 +10,6 @@ import torch
 from kvconn.cache.plan import Plan
 from kvconn.copy import driver, kernel
 
-_STREAM_NON_BLOCKING = 1
-_HIGHEST_PRIORITY = -100  # the driver clamps it
-_EVENT_NO_TIMING = 2
 _HOST_PORTABLE_MAPPED = 3
 
 
@@ -24,31 +20,27 @@ def refuse_capture() -> None:
 
 def run_in_line(plan: Plan, device: torch.device) -> None:
     """Queue `plan` on the current stream, as a torch operation would."""
-    function = kernel.load(device.index)
+    functions = kernel.load(device.index)
     table = torch.empty(kernel.TABLE_BYTES, dtype=torch.uint8, device=device)
     with driver.on_device(device.index):
         stream = torch.cuda.current_stream(device).cuda_stream
-        kernel.launch(function, plan, stream, table.data_ptr())
+        kernel.launch(functions, plan, stream, table.data_ptr())
 
 
 class _Lane:
     """A stream, and the table that its launches take turns with."""
 
-    def __init__(self, function: Any) -> None:
-        self._function, self._lock = function, threading.Lock()
+    def __init__(self, functions: Any) -> None:
+        self._functions, self._lock = functions, threading.Lock()
         self._table = driver.get("cuMemAlloc_v2", kernel.TABLE_BYTES)
-        self.stream = driver.get(
-            "cuStreamCreateWithPriority", _STREAM_NON_BLOCKING, ctypes.c_int(_HIGHEST_PRIORITY)
-        )
+        self.stream = driver.create_stream()
 
     def launch(self, plans: Iterable[Plan]) -> int:
         """Queue the plans, and return a new event that follows them."""
         with self._lock:
             for plan in plans:
-                kernel.launch(self._function, plan, self.stream, self._table)
-            event = driver.get("cuEventCreate", _EVENT_NO_TIMING)
-            driver.call("cuEventRecord", event, self.stream)
-        return event
+                kernel.launch(self._functions, plan, self.stream, self._table)
+            return driver.record_event(self.stream)
 
     def drain(self) -> None:
         driver.call("cuStreamSynchronize", self.stream)
@@ -62,13 +54,13 @@ class CudaCopier:
     """Takes all the GPU memory it will ever need when it is made."""
 
     def __init__(self, device: torch.device) -> None:
-        function = kernel.load(device.index)
+        functions = kernel.load(device.index)
         self._device = device
         with self.active():
             # Two, so that a ring never stands behind a load that waits for the engine.
-            self._free, self._fenced = _Lane(function), _Lane(function)
+            self._free, self._fenced = _Lane(functions), _Lane(functions)
 
-    def run(self, plans: Iterable[Plan], done: Callable[[], None] | None = None) -> None:
+    def run(self, plans: Iterable[Plan], done: Callable[[], object] | None = None) -> None:
         events: list[int] = []
 
         def finish_oldest() -> None:

@@ -9,6 +9,9 @@ from typing import Any
 
 _CAPTURE_RELAXED = 2
 _NOT_READY = 600
+_STREAM_NON_BLOCKING = 1
+_HIGHEST_PRIORITY = -100  # the driver clamps it
+_EVENT_NO_TIMING = 2
 
 
 class CudaError(RuntimeError):
@@ -23,6 +26,20 @@ def _library() -> ctypes.CDLL:
 def call(name: str, *args: Any) -> None:
     """Call a driver function. Integers go as 64 bits, which serves narrower parameters too."""
     _check(name, getattr(_library(), name)(*[c_uint64(a) if type(a) is int else a for a in args]))
+
+
+def create_stream() -> int:
+    return get("cuStreamCreateWithPriority", _STREAM_NON_BLOCKING, c_int(_HIGHEST_PRIORITY))
+
+
+def record_event(stream: int) -> int:
+    event = get("cuEventCreate", _EVENT_NO_TIMING)
+    call("cuEventRecord", event, stream)
+    return event
+
+
+def free_memory() -> int:
+    return get("cuMemGetInfo_v2", byref(c_uint64()))
 
 
 def event_done(event: int) -> bool:

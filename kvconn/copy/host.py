@@ -9,6 +9,7 @@ import numpy as np
 
 from kvconn.cache.plan import Plan, Side, Strip
 from kvconn.cache.spec import CacheSpec
+from kvconn.copy import checksum
 
 # NumPy gathers into a temporary; this keeps it in the CPU's cache.
 BATCH_BYTES = 1 << 20
@@ -26,6 +27,10 @@ def run_on_host(plan: Plan) -> None:
         dests = {n: _index(dest_slots[first : first + batch], n) for n in route.dest_pages}
         for source, dest in views:
             dest[dests[dest.shape[1]]] = source[sources[source.shape[1]]]
+    if plan.checksum:
+        address, size, result = plan.checksum
+        total = _array(result, (8,), (1,)).view(np.uint64)
+        total += np.uint64(checksum.of_bytes(_array(address, (size,), (1,))))
 
 
 def _index(slots: np.ndarray, page_tokens: int) -> tuple[Any, Any]:
@@ -38,18 +43,18 @@ def _index(slots: np.ndarray, page_tokens: int) -> tuple[Any, Any]:
 
 def _view(cache: CacheSpec, side: Side, strip: Strip) -> np.ndarray:
     pages = cache.num_blocks * cache.block_size // side.page_tokens
-    interface = {
-        "version": 3,
-        "typestr": "|u1",
-        "data": (side.address, False),
-        "shape": (pages, side.page_tokens, strip.heads, strip.width),
-        "strides": (side.page_stride, side.token_stride, side.head_stride, 1),
-    }
+    shape = pages, side.page_tokens, strip.heads, strip.width
+    return _array(side.address, shape, (side.page_stride, side.token_stride, side.head_stride, 1))
+
+
+def _array(address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
+    interface = {"version": 3, "typestr": "|u1", "data": (address, False)}
+    interface |= {"shape": shape, "strides": strides}
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
 class HostCopier:
-    def run(self, plans: Iterable[Plan], done: Callable[[], None] | None = None) -> None:
+    def run(self, plans: Iterable[Plan], done: Callable[[], object] | None = None) -> None:
         for plan in plans:
             run_on_host(plan)
             if done:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kvconn.cache.plan import Plan
-from kvconn.copy import driver
+from kvconn.copy import checksum, driver
 
 THREADS = 256
 TILE_BYTES = 4096
@@ -38,16 +38,17 @@ def import_cupy() -> Any:
 
 @functools.cache
 def load(index: int) -> Any:
-    """The kernel, compiled for this GPU. CuPy keeps the binary on disk."""
+    """The plain kernel and the one with a checksum. CuPy keeps the binary on disk."""
     cupy = import_cupy()
     options = ("-std=c++17", f"-DTHREADS={THREADS}", f"-DTILE_BYTES={TILE_BYTES}")
     with cupy.cuda.Device(index):
-        return cupy.RawKernel(source_path().read_text(), "copy_plan", options).kernel
+        source = source_path().read_text()
+        return [cupy.RawKernel(source, n, options).kernel for n in ("copy_plan", "copy_and_sum")]
 
 
-def launch(function: Any, plan: Plan, stream: int, table: int) -> None:
+def launch(functions: Any, plan: Plan, stream: int, table: int) -> None:
     """Queue `plan` on `stream`. `table` is TABLE_BYTES of GPU memory for that stream alone."""
-    route = plan.route
+    route, function = plan.route, functions[bool(plan.checksum)]
     if not len(plan.runs):
         return
     tiles_per_run = -(-route.widest * plan.longest // TILE_BYTES)
@@ -62,14 +63,16 @@ def launch(function: Any, plan: Plan, stream: int, table: int) -> None:
         blocks = -(-tiles * 32 // THREADS)
         if route.source.device != route.dest.device:
             blocks = min(blocks, PCIE_BLOCKS)
+        if plan.checksum:
+            blocks = min(blocks, checksum.PARTS * 32 // THREADS)
         # The driver has staged pageable memory by the time this returns.
         data = route.table + runs.tobytes()
         driver.call("cuMemcpyHtoDAsync_v2", table, data, len(data), stream)
-        values = (ctypes.c_uint64 * 5)(
-            table, table + len(route.table), len(runs), tiles_per_run, tiles
+        values = (ctypes.c_uint64 * 8)(
+            table, table + len(route.table), len(runs), tiles_per_run, tiles, *plan.checksum or ()
         )
         base = ctypes.addressof(values)
-        params = (ctypes.c_uint64 * 5)(*range(base, base + 40, 8))
+        params = (ctypes.c_uint64 * 8)(*range(base, base + 64, 8))
         driver.call(
             "cuLaunchKernel", function.ptr, blocks, 1, 1, THREADS, 1, 1, 0, stream, params, 0
         )

@@ -1,31 +1,31 @@
 """transformers' cache to and from kvconn's. The functions in `__all__` are public."""
 
+import hashlib
 import inspect
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import DynamicCache, DynamicLayer
-from transformers.utils import cached_file
 
 from kvconn.access import get_kv, put_kv
-from kvconn.cache.identity import fingerprint, model_identity
+from kvconn.cache.identity import model_identity
 from kvconn.cache.tensors import KVCache, Layer
 
 __all__ = ["allocate_cache", "get_past", "identity", "put_past"]
 
+SAMPLES = 4096  # values from each tensor
+
 
 def identity(model: Any) -> dict[str, str]:
-    """The identity of a model as `from_pretrained` loaded it."""
-    folder = Path(model.name_or_path)
-    if not model.name_or_path:
-        raise ValueError("this model has no files to fingerprint; use kvconn.model_identity")
-    if not folder.is_dir():
-        revision = getattr(model.config, "_commit_hash", None)
-        config = cached_file(model.name_or_path, "config.json", revision=revision)
-        folder = Path(config).parent
-    return model_identity(model.config.to_dict(), fingerprint(folder), dtype=str(model.dtype))
+    """The identity of a model, from samples of the weights that it holds now."""
+    digest = hashlib.sha256()
+    for name, weights in sorted(model.state_dict().items()):
+        flat = weights.flatten()
+        sample = flat[:: len(flat) // SAMPLES | 1].cpu().contiguous()
+        digest.update(f"{name} {list(weights.shape)}".encode())
+        digest.update(sample.view(torch.uint8).numpy().tobytes())
+    return model_identity(model.config.to_dict(), digest.hexdigest()[:32], dtype=str(model.dtype))
 
 
 def allocate_cache(model: Any, num_blocks: int, block_size: int = 16) -> KVCache:

@@ -2,5 +2,6 @@
 
 from kvconn.loading.jobs import Job, Load, Result
 from kvconn.loading.loader import Loader
+from kvconn.loading.source import Source
 
-__all__ = ["Job", "Load", "Loader", "Result"]
+__all__ = ["Job", "Load", "Loader", "Result", "Source"]

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from kvconn.backends.base import Rank
 from kvconn.copy.driver import CudaError
 from kvconn.loading.jobs import Job, Result
-from kvconn.loading.peer import Peer
+from kvconn.loading.peer import Connect, Peer
 from kvconn.loading.source import Source
 
 SPIN_SECONDS = 0.002
@@ -24,8 +24,8 @@ NAP_SECONDS = 0.0002
 class Loader:
     """Reports every job exactly once, and only when nothing more will be written for it."""
 
-    def __init__(self, rank: Rank, index: int) -> None:
-        self._rank, self._index = rank, index
+    def __init__(self, rank: Rank, connect: Connect) -> None:
+        self._rank, self._connect = rank, connect
         self._peers: dict[bytes, Peer] = {}
         self._retired: list[Peer] = []
         self._queued: deque[tuple[Job, Source, Callable[[], bool]]] = deque()
@@ -99,6 +99,6 @@ class Loader:
         self._retired = [p for p in (*self._retired, peer) if p and p.thread.is_alive()]
         self._peers = {key: p for key, p in self._peers.items() if p.thread.is_alive()}
         try:
-            self._peers[job.ticket.engine] = Peer(self._rank, self._index, self._results.put, job)
+            self._peers[job.ticket.engine] = Peer(self._rank, self._connect, self._results.put, job)
         except Exception as error:  # out of threads or descriptors
             self._results.put(job.failed(f"cannot start loading: {error}"))

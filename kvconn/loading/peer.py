@@ -4,24 +4,29 @@ import logging
 import queue
 import threading
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 
 from kvconn.backends.base import Rank
+from kvconn.backends.link import HungUp
 from kvconn.control import ControlClient
 from kvconn.errors import TransferError
 from kvconn.loading.jobs import Job, Result
 from kvconn.loading.source import Source
+from kvconn.protocol.messages import Engine
 
 log = logging.getLogger(__name__)
 
 IDLE_CHECK_SECONDS = 0.5
 
+Connect = Callable[[Engine, str], Source]
+
 
 class Peer:
     def __init__(
-        self, rank: Rank, index: int, report: Callable[[Result], None], first: Job
+        self, rank: Rank, connect: Connect, report: Callable[[Result], None], first: Job
     ) -> None:
-        self._rank, self._index, self._report = rank, index, report
+        self._rank, self._connect, self._report = rank, connect, report
+        self._engine: Engine | None = None
         self.source: Source | None = None
         self._control = ControlClient(rank.secret)
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
@@ -67,9 +72,10 @@ class Peer:
             return job.failed("the connector is closing")
         try:
             return self._load(job)
-        except TimeoutError:
+        except TimeoutError as error:
             timeout = self._rank.options.timeout
             cause = f"the prefiller at {job.ticket.address} did not answer within {timeout:g} s"
+            cause += f": {error}" if error.args else ""
             for _ in range(self._jobs.qsize()):  # each would wait as long again
                 if waiting := self._jobs.get():
                     self._report(waiting.failed(cause))
@@ -82,23 +88,32 @@ class Peer:
             return job.failed(str(error) or repr(error))
 
     def _load(self, job: Job) -> Result:
-        address, lease, timeout = job.ticket.address, job.ticket.lease, self._rank.options.timeout
-        if not (self.source and self.source.alive()):
-            self._disconnect()
-            engine = self._control.check(address, lease, timeout, describe=True).engine
-            if engine is None:
-                raise TransferError("the prefiller did not describe itself")
-            self.source = Source(self._rank, self._index, engine, address)
+        if self.source and self.source.alive():
+            # A connection can end unseen while it is idle, so a hang-up earns one new one.
+            with suppress(HungUp):
+                return self._read(self.source, job)
+        self._disconnect()
+        self._engine = self._engine or self._check(job, describe=True)
+        if self._engine is None:
+            raise TransferError("the prefiller did not describe itself")
+        self.source = self._connect(self._engine, job.ticket.address)
+        return self._read(self.source, job)
+
+    def _read(self, source: Source, job: Job) -> Result:
         try:
-            self.source.read(job)
+            source.read(job)
         except BaseException:
             self._disconnect()
             raise
-        if not self.source.holds(job):
-            if not self.source.alive():
-                raise TransferError("the prefiller hung up")
-            self._control.check(address, lease, timeout)
-        return self.source.result(job)
+        if not source.holds(job):
+            if not source.alive():
+                raise HungUp
+            self._check(job)
+        return source.result(job)
+
+    def _check(self, job: Job, describe: bool = False) -> Engine | None:
+        ticket, timeout = job.ticket, self._rank.options.timeout
+        return self._control.check(ticket.address, ticket.lease, timeout, describe).engine
 
     def _disconnect(self) -> None:
         source, self.source = self.source, None

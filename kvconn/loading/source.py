@@ -1,41 +1,37 @@
 """One prefiller as a rank sees it: the readers that together cover this rank's cache."""
 
-import logging
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
 from kvconn.backends import shm
 from kvconn.backends.base import Rank
+from kvconn.backends.choice import Backends
 from kvconn.cache.plan import plan, used_blocks
 from kvconn.cache.shards import assign
+from kvconn.errors import TransferError
 from kvconn.loading.jobs import Job, Result
 from kvconn.protocol.messages import Engine
-
-log = logging.getLogger(__name__)
 
 
 class Source:
     """One thread makes it, reads and closes it. The model's thread may call `start` and `holds`."""
 
-    def __init__(self, rank: Rank, index: int, engine: Engine, name: str) -> None:
+    def __init__(
+        self, rank: Rank, backends: Backends, index: int, engine: Engine, name: str
+    ) -> None:
         self._rank, self._readers = rank, []
         self._lock, self._open = threading.Lock(), True
+        self._board: shm.BoardView | None = None
         with ExitStack() as stack:
-            board = shm.BoardView(engine.board, rank.secret, rank.options.timeout)
-            self._board = stack.enter_context(closing(board))
             caches = [endpoint.cache for endpoint in engine.ranks]
             for peer, shares in assign(caches, rank.cache, index).items():
-                reader = shm.connect(
-                    rank, engine.ranks[peer].addresses[shm.NAME], caches[peer], shares
-                )
+                reader = backends.connect(engine.ranks[peer], shares, f"rank {peer} of {name}")
                 self._readers.append(stack.enter_context(closing(reader)))
-                slow = rank.cache.device == "cuda" and rank.options.map_gpu and not reader.in_place
-                log.log(
-                    logging.WARNING if slow else logging.INFO,
-                    "kvconn: loading from rank %d of %s over %s: %s",
-                    *(peer, name, reader.backend, reader.explanation),
-                )
+            if all(reader.backend.startswith(shm.NAME) for reader in self._readers):
+                with suppress(TransferError):  # its scheduler may be on another host
+                    board = shm.BoardView(engine.board, rank.secret, rank.options.timeout)
+                    self._board = stack.enter_context(closing(board))
             self._stack = stack.pop_all()
         self._routes = [reader.in_place for reader in self._readers if reader.in_place]
         self._backend = "+".join(sorted({reader.backend for reader in self._readers}))
@@ -44,7 +40,7 @@ class Source:
     def start(self, job: Job) -> Callable[[], bool] | None:
         """Queue the copy, if it needs nothing of the peer. The result says when it has ended."""
         with self._lock:
-            if not self._open or len(self._routes) < len(self._readers):
+            if not (self._open and self._board) or len(self._routes) < len(self._readers):
                 return None
             span = job.stop - job.start, job.start, job.start
             plans = [plan(route, job.source, job.dest, *span) for route in self._routes]
@@ -60,11 +56,13 @@ class Source:
     def holds(self, job: Job) -> bool:
         """Whether the board confirms a copy that has ended."""
         with self._lock:
-            return self._open and self._board.holds(job.ticket.lease) and self._readers_alive()
+            if not (self._open and self._board):
+                return False
+            return self._board.holds(job.ticket.lease) and self._readers_alive()
 
     def alive(self) -> bool:
         with self._lock:
-            return self._open and self._board.alive() and self._readers_alive()
+            return self._open and (not self._board or self._board.alive()) and self._readers_alive()
 
     def result(self, job: Job) -> Result:
         return job.succeeded(self._backend, self._token_bytes)
@@ -72,7 +70,8 @@ class Source:
     def close(self) -> None:
         with self._lock:
             self._open = False
-        self._rank.copier.drain()
+        if self._routes:
+            self._rank.copier.drain()
         self._stack.close()
 
     def _readers_alive(self) -> bool:

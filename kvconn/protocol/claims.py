@@ -7,16 +7,19 @@ from dataclasses import dataclass, field
 
 from kvconn.cache.identity import difference
 from kvconn.cache.shards import assign
-from kvconn.cache.spec import CacheSpec
 from kvconn.protocol.messages import (
+    BACKENDS,
     CLAIM,
     GONE_CAUSE,
     HELD,
     RELEASE,
     WRITING,
+    Endpoint,
     Engine,
     Reply,
     Request,
+    lacking,
+    no_backend,
 )
 from kvconn.protocol.tickets import Ticket, model_digest
 
@@ -46,7 +49,7 @@ class Claim:
 
 
 class Claims:
-    def __init__(self, model: Mapping[str, str], ranks: Sequence[CacheSpec], timeout: float):
+    def __init__(self, model: Mapping[str, str], ranks: Sequence[Endpoint], timeout: float):
         self._digest = model_digest(model)
         self._model, self._ranks, self._timeout = dict(model), ranks, timeout
         self._claims: dict[str, Claim] = {}
@@ -109,8 +112,7 @@ class Claims:
         self._next_due = math.inf
         for claim in self._claims.values():
             if claim.ticket and now >= claim.answer_by:
-                silent = f"the prefiller at {claim.ticket.address} did not answer"
-                self._give_up(claim, f"{silent} within {self._timeout:g} s")
+                self._give_up(claim, self._silence(claim.ticket.address))
             elif now >= claim.send_at:
                 self._ask(claim, now)
             self._next_due = min(self._next_due, claim.send_at, claim.answer_by)
@@ -139,6 +141,10 @@ class Claims:
         claim.send_at = when
         self._next_due = min(self._next_due, when, claim.answer_by)
 
+    def _silence(self, address: str) -> str:
+        cause = f"the prefiller at {address} did not answer within {self._timeout:g} s"
+        return cause + "; if it is on another host, set its option host" * ("//127." in address)
+
     def _give_up(self, claim: Claim, cause: str) -> None:
         claim.miss, claim.send_at, claim.answer_by = cause, math.inf, math.inf
         self._release(claim)
@@ -162,7 +168,8 @@ class Claims:
             return f"the prefiller runs another model: {difference(engine.model, self._model)}"
         try:
             for rank in self._ranks:
-                assign([endpoint.cache for endpoint in engine.ranks], rank)
+                assign([endpoint.cache for endpoint in engine.ranks], rank.cache)
         except ValueError as error:
             return f"the prefiller's cache does not fit this one: {error}"
-        return None
+        reasons = lacking(engine.ranks[0], self._ranks[0])
+        return no_backend(reasons) if reasons.keys() >= set(BACKENDS) else None

@@ -74,6 +74,10 @@ class Leases:
         self._unreported.difference_update(ended)
         return ended
 
+    def end_all(self) -> None:
+        for key in list(self._leases):
+            self._end(key)
+
     def _expire(self, now: float) -> None:
         if now < self._next_expiry:
             return

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from kvconn.cache.spec import CacheSpec
 
+BACKENDS = ("shm", "nccl", "tcp")  # fastest first
+
 CLAIM = "claim"  # take or renew a hold on the lease, named by the nonce
 CHECK = "check"  # ask whether the lease still holds
 RELEASE = "release"  # give the hold up; not answered
@@ -20,6 +22,20 @@ class Endpoint(NamedTuple):
 
     cache: CacheSpec
     addresses: dict[str, str]
+    absent: dict[str, str]  # why it cannot use each of the others
+    machine: str = ""
+    rdma: bool = False
+
+
+def lacking(prefiller: Endpoint, decoder: Endpoint) -> dict[str, str]:
+    """The back ends that one of the two does not have, and why."""
+    reasons = {name: f"at the prefiller, {why}" for name, why in prefiller.absent.items()}
+    return reasons | {name: f"at the decoder, {why}" for name, why in decoder.absent.items()}
+
+
+def no_backend(reasons: dict[str, str]) -> str:
+    causes = "; ".join(f"not {name}: {reasons[name]}" for name in BACKENDS)
+    return f"no back end reaches the prefiller: {causes}"
 
 
 class Engine(NamedTuple):

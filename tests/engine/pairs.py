@@ -1,5 +1,6 @@
 """Pairs of real vLLM servers: on the GPU if there is one, else on the CPU through the shim."""
 
+import re
 from dataclasses import dataclass, field
 
 from tests.engine.servers import FIXED_CACHE, GPU, Server
@@ -20,6 +21,10 @@ class Case:
     tolerance: float = 0.15 if GPU else 0  # of a logit; a token at random trails by about 4.7
 
 
+def forced(backend, **options):
+    return {"kv_connector_extra_config": {"backend": backend, **options}}
+
+
 BY_PATH = {"kv_connector_module_path": "kvconn.engines.vllm"}
 CASES = {
     "llama": Case("llama", vmm=GPU),
@@ -38,13 +43,21 @@ if GPU:
             backend="shm-ring",
             tolerance=1.5,
         ),
+        "llama-tcp": Case("llama", transfer=forced("tcp"), backend="tcp"),
+        "mla-nccl": Case("deepseek_v3", transfer=forced("nccl"), backend="nccl"),
     }
 
 
+@dataclass
 class Pair:
-    def __init__(self, case, folder):
-        self.case = case
-        self.reference = make_model(case.kind, folder / "model", GPU)
+    reference: object  # the model in transformers
+    prefiller: Server
+    decoder: Server
+    case: Case = CASES["llama"]
+
+    @classmethod
+    def start(cls, case, folder):
+        reference = make_model(case.kind, folder / "model", GPU)
         (folder / "same model").symlink_to(folder / "model")
 
         def start(model, log, role, memory):
@@ -52,10 +65,16 @@ class Pair:
             return Server(folder / model, folder / log, role, flags, case.env, **case.transfer)
 
         memory = ["--gpu-memory-utilization=0.1"] if case.vmm else FIXED_CACHE
-        self.prefiller = start("model", "prefiller.log", case.roles[0], memory)
+        prefiller = start("model", "prefiller.log", case.roles[0], memory)
         if case.vmm:  # it would take a neighbour's memory for its own
-            self.prefiller.wait_ready()
-        self.decoder = start("same model", "decoder.log", case.roles[1], FIXED_CACHE)
+            prefiller.wait_ready()
+        decoder = start("same model", "decoder.log", case.roles[1], FIXED_CACHE)
+        return cls(reference, prefiller, decoder, case)
+
+    def backends(self):
+        return set(
+            re.findall(r"kvconn: loading from .*? over (\S+):", self.decoder.log.read_text())
+        )
 
     def stop(self):
         self.prefiller.stop()

@@ -43,6 +43,7 @@ if GPU:
 else:
     ENVIRONMENT |= {
         "CPUSHIM": "1",
+        "VLLM_CPU_SIM_MULTI_NUMA": "0",  # set at all, it lets data-parallel ranks share a node
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # saves importing everything twice
     }
@@ -59,15 +60,18 @@ def free_port():
 
 
 class Server:
-    def __init__(self, model, log, role, flags=FIXED_CACHE, env=None, **transfer):
-        port, self.log = free_port(), log
+    def __init__(self, model, log, role, flags=FIXED_CACHE, env=None, place=None, **transfer):
+        port, self.log, self.headers = free_port(), log, {}
+        self._place = place or contextlib.nullcontext  # its network namespace
+        # NCCL takes two ranks on one GPU only if they pass for two hosts.
+        env = {"NCCL_HOSTID": f"test-{port}", **(env or {})}
         self.url = f"http://127.0.0.1:{port}"
         config = json.dumps({"kv_connector": "kvconn", "kv_role": role, **transfer})
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *FLAGS]
-        with log.open("w") as output:
+        with log.open("w") as output, self._place():
             self.process = subprocess.Popen(
                 [*command, f"--port={port}", f"--kv-transfer-config={config}", *flags],
-                env=os.environ | ENVIRONMENT | (env or {}),
+                env=os.environ | ENVIRONMENT | env,
                 cwd=log.parent,
                 stdout=output,
                 stderr=output,
@@ -88,18 +92,18 @@ class Server:
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
 
-    def call(self, path, body=None):
+    def call(self, path, body=None, timeout=90):
         data = json.dumps(body).encode() if body else None
         request = urllib.request.Request(
-            self.url + path, data, {"Content-Type": "application/json"}
+            self.url + path, data, {"Content-Type": "application/json", **self.headers}
         )
-        with urllib.request.urlopen(request, timeout=90) as response:
+        with self._place(), urllib.request.urlopen(request, timeout=timeout) as response:
             return response.read().decode()
 
-    def complete(self, prompt, max_tokens, **extra):
+    def complete(self, prompt, max_tokens, timeout=90, **extra):
         body = {"model": "m", "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
         body |= {"ignore_eos": True, "return_token_ids": True, **extra}
-        return json.loads(self.call("/v1/completions", body))
+        return json.loads(self.call("/v1/completions", body, timeout))
 
     def prefill(self, prompt, **extra):
         params = {"do_remote_decode": True, "do_remote_prefill": False}

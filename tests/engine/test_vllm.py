@@ -24,7 +24,7 @@ def start_pair(request, tmp_path_factory):
 
     def start(name):
         if name not in pairs:
-            pairs[name] = Pair(CASES[name], tmp_path_factory.mktemp(name))
+            pairs[name] = Pair.start(CASES[name], tmp_path_factory.mktemp(name))
             stack.callback(pairs[name].stop)
         return pairs[name]
 
@@ -57,10 +57,8 @@ def engines(pair):
 def test_hand_off(engines, length):
     engines.hand_off(random_prompt(length, "plain"))
     if length > 1:
-        (backend,) = re.findall(
-            r"kvconn: loading from .* over (\S+):", engines.decoder.log.read_text()
-        )
-        assert backend == engines.case.backend
+        assert engines.backends() == {engines.case.backend}
+        assert engines.decoder.log.read_text().count("kvconn: loading from") == 1
 
 
 def test_the_judge_notices_the_kv_of_another_prompt(engines):
@@ -178,6 +176,7 @@ def test_graphs_and_the_cache_stay_as_vllm_chose_them(engines):
     [
         ("gemma3_text", {}, "kvconn cannot move a SlidingWindow cache yet"),
         ("llama", {"leese": 5}, "the nearest is 'lease'"),
+        ("llama", {"ports": "29999"}, "too many of these are in use"),
     ],
 )
 def test_start_up_is_refused_by_name(tmp_path, kind, extra, message):

@@ -8,10 +8,11 @@ import os
 import struct
 from contextlib import ExitStack
 
+from kvconn.backends.link import Link
+from kvconn.backends.listener import Listener
 from kvconn.backends.shm import memory
-from kvconn.backends.shm.link import Link
-from kvconn.backends.shm.listener import Listener
 from kvconn.backends.shm.messages import Handle
+from kvconn.options import Options
 
 _ENTRY = struct.Struct("16sd")  # the lease, and its deadline on the host's monotonic clock
 _SLOTS = 1 << 16
@@ -25,11 +26,11 @@ def _offset(lease: bytes) -> int:
 class Board:
     """The prefiller's side."""
 
-    def __init__(self, secret: bytes, timeout: float) -> None:
+    def __init__(self, secret: bytes, options: Options) -> None:
         self._stack = ExitStack()
         self._fd = memory.create("kvconn-leases", _SIZE, self._stack)
         self._memory = mmap.mmap(self._fd, _SIZE, mmap.MAP_SHARED | mmap.MAP_POPULATE)
-        listener = Listener(self._attend, secret, timeout)
+        listener = Listener(self._attend, secret, options)
         self._stack.callback(listener.close)
         self.address = listener.address
 

@@ -38,14 +38,8 @@ class RingShape(NamedTuple):
     slot_tokens: int
 
 
-class Read(NamedTuple):
-    blocks: bytes  # little-endian uint32
-    start: int
-    stop: int
-
-
 class Filled(NamedTuple):
-    """The next slot is ready to read."""
+    """In answer to a Read: the next slot is ready."""
 
 
 class Drained(NamedTuple):

@@ -4,22 +4,12 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-import numpy as np
-
 from kvconn.backends.base import Rank, Reader
+from kvconn.backends.link import Link
+from kvconn.backends.ring import Read, Ring
 from kvconn.backends.shm import mapping
-from kvconn.backends.shm.link import Link
-from kvconn.backends.shm.messages import (
-    Drained,
-    Export,
-    Filled,
-    Handle,
-    Hello,
-    Read,
-    RingShape,
-    WantRing,
-)
-from kvconn.backends.shm.ring import Ring
+from kvconn.backends.shm.messages import Drained, Export, Filled, Handle, Hello, RingShape, WantRing
+from kvconn.backends.shm.slots import map_ring
 from kvconn.cache.plan import Blocks, Route, plan
 from kvconn.cache.shards import Share
 from kvconn.cache.spec import CacheSpec
@@ -37,7 +27,7 @@ def connect(rank: Rank, address: str, source: CacheSpec, shares: Sequence[Share]
         link.send(WantRing(tuple(shares)))
         shape, fd = link.receive(RingShape), link.receive_fd()
         stack.callback(os.close, fd)
-        ring = Ring(rank, shares, shape, fd, stack)
+        ring = map_ring(rank, shares, shape, fd, stack)
         return RingReader(rank, link, stack.pop_all(), ring, mapped)
 
 
@@ -88,10 +78,9 @@ class MappedReader(_Linked):
         self._route, self.token_bytes = route, route.token_bytes
         self.in_place: Route | None = route
 
-    def read(self, source_blocks: Blocks, dest_blocks: Blocks, start: int, stop: int) -> None:
-        self._copier.run(
-            [plan(self._route, source_blocks, dest_blocks, stop - start, start, start)]
-        )
+    def read(self, source: Blocks, dest: Blocks | None, start: int, stop: int) -> None:
+        if dest is not None:
+            self._copier.run([plan(self._route, source, dest, stop - start, start, start)])
 
 
 class RingReader(_Linked):
@@ -103,9 +92,9 @@ class RingReader(_Linked):
         self._ring, self.token_bytes = ring, ring.token_bytes
         self.explanation = f"through host memory, because {why}"
 
-    def read(self, source_blocks: Blocks, dest_blocks: Blocks, start: int, stop: int) -> None:
+    def read(self, source: Blocks, dest: Blocks | None, start: int, stop: int) -> None:
         link = self._link
-        link.send(Read(np.asarray(source_blocks, "<u4").tobytes(), start, stop))
+        link.send(Read.of(source, start, stop))
         self._ring.drain(
-            dest_blocks, start, stop, lambda: link.receive(Filled), lambda: link.send(Drained())
+            dest, start, stop, lambda _: link.receive(Filled), lambda _: link.send(Drained())
         )

@@ -3,21 +3,18 @@
 from contextlib import ExitStack
 from functools import partial
 
-import numpy as np
-
 from kvconn.backends.base import Rank
+from kvconn.backends.link import Link
+from kvconn.backends.listener import Listener
+from kvconn.backends.ring import reads
 from kvconn.backends.shm import mapping
-from kvconn.backends.shm.link import Link
-from kvconn.backends.shm.listener import Listener
-from kvconn.backends.shm.messages import Drained, Export, Filled, Handle, Hello, Read, WantRing
-from kvconn.backends.shm.ring import Ring, create_memory
-from kvconn.cache.plan import used_blocks
+from kvconn.backends.shm.messages import Drained, Export, Filled, Handle, Hello, WantRing
+from kvconn.backends.shm.slots import create_memory, map_ring
 from kvconn.copy.driver import CudaError
-from kvconn.errors import TransferError
 
 
-def serve(rank: Rank, address: str | None = None) -> Listener:
-    return Listener(partial(_attend, rank), rank.secret, rank.options.timeout, address)
+def serve(rank: Rank) -> Listener:
+    return Listener(partial(_attend, rank), rank.secret, rank.options)
 
 
 def _attend(rank: Rank, link: Link) -> None:
@@ -44,13 +41,8 @@ def _export(rank: Rank, link: Link) -> None:
 
 def _fill_ring(rank: Rank, link: Link, stack: ExitStack) -> None:
     shares = link.receive(WantRing).shares
-    if len({share.layer for share in shares}) < len(shares):
-        raise TransferError("it asked for a layer twice")
     shape, fd = create_memory(rank, shares, stack)
-    ring = Ring(rank, shares, shape, fd, stack)
+    ring = map_ring(rank, shares, shape, fd, stack)
     link.send(shape, fd)
-    while link.wait():
-        packed, start, stop = link.receive(Read)
-        blocks = np.frombuffer(packed, "<u4")
-        used_blocks(rank.cache, blocks, start, stop - start)
-        ring.fill(blocks, start, stop, lambda: link.receive(Drained), lambda: link.send(Filled()))
+    for read in reads(link, rank.cache):
+        ring.fill(*read, lambda: link.receive(Drained), lambda _: link.send(Filled()))

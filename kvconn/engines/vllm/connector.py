@@ -17,6 +17,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.distributed.parallel_state import get_tensor_model_parallel_rank
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
+from kvconn import network
 from kvconn.connector import Connector, Step
 from kvconn.engines.vllm import caches
 from kvconn.engines.vllm.scheduler import Scheduler
@@ -55,9 +56,11 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         # The first hook that vLLM calls: bad settings fail here, before the model loads.
         options = Options.parse(kv_transfer_config.kv_connector_extra_config)
         load_secret(options.secret_file)
+        config = get_current_vllm_config_or_none()
+        if config is None and kv_transfer_config.is_kv_producer:
+            network.check(options, 1 if options.backend == "shm" else 2)
         # vLLM refuses EXPORTS_FD unless the cache is VMM, and asks before it has settled that.
         # It asks again, with its config current, when it allocates.
-        config = get_current_vllm_config_or_none()
         cache = config.cache_config if config else None
         if not (cache and cache.enable_extensible_kv_cache and cache.kv_cache_layout):
             return KVCacheAccess.IN_PROCESS
@@ -101,6 +104,7 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         self._scheduler.allocated(request, blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Metadata:
+        self._scheduler.stepped(scheduler_output.total_num_scheduled_tokens)
         return Metadata(Step(self._scheduler.take_loads()), self._scheduler.take_ended())
 
     def update_connector_output(self, connector_output: Any) -> None:
@@ -116,12 +120,13 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
     # A worker's role.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        transfer = self._kv_transfer_config
+        transfer, parallel = self._kv_transfer_config, self._vllm_config.parallel_config
+        first = parallel.data_parallel_index * parallel.tensor_parallel_size
         if self._worker:
             raise RuntimeError("kvconn cannot follow a KV cache that is allocated anew")
         self._worker = Connector(
             caches.describe(self._vllm_config, self._kv_cache_config, kv_caches),
-            rank=get_tensor_model_parallel_rank(),
+            rank=first + get_tensor_model_parallel_rank(),
             serve=transfer.is_kv_producer,
             **transfer.kv_connector_extra_config,
         )

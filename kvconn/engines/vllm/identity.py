@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,7 @@ def request_context(request: Any) -> bytes:
     context: bytes = msgpack.packb(
         [
             request.cache_salt or None,
-            lora and _adapter(lora.lora_path, lora.lora_int_id),
+            lora and adapter_identity(lora),
             [
                 (item.identifier, item.mm_position.offset, item.mm_position.length)
                 for item in request.mm_features or ()
@@ -78,11 +79,28 @@ def _folder(name: str, revision: str | None, download_dir: str | None) -> Path:
     raise ValueError("they are in no local folder")
 
 
-@functools.lru_cache(1024)
-def _adapter(path: str, _load_id: int) -> str:
-    """An adapter's content where it is on disk, read once for each time that it is loaded."""
+def adapter_identity(lora: Any) -> str:
+    """An adapter's content, read at its first request. Once its files change it matches none,
+    since there is no telling which version each worker holds."""
+    path = os.path.expanduser(lora.lora_path)
+    stamps, content = _first_seen(path, lora.lora_int_id)
+    return content if stamps == _stamps(path) else os.urandom(16).hex()
+
+
+@functools.lru_cache(4096)
+def _first_seen(path: str, _load_id: int) -> tuple[set[tuple[int, int]], str]:
+    stamps = _stamps(path)
     try:
         settings = (Path(path) / "adapter_config.json").read_bytes()
-        return fingerprint(path) + hashlib.sha256(settings).hexdigest()
+        return stamps, fingerprint(path) + hashlib.sha256(settings).hexdigest()
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return path
+        log.warning("kvconn: cannot fingerprint the adapter %r, so it is matched by name", path)
+        return stamps, path
+
+
+def _stamps(path: str) -> set[tuple[int, int]]:
+    try:
+        found = [file.stat() for file in Path(path).glob("adapter_*")]
+    except (OSError, ValueError):
+        return set()
+    return {(stat.st_size, stat.st_mtime_ns) for stat in found}

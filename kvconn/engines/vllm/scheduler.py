@@ -9,9 +9,10 @@ from typing import Any
 from vllm.v1.request import RequestStatus
 
 from kvconn.consumer import Consumer
-from kvconn.engines.vllm.identity import engine_identity, request_context
+from kvconn.engines.vllm.identity import adapter_identity, engine_identity, request_context
 from kvconn.errors import TransferError
 from kvconn.loading import Load
+from kvconn.options import Options
 from kvconn.producer import Producer
 from kvconn.protocol.claims import Grant
 from kvconn.protocol.messages import Endpoint
@@ -42,13 +43,17 @@ class Scheduler:
         self._wanted: dict[str, _Wanted] = {}
         self._loading: set[str] = set()
         self._new_loads: list[Load] = []
+        self._leases, self._moved_at = 0, time.monotonic()
+        self._timeout = Options.parse(options).timeout
 
     def arrived(self, request: Any) -> None:
+        if request.lora_request:
+            adapter_identity(request.lora_request)  # now, when the workers read it too
         params = _params(request)
         if not params.get("do_remote_prefill"):
             return
         if TICKET_KEY not in params:
-            _log_miss(request, "it has no kvconn ticket; does the prefiller run kvconn?")
+            _log_miss(request.request_id, "it has no kvconn ticket; does the prefiller run kvconn?")
             return
         self._consumer.claim(
             request.request_id,
@@ -57,7 +62,10 @@ class Scheduler:
             context=request_context(request),
         )
         if not self._loads_allowed:
-            _log_miss(request, "this engine is a kv_producer; loading needs kv_consumer or kv_both")
+            _log_miss(
+                request.request_id,
+                "a kv_producer does not load; use kv_consumer or kv_both",
+            )
             self._consumer.release(request.request_id)
         else:
             self._wanted[request.request_id] = _Wanted(time.monotonic() + CLAIM_WAIT_SECONDS)
@@ -76,7 +84,7 @@ class Scheduler:
                 request.request_id, wanted.wait_until - time.monotonic()
             )
         except TransferError as error:
-            _log_miss(request, str(error))
+            _log_miss(request.request_id, str(error))
             del self._wanted[request.request_id]
             return 0
         wanted.start = computed
@@ -99,7 +107,20 @@ class Scheduler:
         return loads
 
     def take_ended(self) -> list[str]:
-        return self._producer.ended() if self._producer else []
+        ended = self._producer.ended() if self._producer else []
+        self._leases -= len(ended)
+        return ended
+
+    def stepped(self, tokens: int) -> None:
+        """Break a deadlock: engines that each hold blocks for the other, and have none to spare."""
+        now = time.monotonic()
+        if tokens or self._loading or not (self._wanted and self._leases):
+            self._moved_at = now
+        elif now - self._moved_at > self._timeout:
+            while self._wanted:
+                request_id, _ = self._wanted.popitem()
+                _log_miss(request_id, "the cache is full of blocks that are held for other engines")
+                self._consumer.release(request_id)
 
     def loaded(self, request_ids: Iterable[str]) -> None:
         for request_id in self._loading.intersection(request_ids):
@@ -121,6 +142,7 @@ class Scheduler:
         ticket = self._producer.offer(
             request.request_id, _tokens(request), blocks, context=context, written=True
         )
+        self._leases += 1
         return {
             "do_remote_prefill": True,
             "do_remote_decode": False,
@@ -150,5 +172,5 @@ def _prefilled(request: Any) -> bool:
     return bool(done and written >= request.num_prompt_tokens)
 
 
-def _log_miss(request: Any, cause: str) -> None:
-    log.warning("kvconn: computing request %r here: %s", request.request_id, cause)
+def _log_miss(request_id: str, cause: str) -> None:
+    log.warning("kvconn: computing request %r here: %s", request_id, cause)

@@ -1,0 +1,169 @@
+"""The back ends that a rank has: serving them, and finding the fastest for each peer."""
+
+import logging
+import os
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import numpy as np
+
+from kvconn.backends import nccl, shm, tcp
+from kvconn.backends.base import Rank, Reader
+from kvconn.backends.link import Link
+from kvconn.backends.listener import Listener
+from kvconn.backends.opening import Open, Welcome
+from kvconn.cache.shards import Share
+from kvconn.copy.driver import CudaError
+from kvconn.errors import TransferError
+from kvconn.protocol.messages import BACKENDS, Endpoint, lacking, no_backend
+
+log = logging.getLogger(__name__)
+
+PROBE_BYTES = 32 << 20
+MAX_PROBE_TOKENS = 1 << 16
+
+
+class Backends:
+    def __init__(self, rank: Rank, serve: bool) -> None:
+        self._rank, chosen = rank, rank.options.backend
+        absent = {n: f"backend is {chosen}" for n in BACKENDS if chosen not in (n, "auto")}
+        self._listeners: list[Listener] = []
+        addresses: dict[str, str] = {}
+        with ExitStack() as stack:
+            if nccl.NAME not in absent:
+                try:
+                    self._hub = self._make_hub()
+                    stack.callback(self._hub.close)
+                except ValueError as error:
+                    if chosen == nccl.NAME:
+                        raise ValueError(f"kvconn option backend='nccl': {error}") from None
+                    absent[nccl.NAME] = str(error)
+            self._absent = absent
+            for names in [shm.NAME], [nccl.NAME, tcp.NAME]:
+                if serve and (served := [name for name in names if name not in absent]):
+                    self._listeners.append(self._listen(shm.NAME in names))
+                    stack.callback(self._listeners[-1].close)
+                    addresses |= dict.fromkeys(served, self._listeners[-1].address)
+            self._stack = stack.pop_all()
+        self.endpoint = Endpoint(rank.cache, addresses, absent, _machine(), _has_rdma())
+
+    def connect(self, peer: Endpoint, shares: Sequence[Share], name: str) -> Reader:
+        """A reader over the fastest back end that works. A silent peer ends the search."""
+        reasons, reader = lacking(peer, self.endpoint), None
+        if self._rank.options.backend == "auto" and not (reasons.keys() & {nccl.NAME, tcp.NAME}):
+            reasons |= self._nccl_is_hopeless(peer)
+        for backend in (name for name in BACKENDS if name not in reasons):
+            try:
+                other = self._connect(backend, peer, shares)
+            except TimeoutError:
+                if reader:
+                    reader.close()
+                raise
+            except (CudaError, OSError, TransferError) as error:
+                reasons[backend] = str(error)
+                continue
+            reader = self._faster(reader, other, reasons) if reader else other
+            if backend != nccl.NAME:  # NCCL may have fallen back to its own, slow sockets
+                break
+        if reader is None:
+            raise TransferError(no_backend(reasons))
+        self._log(reader, name, reasons)
+        return reader
+
+    def pause(self) -> None:
+        for listener in self._listeners:
+            listener.pause()
+
+    def resume(self) -> None:
+        for listener in self._listeners:
+            listener.resume()
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _make_hub(self) -> nccl.Hub:
+        options = self._rank.options
+        if options.backend == "auto" and self._rank.cache.device == "cuda":
+            # NCCL listens beyond loopback, on ports of its own choosing.
+            if not options.host:
+                raise ValueError("host is not set")
+            if options.ports:
+                raise ValueError("ports is set, and NCCL cannot keep to them")
+        return nccl.Hub(self._rank)
+
+    def _listen(self, local: bool) -> Listener:
+        rank = self._rank
+        return shm.serve(rank) if local else Listener(self._attend, rank.secret, rank.options, True)
+
+    def _attend(self, link: Link) -> None:
+        request = link.receive(Open)
+        if request.backend in self._absent or request.backend not in (nccl.NAME, tcp.NAME):
+            link.send(Welcome(refusal=f"it does not serve {request.backend!r}"))
+        elif request.backend == nccl.NAME:
+            nccl.attend(self._hub, link, request)
+        else:
+            tcp.attend(self._rank, link, request)
+
+    def _nccl_is_hopeless(self, peer: Endpoint) -> dict[str, str]:
+        """Setting NCCL up takes seconds, which is a waste where it has nothing but sockets."""
+        if peer.machine == self.endpoint.machine or (peer.rdma and self.endpoint.rdma):
+            return {}
+        return {nccl.NAME: "without RDMA at both ends it would use sockets, more slowly than tcp"}
+
+    def _connect(self, backend: str, peer: Endpoint, shares: Sequence[Share]) -> Reader:
+        address = peer.addresses[backend]
+        if backend == shm.NAME:
+            return shm.connect(self._rank, address, peer.cache, shares)
+        if backend == nccl.NAME:
+            return nccl.NcclReader(self._hub, address, shares)
+        return tcp.TcpReader(self._rank, address, shares)
+
+    def _faster(self, first: Reader, second: Reader, reasons: dict[str, str]) -> Reader:
+        """Time both, and close the slower."""
+        with ExitStack() as failure:
+            for reader in first, second:
+                failure.callback(reader.close)
+            to_beat, winner, loser = _speed(second), second, first
+            try:
+                if (speed := _speed(first)) > to_beat:
+                    winner, loser = first, second
+                else:
+                    reasons[first.backend] = f"it moved {speed:.1f} GB/s against {to_beat:.1f}"
+            except (CudaError, OSError, TransferError) as error:
+                reasons[first.backend] = f"it failed a trial: {error!r}"
+            failure.pop_all()
+        loser.close()
+        return winner
+
+    def _log(self, reader: Reader, name: str, reasons: dict[str, str]) -> None:
+        options = self._rank.options
+        faster = BACKENDS[: BACKENDS.index(reader.backend.removesuffix("-ring"))]
+        passed_over = "".join(f"; not {backend}: {reasons[backend]}" for backend in faster)
+        slow = reader.backend == "shm-ring" and self._rank.cache.device == "cuda"
+        log.log(
+            logging.WARNING if slow and options.map_gpu else logging.INFO,
+            "kvconn: loading from %s over %s: %s%s",
+            *(name, reader.backend, reader.explanation, passed_over),
+        )
+
+
+def _speed(reader: Reader) -> float:
+    """In GB/s, once warm: the peer sends its first block over and over, and it is dropped."""
+    tokens = min(PROBE_BYTES // reader.token_bytes + 1, MAX_PROBE_TOKENS)
+    for _ in range(2):
+        began = time.perf_counter()
+        reader.read(np.zeros(tokens, np.uint32), None, 0, tokens)
+    return tokens * reader.token_bytes / (time.perf_counter() - began) / 1e9
+
+
+def _machine() -> str:
+    """The same in all of a machine's containers."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return ""
+
+
+def _has_rdma() -> bool:
+    return os.path.isdir("/dev/infiniband")

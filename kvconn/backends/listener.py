@@ -1,0 +1,99 @@
+"""Accepting links: one thread for each, so that a frozen peer holds up no other."""
+
+import contextlib
+import logging
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+from kvconn import network
+from kvconn.backends.link import Link
+from kvconn.errors import TransferError
+from kvconn.options import Options
+
+log = logging.getLogger(__name__)
+
+MAX_LINKS = 1024
+
+
+class Listener:
+    """On an abstract Unix socket, or with `tcp` at the options' host and ports."""
+
+    def __init__(
+        self, serve: Callable[[Link], None], secret: bytes, options: Options, tcp: bool = False
+    ) -> None:
+        self._serve, self._secret, self._timeout = serve, secret, options.timeout
+        self.address = f"kvconn-{secrets.token_hex(16)}"
+        if tcp:
+            self._socket, place = network.listen(options)
+            self.address += f"@{place}"
+        else:
+            self._socket = socket.socket(socket.AF_UNIX)
+            self._socket.bind("\0" + self.address)
+            self._socket.listen(network.BACKLOG)
+        self._peers: dict[socket.socket, threading.Thread] = {}
+        self._lock, self._paused, self._closed = threading.Lock(), False, False
+        self._thread = threading.Thread(target=self._accept, name="kvconn-accept", daemon=True)
+        self._thread.start()
+
+    def pause(self) -> None:
+        """Hang up on every peer, new ones too, and return once none is being served."""
+        with self._lock:
+            self._paused = True
+            peers = self._peers.copy()
+        for connection in peers:
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+        for thread in peers.values():
+            thread.join()
+
+    def resume(self) -> None:
+        self._paused = False
+
+    def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            self._socket.shutdown(socket.SHUT_RDWR)
+            self._thread.join()
+            self._socket.close()
+            self.pause()
+
+    def _accept(self) -> None:
+        while not self._closed:
+            try:
+                connection, _ = self._socket.accept()
+            except OSError:
+                time.sleep(0.01)  # closing, or out of descriptors for now
+                continue
+            with self._lock:
+                if self._paused or not self._admit(connection):
+                    connection.close()
+
+    def _admit(self, connection: socket.socket) -> bool:
+        thread = threading.Thread(
+            target=self._attend, args=(connection,), name="kvconn-link", daemon=True
+        )
+        if len(self._peers) < MAX_LINKS:
+            with contextlib.suppress(RuntimeError):  # out of threads
+                thread.start()
+                self._peers[connection] = thread
+                return True
+        log.warning("kvconn: turned a connection away: %d are open", len(self._peers))
+        return False
+
+    def _attend(self, connection: socket.socket) -> None:
+        link = None
+        try:
+            link = Link(connection, self.address, self._secret, self._timeout, dialled=False)
+            self._serve(link)
+        except Exception as error:
+            expected = isinstance(error, TransferError | OSError | ValueError)
+            # A stranger, such as a port scanner or a health check, must not fill the log.
+            level = logging.WARNING if link and not self._paused else logging.DEBUG
+            log.log(level, "kvconn: dropped a decoder's link: %r", error, exc_info=not expected)
+        finally:
+            with self._lock:
+                (link or connection).close()
+                del self._peers[connection]

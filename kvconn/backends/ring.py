@@ -1,0 +1,143 @@
+"""A few slots of memory, through which a request of any length streams."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from kvconn.backends.base import Rank
+from kvconn.backends.link import Link
+from kvconn.cache.plan import Blocks, Checksum, Plan, Route, plan, used_blocks
+from kvconn.cache.shards import Share
+from kvconn.cache.spec import CacheSpec, Field, LayerSpec
+from kvconn.errors import TransferError
+
+
+class Chunk(NamedTuple):
+    slot: int
+    first: int  # the position of its first token
+    tokens: int
+
+
+class Read(NamedTuple):
+    """Asks the prefiller to send positions `start` to `stop` through the ring."""
+
+    blocks: bytes  # little-endian uint32
+    start: int
+    stop: int
+
+    @classmethod
+    def of(cls, blocks: Blocks, start: int, stop: int) -> "Read":
+        return cls(np.asarray(blocks, "<u4").tobytes(), start, stop)
+
+
+def reads(link: Link, cache: CacheSpec) -> Iterator[tuple[Blocks, int, int]]:
+    """What a decoder asks for, checked against the cache, until it hangs up."""
+    while link.wait():
+        packed, start, stop = link.receive(Read)
+        blocks = np.frombuffer(packed, "<u4")
+        used_blocks(cache, blocks, start, stop - start)
+        yield blocks, start, stop
+
+
+class Ring:
+    """`slots` describes the ring as a cache with a block for each slot."""
+
+    def __init__(
+        self,
+        rank: Rank,
+        shares: Sequence[Share],
+        slots: CacheSpec,
+        checksum: Callable[[Chunk], Checksum | None] = lambda _: None,
+    ) -> None:
+        self.slots, self.slot_tokens = slots.num_blocks, slots.block_size
+        self._copier, self._checksum = rank.copier, checksum
+        self._gather = Route(rank.cache, slots, shares)
+        self._scatter = Route(slots, rank.cache, shares)
+        self.token_bytes = self._gather.token_bytes
+
+    def chunks(self, start: int, stop: int) -> list[Chunk]:
+        step = self.slot_tokens
+        firsts = enumerate(range(start, stop, step))
+        return [Chunk(i % self.slots, first, min(step, stop - first)) for i, first in firsts]
+
+    def fill(
+        self,
+        blocks: Blocks,
+        start: int,
+        stop: int,
+        wait_drained: Callable[[], object],
+        filled: Callable[[Chunk], object],
+    ) -> None:
+        """Gather positions `start` to `stop` slot by slot, and return with the ring empty."""
+        chunks = self.chunks(start, stop)
+
+        def plans() -> Iterator[Plan]:
+            for index, chunk in enumerate(chunks):
+                if index >= self.slots:
+                    wait_drained()
+                ready = plan(self._gather, blocks, [chunk.slot], chunk.tokens, chunk.first)
+                yield ready._replace(checksum=self._checksum(chunk))
+
+        ended = iter(chunks)
+        self._copier.run(plans(), lambda: filled(next(ended)))
+        for _ in chunks[: self.slots]:
+            wait_drained()
+
+    def drain(
+        self,
+        blocks: Blocks | None,
+        start: int,
+        stop: int,
+        wait_filled: Callable[[Chunk], object],
+        drained: Callable[[Chunk], object],
+    ) -> None:
+        """Scatter the slots as they fill. With no `blocks`, their bytes are dropped."""
+        chunks = self.chunks(start, stop)
+
+        def plans() -> Iterator[Plan]:
+            for chunk in chunks:
+                span = (0,) if blocks is None else (chunk.tokens, 0, chunk.first)
+                ready = plan(self._scatter, [chunk.slot], () if blocks is None else blocks, *span)
+                wait_filled(chunk)
+                yield ready._replace(checksum=self._checksum(chunk))
+
+        ended = iter(chunks)
+        self._copier.run(plans(), lambda: drained(next(ended)))
+
+
+def token_bytes(cache: CacheSpec, shares: Sequence[Share]) -> int:
+    """The size of one token of `shares`, which a peer may have chosen."""
+    layers = {layer.name: layer for layer in cache.layers}
+    names = {share.layer for share in shares}
+    if not 0 < len(names & layers.keys()) == len(shares) or not all(
+        0 < share.heads <= layers[share.layer].heads for share in shares
+    ):
+        raise TransferError("the decoder asked for heads that this rank lacks, or for some twice")
+    return sum(share.heads * layers[share.layer].head_bytes for share in shares)
+
+
+def packed_slots(
+    cache: CacheSpec, shares: Sequence[Share], device: str, slots: range, slot_tokens: int
+) -> CacheSpec:
+    """Slots at the given addresses, each [token, share, head, K|V]: a chunk has no gaps."""
+    by_name = {layer.name: layer for layer in cache.layers}
+    layers, address, stride = [], slots.start, token_bytes(cache, shares)
+    for share in shares:
+        layer = by_name[share.layer]
+        layers.append(slot_layer(layer, share, address, slots.step, stride, slot_tokens))
+        address += share.heads * layer.head_bytes
+    return CacheSpec(device, len(slots), slot_tokens, tuple(layers))
+
+
+def slot_layer(
+    layer: LayerSpec, share: Share, address: int, slot_stride: int, token_stride: int, tokens: int
+) -> LayerSpec:
+    """A share of `layer` as it lies in a ring, with each token's heads side by side."""
+    fields = []
+    for field in layer.fields:
+        fields.append(Field(address, field.width, slot_stride, layer.head_bytes, token_stride))
+        address += field.width
+    return layer._replace(
+        first_head=share.first_head, heads=share.heads, page_tokens=tokens, fields=tuple(fields)
+    )

@@ -1,0 +1,85 @@
+"""All that is measured of kvconn on one shape."""
+
+import statistics
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from kvconn.backends.nccl.channel import RECEIVER, SENDER
+from kvconn.bench.report import Row
+from kvconn.bench.shapes import SHAPES
+from kvconn.child import Child
+from kvconn.options import Options
+
+CONNECT_SECONDS = 0.3
+IDLE_SECONDS = 0.02  # long enough for a core to sleep and lose its caches
+MAX_LIMIT_BYTES = 512 << 20  # a link is no faster for more
+MAX_NCCL_RUNS = 5
+
+
+class Trial:
+    def __init__(self, prefiller: Child, decoder: Child, name: str, tokens: int, repeat: int):
+        self._prefiller, self._decoder, self._name, self._repeat = prefiller, decoder, name, repeat
+        prefiller.call("prepare", SHAPES[name], tokens)
+        self._tokens, self._size = decoder.call("prepare", SHAPES[name], tokens)
+        self._limit_size = min(self._size, MAX_LIMIT_BYTES)
+
+    def shm(self, gpu: bool) -> Iterator[Row]:
+        decoder, repeat = self._decoder, self._repeat
+        copy = decoder.call("copy_limit", repeat)
+        yield self._hand_off("hand-off", copy, repeat)
+        if gpu:
+            yield self._hand_off("from idle", copy, repeat, IDLE_SECONDS)
+            yield self._row("shm", "kernel", copy, *decoder.call("kernel", repeat))
+            (fill, to_host, drain, from_host), exact = decoder.call("legs", repeat)
+            yield self._hand_off("hand-off", max(to_host, from_host), repeat, map_gpu=False)
+            yield self._row("shm-ring", "to host", to_host, fill, exact)
+            yield self._row("shm-ring", "from host", from_host, drain, exact)
+
+    def tcp(self) -> Row:
+        work = Options().tcp_sockets, self._limit_size
+        port = self._prefiller.call("listen")
+        self._prefiller.begin("send_sockets", *work)
+        seconds = self._decoder.call("receive_sockets", port, *work, self._repeat)
+        self._prefiller.result()
+        limit = seconds * self._size / self._limit_size
+        return self._hand_off("hand-off", limit, self._repeat, backend="tcp")
+
+    def nccl(self) -> Row:
+        name, repeat = self._prefiller.call("nccl_name"), min(self._repeat, MAX_NCCL_RUNS)
+        self._prefiller.begin("move_nccl", name, SENDER, self._limit_size, repeat)
+        seconds = self._decoder.call("move_nccl", name, RECEIVER, self._limit_size, repeat)
+        self._prefiller.result()
+        limit = seconds * self._size / self._limit_size
+        return self._hand_off("hand-off", limit, repeat, backend="nccl")
+
+    def _hand_off(
+        self, measure: str, limit: float, repeat: int, pause: float = 0, **options: Any
+    ) -> Row:
+        """The median seconds from offer to release."""
+        before, exact = self._memory(), True
+        for side in self._prefiller, self._decoder:
+            side.call("open", options)
+        # First contact, which leaves the two connected a moment later; a warm-up; the timed runs.
+        for count, rest in (1, CONNECT_SECONDS), (1 + repeat // 6, 0), (repeat, 0):
+            tickets, offering = self._prefiller.call("offer", count, pause)
+            backend, loading, right = self._decoder.call("load", tickets, pause)
+            exact &= right
+            time.sleep(rest)
+        taken = [
+            round((now - then) / 2**20, 1) if then else None
+            for now, then in zip(self._memory(), before, strict=True)
+        ]
+        for side in self._decoder, self._prefiller:
+            side.call("close")
+        seconds = statistics.median(offering) + statistics.median(loading)
+        return self._row(backend, measure, limit, seconds, exact, *taken)
+
+    def _memory(self) -> tuple[int, int]:
+        host = self._prefiller.call("host_memory") + self._decoder.call("host_memory")
+        return self._decoder.call("gpu_memory"), host
+
+    def _row(self, backend: str, measure: str, limit: float, seconds: float, *rest: Any) -> Row:
+        gbps, limit_gbps = (round(self._size / s / 1e9, 3) for s in (seconds, limit))
+        what = self._name, backend, measure, self._tokens, self._size
+        return Row(*what, round(seconds * 1e3, 4), gbps, limit_gbps, *rest)
