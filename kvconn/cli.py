@@ -10,7 +10,7 @@ from kvconn import bench, demo
 from kvconn.bench.shapes import SHAPES
 from kvconn.child import ChildError
 from kvconn.copy.kernel import import_cupy
-from kvconn.protocol.messages import BACKENDS
+from kvconn.options import BACKENDS
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,6 +1,7 @@
 """Lease messages over ZeroMQ."""
 
 import contextlib
+import hmac
 import logging
 import math
 import os
@@ -10,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import zmq
+from zmq.utils import z85
 
 from kvconn import network
 from kvconn.errors import TransferError
@@ -37,7 +39,7 @@ class ControlServer:
         server.setblocking(False)
         self.address = f"tcp://{place}"
         self._context = zmq.Context()
-        self._socket = _socket(self._context, zmq.ROUTER, self.address)
+        self._socket = _socket(self._context, zmq.ROUTER, self.address, secret)
         self._socket.linger = 0
         self._socket.maxmsgsize = MAX_REQUEST_BYTES
         self._socket.use_fd = server.detach()
@@ -121,7 +123,7 @@ class ControlClient:
     def _dial(self, address: str) -> Any:
         if len(self._peers) >= MAX_PEERS:
             self._drop(next(iter(self._peers)))
-        socket = _socket(self._context, zmq.DEALER, address)
+        socket = _socket(self._context, zmq.DEALER, address, self._secret)
         socket.linger = LINGER_MS
         socket.maxmsgsize = wire.MAX_BYTES
         socket.reconnect_ivl_max = 1000
@@ -135,8 +137,16 @@ class ControlClient:
         socket.close()
 
 
-def _socket(context: Any, kind: int, address: str) -> Any:
+def _socket(context: Any, kind: int, address: str, secret: bytes) -> Any:
     socket = context.socket(kind)
+    # ZeroMQ buffers a message of any number of frames, so a stranger must not get to send one.
+    # CURVE lets only those connect who know the server's key, which comes from the secret.
+    key = z85.encode(hmac.digest(secret, b"curve", "sha256"))
+    socket.curve_secretkey, socket.curve_publickey = key, zmq.curve_public(key)
+    if kind == zmq.ROUTER:
+        socket.curve_server = True
+    else:
+        socket.curve_serverkey = zmq.curve_public(key)
     socket.ipv6 = "[" in address
     # A host that vanishes sends no hang-up, and TCP's own retries slow to minutes apart.
     socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, IDLE_SECONDS

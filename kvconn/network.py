@@ -1,10 +1,14 @@
 """Where an engine listens, and how peers dial it."""
 
 import errno
+import ipaddress
+import logging
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from kvconn.options import Options
+
+log = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
 BACKLOG = 1024
@@ -21,7 +25,7 @@ def listen(options: Options) -> tuple[socket.socket, str]:
             if error.errno == errno.EADDRNOTAVAIL:
                 raise ValueError(
                     f"kvconn option host={options.host!r}: this machine has no address {ip}. "
-                    "Give the one at which other hosts reach it."
+                    "Give the one at which other hosts reach it, or a subnet such as 10.0.0.0/24."
                 ) from None
             if error.errno != errno.EADDRINUSE or not port:
                 raise ValueError(f"kvconn cannot listen on {ip}, port {port}: {error}") from None
@@ -48,6 +52,8 @@ def dial(address: str, timeout: float) -> socket.socket:
 
 def _resolve(host: str) -> tuple[socket.AddressFamily, str]:
     """A name is looked up once, here, so that no decoder ever waits for DNS."""
+    if "/" in host:
+        return _within(host)
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
@@ -60,4 +66,17 @@ def _resolve(host: str) -> tuple[socket.AddressFamily, str]:
             f"kvconn option host={host!r} cannot be dialled. "
             "Give the address at which other hosts reach this one."
         )
+    if str(address[0]).startswith("127.") and host not in ("localhost", address[0]):
+        log.warning("kvconn: host %r is %s, which no other host can reach", host, address[0])
     return family, str(address[0])
+
+
+def _within(subnet: str) -> tuple[socket.AddressFamily, str]:
+    """This machine's address in `subnet`. Connecting a UDP socket finds it and sends nothing."""
+    addresses = ipaddress.ip_network(subnet)
+    family = socket.AF_INET6 if addresses.version == 6 else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as probe, suppress(OSError):
+        probe.connect((str(next(iter(addresses.hosts()))), 9))
+        if ipaddress.ip_address(ip := probe.getsockname()[0]) in addresses:
+            return family, ip
+    raise ValueError(f"kvconn option host={subnet!r}: this machine has no address in that subnet")

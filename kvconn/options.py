@@ -1,13 +1,14 @@
 """Settings, read as people type them."""
 
 import difflib
+import ipaddress
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-BACKENDS = ("auto", "shm", "nccl", "tcp")
+BACKENDS = ("shm", "nccl", "tcp")  # fastest first
 
 
 @dataclass(frozen=True)
@@ -16,7 +17,7 @@ class Options:
     lease: float = 30.0
     timeout: float = 4.0
     map_gpu: bool = True
-    ring_size: int = 64 << 20
+    ring_size: int = 128 << 20
     secret_file: Path | None = None
     host: str | None = None
     ports: range | None = None
@@ -43,8 +44,8 @@ class Options:
 
 
 def _backend(text: str) -> str:
-    if text.lower() not in BACKENDS:
-        raise ValueError(f"choose one of {', '.join(BACKENDS)}")
+    if text.lower() not in ("auto", *BACKENDS):
+        raise ValueError(f"choose one of auto, {', '.join(BACKENDS)}")
     return text.lower()
 
 
@@ -88,8 +89,12 @@ def _count(high: int) -> Callable[[str], int]:
 
 def _host(text: str) -> str:
     host = text.removeprefix("[").removesuffix("]")
+    if "/" in host and "//" not in host:
+        return str(ipaddress.ip_network(host, strict=False))
     if not re.fullmatch(r"[\w.-]{1,253}|[\da-fA-F.]*:[\da-fA-F.]*:[\da-fA-F.:]*", host):
-        raise ValueError('give an IP address or a name, with no scheme or port, as in "10.0.0.5"')
+        raise ValueError(
+            'give an IP address, a subnet or a name, with no scheme or port: "10.0.0.5"'
+        )
     return host
 
 

@@ -39,7 +39,10 @@ def test_a_graph_capture_survives_a_transfer(way, monkeypatch):
         monkeypatch.setattr(driver, "call", spy)
         decoder.start(load)
         graph, results = torch.cuda.CUDAGraph(), []
-        with torch.cuda.graph(graph):
+        # NCCL sets a communicator up on a thread of its own, with calls that "global" forbids.
+        with torch.cuda.graph(
+            graph, capture_error_mode="thread_local" if way == "nccl" else "global"
+        ):
             allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
             x.mul_(2)
             assert call_hooks(decoder.connector) == []

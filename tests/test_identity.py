@@ -1,9 +1,12 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from safetensors.torch import save_file
 
 import kvconn
 from kvconn.cache.identity import difference
+from kvconn.engines.vllm.identity import adapter_identity
 
 
 def save(folder, *shards):
@@ -30,6 +33,23 @@ def test_other_weight_files(tmp_path):
         torch.save({"q": torch.randn(64)}, tmp_path / "pytorch_model.bin")
         prints.add(kvconn.fingerprint(tmp_path))
     assert len(prints) == 2
+
+
+def test_an_adapter_is_its_content_and_matches_none_once_its_files_change(tmp_path):
+    def write(name, value):
+        (tmp_path / name).mkdir(exist_ok=True)
+        (tmp_path / name / "adapter_config.json").write_text("{}")
+        save_file({"a": torch.ones(value)}, tmp_path / name / "adapter_model.safetensors")
+
+    def identity(name, load_id):
+        return adapter_identity(SimpleNamespace(lora_path=tmp_path / name, lora_int_id=load_id))
+
+    for name, value in ("here", 1), ("there", 1), ("other", 2):
+        write(name, value)
+    assert identity("here", 1) == identity("there", 2) != identity("other", 3)
+    write("here", 2)
+    assert identity("here", 1) not in (identity("there", 2), identity("other", 3))
+    assert identity("here", 4) == identity("other", 3)
 
 
 def test_a_difference_names_its_field():

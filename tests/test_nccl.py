@@ -16,6 +16,7 @@ import torch
 import kvconn
 from kvconn.backends.link import Link
 from kvconn.backends.nccl import meeting
+from kvconn.backends.nccl.places import Places
 from kvconn.child import Child
 from tests.caches import Geometry
 from tests.peers import Both, Decoder, Prefiller, until
@@ -72,6 +73,30 @@ def test_turns_taken_in_order_cannot_deadlock(monkeypatch):
         assert list(pool.map(lambda pair: both_ends(*pair), pairs)) == [[None, None]] * 6
 
 
+class Tenant:
+    gone = False
+
+    def hang_up(self):
+        self.gone = True
+
+
+def test_places_evict_the_longest_idle_and_no_more_than_needed():
+    places, (old, new, waiter, rival) = Places(2), (Tenant() for _ in range(4))
+    assert places.take(old, False, 0) and places.take(new, False, 0)
+    with pytest.raises(kvconn.TransferError, match="nccl_peers"):
+        places.take(waiter, False, 0)
+    assert not places.take(waiter, True, 0) and not (old.gone or new.gone)  # both are busy
+    for tenant in old, new:
+        places.set_idle(tenant, True)
+    for _ in range(2):
+        assert not places.take(waiter, True, 0) and (old.gone, new.gone) == (True, False)
+    places.free(old)
+    assert places.take(rival, True, 0)
+    assert not places.take(waiter, True, 0) and new.gone
+    places.free(new)
+    assert places.take(waiter, True, 0) and places.held == {rival, waiter}
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_peer_lost_in_mid_transfer_is_aborted_and_the_next_request_connects(fault):
@@ -91,7 +116,7 @@ def test_a_peer_lost_in_mid_transfer_is_aborted_and_the_next_request_connects(fa
         (result,) = decoder.connector.poll(3)
         decoder.consumer.release("d")
         assert result.error
-        until(lambda: decoder.connector._backends._hub.in_use == 0)
+        until(lambda: not decoder.connector._backends._hub.places.held)
         torch.cuda.synchronize()  # no kernel is left spinning
         os.kill(lost.process.pid, signal.SIGCONT)
         for peer in [other, lost] if fault == signal.SIGSTOP else [other]:
@@ -168,6 +193,6 @@ def test_auto_passes_over_nccl_that_is_slower_or_broken(nccl_works, caplog):
         result = decoder.load("d", prefiller.call("offer", "p", 9, [1]), 9, [2])
         decoder.expect([SHAPE], [1], [2], 9)
         assert (result.error, result.backend) == (None, "tcp") and decoder.exact()
-        until(lambda: decoder.connector._backends._hub.in_use == 0)
+        until(lambda: not decoder.connector._backends._hub.places.held)
     print(caplog.text)
     assert re.search("not nccl: it moved" if nccl_works else "not nccl: .*NCCL", caplog.text)

@@ -8,6 +8,7 @@ import time
 from contextlib import ExitStack
 
 import pytest
+import zmq
 
 import kvconn
 from kvconn import network
@@ -24,7 +25,7 @@ def test_across_hosts_with_a_cable_that_is_pulled(device, caplog):
     caplog.set_level(logging.INFO, "kvconn")
     with two_hosts() as (there, here), ExitStack() as stack:
         with there.entered():
-            options = {"host": there.address, "ports": "9000-9001"}
+            options = {"host": "10.77.0.0/24", "ports": "9000-9001"}
             prefiller = stack.enter_context(Child(Prefiller, [SHAPE], device, options))
         stack.enter_context(here.entered())
         decoder = stack.enter_context(Decoder(SHAPE, device, timeout=1))
@@ -76,7 +77,8 @@ def test_start_up_errors_name_the_fix_and_leave_nothing():
         port = taken.getsockname()[1]
         for options, message in [
             ({"ports": port}, f"ports={port}-{port}: too many of these are in use"),
-            ({"host": "192.0.2.1"}, "this machine has no address 192.0.2.1"),
+            ({"host": "203.0.113.77"}, "this machine has no address 203.0.113.77"),
+            ({"host": "198.51.100.0/24"}, "no address in that subnet"),
             ({"host": "0.0.0.0"}, "cannot be dialled"),
             ({"backend": "nccl"}, "NCCL needs a cache on a GPU"),
         ]:
@@ -181,8 +183,39 @@ def test_strangers_on_the_port_are_dropped_quietly(caplog):
     ):
         place = prefiller.connectors[0].endpoint.addresses["tcp"].partition("@")[2]
         for words in b"", b"GET / HTTP/1.1\r\n\r\n", b"\xff" * 1000:
+            heard = b""
             with network.dial(place, 10) as stranger, contextlib.suppress(ConnectionError):
                 stranger.sendall(words)
-                assert len(stranger.makefile("rb").read()) <= 48  # a nonce and a proof
+                while more := stranger.recv(1000):
+                    heard += more
+            assert len(heard) <= 48  # a nonce and a proof
         assert not decoder.load("d", prefiller.offer("p", 9, [0]), 9, [0]).error
     assert not caplog.messages
+
+
+def test_silent_strangers_keep_no_decoder_out(monkeypatch):
+    monkeypatch.setattr("kvconn.backends.listener.MAX_LINKS", 20)
+    monkeypatch.setattr("kvconn.backends.listener.MAX_UNPROVED", 4)
+    with Prefiller([SHAPE]) as prefiller, Decoder(SHAPE, backend="tcp") as decoder:
+        place = prefiller.connectors[0].endpoint.addresses["tcp"].partition("@")[2]
+        for _ in range(40):
+            prefiller.enter_context(network.dial(place, 10)).recv(1)
+        assert not decoder.load("d", prefiller.offer("p", 9, [0]), 9, [0]).error
+
+
+def test_a_stranger_gets_no_message_through_to_the_lease_port(monkeypatch):
+    heard = []
+    with Prefiller([SHAPE]) as prefiller, Decoder(SHAPE) as decoder, zmq.Context() as context:
+        server, answer = prefiller.producer._server, prefiller.producer._server._answer
+        monkeypatch.setattr(server, "_answer", lambda data: heard.append(data) or answer(data))
+        for curve in False, True:
+            with context.socket(zmq.DEALER) as stranger:
+                if curve:
+                    stranger.curve_publickey, stranger.curve_secretkey = zmq.curve_keypair()
+                    stranger.curve_serverkey = zmq.curve_keypair()[0]
+                stranger.linger = 200
+                stranger.connect(server.address)
+                stranger.send(b"noise")
+                time.sleep(0.2)
+        assert not decoder.load("d", prefiller.offer("p", 9, [0]), 9, [0]).error
+    assert heard and b"noise" not in heard

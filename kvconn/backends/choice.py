@@ -1,6 +1,7 @@
 """The back ends that a rank has: serving them, and finding the fastest for each peer."""
 
 import logging
+import math
 import os
 import time
 from collections.abc import Sequence
@@ -17,10 +18,12 @@ from kvconn.backends.opening import Open, Welcome
 from kvconn.cache.shards import Share
 from kvconn.copy.driver import CudaError
 from kvconn.errors import TransferError
-from kvconn.protocol.messages import BACKENDS, Endpoint, lacking, no_backend
+from kvconn.options import BACKENDS
+from kvconn.protocol.messages import Endpoint, lacking, no_backend
 
 log = logging.getLogger(__name__)
 
+RETRY_SECONDS = 600  # after NCCL has stalled on the way to a machine
 PROBE_BYTES = 32 << 20
 MAX_PROBE_TOKENS = 1 << 16
 
@@ -30,6 +33,7 @@ class Backends:
         self._rank, chosen = rank, rank.options.backend
         absent = {n: f"backend is {chosen}" for n in BACKENDS if chosen not in (n, "auto")}
         self._listeners: list[Listener] = []
+        self._stalls: dict[str, tuple[float, str]] = {}
         addresses: dict[str, str] = {}
         with ExitStack() as stack:
             if nccl.NAME not in absent:
@@ -51,30 +55,40 @@ class Backends:
 
     def connect(self, peer: Endpoint, shares: Sequence[Share], name: str) -> Reader:
         """A reader over the fastest back end that works. A silent peer ends the search."""
-        reasons, reader = lacking(peer, self.endpoint), None
-        if self._rank.options.backend == "auto" and not (reasons.keys() & {nccl.NAME, tcp.NAME}):
-            reasons |= self._nccl_is_hopeless(peer)
-        for backend in (name for name in BACKENDS if name not in reasons):
-            try:
-                other = self._connect(backend, peer, shares)
-            except TimeoutError:
-                if reader:
-                    reader.close()
-                raise
-            except (CudaError, OSError, TransferError) as error:
-                reasons[backend] = str(error)
-                continue
-            reader = self._faster(reader, other, reasons) if reader else other
-            if backend != nccl.NAME:  # NCCL may have fallen back to its own, slow sockets
-                break
-        if reader is None:
+        reasons, readers, timeout = lacking(peer, self.endpoint), [], self._rank.options.timeout
+        if not reasons.keys() & {nccl.NAME, tcp.NAME} and (why := self._against_nccl(peer)):
+            reasons[nccl.NAME] = why
+        with ExitStack() as failure:
+            for backend in (name for name in BACKENDS if name not in reasons):
+                began = time.monotonic()
+                try:
+                    readers.append(self._connect(backend, peer, shares))
+                except TimeoutError:
+                    raise
+                except (CudaError, OSError, TransferError) as error:
+                    reasons[backend] = str(error)
+                    if backend == nccl.NAME and time.monotonic() - began > timeout:
+                        self._stalls[peer.machine] = time.monotonic(), str(error)
+                    continue
+                failure.callback(readers[-1].close)
+                if backend != nccl.NAME:  # NCCL may have fallen back to its own, slow sockets
+                    break
+            if len(readers) == 2 and (why := _slower(*readers)):
+                reasons[nccl.NAME] = why
+                readers.reverse()
+            failure.pop_all()
+        if not readers:
             raise TransferError(no_backend(reasons))
-        self._log(reader, name, reasons)
-        return reader
+        for reader in readers[1:]:
+            reader.close()
+        self._log(readers[0], name, reasons)
+        return readers[0]
 
     def pause(self) -> None:
         for listener in self._listeners:
             listener.pause()
+        if nccl.NAME not in self._absent:
+            self._hub.settle()
 
     def resume(self) -> None:
         for listener in self._listeners:
@@ -91,6 +105,8 @@ class Backends:
                 raise ValueError("host is not set")
             if options.ports:
                 raise ValueError("ports is set, and NCCL cannot keep to them")
+        elif options.ports and options.backend == nccl.NAME:
+            log.warning("kvconn: NCCL opens ports of its own choosing, beyond the option ports")
         return nccl.Hub(self._rank)
 
     def _listen(self, local: bool) -> Listener:
@@ -106,11 +122,12 @@ class Backends:
         else:
             tcp.attend(self._rank, link, request)
 
-    def _nccl_is_hopeless(self, peer: Endpoint) -> dict[str, str]:
-        """Setting NCCL up takes seconds, which is a waste where it has nothing but sockets."""
-        if peer.machine == self.endpoint.machine or (peer.rdma and self.endpoint.rdma):
-            return {}
-        return {nccl.NAME: "without RDMA at both ends it would use sockets, more slowly than tcp"}
+    def _against_nccl(self, peer: Endpoint) -> str | None:
+        """Setting NCCL up takes seconds, which is a waste where the outcome is known."""
+        if peer.machine != self.endpoint.machine and not (peer.rdma and self.endpoint.rdma):
+            return "without RDMA at both ends it would use sockets, more slowly than tcp"
+        when, why = self._stalls.get(peer.machine, (-math.inf, None))
+        return why if time.monotonic() - when < RETRY_SECONDS else None
 
     def _connect(self, backend: str, peer: Endpoint, shares: Sequence[Share]) -> Reader:
         address = peer.addresses[backend]
@@ -119,23 +136,6 @@ class Backends:
         if backend == nccl.NAME:
             return nccl.NcclReader(self._hub, address, shares)
         return tcp.TcpReader(self._rank, address, shares)
-
-    def _faster(self, first: Reader, second: Reader, reasons: dict[str, str]) -> Reader:
-        """Time both, and close the slower."""
-        with ExitStack() as failure:
-            for reader in first, second:
-                failure.callback(reader.close)
-            to_beat, winner, loser = _speed(second), second, first
-            try:
-                if (speed := _speed(first)) > to_beat:
-                    winner, loser = first, second
-                else:
-                    reasons[first.backend] = f"it moved {speed:.1f} GB/s against {to_beat:.1f}"
-            except (CudaError, OSError, TransferError) as error:
-                reasons[first.backend] = f"it failed a trial: {error!r}"
-            failure.pop_all()
-        loser.close()
-        return winner
 
     def _log(self, reader: Reader, name: str, reasons: dict[str, str]) -> None:
         options = self._rank.options
@@ -147,6 +147,16 @@ class Backends:
             "kvconn: loading from %s over %s: %s%s",
             *(name, reader.backend, reader.explanation, passed_over),
         )
+
+
+def _slower(reader: Reader, other: Reader) -> str | None:
+    """Why `reader` loses a race against `other`, if it does."""
+    to_beat = _speed(other)
+    try:
+        speed = _speed(reader)
+    except (CudaError, OSError, TransferError) as error:
+        return f"it failed a trial: {error!r}"
+    return None if speed > to_beat else f"it moved {speed:.1f} GB/s against {to_beat:.1f}"
 
 
 def _speed(reader: Reader) -> float:

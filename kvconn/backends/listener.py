@@ -16,6 +16,7 @@ from kvconn.options import Options
 log = logging.getLogger(__name__)
 
 MAX_LINKS = 1024
+MAX_UNPROVED = 128  # beyond this the oldest goes, so that silent strangers keep nobody out
 
 
 class Listener:
@@ -34,6 +35,7 @@ class Listener:
             self._socket.bind("\0" + self.address)
             self._socket.listen(network.BACKLOG)
         self._peers: dict[socket.socket, threading.Thread] = {}
+        self._unproved: dict[socket.socket, None] = {}
         self._lock, self._paused, self._closed = threading.Lock(), False, False
         self._thread = threading.Thread(target=self._accept, name="kvconn-accept", daemon=True)
         self._thread.start()
@@ -44,8 +46,7 @@ class Listener:
             self._paused = True
             peers = self._peers.copy()
         for connection in peers:
-            with contextlib.suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
+            _hang_up(connection)
         for thread in peers.values():
             thread.join()
 
@@ -75,10 +76,13 @@ class Listener:
         thread = threading.Thread(
             target=self._attend, args=(connection,), name="kvconn-link", daemon=True
         )
-        if len(self._peers) < MAX_LINKS:
+        if len(self._unproved) >= MAX_UNPROVED:
+            _hang_up(oldest := next(iter(self._unproved)))
+            del self._unproved[oldest]
+        if len(self._peers) - len(self._unproved) < MAX_LINKS:
             with contextlib.suppress(RuntimeError):  # out of threads
                 thread.start()
-                self._peers[connection] = thread
+                self._peers[connection], self._unproved[connection] = thread, None
                 return True
         log.warning("kvconn: turned a connection away: %d are open", len(self._peers))
         return False
@@ -87,6 +91,8 @@ class Listener:
         link = None
         try:
             link = Link(connection, self.address, self._secret, self._timeout, dialled=False)
+            with self._lock:
+                self._unproved.pop(connection, None)
             self._serve(link)
         except Exception as error:
             expected = isinstance(error, TransferError | OSError | ValueError)
@@ -97,3 +103,9 @@ class Listener:
             with self._lock:
                 (link or connection).close()
                 del self._peers[connection]
+                self._unproved.pop(connection, None)
+
+
+def _hang_up(connection: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)

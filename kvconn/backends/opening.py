@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from kvconn.backends.base import Rank
 from kvconn.backends.link import Link
+from kvconn.backends.ring import token_bytes
 from kvconn.cache.shards import Share
 from kvconn.errors import TransferError
 
@@ -28,4 +29,6 @@ def open_link(rank: Rank, address: str, request: Open, stack: ExitStack) -> tupl
     slot_tokens, refusal = link.receive(Welcome)
     if slot_tokens < 1:
         raise TransferError(f"the prefiller refused: {refusal}")
+    if slot_tokens > max(1, request.slot_bytes // token_bytes(rank.cache, request.shares)):
+        raise TransferError("the prefiller would send larger chunks than were asked for")
     return link, slot_tokens

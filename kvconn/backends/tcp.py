@@ -44,7 +44,7 @@ class Stream:
         stride += -stride % mmap.PAGESIZE
         self._memory = _private_memory(SLOTS * stride).reshape(SLOTS, stride)
         self._results = self._memory[:, -RESULT_BYTES:].view(np.uint64)
-        stack.callback(lambda: self._memory)  # not to be freed while it is pinned
+        stack.callback(self._free)  # only after it is unpinned
         base = stack.enter_context(rank.copier.reach(self._memory.ctypes.data, SLOTS * stride))
         self._slots = range(base, base + SLOTS * stride, stride)
         slots = packed_slots(rank.cache, shares, "cpu", self._slots, slot_tokens)
@@ -70,6 +70,9 @@ class Stream:
 
         self.link.send(Read.of(source, start, stop))
         self._ring.drain(dest, start, stop, wait_filled, drained)
+
+    def _free(self) -> None:
+        del self._memory, self._results
 
     def _bytes(self, chunk: Chunk) -> np.ndarray:
         return self._memory[chunk.slot, : chunk.tokens * self.token_bytes]

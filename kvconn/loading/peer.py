@@ -3,6 +3,7 @@
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 
@@ -70,22 +71,23 @@ class Peer:
     def _attempt(self, job: Job) -> Result:
         if not self._accepting:
             return job.failed("the connector is closing")
+        began, timeout = time.monotonic(), self._rank.options.timeout
         try:
             return self._load(job)
         except TimeoutError as error:
-            timeout = self._rank.options.timeout
             cause = f"the prefiller at {job.ticket.address} did not answer within {timeout:g} s"
             cause += f": {error}" if error.args else ""
-            for _ in range(self._jobs.qsize()):  # each would wait as long again
+        except Exception as error:
+            if not isinstance(error, TransferError | OSError | ValueError):
+                log.exception("kvconn: a load failed unexpectedly")
+            cause = str(error) or repr(error)
+        if time.monotonic() - began >= timeout:  # each that waits would take as long again
+            for _ in range(self._jobs.qsize()):
                 if waiting := self._jobs.get():
                     self._report(waiting.failed(cause))
                 else:
                     self._jobs.put(None)
-            return job.failed(cause)
-        except Exception as error:
-            if not isinstance(error, TransferError | OSError | ValueError):
-                log.exception("kvconn: a load failed unexpectedly")
-            return job.failed(str(error) or repr(error))
+        return job.failed(cause)
 
     def _load(self, job: Job) -> Result:
         if self.source and self.source.alive():
@@ -106,7 +108,7 @@ class Peer:
             self._disconnect()
             raise
         if not source.holds(job):
-            if not source.alive():
+            if source.mapped and not source.alive():
                 raise HungUp
             self._check(job)
         return source.result(job)

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 
-from kvconn.backends import shm
+from kvconn.backends import nccl, shm
 from kvconn.backends.base import Rank
 from kvconn.backends.choice import Backends
 from kvconn.cache.plan import plan, used_blocks
@@ -25,7 +25,10 @@ class Source:
         self._board: shm.BoardView | None = None
         with ExitStack() as stack:
             caches = [endpoint.cache for endpoint in engine.ranks]
-            for peer, shares in assign(caches, rank.cache, index).items():
+            wanted = assign(caches, rank.cache, index)
+            if rank.options.backend == nccl.NAME and len(wanted) > rank.options.nccl_peers:
+                raise TransferError(f"this rank reads {len(wanted)} others; raise nccl_peers")
+            for peer, shares in wanted.items():
                 reader = backends.connect(engine.ranks[peer], shares, f"rank {peer} of {name}")
                 self._readers.append(stack.enter_context(closing(reader)))
             if all(reader.backend.startswith(shm.NAME) for reader in self._readers):
@@ -34,6 +37,7 @@ class Source:
                     self._board = stack.enter_context(closing(board))
             self._stack = stack.pop_all()
         self._routes = [reader.in_place for reader in self._readers if reader.in_place]
+        self.mapped = bool(self._routes)
         self._backend = "+".join(sorted({reader.backend for reader in self._readers}))
         self._token_bytes = sum(reader.token_bytes for reader in self._readers)
 
@@ -70,7 +74,7 @@ class Source:
     def close(self) -> None:
         with self._lock:
             self._open = False
-        if self._routes:
+        if self.mapped:
             self._rank.copier.drain()
         self._stack.close()
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from kvconn.cache.identity import difference
 from kvconn.cache.shards import assign
+from kvconn.options import BACKENDS
 from kvconn.protocol.messages import (
-    BACKENDS,
     CLAIM,
     GONE_CAUSE,
     HELD,

@@ -3,8 +3,7 @@
 from typing import NamedTuple
 
 from kvconn.cache.spec import CacheSpec
-
-BACKENDS = ("shm", "nccl", "tcp")  # fastest first
+from kvconn.options import BACKENDS
 
 CLAIM = "claim"  # take or renew a hold on the lease, named by the nonce
 CHECK = "check"  # ask whether the lease still holds

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from kvconn.backends.link import HungUp, Link
@@ -24,6 +25,8 @@ NAME = "nccl"
 SENDER, RECEIVER = 0, 1
 NAP_SECONDS = 0.0001
 WARM_UP_BYTES = 16 << 10  # fits the smallest slot
+_TOO_LARGE = "a token is too large for nccl_staging"
+_CONNECTING = "NCCL to connect; check NCCL_SOCKET_IFNAME, and any firewall"
 
 
 class Introduction(NamedTuple):
@@ -35,6 +38,10 @@ class Name(NamedTuple):
     unique_id: bytes
 
 
+class Gathered(NamedTuple):
+    """The first chunk is ready. Until then a receive would only spin on the decoder's GPU."""
+
+
 class Channel:
     """Both ends run the same steps. After any error it can only be closed."""
 
@@ -43,11 +50,14 @@ class Channel:
     ) -> None:
         rank = hub.rank
         self._hub, self._link, self._role, self._has_turn = hub, link, role, False
+        if slot_tokens * token_bytes(rank.cache, shares) > hub.slots.step:
+            raise TransferError(_TOO_LARGE)
         slots = packed_slots(rank.cache, shares, rank.cache.device, hub.slots, slot_tokens)
         self._ring = Ring(rank, shares, slots)
         self.token_bytes = self._ring.token_bytes
         self._stack = ExitStack()
-        self._stack.callback(self._end_turn)  # last of all: until the abort, NCCL has the slots
+        self._stack.callback(hub.places.free, link)
+        self._stack.callback(self._end_turn)  # after the abort: until then, NCCL has the slots
 
     def set_up(self) -> str:
         """Make the communicator, and say what it costs."""
@@ -58,23 +68,29 @@ class Channel:
         if theirs.order == ours.order:
             raise TransferError("NCCL cannot connect a GPU to itself")
         self._first = ours.order < theirs.order
-        admit = hub.admission(ours.evict or theirs.evict, self._stack)
+        admit = partial(hub.places.take, link, ours.evict or theirs.evict)
         take_in_order(link, "a free communicator; raise nccl_peers", self._first, admit)
         with hub.rank.copier.active():
             free = driver.free_memory()
             self._communicator = library.Communicator(self._agree_on_name(), self._role)
             self._stack.callback(self._communicator.abort)
-            meet(link, "NCCL to connect", lambda s: _poll(self._communicator.ready, s))
+            meet(link, _CONNECTING, lambda s: _poll(self._communicator.ready, s))
             with self._turn():  # NCCL makes its connections and buffers on first use
                 self._communicator.post(hub.slots[0], WARM_UP_BYTES)
-                meet(link, "NCCL's first bytes", lambda s: _poll(self._communicator.take_ended, s))
+                meet(link, _CONNECTING, lambda s: _poll(self._communicator.take_ended, s))
             taken = max(0, free - driver.free_memory()) >> 20
-        hub.set_idle(link, False)  # it is about to be used
-        return f"communicator {hub.in_use} of {options.nccl_peers}, about {taken} MiB of the GPU"
+        hub.places.set_idle(link, False)  # it is about to be used
+        count = len(hub.places.held)
+        return f"communicator {count} of {options.nccl_peers}, about {taken} MiB of the GPU"
 
     def send(self, blocks: Blocks, start: int, stop: int) -> None:
+        def filled(chunk: Chunk) -> None:
+            if chunk.first == start:
+                self._link.send(Gathered())
+            self._post(chunk)
+
         with self._turn():
-            self._ring.fill(blocks, start, stop, self._wait, self._post)
+            self._ring.fill(blocks, start, stop, self._wait, filled)
             meet(self._link, "the end")
 
     def fetch(self, source: Blocks, dest: Blocks | None, start: int, stop: int) -> None:
@@ -86,6 +102,8 @@ class Channel:
                 if chunk := next(unposted, None):
                     self._post(chunk)
 
+            if start < stop:
+                self._link.receive(Gathered)
             for slot in self._hub.slots:
                 post_next(slot)
             self._ring.drain(dest, start, stop, lambda _: self._wait(), post_next)
@@ -94,8 +112,7 @@ class Channel:
 
     def close(self) -> None:
         """An abort can wait on the peer or the GPU, so nobody waits for it. It spares the cache."""
-        self._hub.set_idle(self._link, False)
-        self._link.hang_up()
+        self._hub.places.leave(self._link)
 
         def abort() -> None:
             with self._hub.rank.copier.active():
@@ -122,12 +139,12 @@ class Channel:
             self._has_turn = self._hub.turn.acquire(timeout=seconds)
             return self._has_turn
 
-        self._hub.set_idle(self._link, False)
+        self._hub.places.set_idle(self._link, False)
         take_in_order(self._link, "other NCCL transfers to end", self._first, take)
         with self._hub.rank.copier.active():
             yield
         self._end_turn()
-        self._hub.set_idle(self._link, True)
+        self._hub.places.set_idle(self._link, True)
 
     def _end_turn(self) -> None:
         if self._has_turn:
@@ -153,8 +170,8 @@ def attend(hub: Hub, link: Link, request: Open) -> None:
     """The prefiller's side."""
     cache = hub.rank.cache
     slot_tokens = min(request.slot_bytes, hub.slots.step) // token_bytes(cache, request.shares)
-    link.send(Welcome(slot_tokens, "" if slot_tokens else "a token is too large for nccl_staging"))
-    if slot_tokens:
+    link.send(Welcome(slot_tokens, "" if slot_tokens > 0 else _TOO_LARGE))
+    if slot_tokens > 0:
         with closing(Channel(hub, link, request.shares, slot_tokens, SENDER)) as channel:
             log.info("kvconn: serving a decoder over nccl: %s", channel.set_up())
             for read in reads(link, cache):

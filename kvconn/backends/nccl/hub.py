@@ -1,18 +1,12 @@
 """What all of a rank's communicators share: the staging memory, and a bound on their number."""
 
-import logging
 import os
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack
 
 from kvconn.backends.base import Rank
-from kvconn.backends.link import Link
 from kvconn.backends.nccl import library
+from kvconn.backends.nccl.places import Places
 from kvconn.copy import driver
-from kvconn.errors import TransferError
-
-log = logging.getLogger(__name__)
 
 SLOTS = 4
 
@@ -36,47 +30,13 @@ class Hub:
                 raise ValueError(f"no room for NCCL ({error}); lower nccl_staging") from None
         self.slots = range(base, base + SLOTS * step, step)
         self.turn = threading.Lock()
-        self.idle: dict[Link, None] = {}  # least recently used first
-        self.in_use = 0
-        self._changed = threading.Condition()
+        self.places = Places(rank.options.nccl_peers)
 
-    def admission(self, evict: bool, stack: ExitStack) -> Callable[[float], bool]:
-        """A wait for room for one more communicator, which is then held until `stack` closes."""
-        limit, evicted = self.rank.options.nccl_peers, False
-
-        def admit(seconds: float) -> bool:
-            nonlocal evicted
-            with self._changed:
-                if self.in_use >= limit and not evict:
-                    raise TransferError(f"all {limit} communicators are in use; raise nccl_peers")
-                if self.in_use >= limit and not evicted and self.idle:
-                    log.warning("kvconn: closing an idle communicator; raise nccl_peers")
-                    next(iter(self.idle)).hang_up()
-                    del self.idle[next(iter(self.idle))]
-                    evicted = True
-                if not self._changed.wait_for(lambda: self.in_use < limit, seconds):
-                    return False
-                self.in_use += 1
-            stack.callback(self._leave)
-            return True
-
-        return admit
-
-    def set_idle(self, link: Link, idle: bool) -> None:
-        with self._changed:
-            self.idle.pop(link, None)
-            if idle:
-                self.idle[link] = None
+    def settle(self) -> bool:
+        """With every link closed, wait for the aborts. False if one is stuck."""
+        return self.places.wait_empty(self.rank.options.timeout)
 
     def close(self) -> None:
-        """Call once every link is closed. Memory that NCCL may yet touch is never freed."""
-        with self._changed:
-            quiet = self._changed.wait_for(lambda: not self.in_use, self.rank.options.timeout)
-        if quiet:
+        if self.settle():  # memory that NCCL may yet touch is never freed
             with self.rank.copier.active():
                 driver.call("cuMemFree_v2", self.slots.start)
-
-    def _leave(self) -> None:
-        with self._changed:
-            self.in_use -= 1
-            self._changed.notify_all()

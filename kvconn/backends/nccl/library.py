@@ -12,7 +12,7 @@ from typing import Any
 from kvconn.copy import driver
 from kvconn.errors import TransferError
 
-MIN_VERSION = 21900  # from here on, several threads may abort at once
+MIN_VERSION = 22700  # in older ones, an abort from another thread is not known to be safe
 # Few enough thread blocks to run beside the model's kernels, its collectives included.
 MAX_BLOCKS = 16
 
