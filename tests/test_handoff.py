@@ -232,4 +232,4 @@ def test_a_killed_prefiller_fails_the_load_and_leaves_nothing(name):
         prefiller.process.join()
         decoder.start(load)
         assert decoder.finish()[0].error
-        until(lambda: held()[0] == 0 and held()[1] <= descriptors - 2)
+        until(lambda: held()[0] == 0 and held()[1] < descriptors - 2)
