@@ -142,11 +142,12 @@ def _socket(context: Any, kind: int, address: str, secret: bytes) -> Any:
     # ZeroMQ buffers a message of any number of frames, so a stranger must not get to send one.
     # CURVE lets only those connect who know the server's key, which comes from the secret.
     key = z85.encode(hmac.digest(secret, b"curve", "sha256"))
-    socket.curve_secretkey, socket.curve_publickey = key, zmq.curve_public(key)
+    public = zmq.curve_public(key)
+    socket.curve_secretkey, socket.curve_publickey = key, public
     if kind == zmq.ROUTER:
         socket.curve_server = True
     else:
-        socket.curve_serverkey = zmq.curve_public(key)
+        socket.curve_serverkey = public
     socket.ipv6 = "[" in address
     # A host that vanishes sends no hang-up, and TCP's own retries slow to minutes apart.
     socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, IDLE_SECONDS

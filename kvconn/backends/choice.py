@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -45,9 +46,11 @@ class Backends:
                         raise ValueError(f"kvconn option backend='nccl': {error}") from None
                     absent[nccl.NAME] = str(error)
             self._absent = absent
-            for names in [shm.NAME], [nccl.NAME, tcp.NAME]:
+            local = partial(shm.serve, rank)
+            remote = partial(Listener, self._attend, rank.secret, rank.options, tcp=True)
+            for names, listen in ([shm.NAME], local), ([nccl.NAME, tcp.NAME], remote):
                 if serve and (served := [name for name in names if name not in absent]):
-                    self._listeners.append(self._listen(shm.NAME in names))
+                    self._listeners.append(listen())
                     stack.callback(self._listeners[-1].close)
                     addresses |= dict.fromkeys(served, self._listeners[-1].address)
             self._stack = stack.pop_all()
@@ -108,10 +111,6 @@ class Backends:
         elif options.ports and options.backend == nccl.NAME:
             log.warning("kvconn: NCCL opens ports of its own choosing, beyond the option ports")
         return nccl.Hub(self._rank)
-
-    def _listen(self, local: bool) -> Listener:
-        rank = self._rank
-        return shm.serve(rank) if local else Listener(self._attend, rank.secret, rank.options, True)
 
     def _attend(self, link: Link) -> None:
         request = link.receive(Open)

@@ -114,8 +114,7 @@ class Link:
 
     def hang_up(self) -> None:
         """End every wait on this link, at both ends. Any thread may call it."""
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+        hang_up(self._socket)
 
     def close(self) -> None:
         self.hang_up()  # a forked child may hold the descriptor too
@@ -156,6 +155,11 @@ class Link:
                 since, left_then = time.monotonic(), len(rest)
             elif rest and overdue:  # judged before the try, in case it was we who were paused
                 raise TimeoutError
+
+
+def hang_up(connection: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
 
 
 def _next(key: bytes, purpose: bytes = b"message") -> bytes:

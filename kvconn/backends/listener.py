@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 
 from kvconn import network
-from kvconn.backends.link import Link
+from kvconn.backends.link import Link, hang_up
 from kvconn.errors import TransferError
 from kvconn.options import Options
 
@@ -46,7 +46,7 @@ class Listener:
             self._paused = True
             peers = self._peers.copy()
         for connection in peers:
-            _hang_up(connection)
+            hang_up(connection)
         for thread in peers.values():
             thread.join()
 
@@ -77,7 +77,7 @@ class Listener:
             target=self._attend, args=(connection,), name="kvconn-link", daemon=True
         )
         if len(self._unproved) >= MAX_UNPROVED:
-            _hang_up(oldest := next(iter(self._unproved)))
+            hang_up(oldest := next(iter(self._unproved)))
             del self._unproved[oldest]
         if len(self._peers) - len(self._unproved) < MAX_LINKS:
             with contextlib.suppress(RuntimeError):  # out of threads
@@ -104,8 +104,3 @@ class Listener:
                 (link or connection).close()
                 del self._peers[connection]
                 self._unproved.pop(connection, None)
-
-
-def _hang_up(connection: socket.socket) -> None:
-    with contextlib.suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)

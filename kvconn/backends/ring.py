@@ -97,8 +97,10 @@ class Ring:
 
         def plans() -> Iterator[Plan]:
             for chunk in chunks:
-                span = (0,) if blocks is None else (chunk.tokens, 0, chunk.first)
-                ready = plan(self._scatter, [chunk.slot], () if blocks is None else blocks, *span)
+                if blocks is None:
+                    ready = plan(self._scatter, (), (), 0)
+                else:
+                    ready = plan(self._scatter, [chunk.slot], blocks, chunk.tokens, 0, chunk.first)
                 wait_filled(chunk)
                 yield ready._replace(checksum=self._checksum(chunk))
 

@@ -138,7 +138,6 @@ class TcpReader:
 
     def close(self) -> None:
         self._stack.close()
-        self._streams.clear()
 
 
 def _slot_bytes(rank: Rank) -> int:

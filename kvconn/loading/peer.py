@@ -13,7 +13,7 @@ from kvconn.control import ControlClient
 from kvconn.errors import TransferError
 from kvconn.loading.jobs import Job, Result
 from kvconn.loading.source import Source
-from kvconn.protocol.messages import Engine
+from kvconn.protocol.messages import Engine, silent
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,7 @@ class Peer:
         try:
             return self._load(job)
         except TimeoutError as error:
-            cause = f"the prefiller at {job.ticket.address} did not answer within {timeout:g} s"
+            cause = silent(job.ticket.address, timeout)
             cause += f": {error}" if error.args else ""
         except Exception as error:
             if not isinstance(error, TransferError | OSError | ValueError):

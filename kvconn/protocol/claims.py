@@ -20,6 +20,7 @@ from kvconn.protocol.messages import (
     Request,
     lacking,
     no_backend,
+    silent,
 )
 from kvconn.protocol.tickets import Ticket, model_digest
 
@@ -142,7 +143,7 @@ class Claims:
         self._next_due = min(self._next_due, when, claim.answer_by)
 
     def _silence(self, address: str) -> str:
-        cause = f"the prefiller at {address} did not answer within {self._timeout:g} s"
+        cause = silent(address, self._timeout)
         return cause + "; if it is on another host, set its option host" * ("//127." in address)
 
     def _give_up(self, claim: Claim, cause: str) -> None:

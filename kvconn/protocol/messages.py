@@ -32,6 +32,10 @@ def lacking(prefiller: Endpoint, decoder: Endpoint) -> dict[str, str]:
     return reasons | {name: f"at the decoder, {why}" for name, why in decoder.absent.items()}
 
 
+def silent(address: str, timeout: float) -> str:
+    return f"the prefiller at {address} did not answer within {timeout:g} s"
+
+
 def no_backend(reasons: dict[str, str]) -> str:
     causes = "; ".join(f"not {name}: {reasons[name]}" for name in BACKENDS)
     return f"no back end reaches the prefiller: {causes}"
