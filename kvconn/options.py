@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kvconn.locations import Location, without_passwords
+
 BACKENDS = ("shm", "nccl", "tcp")  # fastest first
+STORE = "store"
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,9 @@ class Options:
     tcp_sockets: int = 8
     nccl_staging: int = 128 << 20
     nccl_peers: int = 16
+    store: Location | None = None
+    store_size: int | None = None
+    store_namespace: str = ""
 
     @classmethod
     def parse(cls, settings: Mapping[str, Any]) -> "Options":
@@ -39,13 +45,25 @@ class Options:
                 if value is not None:
                     values[key] = _READERS[key](str(value).strip())
             except ValueError as error:
-                raise ValueError(f"kvconn option {key}={value!r}: {error}") from None
-        return cls(**values)
+                shown = key if key == STORE else without_passwords(f"{key}={value!r}")
+                raise ValueError(f"kvconn option {shown}: {error}") from None
+        options = cls(**values)
+        options._check_store()
+        return options
+
+    def _check_store(self) -> None:
+        if self.store is None:
+            if self.backend == STORE or self.store_size is not None or self.store_namespace:
+                raise ValueError('kvconn needs the option store too, such as "file:///dev/shm/kv"')
+        elif self.store_size is not None and self.store.scheme.startswith("redis"):
+            raise ValueError("kvconn option store_size: set Redis's own maxmemory instead")
+        elif self.store_size == 0 and self.store.scheme == "file":
+            raise ValueError("kvconn option store_size: a folder needs 1MiB or more")
 
 
 def _backend(text: str) -> str:
-    if text.lower() not in ("auto", *BACKENDS):
-        raise ValueError(f"choose one of auto, {', '.join(BACKENDS)}")
+    if text.lower() not in ("auto", *BACKENDS, STORE):
+        raise ValueError(f"choose one of auto, {', '.join(BACKENDS)}, {STORE}")
     return text.lower()
 
 
@@ -70,12 +88,27 @@ def _seconds(low: float) -> Callable[[str], float]:
     return lambda text: _quantity(text, units, low, 3600, hint)
 
 
-def _size(text: str) -> int:
+def _bytes(text: str, low: int, high: int, hint: str) -> int:
     units = {"": 1, "b": 1}
-    for power, letter in enumerate("kmg", 1):
+    for power, letter in enumerate("kmgt", 1):
         units |= {letter + suffix: 1000**power for suffix in ("", "b")}
         units |= {letter + suffix: 1024**power for suffix in ("i", "ib")}
-    return int(_quantity(text, units, 64 << 10, 4 << 30, 'use 64KiB to 4GiB, such as "64MiB"'))
+    return int(_quantity(text, units, low, high, hint))
+
+
+def _size(text: str) -> int:
+    return _bytes(text, 64 << 10, 4 << 30, 'use 64KiB to 4GiB, such as "64MiB"')
+
+
+def _store_size(text: str) -> int:
+    hint = 'use 1MiB to 1024TiB, such as "64GiB"'
+    return 0 if text == "0" else _bytes(text, 1 << 20, 1 << 50, hint)
+
+
+def _namespace(text: str) -> str:
+    if len(text) > 256:
+        raise ValueError("use at most 256 characters")
+    return text
 
 
 def _count(high: int) -> Callable[[str], int]:
@@ -124,4 +157,7 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "tcp_sockets": _count(64),
     "nccl_staging": _size,
     "nccl_peers": _count(256),
+    "store": Location.parse,
+    "store_size": _store_size,
+    "store_namespace": _namespace,
 }

@@ -1,0 +1,154 @@
+"""A folder with a file for each entry, shared by the processes of a host."""
+
+import errno
+import fcntl
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from kvconn.errors import StoreError
+from kvconn.stores.names import key_of, name_of
+from kvconn.stores.space import Space, listing
+
+FOLDER = "kvconn-store"
+DRAFT = ".part-"
+UNLOCKED_DRAFT_SECONDS = 60
+FULL = errno.ENOSPC, errno.EDQUOT
+
+
+class FileStore:
+    """A file's modification time is its stamp. Nothing is mapped, so no damage can raise SIGBUS."""
+
+    batched = False
+
+    def __init__(self, root: str, limit: int | None, timeout: float) -> None:
+        self._folder = os.path.join(root, FOLDER, "")
+        try:
+            self._make_folder()
+            system = os.statvfs(self._folder)
+        except OSError as error:
+            if error.errno not in FULL:
+                raise ValueError(
+                    f"cannot keep a store in {root!r}: {error.strerror}. Choose another folder."
+                ) from None
+            system = os.statvfs(os.path.dirname(error.filename))
+        limit = limit or system.f_blocks * system.f_frsize // 4 or 4 << 30
+        self._space = Space(self._folder, limit, timeout)
+        self._swept = False
+
+    def find(self, keys: Sequence[bytes], stamps: Sequence[int]) -> list[bool]:
+        with _reported():
+            return [
+                self._touch(self._path(k), stamp) for k, stamp in zip(keys, stamps, strict=True)
+            ]
+
+    def get(self, keys: Sequence[bytes], buffers: Sequence[memoryview]) -> list[int | None]:
+        with _reported():
+            return [_read(self._path(k), buffer) for k, buffer in zip(keys, buffers, strict=True)]
+
+    def put(
+        self, keys: Sequence[bytes], values: Sequence[memoryview], stamps: Sequence[int]
+    ) -> None:
+        with _reported():
+            if not self._swept:
+                self._swept = True
+                self.sweep()
+            for key, value, stamp in zip(keys, values, stamps, strict=True):
+                try:
+                    self._write(key, value, stamp)
+                except FileNotFoundError:  # someone has removed the folder
+                    self._make_folder()
+                    self._write(key, value, stamp)
+                except OSError as error:
+                    if error.errno not in FULL:
+                        raise
+                    self.sweep()
+                    self._space.shrink(len(value), stamp)
+                    self._write(key, value, stamp)
+
+    def delete(self, keys: Sequence[bytes]) -> None:
+        with _reported():
+            self._space.remove([name_of(key) for key in keys])
+
+    def entries(self) -> Iterator[tuple[bytes, int]]:
+        with _reported():
+            for key, status in listing(self._folder):
+                yield key, status.st_size
+
+    def sweep(self) -> None:
+        """Remove the drafts of writers that were killed. A live one holds a lock on its own."""
+        with suppress(FileNotFoundError):
+            for name in os.listdir(self._folder):
+                entry, mark, _ = name.partition(DRAFT)
+                if mark and key_of(entry):
+                    with suppress(OSError), _opened(self._folder + name, os.O_RDONLY) as fd:
+                        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                        status = os.fstat(fd)
+                        if status.st_size or time.time() - status.st_ctime > UNLOCKED_DRAFT_SECONDS:
+                            os.unlink(self._folder + name)
+
+    def pin(self, memory: memoryview) -> None:
+        """Any memory will do."""
+
+    def close(self) -> None:
+        """No file stays open between calls."""
+
+    def _path(self, key: bytes) -> str:
+        return self._folder + name_of(key)
+
+    def _make_folder(self) -> None:
+        os.makedirs(self._folder, mode=0o700, exist_ok=True)  # prompts can be recovered from KV
+
+    def _touch(self, path: str, stamp: int) -> bool:
+        try:
+            if os.stat(path).st_mtime_ns < stamp:
+                os.utime(path, ns=(stamp, stamp))
+        except FileNotFoundError:
+            return False
+        except OSError:  # another user's file, or a read-only store
+            os.stat(path)
+        return True
+
+    def _write(self, key: bytes, value: memoryview, stamp: int) -> None:
+        draft = self._path(key) + DRAFT + os.urandom(8).hex()
+        with _opened(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
+            try:
+                fcntl.flock(fd, fcntl.LOCK_EX)
+                written = 0
+                while written < len(value):
+                    written += os.write(fd, value[written:])
+                os.utime(fd, ns=(stamp, stamp))
+                if self._space.admit(draft, name_of(key), written, stamp):
+                    return
+            except BaseException:
+                with suppress(OSError):
+                    os.unlink(draft)
+                raise
+            os.unlink(draft)
+
+
+def _read(path: str, buffer: memoryview) -> int | None:
+    try:
+        with _opened(path, os.O_RDONLY) as fd:
+            return os.preadv(fd, [buffer, bytearray(1)], 0)
+    except FileNotFoundError:
+        return None
+
+
+@contextmanager
+def _opened(path: str, flags: int) -> Iterator[int]:
+    fd = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+@contextmanager
+def _reported() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        full = error.errno in FULL
+        raise StoreError("its disk is full" if full else error.strerror or str(error)) from None
