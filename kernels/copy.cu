@@ -1,6 +1,6 @@
 // Runs a plan (kvconn/cache/plan.py): every strip of a route, for every run of tokens.
 // One warp moves one tile at a time, so small pages keep all lanes as busy as large ones.
-// TILE_BYTES and THREADS come from the launcher.
+// TILE_BYTES, THREADS and SLOTS come from the launcher.
 
 typedef unsigned int u32;
 typedef unsigned long long u64;
@@ -153,4 +153,37 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   move_tiles(strips, runs, num_runs, tiles_per_run, num_tiles, sum);
   for (u32 step = WARP / 2; step; step /= 2) sum.total += __shfl_down_sync(~0u, sum.total, step);
   if (threadIdx.x % WARP == 0) result[blockIdx.x * WARPS + threadIdx.x / WARP] += sum.total;
+}
+
+struct Slots {
+  struct {
+    u64 address, size, result;
+  } slot[SLOTS];
+};
+
+// The same checksum of slots on this GPU, a row of the grid for each. A block reads whole rows of
+// the checksum, so a thread's column keys never change, and writes one word of `result`.
+extern "C" __global__ void __launch_bounds__(THREADS) sum_slots(const Slots slots) {
+  constexpr u32 COLUMNS = 1024, ROW_BYTES = 4 * COLUMNS;
+  static_assert(THREADS * sizeof(uint4) == ROW_BYTES);
+  const auto slot = slots.slot[blockIdx.y];
+  const unsigned char* data = (const unsigned char*)slot.address;
+  const u32 column = threadIdx.x * sizeof(uint4), size = slot.size, rows = size / ROW_BYTES;
+  u64 total = 0;
+#pragma unroll 4
+  for (u32 row = blockIdx.x; row < rows; row += gridDim.x)
+    total += Checksum::weigh(*(const uint4*)(data + row * ROW_BYTES + column), column) *
+             Checksum::key(COLUMNS + row);
+  if (blockIdx.x == 0)
+    for (u32 byte = threadIdx.x; byte < size % ROW_BYTES; byte += THREADS)
+      total += Checksum::weigh(data[rows * ROW_BYTES + byte], byte) * Checksum::key(COLUMNS + rows);
+
+  __shared__ u64 warps[WARPS];
+  for (u32 step = WARP / 2; step; step /= 2) total += __shfl_down_sync(~0u, total, step);
+  if (threadIdx.x % WARP == 0) warps[threadIdx.x / WARP] = total;
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    for (u32 warp = 1; warp < WARPS; ++warp) total += warps[warp];
+    ((u64*)slot.result)[blockIdx.x] = total;
+  }
 }

@@ -10,15 +10,21 @@ from kvconn import bench, demo
 from kvconn.bench.shapes import SHAPES
 from kvconn.child import ChildError
 from kvconn.copy.kernel import import_cupy
-from kvconn.options import BACKENDS
+from kvconn.options import BACKENDS, STORE, Options
+from kvconn.stores import admin
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
+        if args.command == "store":
+            options = Options.parse({"store": args.url, "host": args.host})
+            return admin.run(args.action, options, getattr(args, "repair", False), args.json)
         device = _device(args.device)
         if args.command == "demo":
             return demo.run(args.model, args.prompt, args.tokens, device)
+        if args.engines:
+            return bench.run_engines(device, args.repeat, args.json)
         shapes = args.shape or list(SHAPES)
         return bench.run(shapes, args.backend, device, args.tokens, args.repeat, args.json)
     except (ChildError, ImportError, ValueError) as error:
@@ -39,7 +45,9 @@ def _parser() -> argparse.ArgumentParser:
     show.add_argument("--prompt", default="What is the capital of France?")
     show.add_argument("--tokens", type=_count, default=32, help="the most to generate")
 
-    measure = commands.add_parser("bench", help="time hand-offs against the limit and NIXL")
+    measure = commands.add_parser(
+        "bench", help="time hand-offs and the store against the limit and peers"
+    )
     measure.add_argument(
         "--shape", action="append", type=str.lower, choices=SHAPES, help="repeatable; default: all"
     )
@@ -47,11 +55,14 @@ def _parser() -> argparse.ArgumentParser:
         "--backend",
         action="append",
         type=str.lower,
-        choices=BACKENDS,
+        choices=(*BACKENDS, STORE),
         help="repeatable; default: shm on every shape, and the others on the first",
     )
     measure.add_argument("--tokens", type=_count, help="default: 4096 on a GPU, 512 on a CPU")
     measure.add_argument("--repeat", type=_count, default=15, help="runs for each median")
+    measure.add_argument(
+        "--engines", action="store_true", help="time the store inside vLLM instead"
+    )
     measure.add_argument("--json", action="store_true", help="print only a list of rows")
 
     for command in show, measure:
@@ -61,6 +72,16 @@ def _parser() -> argparse.ArgumentParser:
             choices=("cpu", "cuda"),
             help="default: a GPU if there is one",
         )
+
+    store = commands.add_parser("store", help="count, check or empty a store")
+    actions = store.add_subparsers(dest="action", required=True)
+    for name, text in admin.ACTIONS.items():
+        action = actions.add_parser(name, help=text, description=text)
+        action.add_argument("url", help="such as file:///dev/shm/kv")
+        action.add_argument("--host", help="for Mooncake: this machine's address")
+        action.add_argument("--json", action="store_true", help="print only an object")
+        if name == "verify":
+            action.add_argument("--repair", action="store_true", help="delete the damaged ones")
     return parser
 
 

@@ -1,7 +1,10 @@
-"""The base connector: one rank's cache, served to decoders and filled from prefillers."""
+"""The base connector: one rank's cache, served to decoders, filled from prefillers, and stored."""
 
 import math
+import os
+import queue
 from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from threading import TIMEOUT_MAX
@@ -9,9 +12,12 @@ from typing import Any, Self
 
 from kvconn.backends.base import Rank
 from kvconn.backends.choice import Backends
+from kvconn.backends.store import Save
 from kvconn.cache.tensors import KVCache
 from kvconn.copy import make_copier
-from kvconn.loading import Job, Load, Loader, Result, Source
+from kvconn.loading import Load, Loader, Result, Source
+from kvconn.loading.jobs import STOPPED, PeerJob, StoreJob, make_job
+from kvconn.loading.stored import StoreWork, unsaved
 from kvconn.options import Options
 from kvconn.secret import load_secret
 
@@ -21,13 +27,14 @@ class Step:
     """What a scheduler asks of its ranks in one step."""
 
     loads: Sequence[Load] = ()
+    saves: Sequence[Save] = ()
 
 
 class Connector:
     """One for each rank, called from the thread that runs the model.
 
-    A step is `bind`, `start_loads`, `poll`, `clear`. With no step bound, as in graph capture,
-    the last three start nothing, allocate nothing on the GPU and raise nothing.
+    A step is `bind`, `start_loads`, `start_saves`, the polls, `clear`. With no step bound, as in
+    graph capture, the others start nothing, allocate nothing on the GPU and raise nothing.
     """
 
     def __init__(self, cache: KVCache, *, rank: int = 0, serve: bool = True, **options: Any):
@@ -35,15 +42,20 @@ class Connector:
         secret = load_secret(settings.secret_file)
         self.cache = cache
         self._rank = Rank(cache._spec, make_copier(cache.device), secret, settings, cache)
-        try:
-            self._backends = Backends(self._rank, serve)
-        except BaseException:
-            self._rank.copier.close()
-            raise
-        self._loader = Loader(self._rank, partial(Source, self._rank, self._backends, rank))
-        self._jobs: list[Job] | None = None
+        self._store, name = None, os.urandom(16) if settings.store else b""
+        with ExitStack() as stack:
+            stack.callback(self._rank.copier.close)
+            self._backends = stack.enter_context(closing(Backends(self._rank, serve)))
+            if settings.store:
+                self._store = stack.enter_context(closing(StoreWork(self._rank, name)))
+            self._stack = stack.pop_all()
+        connect = partial(Source, self._rank, self._backends, rank)
+        self._loader = Loader(self._rank, connect, self._store)
+        self._jobs: list[PeerJob | StoreJob] | None = None
+        self._saves: list[Save] = []
+        self._saved: queue.SimpleQueue[Result] = queue.SimpleQueue()
         self._closed = False
-        self.endpoint = self._backends.endpoint
+        self.endpoint = self._backends.endpoint._replace(store_name=name)
 
     @property
     def bound(self) -> bool:
@@ -53,13 +65,16 @@ class Connector:
         """Begin a step. Its loads write only after all that is now on the current stream."""
         if self.bound:
             raise RuntimeError("a step is already bound; call clear first")
-        if step.loads and self._closed:
+        if (step.loads or step.saves) and self._closed:
             raise RuntimeError("this Connector is closed")
+        if step.saves and not (self._store and all(isinstance(s, Save) for s in step.saves)):
+            raise ValueError("saves come from Prefixes.save, and need the option store")
         if step.loads:
             fence = self._rank.copier.fence()
-            self._jobs = [Job(load, fence) for load in step.loads]
+            self._jobs = [make_job(load, fence) for load in step.loads]
         else:
             self._jobs = []
+        self._saves = list(step.saves)
 
     def start_loads(self) -> None:
         """Start the bound step's loads. It waits for neither the GPU nor a peer."""
@@ -68,11 +83,31 @@ class Connector:
 
     def poll(self, timeout: float | None = 0) -> list[Result]:
         """The loads that have ended, after waiting up to `timeout` for one. Each comes once."""
-        return self._loader.poll(min(math.inf if timeout is None else timeout, TIMEOUT_MAX / 2))
+        return self._loader.poll(_seconds(timeout))
+
+    def start_saves(self) -> None:
+        """Start the bound step's saves. They read after all that is now on the current stream."""
+        if self._saves and self._store and self._loader.running:
+            fence = self._rank.copier.fence()
+            while self._saves:
+                self._store.save(self._saves.pop(0), fence, self._saved.put)
+
+    def poll_saves(self, timeout: float | None = 0) -> list[Result]:
+        """The saves that have ended, as `poll` gives the loads."""
+        results = []
+        if self._saved.empty() and (seconds := _seconds(timeout)) > 0:
+            with suppress(queue.Empty):
+                results.append(self._saved.get(timeout=seconds))
+        while not self._saved.empty():
+            results.append(self._saved.get())
+        return results
 
     def clear(self) -> None:
-        """End the step. Loads that were not started start now, so that none goes unreported."""
+        """End the step. So that none goes unreported, loads that wait start, and saves fail."""
         self.start_loads()
+        while self._saves:  # their KV may never have been computed
+            cause = "a step ended before its saves began" if self._loader.running else STOPPED
+            self._saved.put(unsaved(self._saves.pop(0), cause))
         self._jobs = None
 
     def suspend(self) -> None:
@@ -95,11 +130,14 @@ class Connector:
         if not self._closed:
             self._closed = True
             self.suspend()
-            self._backends.close()
-            self._rank.copier.close()
+            self._stack.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _seconds(timeout: float | None) -> float:
+    return min(math.inf if timeout is None else timeout, TIMEOUT_MAX / 2)

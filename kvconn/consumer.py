@@ -15,7 +15,8 @@ from kvconn.errors import TransferError
 from kvconn.options import Options
 from kvconn.protocol.claims import Claims, Grant
 from kvconn.protocol.messages import Endpoint, Reply
-from kvconn.protocol.tickets import prompt_digest, read_ticket
+from kvconn.protocol.tickets import Ticket, prompt_digest, read_signed
+from kvconn.protocol.vouchers import is_voucher
 from kvconn.secret import load_secret
 
 TICK_SECONDS = 0.2
@@ -49,7 +50,9 @@ class Consumer:
             if self._closed.is_set():
                 raise RuntimeError("this Consumer is closed")
             try:
-                parsed = read_ticket(self._secret, ticket)
+                if is_voucher(ticket):
+                    raise TransferError("the hand-off goes through a store; set the option store")
+                parsed = read_signed(self._secret, Ticket, ticket)
             except TransferError as error:
                 self._claims.refuse(request_id, nonce, str(error))
             else:
@@ -115,10 +118,10 @@ class Consumer:
         self._send()
 
     def _receive(self, reply: Reply) -> None:
-        grant, engine = self._claims.receive(reply, time.monotonic()), reply.engine
+        ticket, engine = self._claims.receive(reply, time.monotonic()), reply.engine
         # A ring needs the prefiller awake, which only an answer shows. A mapping does not.
-        if grant and engine and self._maps and _mappable(engine.ranks):
-            self._boards_wanted[grant._ticket.engine] = engine.board
+        if ticket and engine and self._maps and _mappable(engine.ranks):
+            self._boards_wanted[ticket.engine] = engine.board
 
     def _send(self) -> None:
         for address, request in self._claims.take_messages():

@@ -11,7 +11,7 @@ _PORTS = {"redis": 6379, "rediss": 6379, "mooncake": 50051}
 _SETTINGS = {
     "redis": (),
     "rediss": ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile"),
-    "mooncake": ("metadata", "protocol", "device"),
+    "mooncake": ("metadata", "protocol", "device", "metrics_port"),
 }
 _SERVER = re.compile(
     r"(?:(?P<user>[^:]*)(?::(?P<password>.*))?@)?"

@@ -13,10 +13,10 @@ from kvconn.cache.plan import used_blocks
 from kvconn.control import ControlServer
 from kvconn.copy.cuda import refuse_capture
 from kvconn.copy.driver import on_device
-from kvconn.options import Options
+from kvconn.options import STORE, Options
 from kvconn.protocol.leases import Leases
 from kvconn.protocol.messages import Endpoint, Engine, Reply, Request
-from kvconn.protocol.tickets import Ticket, model_digest, prompt_digest, write_ticket
+from kvconn.protocol.tickets import Ticket, model_digest, prompt_digest, write_signed
 from kvconn.secret import load_secret
 
 
@@ -25,6 +25,8 @@ class Producer:
 
     def __init__(self, model: Mapping[str, str], ranks: Sequence[Endpoint], **options: Any) -> None:
         settings = Options.parse(options)
+        if settings.backend == STORE:
+            raise ValueError("a hand-off through a store needs no Producer; use Prefixes.offer")
         if not ranks or not all(rank.addresses for rank in ranks):
             raise ValueError("a Producer needs the endpoints of Connectors made with serve=True")
         self._model = model_digest(model)
@@ -68,7 +70,7 @@ class Producer:
         ticket = Ticket(
             self._server.address, self._engine, lease, len(tokens), prompt, self._model, held
         )
-        return write_ticket(self._secret, ticket)
+        return write_signed(self._secret, ticket)
 
     def ended(self) -> list[str]:
         """The requests whose leases were released or have expired. Each is named once."""

@@ -28,6 +28,7 @@ class Geometry:
     pages_per_block: int = 1
     padding: int = 0  # elements after every row
     offset: int = 0  # elements before the first
+    scales: tuple = ()
 
     def build(self, seed, device="cpu", vmm=False):
         """The cache, and all of its memory as bytes."""
@@ -42,7 +43,11 @@ class Geometry:
         sizes = self._sizes()
         arrays = raw.view(self.dtype)[self.offset :].view(-1, *(sizes[d] for d in self.layout))
         arrays = arrays.permute(0, *(1 + self.layout.index(d) for d in "LBHNC"))
-        shard = {"first_head": self.first_head, "total_heads": self.total_heads}
+        shard = {
+            "first_head": self.first_head,
+            "total_heads": self.total_heads,
+            "scales": self.scales,
+        }
         layers = {}
         for index, name in enumerate(self.layers):
             first, last = arrays[0, index], arrays[-1, index]

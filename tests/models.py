@@ -1,9 +1,12 @@
 """Small seeded models, and transformers as the judge of their tokens."""
 
+import copy
+import json
 import random
 
 import torch
 import transformers
+from safetensors.torch import save_file
 
 VOCAB = 4096
 _COMMON = {"vocab_size": VOCAB, "max_position_embeddings": 4096, "tie_word_embeddings": False}
@@ -63,6 +66,25 @@ def make_model(kind, folder, gpu=False, seed=0):
     )
     model.save_pretrained(folder)
     return model.float().eval()
+
+
+def make_adapter(model, folder, seed):
+    """Save a random LoRA adapter, and return a copy of `model` with it merged in."""
+    merged, tensors, rank = copy.deepcopy(model), {}, 8
+    torch.manual_seed(seed)
+    for name, module in merged.named_modules():
+        if name.endswith(("k_proj", "v_proj")):
+            a = torch.randn(rank, module.in_features) * module.in_features**-0.5
+            b = torch.randn(module.out_features, rank) * 0.3
+            tensors[f"base_model.model.{name}.lora_A.weight"] = a
+            tensors[f"base_model.model.{name}.lora_B.weight"] = b
+            module.weight.data += b @ a
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank}
+    settings["target_modules"] = ["k_proj", "v_proj"]
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    return merged
 
 
 def random_prompt(length, seed):

@@ -181,7 +181,6 @@ def test_what_cannot_be_converted_is_named(change, named):
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 def test_the_kernel_compiles(tmp_path):
-    defines = [f"-DTHREADS={kernel.THREADS}", f"-DTILE_BYTES={kernel.TILE_BYTES}"]
     flags = ["-cubin", "-arch=sm_90", "-Werror=all-warnings", "-o", tmp_path / "copy.cubin"]
-    subprocess.run(["nvcc", *defines, *flags, kernel.source_path()], check=True)
+    subprocess.run(["nvcc", *kernel.OPTIONS, *flags, kernel.source_path()], check=True)
     assert b"copy_plan" in (tmp_path / "copy.cubin").read_bytes()

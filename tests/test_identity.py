@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 
 import kvconn
 from kvconn.cache.identity import difference
-from kvconn.engines.vllm.identity import adapter_identity
+from kvconn.engines.vllm.adapters import adapter_identity
 
 
 def save(folder, *shards):

@@ -88,7 +88,10 @@ def test_bench_prints_only_json():
         "deepseek-v3",
     }
     assert [row["shape"] for row in rows if row["backend"] == "tcp"] == ["llama-8b-block-outer"]
-    assert all(row["exact"] and row["gbps"] > 0 and row["limit_gbps"] > 0 for row in rows)
+    stored = [row["measure"] for row in rows if row["backend"] == "store"]
+    assert stored == ["save", "load", "find 10k", "find 100k"]
+    assert all(row["exact"] and row["ms"] > 0 for row in rows)
+    assert all(row["gbps"] > 0 and row["limit_gbps"] > 0 for row in rows if row["bytes"])
 
 
 @pytest.mark.parametrize("backend", ["shm", "tcp", pytest.param("nccl", marks=pytest.mark.gpu)])

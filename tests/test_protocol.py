@@ -9,7 +9,7 @@ from kvconn.protocol import wire
 from kvconn.protocol.claims import Claims
 from kvconn.protocol.leases import Leases
 from kvconn.protocol.messages import CHECK, GONE, HELD, Endpoint, Engine, Reply, Request
-from kvconn.protocol.tickets import Ticket, model_digest, prompt_digest, read_ticket, write_ticket
+from kvconn.protocol.tickets import Ticket, model_digest, prompt_digest, read_signed, write_signed
 from tests.caches import Geometry
 
 SECRET, MODEL, PROMPT = b"s" * 16, {"weights": "a"}, prompt_digest([1, 2, 3], b"")
@@ -137,17 +137,17 @@ def test_a_mismatch_is_a_named_miss_that_frees_the_blocks(decoder, named):
 
 
 def test_no_change_to_a_ticket_goes_unnoticed():
-    text, rng = write_ticket(SECRET, TICKET), random.Random(0)
-    assert read_ticket(SECRET, text) == TICKET
+    text, rng = write_signed(SECRET, TICKET), random.Random(0)
+    assert read_signed(SECRET, Ticket, text) == TICKET
     flipped = [
         text[:i] + "AQ"[text[i] in "ABCDEFGHIJKLMNOP"] + text[i + 1 :] for i in range(len(text))
     ]
     cut = [text[: rng.randrange(len(text) - 4)] for _ in range(100)]
     for bad in [*flipped, *cut, None, 7, {}, "é", "\ud800", "A" * 10**7]:
         with pytest.raises(TransferError, match="ticket"):
-            read_ticket(SECRET, bad)
+            read_signed(SECRET, Ticket, bad)
     with pytest.raises(TransferError, match="secrets differ"):
-        read_ticket(b"t" * 16, text)
+        read_signed(b"t" * 16, Ticket, text)
 
 
 def test_a_signed_message_must_still_have_the_right_kind_and_types():

@@ -4,13 +4,17 @@ import importlib.util
 import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
+from kvconn.bench import engines
 from kvconn.bench.nixl import NixlSide
 from kvconn.bench.report import Row, table
 from kvconn.bench.shapes import SHAPES
 from kvconn.bench.sides import Decoder, Prefiller
+from kvconn.bench.store import StoreSide
 from kvconn.bench.trial import Trial
 from kvconn.child import Child, ChildError
+from kvconn.options import STORE
 
 MAX_NIXL_TCP_RUNS = 3
 
@@ -28,19 +32,18 @@ def run(
     tokens = tokens or (4096 if gpu else 512)
     if not gpu and "nccl" in (backends or ()):
         raise ValueError("the nccl back end needs a GPU")
-
-    def progress(text: str) -> None:
-        if not as_json or sys.stderr.isatty():
-            print(text, file=sys.stderr, flush=True)
-
+    progress = partial(_progress, as_json)
     rows: list[Row] = []
     with Child(Prefiller, device) as prefiller, Child(Decoder, device) as decoder:
         for number, name in enumerate(names, 1):
             trial = Trial(prefiller, decoder, name, tokens, repeat)
-            usual = ["shm", "tcp", "nccl"][: 1 if number > 1 else 2 + gpu]
+            usual = ["shm", STORE, "tcp", "nccl"][: 1 if number > 1 else 3 + gpu]
             for backend in dict.fromkeys(backends or usual):
                 progress(f"[{number}/{len(names)}] {name}: {backend}")
-                rows += trial.shm(gpu) if backend == "shm" else [getattr(trial, backend)()]
+                if backend == STORE:
+                    rows += trial.store(StoreSide(SHAPES[name], tokens, device))
+                else:
+                    rows += trial.shm(gpu) if backend == "shm" else [getattr(trial, backend)()]
         hardware = decoder.call("hardware")
     exact = all(row.exact for row in rows)
     if importlib.util.find_spec("nixl"):
@@ -53,6 +56,17 @@ def run(
     rows.sort(key=lambda row: names.index(row.shape))
     print(json.dumps([row._asdict() for row in rows]) if as_json else table(rows, hardware))
     return 0 if exact else 1
+
+
+def run_engines(device: str, repeat: int, as_json: bool) -> int:
+    if device != "cuda" or not importlib.util.find_spec("vllm"):
+        raise ValueError("--engines needs vLLM, and a GPU with 80 GB")
+    return engines.run(repeat, as_json, partial(_progress, as_json))
+
+
+def _progress(as_json: bool, text: str) -> None:
+    if not as_json or sys.stderr.isatty():
+        print(text, file=sys.stderr, flush=True)
 
 
 def _nixl(

@@ -26,7 +26,9 @@ def table(rows: Sequence[Row], hardware: str) -> str:
     lines = [hardware, "", line(*HEADINGS.split("|"))]
     for row in rows:
         figures = f"{row.bytes / 2**20:.0f}", f"{row.ms:.3f}", f"{row.gbps:.2f}"
-        limit = f"{row.limit_gbps:.2f}", f"{row.gbps / row.limit_gbps:.0%}"
+        limit = f"{row.limit_gbps:.2f}", f"{row.gbps / (row.limit_gbps or 1):.0%}"
+        if not row.bytes:  # a lookup
+            figures, limit = ("", figures[1], ""), ("", "")
         memory = ("" if mib is None else f"{mib:.0f}" for mib in (row.gpu_mib, row.host_mib))
         exact = "yes" if row.exact else "NO"
         lines.append(line(*row[:3], *figures, *limit, exact, *memory).rstrip())

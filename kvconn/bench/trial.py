@@ -8,8 +8,9 @@ from typing import Any
 from kvconn.backends.nccl.channel import RECEIVER, SENDER
 from kvconn.bench.report import Row
 from kvconn.bench.shapes import SHAPES
+from kvconn.bench.store import StoreSide
 from kvconn.child import Child
-from kvconn.options import Options
+from kvconn.options import STORE, Options
 
 CONNECT_SECONDS = 0.3
 IDLE_SECONDS = 0.02  # long enough for a core to sleep and lose its caches
@@ -52,6 +53,11 @@ class Trial:
         self._prefiller.result()
         limit = seconds * self._size / self._limit_size
         return self._hand_off("hand-off", limit, repeat, backend="nccl")
+
+    def store(self, side: StoreSide) -> Iterator[Row]:
+        for measure, seconds, limit, exact in side.measure(self._repeat):
+            row = self._row(STORE, measure, limit or seconds, seconds, exact)
+            yield row if limit else row._replace(bytes=0, gbps=0, limit_gbps=0)
 
     def _hand_off(
         self, measure: str, limit: float, repeat: int, pause: float = 0, **options: Any

@@ -1,6 +1,6 @@
 """What back ends may ask of a device."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -9,6 +9,31 @@ from kvconn.cache.plan import Plan
 
 class Fence(Protocol):
     def synchronize(self) -> None: ...
+
+
+Sums = Callable[[], list[int]]  # waits for a copy, and gives the checksum of each slot
+
+
+class Shuttle(Protocol):
+    """Runs plans to and from slots of host memory, and sums all that is in each slot.
+
+    One thread uses it, while its copier is `active`. `sizes` are the bytes in use in each slot.
+    """
+
+    batch: int  # the most slots in one call
+    device: str
+    addresses: range  # of the blocks that plans are to use, on `device`
+
+    def places(self, slots: Sequence[int]) -> Sequence[int]:
+        """The blocks that stand for `slots` in a plan."""
+
+    def gather(self, plan: Plan, slots: Sequence[int], sizes: Sequence[int]) -> list[int]: ...
+
+    def scatter(self, plan: Plan | None, slots: Sequence[int], sizes: Sequence[int]) -> Sums: ...
+
+    def drain(self) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class Copier(Protocol):
@@ -34,6 +59,9 @@ class Copier(Protocol):
 
     def reach(self, address: int, size: int) -> AbstractContextManager[int]:
         """Let plans use a range of host memory, and give the address to use for it."""
+
+    def shuttle(self, slots: range, size: int) -> Shuttle:
+        """For slots of up to `size` bytes at the given addresses."""
 
     def active(self) -> AbstractContextManager[None]:
         """Let the calling thread use the device, without disturbing a graph capture."""

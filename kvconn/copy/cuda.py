@@ -1,14 +1,14 @@
 """Plans on a GPU: in the background on a stream of their own, or in line on torch's."""
 
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
 
 import torch
 
 from kvconn.cache.plan import Plan
 from kvconn.copy import driver, kernel
+from kvconn.copy.bounce import BounceShuttle
+from kvconn.copy.lane import Lane
 
 _HOST_PORTABLE_MAPPED = 3
 
@@ -27,29 +27,6 @@ def run_in_line(plan: Plan, device: torch.device) -> None:
         kernel.launch(functions, plan, stream, table.data_ptr())
 
 
-class _Lane:
-    """A stream, and the table that its launches take turns with."""
-
-    def __init__(self, functions: Any) -> None:
-        self._functions, self._lock = functions, threading.Lock()
-        self._table = driver.get("cuMemAlloc_v2", kernel.TABLE_BYTES)
-        self.stream = driver.create_stream()
-
-    def launch(self, plans: Iterable[Plan]) -> int:
-        """Queue the plans, and return a new event that follows them."""
-        with self._lock:
-            for plan in plans:
-                kernel.launch(self._functions, plan, self.stream, self._table)
-            return driver.record_event(self.stream)
-
-    def drain(self) -> None:
-        driver.call("cuStreamSynchronize", self.stream)
-
-    def close(self) -> None:
-        driver.call("cuStreamDestroy_v2", self.stream)
-        driver.call("cuMemFree_v2", self._table)
-
-
 class CudaCopier:
     """Takes all the GPU memory it will ever need when it is made."""
 
@@ -58,7 +35,7 @@ class CudaCopier:
         self._device = device
         with self.active():
             # Two, so that a ring never stands behind a load that waits for the engine.
-            self._free, self._fenced = _Lane(functions), _Lane(functions)
+            self._free, self._fenced = Lane(functions), Lane(functions)
 
     def run(self, plans: Iterable[Plan], done: Callable[[], object] | None = None) -> None:
         events: list[int] = []
@@ -121,6 +98,9 @@ class CudaCopier:
         finally:
             with self.active():
                 driver.call("cuMemHostUnregister", address)
+
+    def shuttle(self, slots: range, size: int) -> BounceShuttle:
+        return BounceShuttle(self, kernel.load(self._device.index), slots, size)
 
     def active(self) -> AbstractContextManager[None]:
         return driver.on_device(self._device.index)

@@ -11,7 +11,7 @@ _CAPTURE_RELAXED = 2
 _NOT_READY = 600
 _STREAM_NON_BLOCKING = 1
 _HIGHEST_PRIORITY = -100  # the driver clamps it
-_EVENT_NO_TIMING = 2
+_EVENT_BLOCKING, _EVENT_NO_TIMING = 1, 2
 
 
 class CudaError(RuntimeError):
@@ -32,8 +32,9 @@ def create_stream() -> int:
     return get("cuStreamCreateWithPriority", _STREAM_NON_BLOCKING, c_int(_HIGHEST_PRIORITY))
 
 
-def record_event(stream: int) -> int:
-    event = get("cuEventCreate", _EVENT_NO_TIMING)
+def record_event(stream: int, blocking: bool = False) -> int:
+    """A wait for a `blocking` event sleeps, where one for any other spins."""
+    event = get("cuEventCreate", _EVENT_NO_TIMING | _EVENT_BLOCKING * blocking)
     call("cuEventRecord", event, stream)
     return event
 

@@ -1,6 +1,6 @@
 """Plans in host memory: one indexed NumPy copy for each strip."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 from kvconn.cache.plan import Plan, Side, Strip
 from kvconn.cache.spec import CacheSpec
 from kvconn.copy import checksum
+from kvconn.copy.base import Sums
 
 # NumPy gathers into a temporary; this keeps it in the CPU's cache.
 BATCH_BYTES = 1 << 20
@@ -53,6 +54,31 @@ def _array(address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> np
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
+class HostShuttle:
+    device = "cpu"
+
+    def __init__(self, slots: range) -> None:
+        self.addresses, self.batch = slots, max(1, len(slots) // 4)
+
+    def places(self, slots: Sequence[int]) -> Sequence[int]:
+        return slots
+
+    def gather(self, plan: Plan, slots: Sequence[int], sizes: Sequence[int]) -> list[int]:
+        return self.scatter(plan, slots, sizes)()
+
+    def scatter(self, plan: Plan | None, slots: Sequence[int], sizes: Sequence[int]) -> Sums:
+        if plan:
+            run_on_host(plan)
+        pairs = zip(slots, sizes, strict=True)
+        sums = [checksum.of_bytes(_array(self.addresses[s], (n,), (1,))) for s, n in pairs]
+        return lambda: sums
+
+    def drain(self) -> None:
+        """Nothing is ever in flight."""
+
+    close = drain
+
+
 class HostCopier:
     def run(self, plans: Iterable[Plan], done: Callable[[], object] | None = None) -> None:
         for plan in plans:
@@ -74,6 +100,9 @@ class HostCopier:
 
     def reach(self, address: int, size: int) -> AbstractContextManager[int]:
         return nullcontext(address)
+
+    def shuttle(self, slots: range, size: int) -> HostShuttle:
+        return HostShuttle(slots)
 
     def active(self) -> AbstractContextManager[None]:
         return nullcontext()

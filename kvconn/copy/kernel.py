@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ TILE_BYTES = 4096
 PCIE_BLOCKS = 16
 TABLE_BYTES = 2 << 20
 MAX_TILES = 1 << 31
+SUM_SLOTS, SUM_BLOCKS = 32, 64
+OPTIONS = "-std=c++17", f"-DTHREADS={THREADS}", f"-DTILE_BYTES={TILE_BYTES}", f"-DSLOTS={SUM_SLOTS}"
 
 
 def source_path() -> Path:
@@ -38,12 +41,12 @@ def import_cupy() -> Any:
 
 @functools.cache
 def load(index: int) -> Any:
-    """The plain kernel and the one with a checksum. CuPy keeps the binary on disk."""
+    """The plain copy, the one with a checksum, and the sum. CuPy keeps the binary on disk."""
     cupy = import_cupy()
-    options = ("-std=c++17", f"-DTHREADS={THREADS}", f"-DTILE_BYTES={TILE_BYTES}")
+    names = "copy_plan", "copy_and_sum", "sum_slots"
     with cupy.cuda.Device(index):
         source = source_path().read_text()
-        return [cupy.RawKernel(source, n, options).kernel for n in ("copy_plan", "copy_and_sum")]
+        return [cupy.RawKernel(source, name, OPTIONS).kernel for name in names]
 
 
 def launch(functions: Any, plan: Plan, stream: int, table: int) -> None:
@@ -76,3 +79,14 @@ def launch(functions: Any, plan: Plan, stream: int, table: int) -> None:
         driver.call(
             "cuLaunchKernel", function.ptr, blocks, 1, 1, THREADS, 1, 1, 0, stream, params, 0
         )
+
+
+def launch_sum(
+    functions: Any, slots: range, sizes: Sequence[int], results: Sequence[int], stream: int
+) -> None:
+    """Queue the checksums of the first slots. Each result is SUM_BLOCKS words to add up."""
+    values = (ctypes.c_uint64 * (3 * SUM_SLOTS))()
+    values[: 3 * len(sizes)] = [x for row in zip(slots, sizes, results, strict=False) for x in row]
+    params = (ctypes.c_uint64 * 1)(ctypes.addressof(values))
+    shape = SUM_BLOCKS, len(sizes), 1, THREADS, 1, 1
+    driver.call("cuLaunchKernel", functions[2].ptr, *shape, 0, stream, params, 0)

@@ -1,7 +1,7 @@
-"""A decoder rank's loads, from the step that asks for them to their one report."""
+"""A rank's loads and saves, from the step that asks for them to their one report."""
 
-from kvconn.loading.jobs import Job, Load, Result
+from kvconn.loading.jobs import Load, Result
 from kvconn.loading.loader import Loader
 from kvconn.loading.source import Source
 
-__all__ = ["Job", "Load", "Loader", "Result", "Source"]
+__all__ = ["Load", "Loader", "Result", "Source"]

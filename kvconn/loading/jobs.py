@@ -2,12 +2,17 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from kvconn.copy.base import Fence
+from kvconn.options import STORE
+from kvconn.protocol.chains import Prefix
 from kvconn.protocol.claims import Grant
+from kvconn.protocol.tickets import Ticket
+
+STOPPED = "the connector is suspended or closed"
 
 
 @dataclass(frozen=True)
@@ -23,27 +28,27 @@ class Load:
 
 @dataclass(frozen=True)
 class Result:
-    """How a load ended. After an `error` its positions hold nothing of use."""
+    """How a load or a save ended. After an `error` a load's positions hold nothing of use."""
 
     request_id: str
     error: str | None = None
     backend: str | None = None
     nbytes: int = 0
     seconds: float = 0.0
+    _save: int = field(default=0, repr=False)
+    _unusable: tuple[bytes, ...] = field(default=(), repr=False)
 
 
 class Job:
     """A load in a bound step. It may write only after `fence`."""
 
     def __init__(self, load: Load, fence: Fence) -> None:
-        if not isinstance(load.grant, Grant):
-            raise ValueError("a Load needs the Grant that Consumer.grant returned")
-        self.request_id, self.ticket, self.fence = load.request_id, load.grant._ticket, fence
-        self.source, self.dest = np.frombuffer(self.ticket.blocks, "<u4"), np.array(load.blocks)
-        self.start, self.stop = load.start, self.ticket.tokens if load.stop is None else load.stop
-        if not 0 <= self.start <= self.stop <= self.ticket.tokens:
+        self.request_id, self.fence, self.dest = load.request_id, fence, np.array(load.blocks)
+        tokens = load.grant.tokens
+        self.start, self.stop = load.start, tokens if load.stop is None else load.stop
+        if not 0 <= self.start <= self.stop <= tokens:
             raise ValueError(
-                f"cannot load positions {self.start} to {self.stop} of {self.ticket.tokens} tokens"
+                f"cannot load positions {self.start} to {self.stop} of {tokens} tokens"
             )
         self._began = time.perf_counter()
 
@@ -53,3 +58,26 @@ class Job:
 
     def failed(self, cause: str) -> Result:
         return Result(self.request_id, cause, seconds=time.perf_counter() - self._began)
+
+
+class PeerJob(Job):
+    def __init__(self, load: Load, fence: Fence, ticket: Ticket) -> None:
+        super().__init__(load, fence)
+        self.ticket, self.source = ticket, np.frombuffer(ticket.blocks, "<u4")
+
+
+class StoreJob(Job):
+    def __init__(self, load: Load, fence: Fence, prefix: Prefix) -> None:
+        super().__init__(load, fence)
+        self.prefix = prefix
+
+    def failed(self, cause: str) -> Result:
+        return replace(super().failed(cause), backend=STORE)
+
+
+def make_job(load: Load, fence: Fence) -> PeerJob | StoreJob:
+    if not isinstance(load.grant, Grant):
+        raise ValueError("a Load needs the Grant that Consumer.grant or Prefixes.grant returned")
+    if isinstance(source := load.grant._source, Prefix):
+        return StoreJob(load, fence, source)
+    return PeerJob(load, fence, source)

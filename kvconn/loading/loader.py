@@ -2,7 +2,7 @@
 
 Waking a thread costs about as much as the copy. So a load from a cache that is already mapped is
 queued on the GPU by the model's own thread, and confirmed from the board when that thread polls.
-All else, and whatever goes wrong with those, goes to the prefiller's thread.
+All else, and whatever goes wrong with those, goes to the prefiller's thread or the store's.
 """
 
 import contextlib
@@ -13,9 +13,10 @@ from collections.abc import Callable
 
 from kvconn.backends.base import Rank
 from kvconn.copy.driver import CudaError
-from kvconn.loading.jobs import Job, Result
+from kvconn.loading.jobs import STOPPED, PeerJob, Result, StoreJob
 from kvconn.loading.peer import Connect, Peer
 from kvconn.loading.source import Source
+from kvconn.loading.stored import StoreWork
 
 SPIN_SECONDS = 0.002
 NAP_SECONDS = 0.0002
@@ -24,15 +25,23 @@ NAP_SECONDS = 0.0002
 class Loader:
     """Reports every job exactly once, and only when nothing more will be written for it."""
 
-    def __init__(self, rank: Rank, connect: Connect) -> None:
-        self._rank, self._connect = rank, connect
+    def __init__(self, rank: Rank, connect: Connect, store: StoreWork | None) -> None:
+        self._rank, self._connect, self._store = rank, connect, store
         self._peers: dict[bytes, Peer] = {}
         self._retired: list[Peer] = []
-        self._queued: deque[tuple[Job, Source, Callable[[], bool]]] = deque()
+        self._queued: deque[tuple[PeerJob, Source, Callable[[], bool]]] = deque()
         self._results: queue.SimpleQueue[Result] = queue.SimpleQueue()
         self.running = True
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: PeerJob | StoreJob) -> None:
+        if isinstance(job, PeerJob):
+            self._from_peer(job)
+        elif self._store and self.running:
+            self._store.load(job, self._results.put)
+        else:
+            self._results.put(job.failed(STOPPED if self._store else "this rank has no store"))
+
+    def _from_peer(self, job: PeerJob) -> None:
         peer = self._peers.get(job.ticket.engine)
         source = peer.source if peer else None
         try:
@@ -67,6 +76,8 @@ class Loader:
         self.running = False
         self._rank.copier.drain()
         self._collect()
+        if self._store:
+            self._store.settle()
         peers = [*self._peers.values(), *self._retired]
         self._peers, self._retired = {}, []
         for peer in peers:
@@ -89,9 +100,9 @@ class Loader:
                     self._hand_over(job)
             self._queued.popleft()
 
-    def _hand_over(self, job: Job) -> None:
+    def _hand_over(self, job: PeerJob) -> None:
         if not self.running:
-            self._results.put(job.failed("the connector is suspended or closed"))
+            self._results.put(job.failed(STOPPED))
             return
         peer = self._peers.get(job.ticket.engine)
         if peer and peer.submit(job):

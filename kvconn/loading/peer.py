@@ -11,7 +11,7 @@ from kvconn.backends.base import Rank
 from kvconn.backends.link import HungUp
 from kvconn.control import ControlClient
 from kvconn.errors import TransferError
-from kvconn.loading.jobs import Job, Result
+from kvconn.loading.jobs import PeerJob, Result
 from kvconn.loading.source import Source
 from kvconn.protocol.messages import Engine, silent
 
@@ -24,19 +24,19 @@ Connect = Callable[[Engine, str], Source]
 
 class Peer:
     def __init__(
-        self, rank: Rank, connect: Connect, report: Callable[[Result], None], first: Job
+        self, rank: Rank, connect: Connect, report: Callable[[Result], None], first: PeerJob
     ) -> None:
         self._rank, self._connect, self._report = rank, connect, report
         self._engine: Engine | None = None
         self.source: Source | None = None
         self._control = ControlClient(rank.secret)
-        self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[PeerJob | None] = queue.SimpleQueue()
         self._jobs.put(first)
         self._lock, self._accepting = threading.Lock(), True
         self.thread = threading.Thread(target=self._work, name="kvconn-load", daemon=True)
         self.thread.start()
 
-    def submit(self, job: Job) -> bool:
+    def submit(self, job: PeerJob) -> bool:
         """False if the thread has retired, as it does once its prefiller is gone."""
         with self._lock:
             if self._accepting:
@@ -57,7 +57,7 @@ class Peer:
             finally:
                 self._disconnect()
 
-    def _next(self) -> Job | None:
+    def _next(self) -> PeerJob | None:
         while True:
             try:
                 return self._jobs.get(timeout=IDLE_CHECK_SECONDS)
@@ -68,7 +68,7 @@ class Peer:
                         self._accepting = False
                         return None
 
-    def _attempt(self, job: Job) -> Result:
+    def _attempt(self, job: PeerJob) -> Result:
         if not self._accepting:
             return job.failed("the connector is closing")
         began, timeout = time.monotonic(), self._rank.options.timeout
@@ -89,7 +89,7 @@ class Peer:
                     self._jobs.put(None)
         return job.failed(cause)
 
-    def _load(self, job: Job) -> Result:
+    def _load(self, job: PeerJob) -> Result:
         if self.source and self.source.alive():
             # A connection can end unseen while it is idle, so a hang-up earns one new one.
             with suppress(HungUp):
@@ -101,7 +101,7 @@ class Peer:
         self.source = self._connect(self._engine, job.ticket.address)
         return self._read(self.source, job)
 
-    def _read(self, source: Source, job: Job) -> Result:
+    def _read(self, source: Source, job: PeerJob) -> Result:
         try:
             source.read(job)
         except BaseException:
@@ -113,7 +113,7 @@ class Peer:
             self._check(job)
         return source.result(job)
 
-    def _check(self, job: Job, describe: bool = False) -> Engine | None:
+    def _check(self, job: PeerJob, describe: bool = False) -> Engine | None:
         ticket, timeout = job.ticket, self._rank.options.timeout
         return self._control.check(ticket.address, ticket.lease, timeout, describe).engine
 

@@ -10,7 +10,7 @@ from kvconn.backends.choice import Backends
 from kvconn.cache.plan import plan, used_blocks
 from kvconn.cache.shards import assign
 from kvconn.errors import TransferError
-from kvconn.loading.jobs import Job, Result
+from kvconn.loading.jobs import PeerJob, Result
 from kvconn.protocol.messages import Engine
 
 
@@ -41,7 +41,7 @@ class Source:
         self._backend = "+".join(sorted({reader.backend for reader in self._readers}))
         self._token_bytes = sum(reader.token_bytes for reader in self._readers)
 
-    def start(self, job: Job) -> Callable[[], bool] | None:
+    def start(self, job: PeerJob) -> Callable[[], bool] | None:
         """Queue the copy, if it needs nothing of the peer. The result says when it has ended."""
         with self._lock:
             if not (self._open and self._board) or len(self._routes) < len(self._readers):
@@ -50,14 +50,14 @@ class Source:
             plans = [plan(route, job.source, job.dest, *span) for route in self._routes]
             return self._rank.copier.start(plans, job.fence)
 
-    def read(self, job: Job) -> None:
+    def read(self, job: PeerJob) -> None:
         used_blocks(self._rank.cache, job.dest, job.start, job.stop - job.start, distinct=True)
         with self._rank.copier.active():
             job.fence.synchronize()
         for reader in self._readers:
             reader.read(job.source, job.dest, job.start, job.stop)
 
-    def holds(self, job: Job) -> bool:
+    def holds(self, job: PeerJob) -> bool:
         """Whether the board confirms a copy that has ended."""
         with self._lock:
             if not (self._open and self._board):
@@ -68,7 +68,7 @@ class Source:
         with self._lock:
             return self._open and (not self._board or self._board.alive()) and self._readers_alive()
 
-    def result(self, job: Job) -> Result:
+    def result(self, job: PeerJob) -> Result:
         return job.succeeded(self._backend, self._token_bytes)
 
     def close(self) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from kvconn.cache.identity import difference
 from kvconn.cache.shards import assign
 from kvconn.options import BACKENDS
+from kvconn.protocol.chains import Prefix
 from kvconn.protocol.messages import (
     CLAIM,
     GONE_CAUSE,
@@ -32,11 +33,11 @@ RETRY_WRITING = 0.001
 class Grant:
     """Leave to load a prompt's KV. It is plain data, to be passed to every rank."""
 
-    _ticket: Ticket = field(repr=False)
+    _source: Ticket | Prefix = field(repr=False)
 
     @property
     def tokens(self) -> int:
-        return self._ticket.tokens
+        return self._source.tokens
 
 
 @dataclass
@@ -89,8 +90,8 @@ class Claims:
         for request_id in list(self._claims):
             self.close(request_id)
 
-    def receive(self, reply: Reply, now: float) -> Grant | None:
-        """Take a prefiller's answer, and return the grant that it leaves its claim with."""
+    def receive(self, reply: Reply, now: float) -> Ticket | None:
+        """Take a prefiller's answer, and return its claim's ticket if that is granted."""
         claim = self._by_nonce.get(reply.nonce)
         if claim is None or claim.ticket is None or claim.miss:
             return None
@@ -104,7 +105,7 @@ class Claims:
         else:
             claim.grant = claim.grant or Grant(claim.ticket)
             self._send_at(claim, now + reply.seconds / 3)
-        return None if claim.miss else claim.grant
+        return claim.ticket if claim.grant and not claim.miss else None
 
     def tick(self, now: float) -> None:
         """Renew, repeat or give up whatever is due."""

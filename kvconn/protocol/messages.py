@@ -24,6 +24,7 @@ class Endpoint(NamedTuple):
     absent: dict[str, str]  # why it cannot use each of the others
     machine: str = ""
     rdma: bool = False
+    store_name: bytes = b""  # tells ranks that hold the same heads apart; empty with no store
 
 
 def lacking(prefiller: Endpoint, decoder: Endpoint) -> dict[str, str]:

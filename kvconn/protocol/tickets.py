@@ -5,12 +5,12 @@ import hashlib
 import struct
 from array import array
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgpack
 
 from kvconn.errors import TransferError
-from kvconn.protocol.wire import seal, unseal
+from kvconn.protocol.wire import T, seal, unseal
 
 MAX_CHARS = 1 << 20  # some 196,000 blocks
 
@@ -25,29 +25,32 @@ class Ticket(NamedTuple):
     blocks: bytes  # little-endian uint32
 
 
-def write_ticket(secret: bytes, ticket: Ticket) -> str:
+def write_signed(secret: bytes, ticket: tuple[Any, ...]) -> str:
     return base64.urlsafe_b64encode(seal(secret, ticket)).decode()
 
 
-def read_ticket(secret: bytes, text: object) -> Ticket:
+def read_signed(secret: bytes, kind: type[T], text: object) -> T:
     if not isinstance(text, str) or len(text) > MAX_CHARS:
         raise TransferError(f"a ticket is a string of at most {MAX_CHARS} characters")
     try:
         data = base64.b64decode(text, b"-_", validate=True)
     except ValueError:
         raise TransferError("the ticket is mangled: it is not base64") from None
-    return unseal(secret, Ticket, data)
+    return unseal(secret, kind, data)
+
+
+def pack_tokens(tokens: Sequence[int]) -> bytes:
+    if isinstance(tokens, array) and tokens.typecode == "i":  # as vLLM keeps them
+        return tokens.tobytes()
+    try:
+        return struct.Struct(f"{len(tokens)}i").pack(*tokens)
+    except struct.error:
+        raise ValueError("tokens must be a flat list of 32-bit integers") from None
 
 
 def prompt_digest(tokens: Sequence[int], context: bytes) -> bytes:
     """Names a prompt whatever the block size. `context` is all else that its KV depends on."""
-    if isinstance(tokens, array) and tokens.typecode == "i":  # as vLLM keeps them
-        packed = tokens.tobytes()
-    else:
-        try:
-            packed = struct.Struct(f"{len(tokens)}i").pack(*tokens)
-        except struct.error:
-            raise ValueError("tokens must be a flat list of 32-bit integers") from None
+    packed = pack_tokens(tokens)
     return hashlib.sha256(len(packed).to_bytes(8, "little") + packed + context).digest()
 
 

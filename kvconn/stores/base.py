@@ -46,3 +46,7 @@ class Store(Protocol):
 
     def close(self) -> None:
         """Returns promptly, even while a call hangs."""
+
+
+def silent(seconds: float) -> str:
+    return f"it did not answer within {seconds:g} s"

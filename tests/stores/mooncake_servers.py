@@ -17,7 +17,7 @@ class MooncakeMaster:
             socket.create_server(("127.0.0.1", 0)) as metrics,
         ):
             self.port, self.metrics_port = rpc.getsockname()[1], metrics.getsockname()[1]
-        self.url = f"mooncake://127.0.0.1:{self.port}"
+        self.url = f"mooncake://127.0.0.1:{self.port}?metrics_port={self.metrics_port}"
         self.process = None
         self._log = Path(folder) / f"mooncake-master-{self.port}.log"
         self._command = [

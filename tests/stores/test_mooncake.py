@@ -271,7 +271,7 @@ def test_a_metadata_server_that_starts_late(serve, join):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     master = serve()
-    client = join(master, store=f"{master.url}?metadata=http://127.0.0.1:{port}/metadata")
+    client = join(master, store=f"{master.url}&metadata=http://127.0.0.1:{port}/metadata")
     with pytest.raises(StoreError, match=r"^its metadata server refuses connections"):
         client.find(ENTRY)
     serve(

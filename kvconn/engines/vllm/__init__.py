@@ -2,12 +2,15 @@
 
 from typing import Any
 
+from kvconn.engines.vllm.logs import hide_passwords
+
 NAME = "kvconn"
 
 
 def register() -> None:
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
+    hide_passwords()
     if NAME not in KVConnectorFactory._registry:
         KVConnectorFactory.register_connector(NAME, __name__, NAME)
 

@@ -12,6 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
     KVConnectorTransferResults,
+    KVConnectorWorkerMetadata,
     SupportsHMA,
 )
 from vllm.distributed.parallel_state import get_tensor_model_parallel_rank
@@ -20,10 +21,13 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from kvconn import network
 from kvconn.connector import Connector, Step
 from kvconn.engines.vllm import caches
+from kvconn.engines.vllm.logs import log_through_vllm
 from kvconn.engines.vllm.scheduler import Scheduler
-from kvconn.options import Options
+from kvconn.loading import Result
+from kvconn.options import STORE, Options
 from kvconn.protocol.messages import Endpoint
 from kvconn.secret import load_secret
+from kvconn.stores import check_store
 
 log = logging.getLogger(__name__)
 
@@ -39,25 +43,38 @@ class Metadata(KVConnectorMetadata):
     ended: list[str]  # vLLM frees a lease's blocks only once every worker has named it
 
 
+@dataclass
+class StoreResults(KVConnectorWorkerMetadata):
+    results: list[Result]
+
+    def aggregate(self, other: "StoreResults") -> "StoreResults":
+        return StoreResults(self.results + other.results)
+
+
 class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
-    _cache_hit_source = CacheHitSource.P2P
     _scheduler: Scheduler
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
-        _log_through_vllm()
+        log_through_vllm()
         caches.check_engine(vllm_config)
         caches.check_groups(kv_cache_config)
         self._worker: Connector | None = None
         self._ended: set[str] = set()
+        self._store_results: list[Result] = []
+        self._options = Options.parse(self._kv_transfer_config.kv_connector_extra_config)
+        if self._options.store:  # any store may evict, and that must not fail a request
+            self._kv_transfer_config.kv_load_failure_policy = "recompute"
 
     @classmethod
     def kv_cache_access(cls, kv_transfer_config: Any) -> KVCacheAccess:
         # The first hook that vLLM calls: bad settings fail here, before the model loads.
         options = Options.parse(kv_transfer_config.kv_connector_extra_config)
         load_secret(options.secret_file)
+        check_store(options)
+        serves = kv_transfer_config.is_kv_producer and options.backend != STORE
         config = get_current_vllm_config_or_none()
-        if config is None and kv_transfer_config.is_kv_producer:
+        if config is None and serves:
             network.check(options, 1 if options.backend == "shm" else 2)
         # vLLM refuses EXPORTS_FD unless the cache is VMM, and asks before it has settled that.
         # It asks again, with its config current, when it allocates.
@@ -66,7 +83,7 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
             return KVCacheAccess.IN_PROCESS
         layout = cache.get_resolved_kv_cache_layout()
         exportable = layout.is_block_compact or layout.is_block_outermost
-        if exportable and options.map_gpu and kv_transfer_config.is_kv_producer:
+        if exportable and options.map_gpu and serves:
             return KVCacheAccess.EXPORTS_FD
         return KVCacheAccess.IN_PROCESS
 
@@ -89,7 +106,7 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Handshake]) -> None:
         if not hasattr(self, "_scheduler"):  # a later handshake has the same endpoints
             ranks = [metadata[rank].endpoint for rank in sorted(metadata)]
-            self._scheduler = Scheduler(self._vllm_config, ranks)
+            self._scheduler = Scheduler(self._vllm_config, ranks, self._kv_cache_manager.block_pool)
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.arrived(request)
@@ -104,15 +121,32 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         self._scheduler.allocated(request, blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Metadata:
-        self._scheduler.stepped(scheduler_output.total_num_scheduled_tokens)
-        return Metadata(Step(self._scheduler.take_loads()), self._scheduler.take_ended())
+        return Metadata(self._scheduler.step(scheduler_output), self._scheduler.peers.take_ended())
 
     def update_connector_output(self, connector_output: Any) -> None:
-        self._scheduler.loaded(connector_output.finished_recving or ())
+        meta = connector_output.kv_connector_worker_meta
+        self._scheduler.reported(
+            connector_output.finished_recving or (), meta.results if meta else ()
+        )
+
+    def get_external_cache_hit_sources(self, request: Any, tokens: int) -> dict[Any, int]:
+        source, store = CacheHitSource.P2P, self._scheduler.store
+        if self._options.store and store and store.loads(request.request_id):
+            in_folder = self._options.store.folder
+            source = CacheHitSource.DISK if in_folder else CacheHitSource.EXTERNAL_UNSPECIFIED
+        return {source: tokens} if tokens else {}
+
+    def has_pending_push_work(self) -> bool:
+        return bool(self._scheduler.store and self._scheduler.store.saving)
+
+    def take_events(self) -> list[Any]:
+        return self._scheduler.store.events.take() if self._scheduler.store else []
+
+    def reset_cache(self) -> bool:
+        return self._scheduler.store.reset() if self._scheduler.store else True
 
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, Any]:
-        params = self._scheduler.finished(request, block_ids)
-        return params is not None, params
+        return self._scheduler.finished(request, block_ids)
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, Any]:
         return self.request_finished(request, block_ids[0])
@@ -165,23 +199,25 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
             results.finished_recving.add(result.request_id)
             if result.error:
                 results.failed_recving.add(result.request_id)
+            if result.backend == STORE:  # the scheduler warns, once for all ranks and requests
+                self._store_results.append(result)
+            elif result.error:
                 log.warning("kvconn: the load of %r failed: %s", result.request_id, result.error)
-            else:
-                log.debug("kvconn: %s", result)
+            log.debug("kvconn: %s", result)
         return results
+
+    def wait_for_save(self) -> None:
+        """The scheduler holds the blocks, so saves only start here."""
+        if self._worker:
+            self._worker.start_saves()
+
+    def build_connector_worker_meta(self) -> StoreResults | None:
+        results, self._store_results = self._store_results, []
+        results += self._worker.poll_saves() if self._worker else ()
+        return StoreResults(results) if results else None
 
     def wait_for_layer_load(self, layer_name: str) -> None:
         """A request runs only once its load is over, and FULL graphs skip this hook."""
 
     def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **_: Any) -> None:
-        """The decoder pulls, so there is nothing to save."""
-
-    def wait_for_save(self) -> None:
-        """The decoder pulls, so there is nothing to wait for."""
-
-
-def _log_through_vllm() -> None:
-    ours, theirs = logging.getLogger("kvconn"), logging.getLogger("vllm")
-    if theirs.handlers and not ours.handlers:
-        ours.handlers, ours.propagate = list(theirs.handlers), False
-        ours.setLevel(theirs.getEffectiveLevel())
+        """All layers are saved at once, after the step."""

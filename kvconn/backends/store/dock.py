@@ -1,0 +1,105 @@
+"""What loading and saving each have one of: pinned slots for entries, and the ways in and out.
+
+A store's calls touch only the slots, never the cache. So one that hangs can be given up at once,
+and costs no more than its slots until it ends.
+"""
+
+import mmap
+import os
+import queue
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kvconn.backends.base import Rank
+from kvconn.backends.ring import packed_slots
+from kvconn.backends.store.calls import Calls
+from kvconn.cache.parts import Part, parts
+from kvconn.cache.spec import CacheSpec
+from kvconn.protocol.chains import CHUNK_TOKENS, Prefix
+from kvconn.stores.base import Store
+from kvconn.stores.entry import HEADER_BYTES, MAX_PAYLOAD_BYTES
+
+MAX_SLOTS = 128
+
+
+class Batch(NamedTuple):
+    """Consecutive chunks of one part, which one plan moves."""
+
+    prefix: Prefix
+    part: Part
+    chunks: range
+
+    def keys(self) -> list[bytes]:
+        return [self.prefix.key(chunk, self.part.digest) for chunk in self.chunks]
+
+    def sizes(self) -> list[int]:
+        return [self.prefix.chunk_tokens(chunk) * self.part.token_bytes for chunk in self.chunks]
+
+
+class Dock:
+    def __init__(self, rank: Rank, store: Store, threads: int) -> None:
+        self.parts, self._rank, self._batched = parts(rank.cache), rank, store.batched
+        size = CHUNK_TOKENS * max(part.token_bytes for part in self.parts)
+        if size > MAX_PAYLOAD_BYTES:
+            raise ValueError(
+                "a store takes at most 1 MiB for one head of one token, over all layers"
+            )
+        step = -(-(HEADER_BYTES + size) // mmap.PAGESIZE) * mmap.PAGESIZE
+        count = max(2, min(rank.options.ring_size // size, MAX_SLOTS))
+        # Never closed: it goes with the last call that has a view of it.
+        memory = mmap.mmap(-1, count * step, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+        view, first = memoryview(memory), np.frombuffer(memory, np.uint8).ctypes.data + HEADER_BYTES
+        store.pin(view)
+        self.views = [view[slot * step : (slot + 1) * step] for slot in range(count)]
+        self.shuttle = rank.copier.shuttle(range(first, first + count * step, step), size)
+        self.calls = Calls(min(threads, count, max(2, len(os.sched_getaffinity(0)))))
+        self.free: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self.give(range(count))
+
+    def as_cache(self, part: Part) -> CacheSpec:
+        """The slots as plans see them, with a block for each."""
+        where = self.shuttle.device, self.shuttle.addresses
+        return packed_slots(self._rank.cache, part.shares, *where, CHUNK_TOKENS)
+
+    def windows(self, start: int, stop: int) -> Iterator[range]:
+        """The chunks that hold positions `start` to `stop`, a batch's worth at a time."""
+        last, step = -(-stop // CHUNK_TOKENS), self.shuttle.batch
+        for first in range(start // CHUNK_TOKENS, last, step) if start < stop else ():
+            yield range(first, min(first + step, last))
+
+    def take(self, count: int) -> list[int]:
+        slots: list[int] = []
+        try:
+            while len(slots) < count:
+                slots.append(self.free.get(timeout=self._rank.options.timeout))
+        except queue.Empty:
+            self.give(slots)
+            raise TimeoutError from None
+        return slots
+
+    def give(self, slots: Sequence[int]) -> None:
+        for slot in slots:
+            self.free.put(slot)
+
+    def call(
+        self, function: Callable[..., Any], slots: Sequence[int], *columns: Sequence[Any]
+    ) -> list[tuple[Future[Any], Sequence[int]]]:
+        """Start calls that between them cover the slots. `columns` have an item for each slot."""
+        step = len(slots) if self._batched else 1
+        cuts = [slice(first, first + step) for first in range(0, len(slots), step)]
+        return [
+            (self.calls.submit(function, *(c[cut] for c in columns)), slots[cut]) for cut in cuts
+        ]
+
+    def give_after(self, future: Future[Any], slots: Sequence[int]) -> None:
+        future.add_done_callback(lambda _: self.give(slots))
+
+    def close(self) -> None:
+        self.calls.close()
+        self.shuttle.close()

@@ -1,0 +1,96 @@
+"""`vllm serve` on loopback, as a child that is driven over HTTP."""
+
+import contextlib
+import json
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+START_SECONDS = 900
+ENVIRONMENT = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOOPBACK_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+}
+FLAGS = ["--host=127.0.0.1", "--served-model-name=m", "--skip-tokenizer-init"]
+
+
+def free_port() -> int:
+    """Below the ephemeral range, since the server binds it much later."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", random.SystemRandom().randrange(10000, 32000)))
+            return int(probe.getsockname()[1])
+
+
+class Server:
+    def __init__(
+        self, model: Path, log: Path, flags: Sequence[str], env: Mapping[str, str]
+    ) -> None:
+        port, self.log = free_port(), log
+        self.url = f"http://127.0.0.1:{port}"
+        self.headers: dict[str, str] = {}
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), *FLAGS]
+        with log.open("w") as output:
+            self.process = subprocess.Popen(
+                [*command, f"--port={port}", *flags],
+                env={**os.environ, **ENVIRONMENT, **env},
+                cwd=log.parent,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+
+    def wait_ready(self) -> "Server":
+        deadline = time.monotonic() + START_SECONDS
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(OSError):
+                self.call("/health")
+                return self
+            time.sleep(0.2)
+        raise ValueError(f"vLLM did not start:\n{self.log.read_text()[-12000:]}")
+
+    def stop(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+    def call(self, path: str, body: Any = None, timeout: float = 90) -> str:
+        data = None if body is None else json.dumps(body).encode()
+        headers = {"Content-Type": "application/json", **self.headers}
+        request = urllib.request.Request(self.url + path, data, headers)
+        with self._opener.open(request, timeout=timeout) as response:
+            return str(response.read().decode())
+
+    def complete(
+        self, prompt: Sequence[int], max_tokens: int, timeout: float = 90, **extra: Any
+    ) -> Any:
+        body = {"model": "m", "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
+        body |= {"ignore_eos": True, "return_token_ids": True, **extra}
+        return json.loads(self.call("/v1/completions", body, timeout))
+
+    def metric(self, name: str, label: str = "") -> float:
+        lines = self.call("/metrics").splitlines()
+        found = [line for line in lines if line.startswith(f"vllm:{name}{{") and label in line]
+        if not found:
+            raise ValueError(f"vLLM has no metric {name}")
+        return sum(float(line.split()[-1]) for line in found)
+
+    def loaded_tokens(self) -> float:
+        return self.metric("prompt_tokens_by_source_total", "external_kv_transfer")
+
+    def holds_blocks(self) -> bool:
+        return self.metric("kv_cache_usage_perc") > 0

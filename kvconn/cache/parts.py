@@ -1,0 +1,37 @@
+"""How a store cuts a cache: by head, since no tensor-parallel split goes through one."""
+
+import hashlib
+import json
+from collections import defaultdict
+from typing import NamedTuple
+
+from kvconn.cache.shards import Share
+from kvconn.cache.spec import CacheSpec, LayerSpec
+
+
+class Part(NamedTuple):
+    """One head of all the layers that have as many heads, in the order of their names."""
+
+    digest: bytes
+    shares: tuple[Share, ...]
+    token_bytes: int
+
+
+def parts(cache: CacheSpec) -> list[Part]:
+    heads: dict[tuple[int, int], list[LayerSpec]] = defaultdict(list)
+    for layer in sorted(cache.layers, key=lambda layer: layer.name):
+        for head in range(layer.first_head, layer.first_head + layer.heads):
+            heads[layer.total_heads, head].append(layer)
+    return [
+        Part(
+            _digest(total, head, layers),
+            tuple(Share(layer.name, head, 1) for layer in layers),
+            sum(layer.head_bytes for layer in layers),
+        )
+        for (total, head), layers in sorted(heads.items())
+    ]
+
+
+def _digest(total: int, head: int, layers: list[LayerSpec]) -> bytes:
+    formats = [(x.name, x.kind, x.dtype, x.scales, [f.width for f in x.fields]) for x in layers]
+    return hashlib.sha256(json.dumps([total, head, formats]).encode()).digest()

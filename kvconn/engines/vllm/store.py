@@ -1,0 +1,175 @@
+"""The scheduler's side of a store: vLLM's requests and block pool, passed on to Prefixes."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import vllm
+from vllm import envs
+
+from kvconn.backends.store import Save
+from kvconn.engines.vllm.events import Events
+from kvconn.engines.vllm.identity import store_identity, stored_inputs
+from kvconn.engines.vllm.logs import log_miss
+from kvconn.errors import TransferError
+from kvconn.loading import Load, Result
+from kvconn.options import Options
+from kvconn.prefixes import Prefixes
+from kvconn.protocol.claims import Grant
+from kvconn.protocol.messages import Endpoint
+
+log = logging.getLogger(__name__)
+
+# The second try gets what came before a damaged or evicted entry.
+MAX_FAILED_LOADS = 2
+
+
+@dataclass
+class _Request:
+    request: Any
+    ticket: str | None
+    hand_off: bool
+    looking: bool = False  # Prefixes has a lookup that no allocation has used up
+    grant: Grant | None = None
+    start: int = 0
+    loads: int = 0
+
+
+class StoreScheduler:
+    def __init__(
+        self, config: Any, model: dict[str, str], ranks: Sequence[Endpoint], pool: Any
+    ) -> None:
+        options = config.kv_transfer_config.kv_connector_extra_config
+        self._options = Options.parse(options)
+        model = store_identity(model, config, self._options, vllm.__version__)
+        self._prefixes = Prefixes(model, ranks, **options)
+        self._pool, self._block_size = pool, ranks[0].cache.block_size
+        self.events = Events(pool, self._block_size)
+        self._requests: dict[str, _Request] = {}
+        self._unsaved: dict[str, _Request] = {}
+        self._loading: set[str] = set()
+        self._saving: dict[int, tuple[Any, list[Any]]] = {}
+        log.info("kvconn: sharing prefixes through %s", self._options.store)
+
+    @property
+    def saving(self) -> bool:
+        return bool(self._saving)
+
+    def loads(self, request_id: str) -> bool:
+        return request_id in self._loading
+
+    def arrived(self, request: Any, ticket: str | None, hand_off: bool, look_now: bool) -> None:
+        """A request that a prefiller may hand off directly is looked up only if that fails."""
+        if not request.resumable:  # a streamed prompt changes as it goes
+            state = _Request(request, ticket, hand_off)
+            self._requests[request.request_id] = state
+            if look_now:
+                self._look_up(state)
+
+    def loadable(self, request: Any, computed: int) -> int | None:
+        """How many tokens after the local hit can be loaded, or None if that is not yet known."""
+        state = self._requests.get(request.request_id)
+        if state is None or not (state.looking or self._look_up(state)):
+            return 0
+        state.grant, last = None, request.num_prompt_tokens - 1
+        least = 1 if state.ticket else self._block_size  # a load costs a step or two
+        tried = state.loads >= MAX_FAILED_LOADS + request.num_preemptions
+        if last - computed < least or tried or request.skip_reading_external_kv:
+            return 0
+        grant = self._prefixes.grant(request.request_id, 0)
+        if grant is None:
+            return None
+        if state.ticket and grant.tokens <= last:
+            log_miss(
+                request.request_id, f"the prefiller's KV did not all reach {self._options.store}"
+            )
+            self._look_up(state, forget_ticket=True)
+            return None
+        self.events.looked_up(self._prefixes, request.request_id, grant.tokens)
+        tokens = min(grant.tokens, last) - computed
+        state.grant, state.start = grant, computed
+        return tokens if tokens >= least else 0
+
+    def allocated(self, request: Any, blocks: Any, tokens: int) -> Load | None:
+        state = self._requests.get(request.request_id)
+        if state is None:
+            return None
+        grant, state.grant, state.looking = state.grant, None, False
+        if not (grant and tokens):
+            return None
+        state.loads += 1
+        self._loading.add(request.request_id)
+        (table,) = blocks.get_block_ids()
+        return Load(request.request_id, grant, table, state.start, state.start + tokens)
+
+    def saves(self, scheduled: Mapping[str, int], tables: Any) -> list[Save]:
+        """What this step will have computed. References keep the blocks through a preemption."""
+        saves = []
+        for request_id in self._unsaved.keys() & scheduled.keys():
+            state = self._unsaved[request_id]
+            computed = state.request.num_computed_tokens + scheduled[request_id]
+            if computed >= state.request.num_prompt_tokens:
+                del self._unsaved[request_id]
+            (table,) = tables.get_block_ids(request_id)
+            if save := self._prefixes.save(request_id, table, computed, hand_off=state.hand_off):
+                ids = table[save.start // self._block_size : -(-save.stop // self._block_size)]
+                blocks = [self._pool.blocks[block] for block in ids]
+                self._pool.touch(blocks)
+                self._saving[save._number] = state.request, blocks
+                saves.append(save)
+        return sorted(saves, key=lambda save: save._number)
+
+    def reported(self, results: Iterable[Result], loaded: Iterable[str]) -> None:
+        for result in results:
+            self._prefixes.report(result)
+        self._loading.difference_update(loaded)
+        for save, error in self._prefixes.ended():
+            request, blocks = self._saving.pop(save._number)
+            self._pool.free_blocks(reversed(blocks))
+            if not error:
+                self.events.saved(request, save)
+
+    def finished(self, request: Any, prefilled: bool) -> str | None:
+        """The ticket, if the request is a hand-off that went into the store."""
+        state, ticket = self._requests.pop(request.request_id, None), None
+        self._unsaved.pop(request.request_id, None)
+        if state and state.hand_off and prefilled:
+            try:
+                ticket = self._prefixes.offer(request.request_id)
+            except TransferError as error:  # its cause has had a warning
+                log.debug("kvconn: request %r gets no ticket: %s", request.request_id, error)
+        self._prefixes.release(request.request_id)
+        return ticket
+
+    def reset(self) -> bool:
+        """False if a load that began before the reset is still on its way."""
+        self._prefixes.reset()
+        self.events.forget()
+        self._unsaved.clear()
+        for state in self._requests.values():
+            state.looking, state.ticket, state.hand_off = False, None, False
+        log.info(
+            "kvconn: after a reset, this engine shares no prefixes with others until restarted"
+        )
+        return not self._loading
+
+    def close(self) -> None:
+        self._prefixes.close()
+
+    def _look_up(self, state: _Request, forget_ticket: bool = False) -> bool:
+        request = state.request
+        inputs = stored_inputs(request, envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING)
+        if inputs is None:
+            del self._requests[request.request_id]
+            self._unsaved.pop(request.request_id, None)
+            return False
+        if forget_ticket or state.loads:
+            state.ticket = None
+        try:
+            self._prefixes.look_up(request.request_id, **inputs, ticket=state.ticket)
+        except TransferError as error:
+            log_miss(request.request_id, str(error))
+            return self._look_up(state, forget_ticket=True)
+        state.looking, self._unsaved[request.request_id] = True, state
+        return True

@@ -1,0 +1,151 @@
+"""Finding the longest stored prefix of each prompt, on a thread of its own."""
+
+import logging
+import math
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from kvconn.errors import StoreError
+from kvconn.protocol.chains import CHUNK_TOKENS, TAIL_STEP, Chain, Prefix
+from kvconn.stores.base import KEY_BYTES, Store, silent
+
+log = logging.getLogger(__name__)
+
+KEYS_PER_CALL = 256
+PROBE_SECONDS = 0.5
+POLL_SECONDS = 0.002
+MAX_SHUNNED = 1 << 16
+
+
+@dataclass
+class Lookup:
+    chain: Chain
+    deadline: float
+    expected: bool  # a prefiller is storing all of it, so it is waited for while it grows
+    found: int = 0
+    done: threading.Event = field(default_factory=threading.Event)
+
+
+class Lookups:
+    """While the store is down, lookups end at once and the thread asks until it is back."""
+
+    def __init__(
+        self, store: Store, parts: Sequence[bytes], timeout: float, recovered: Callable[[], None]
+    ) -> None:
+        self._store, self._parts, self._timeout, self._recovered = store, parts, timeout, recovered
+        self._queue: queue.SimpleQueue[Lookup | None] = queue.SimpleQueue()
+        self._shunned: dict[bytes, None] = {}
+        self._error: str | None = None
+        self._called_at = math.inf
+        threading.Thread(target=self._work, name="kvconn-lookup", daemon=True).start()
+
+    def trouble(self) -> str | None:
+        """Why the store is of no use now. A request should not wait long to save a prefill."""
+        patience = self._timeout / 4
+        stalled = time.monotonic() - self._called_at > patience
+        return self._error or (silent(patience) if stalled else None)
+
+    def submit(self, lookup: Lookup) -> None:
+        if self.trouble():
+            lookup.done.set()
+        else:
+            self._queue.put(lookup)
+
+    def shun(self, keys: Iterable[bytes]) -> None:
+        """Pass over entries that are of no use, and that could not be deleted."""
+        self._shunned.update(dict.fromkeys(keys))
+        while len(self._shunned) > MAX_SHUNNED:
+            del self._shunned[next(iter(self._shunned))]
+
+    def close(self) -> None:
+        self._queue.put(None)
+
+    def _work(self) -> None:
+        waiting: list[Lookup] = []
+        due = 0.0  # so the first thing done is to connect
+        while True:
+            if (began := time.monotonic()) >= due:
+                if self._error or not waiting:
+                    self._attempt(self._probe)
+                waiting = [lookup for lookup in waiting if not self._ended(lookup)]
+                now = time.monotonic()  # many that wait must not take the engine's time
+                due = now + max(POLL_SECONDS, 4 * (now - began)) if waiting else math.inf
+                due = now + PROBE_SECONDS if self._error else due
+            with suppress(queue.Empty):
+                left = None if due == math.inf else max(due - time.monotonic(), 0)
+                lookup = self._queue.get(timeout=left)
+                if lookup is None:
+                    return
+                if not self._ended(lookup):
+                    waiting.append(lookup)
+                    due = min(due, time.monotonic() + POLL_SECONDS)
+                elif self._error:
+                    due = min(due, time.monotonic() + PROBE_SECONDS)
+
+    def _ended(self, lookup: Lookup) -> bool:
+        if not (lookup.done.is_set() or self._error):
+            self._attempt(lambda: self._search(lookup))
+        growing = lookup.expected and lookup.found < lookup.chain.tokens
+        if self._error or not growing or time.monotonic() > lookup.deadline:
+            lookup.done.set()
+        return lookup.done.is_set()
+
+    def _attempt(self, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except Exception as error:
+            if not isinstance(error, StoreError) and not self._error:
+                log.exception("kvconn: a lookup failed unexpectedly")
+            self._error = str(error) or repr(error)
+
+    def _probe(self) -> None:
+        self._find([bytes(KEY_BYTES)], [0])
+        if self._error:
+            self._error = None
+            self._recovered()
+
+    def _search(self, lookup: Lookup) -> None:
+        chain = lookup.chain
+        whole, step = chain.prefix(chain.tokens), 1  # most misses show in the first chunk
+        while lookup.found < chain.tokens and not lookup.done.is_set():
+            first = lookup.found // CHUNK_TOKENS
+            chunks = range(first, min(first + step, len(whole.links)))
+            count = [*self._held([(whole, chunk) for chunk in chunks], self._parts), False].index(
+                False
+            )
+            if count:
+                lookup.found = min((first + count) * CHUNK_TOKENS, chain.tokens)
+                lookup.deadline = time.monotonic() + self._timeout
+            if count < len(chunks):
+                if not lookup.expected:
+                    lookup.found = self._tail(chain, first + count)
+                return
+            step = KEYS_PER_CALL // len(self._parts) + 1
+
+    def _tail(self, chain: Chain, chunk: int) -> int:
+        """The end of the longest piece of `chunk` that was the end of another prompt."""
+        start = chunk * CHUNK_TOKENS
+        stops = range(start + TAIL_STEP, min(start + CHUNK_TOKENS, chain.tokens), TAIL_STEP)
+        tails = [(chain.prefix(stop), chunk) for stop in reversed(stops)]
+        for tail, likely in zip(tails, self._held(tails, self._parts[:1]), strict=True):
+            if likely and all(self._held([tail], self._parts[1:])):
+                return tail[0].tokens
+        return start
+
+    def _held(self, chunks: Sequence[tuple[Prefix, int]], parts: Sequence[bytes]) -> list[bool]:
+        keys = [prefix.key(chunk, part) for prefix, chunk in chunks for part in parts]
+        stamps = [prefix.chunk_stamp(chunk) for prefix, chunk in chunks for _ in parts]
+        found = zip(keys, self._find(keys, stamps) if keys else (), strict=True)
+        usable, size = [there and key not in self._shunned for key, there in found], len(parts)
+        return [all(usable[i * size : (i + 1) * size]) for i in range(len(chunks))]
+
+    def _find(self, keys: Sequence[bytes], stamps: Sequence[int]) -> list[bool]:
+        self._called_at = time.monotonic()
+        try:
+            return self._store.find(keys, stamps)
+        finally:
+            self._called_at = math.inf

@@ -1,0 +1,242 @@
+"""The scheduler's side of a store: what to load, what to save, and when blocks are free again."""
+
+import hashlib
+import itertools
+import logging
+import math
+import os
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, overload
+
+from kvconn.backends.store import Save
+from kvconn.backends.store.writer import SLOW
+from kvconn.cache.parts import parts
+from kvconn.cache.plan import used_blocks
+from kvconn.errors import TransferError
+from kvconn.loading import Result
+from kvconn.lookups import Lookup, Lookups
+from kvconn.options import STORE, Options
+from kvconn.protocol.chains import CHUNK_TOKENS, TAIL_STEP, Chain, Marks, root_link
+from kvconn.protocol.claims import Grant
+from kvconn.protocol.messages import Endpoint
+from kvconn.protocol.tickets import model_digest
+from kvconn.protocol.vouchers import Voucher, check_voucher, read_voucher, write_voucher
+from kvconn.secret import load_secret
+from kvconn.stores import open_store
+
+log = logging.getLogger(__name__)
+
+# Each of these gets one warning in a while. An outage, which shows in many ways, is all the rest.
+TOPICS = "damaged", "later release", "evicted", "full", "slow"
+WARN_SECONDS = 600
+CHECK_SECONDS = 0.05
+
+
+@dataclass
+class _Prompt:
+    lookup: Lookup
+    epoch: bytes
+    asked: int = 0  # saves have been made up to here
+    last_save: int = 0
+    queued: int = 0
+    failed: bool = False
+
+
+@dataclass
+class _Saving:
+    save: Save
+    prompt: _Prompt
+    ranks_left: int
+    error: str | None = None
+
+
+class Prefixes:
+    """One for each engine, called from one thread. `ranks` has every Connector's `endpoint`."""
+
+    def __init__(self, model: Mapping[str, str], ranks: Sequence[Endpoint], **options: Any) -> None:
+        self._options = settings = Options.parse(options)
+        if not ranks or not all(rank.store_name for rank in ranks):
+            raise ValueError(
+                "Prefixes needs the endpoints of Connectors that have the option store"
+            )
+        holders = defaultdict(list)
+        for rank in ranks:
+            for part in parts(rank.cache):
+                holders[part.digest].append(rank.store_name)
+        self._shared = {part: names for part, names in holders.items() if len(names) > 1}
+        self._cache = min((rank.cache for rank in ranks), key=lambda cache: cache.num_blocks)
+        self._ranks, self._secret = len(ranks), load_secret(settings.secret_file)
+        layout = hashlib.sha256(b"".join(sorted(holders))).digest()
+        self._own = Voucher(model_digest(model), layout, 0, b"", b"")
+        self._prompts: dict[str, _Prompt] = {}
+        self._saving: dict[int, _Saving] = {}
+        self._numbers, self._queued = itertools.count(1), 0
+        self._ended: list[tuple[Save, str | None]] = []
+        self._warned: dict[str, float] = {}
+        self._store = open_store(settings)
+        self._lookups = Lookups(self._store, list(holders), settings.timeout, self._recovered)
+
+    def look_up(
+        self,
+        request_id: str,
+        tokens: Sequence[int],
+        *,
+        context: bytes = b"",
+        marks: Marks = (),
+        ticket: str | None = None,
+    ) -> None:
+        """Start finding the prompt's longest stored prefix, in place of any earlier lookup.
+
+        `context` is whatever else all of the KV depends on, and a mark is what it depends on from
+        a position onward. With a prefiller's `ticket`, the whole prompt is waited for; one that
+        does not fit raises TransferError.
+        """
+        voucher = self._own if ticket is None else read_voucher(self._secret, ticket)
+        root = root_link(self._own.model, self._options.store_namespace, voucher.epoch, context)
+        chain = Chain(root, tokens, marks, time.time_ns())
+        if ticket is not None:
+            check_voucher(voucher, self._own._replace(prompt=_last_link(chain)))
+        self.release(request_id)
+        lookup = Lookup(chain, time.monotonic() + self._options.timeout, ticket is not None)
+        self._prompts[request_id] = _Prompt(lookup, voucher.epoch)
+        self._lookups.submit(lookup)
+
+    @overload
+    def grant(self, request_id: str, timeout: None = None) -> Grant: ...
+    @overload
+    def grant(self, request_id: str, timeout: float) -> Grant | None: ...
+    def grant(self, request_id: str, timeout: float | None = None) -> Grant | None:
+        """What was found, which may be no tokens, or None if `timeout` passes first."""
+        lookup = self._prompt(request_id).lookup
+        until = time.monotonic() + (math.inf if timeout is None else timeout)
+        while not lookup.done.is_set():
+            now = time.monotonic()
+            if self._down() or now > lookup.deadline:
+                lookup.done.set()
+            elif now >= until:
+                return None
+            lookup.done.wait(min(until - now, CHECK_SECONDS))
+        return Grant(lookup.chain.prefix(0 if self._down() else lookup.found))
+
+    def save(
+        self, request_id: str, blocks: Sequence[int], computed: int, *, hand_off: bool = False
+    ) -> Save | None:
+        """What to store in a step that leaves `computed` tokens of the prompt in `blocks`.
+
+        Leave the Save's positions alone until `ended` names it. `hand_off` stores every token.
+        """
+        prompt = self._prompt(request_id)
+        chain = prompt.lookup.chain
+        unit = CHUNK_TOKENS if computed < chain.tokens else 1 if hand_off else TAIL_STEP
+        stop, start = min(computed, chain.tokens) // unit * unit, _covered(prompt)
+        if stop <= start or prompt.failed or prompt.epoch != self._own.epoch or self._down():
+            return None
+        start -= start % CHUNK_TOKENS
+        used_blocks(self._cache, blocks, start, stop - start)
+        room = self._cache.num_blocks * self._cache.block_size // 4
+        if self._queued > prompt.queued and self._queued + stop - start > room and not hand_off:
+            self._warn(SLOW)
+            return None
+        number = next(self._numbers)
+        seconds = self._options.lease if hand_off else self._options.timeout
+        order = number, prompt.last_save, seconds, self._shared
+        save = Save(request_id, list(blocks), start, chain.prefix(stop), *order)
+        prompt.asked, prompt.last_save = stop, number
+        self._saving[number] = _Saving(save, prompt, self._ranks)
+        self._queued += stop - start
+        prompt.queued += stop - start
+        return save
+
+    def offer(self, request_id: str) -> str:
+        """A ticket for a prompt that is stored, or being stored, with `hand_off`."""
+        prompt = self._prompt(request_id)
+        chain = prompt.lookup.chain
+        if prompt.failed or _covered(prompt) < chain.tokens:
+            raise TransferError(f"the store {self._options.store} did not take the prompt")
+        return write_voucher(self._secret, self._own._replace(prompt=_last_link(chain)))
+
+    def report(self, result: Result) -> None:
+        """Take one rank's result of a load or a save."""
+        if result.backend != STORE:
+            return
+        if result.error:
+            self._warn(result.error)
+        if saving := self._saving.get(result._save):
+            self._saved(saving, result.error)
+        elif result.error:
+            self._lookups.shun(result._unusable)
+            if prompt := self._prompts.get(result.request_id):
+                prompt.lookup.found = 0
+
+    def ended(self) -> list[tuple[Save, str | None]]:
+        """The saves that every rank has reported, each once, with the error if one failed."""
+        ended, self._ended = self._ended, []
+        return ended
+
+    def release(self, request_id: str) -> None:
+        """Forget a request. Its saves go on. Harmless if there is no lookup."""
+        if prompt := self._prompts.pop(request_id, None):
+            prompt.lookup.done.set()
+
+    def reset(self) -> None:
+        """The weights may have changed: forget all requests, and go on under keys of our own."""
+        for request_id in list(self._prompts):
+            self.release(request_id)
+        self._own = self._own._replace(resets=self._own.resets + 1, epoch=os.urandom(16))
+
+    def close(self) -> None:
+        self._lookups.close()
+        self._store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _prompt(self, request_id: str) -> _Prompt:
+        if request_id not in self._prompts:
+            raise ValueError(f"request {request_id!r} has no lookup; call look_up first")
+        return self._prompts[request_id]
+
+    def _links_beyond(self, request_id: str, found: int) -> Sequence[bytes]:
+        """The chunks that a lookup has shown to be out of reach."""
+        chain = self._prompt(request_id).lookup.chain
+        stop = chain.tokens - chain.tokens % TAIL_STEP
+        missed = found < stop and not self._lookups.trouble()
+        return chain.prefix(stop).links[found // CHUNK_TOKENS :] if missed else ()
+
+    def _saved(self, saving: _Saving, error: str | None) -> None:
+        saving.error, saving.ranks_left = saving.error or error, saving.ranks_left - 1
+        saving.prompt.failed |= bool(error)
+        if not saving.ranks_left:
+            del self._saving[saving.save._number]
+            self._queued -= saving.save.stop - saving.save.start
+            saving.prompt.queued -= saving.save.stop - saving.save.start
+            self._ended.append((saving.save, saving.error))
+
+    def _down(self) -> bool:
+        if cause := self._lookups.trouble():
+            self._warn(cause)
+        return bool(cause)
+
+    def _warn(self, cause: str) -> None:
+        topic, now = next((t for t in TOPICS if t in cause), "down"), time.monotonic()
+        if now - self._warned.get(topic, -math.inf) > WARN_SECONDS:
+            self._warned[topic] = now
+            log.warning("kvconn: the store %s is costing hits: %s", self._options.store, cause)
+
+    def _recovered(self) -> None:
+        self._warned.pop("down", None)
+        log.info("kvconn: the store %s is back", self._options.store)
+
+
+def _covered(prompt: _Prompt) -> int:
+    return max(prompt.asked, prompt.lookup.found)
+
+
+def _last_link(chain: Chain) -> bytes:
+    return b"".join(chain.prefix(chain.tokens).links[-1:])

@@ -1,0 +1,65 @@
+"""An entry: a header that checks itself and names the key, then the KV. See docs/format.md."""
+
+import struct
+import zlib
+from typing import NamedTuple
+
+import numpy as np
+
+from kvconn.copy import checksum
+
+MAGIC, VERSION, RAW = b"KVCONN\r\n", 1, 0
+HEADER_BYTES = 128
+MAX_PAYLOAD_BYTES = 256 << 20
+_FIELDS = struct.Struct("<8sHHI32sQQQ52x")
+
+
+class Damaged(Exception):
+    pass
+
+
+class Foreign(Exception):
+    """A sound entry in a form that a later release wrote."""
+
+
+class Header(NamedTuple):
+    tokens: int
+    key: bytes
+    size: int  # of the KV
+    stored_size: int  # of what follows the header, which a codec may make smaller
+    checksum: int  # of the KV
+
+
+def write_header(buffer: memoryview, header: Header) -> None:
+    fields = _FIELDS.pack(MAGIC, VERSION, RAW, *header)
+    buffer[:HEADER_BYTES] = fields + zlib.crc32(fields).to_bytes(4, "little")
+
+
+def read_header(buffer: memoryview, size: int, key: bytes) -> Header:
+    """Check all but the KV of an entry of `size` bytes, of which `buffer` holds what fitted."""
+    if size < HEADER_BYTES:
+        raise Damaged("it is cut short")
+    if size > len(buffer):
+        raise Damaged("it is too long")
+    fields, crc = buffer[: _FIELDS.size], buffer[_FIELDS.size : HEADER_BYTES]
+    magic, version, codec, *rest = _FIELDS.unpack(fields)
+    header = Header(*rest)
+    if magic != MAGIC or zlib.crc32(fields) != int.from_bytes(crc, "little"):
+        raise Damaged("its header fails its check")
+    if (version, codec) != (VERSION, RAW):
+        raise Foreign(f"it has format {version} and codec {codec}; upgrade kvconn")
+    if header.key != key:
+        raise Damaged("it belongs to another key")
+    if not size - HEADER_BYTES == header.stored_size == header.size:
+        raise Damaged("it has the wrong length")
+    return header
+
+
+def check_sum(header: Header, found: int) -> None:
+    if found != header.checksum:
+        raise Damaged("its KV fails the checksum")
+
+
+def verify(buffer: memoryview, size: int, key: bytes) -> None:
+    header = read_header(buffer, size, key)
+    check_sum(header, checksum.of_bytes(np.frombuffer(buffer[HEADER_BYTES:size], np.uint8)))
