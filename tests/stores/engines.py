@@ -1,5 +1,6 @@
 """An engine on the public API, with all its ranks in this process, and places for it to store."""
 
+import hashlib
 import random
 import subprocess
 from contextlib import ExitStack, contextmanager
@@ -14,10 +15,10 @@ from tests.peers import MODEL
 
 def truth(tokens, name, head, width):
     """The bytes [token, width] that a model would compute: each depends on all tokens before."""
-    seed, rows = hash((sum(name.encode()), head)), []
+    state, rows = hashlib.shake_128(f"{name} {head}".encode()), []
     for token in tokens:
-        seed = hash((seed, token))
-        rows.append(random.Random(seed).randbytes(width))
+        state.update(b" %d" % token)
+        rows.append(state.digest(width))
     return torch.frombuffer(bytearray(b"".join(rows)), dtype=torch.uint8).view(len(tokens), width)
 
 

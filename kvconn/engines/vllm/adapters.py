@@ -21,6 +21,7 @@ def adapter_identity(lora: Any) -> str:
     """An adapter's content, read at its first request. Once its files change it matches none,
     since there is no telling which version each worker holds."""
     path = os.path.expanduser(lora.lora_path)
+    _first_seen(path, None)  # for lasting_identity, which may be asked much later
     stamps, content = _first_seen(path, lora.lora_int_id)
     return content or path if stamps == _stamps(path) else os.urandom(16).hex()
 

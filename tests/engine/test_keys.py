@@ -1,0 +1,98 @@
+"""What vLLM's own config and requests put into a store's keys."""
+
+import hashlib
+import json
+
+import pytest
+import torch
+import vllm
+from safetensors.torch import save_file
+from vllm import SamplingParams
+from vllm.config import CacheConfig, LoadConfig, ModelConfig, MultiModalConfig, ParallelConfig
+from vllm.lora.request import LoRARequest
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
+from vllm.v1.request import Request
+
+from kvconn.engines.vllm.identity import engine_identity, store_identity, stored_inputs
+from kvconn.options import Options
+from kvconn.protocol.chains import Chain, root_link
+
+pytestmark = pytest.mark.engine
+
+LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_hidden_layers": 2}
+
+
+class Config:
+    def __init__(self, folder, weights=1.0, **cache):
+        folder.mkdir(exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(LLAMA))
+        if weights:
+            save_file({"w": torch.full([9000], weights)}, folder / "model.safetensors")
+        self.model_config = ModelConfig(str(folder), dtype="bfloat16", skip_tokenizer_init=True)
+        self.cache_config, self.load_config = CacheConfig(**cache), LoadConfig()
+        self.parallel_config = ParallelConfig()
+        self.lora_config = self.weight_transfer_config = None
+
+    def identity(self, **options):
+        settings = Options.parse({"store": "file:///kv", **options})
+        return store_identity(engine_identity(self), self, settings, vllm.__version__)
+
+
+def links(image=None, late=True, **inputs):
+    place = PlaceholderRange(offset=300, length=20)
+    images = image and [MultiModalFeatureSpec(None, "image", image, place)]
+    request = Request("r", list(range(600)), SamplingParams(), None, mm_features=images, **inputs)
+    if found := stored_inputs(request, late):
+        root = root_link(b"model", "", b"", found["context"])
+        return Chain(root, found["tokens"], found["marks"], 0).prefix(600).links
+
+
+def test_the_identity_is_the_content_and_not_the_path(tmp_path):
+    ours = Config(tmp_path / "a").identity()
+    assert ours == Config(tmp_path / "b").identity()
+    assert ours != Config(tmp_path / "a", weights=2.0).identity()
+    assert ours != Config(tmp_path / "b", cache_dtype="fp8").identity()
+
+
+def test_stored_keys_stay_as_they_were_released(tmp_path):
+    identity = Config(tmp_path).identity()
+    assert {key: value for key, value in identity.items() if not key.startswith("config.")} == {
+        "weights": '"86155795e9882c789b9120baf2f59d98"',
+        "dtype": '"bfloat16"',
+        "cache_dtype": '"bfloat16"',
+        "vllm": "0.35",
+    }
+    assert identity["config.num_hidden_layers"] == "2"
+    assert (
+        hashlib.sha256(links("image", cache_salt="salt")[-1]).hexdigest()[:16] == "c3303911826b136d"
+    )
+
+
+def test_an_image_counts_from_its_place_and_a_salt_from_the_start():
+    first, second = links("1111abcd"), links("2222abcd")
+    assert first == links("1111abcd") and first[0] == second[0] == links()[0]
+    assert not {*first[1:]} & {*second, *links()}
+    assert not {*links(cache_salt="a")} & {*links(cache_salt="b"), *links()}
+
+
+def test_an_adapter_in_doubt_does_not_use_the_store(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    save_file({"a": torch.ones(4)}, tmp_path / "adapter_model.safetensors")
+    adapter = LoRARequest("a", 1, str(tmp_path))
+    assert links(lora_request=adapter) not in (None, links())
+    assert links(lora_request=adapter, late=False) is None  # newer than what the workers loaded
+    assert links(lora_request=LoRARequest("b", 2, "someone/on-a-hub")) is None
+
+
+def test_settings_that_would_spoil_the_keys_are_refused(tmp_path):
+    config = Config(tmp_path / "a", enable_prefix_caching=False)
+    config.model_config.multimodal_config = MultiModalConfig(mm_processor_cache_gb=0)
+    with pytest.raises(ValueError, match="--mm-processor-cache-gb above 0"):
+        config.identity()
+
+    unknown, sent_later = Config(tmp_path / "b", weights=None), Config(tmp_path / "c")
+    sent_later.load_config.load_format, sent_later.weight_transfer_config = "dummy", object()
+    for config in unknown, sent_later:
+        with pytest.raises(ValueError, match="Set the option store_namespace"):
+            config.identity()
+        assert config.identity(store_namespace="run 7, step 100")
