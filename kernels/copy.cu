@@ -156,19 +156,17 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 }
 
 struct Slots {
-  struct {
-    u64 address, size, result;
-  } slot[SLOTS];
+  u64 address, stride, results, sizes[SLOTS];
 };
 
 // The same checksum of slots on this GPU, a row of the grid for each. A block reads whole rows of
-// the checksum, so a thread's column keys never change, and writes one word of `result`.
+// the checksum, so a thread's column keys never change, and writes one word of `results`.
 extern "C" __global__ void __launch_bounds__(THREADS) sum_slots(const Slots slots) {
   constexpr u32 COLUMNS = 1024, ROW_BYTES = 4 * COLUMNS;
   static_assert(THREADS * sizeof(uint4) == ROW_BYTES);
-  const auto slot = slots.slot[blockIdx.y];
-  const unsigned char* data = (const unsigned char*)slot.address;
-  const u32 column = threadIdx.x * sizeof(uint4), size = slot.size, rows = size / ROW_BYTES;
+  const unsigned char* data = (const unsigned char*)slots.address + blockIdx.y * slots.stride;
+  const u32 size = slots.sizes[blockIdx.y], rows = size / ROW_BYTES;
+  const u32 column = threadIdx.x * sizeof(uint4);
   u64 total = 0;
 #pragma unroll 4
   for (u32 row = blockIdx.x; row < rows; row += gridDim.x)
@@ -184,6 +182,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) sum_slots(const Slots slot
   __syncthreads();
   if (threadIdx.x == 0) {
     for (u32 warp = 1; warp < WARPS; ++warp) total += warps[warp];
-    ((u64*)slot.result)[blockIdx.x] = total;
+    ((u64*)slots.results)[blockIdx.y * gridDim.x + blockIdx.x] = total;
   }
 }

@@ -30,6 +30,7 @@ class Options:
     store: Location | None = None
     store_size: int | None = None
     store_namespace: str = ""
+    store_pin: bool | None = None
 
     @classmethod
     def parse(cls, settings: Mapping[str, Any]) -> "Options":
@@ -53,7 +54,7 @@ class Options:
 
     def _check_store(self) -> None:
         if self.store is None:
-            if self.backend == STORE or self.store_size is not None or self.store_namespace:
+            if self.backend == STORE or self.store_size or self.store_namespace or self.store_pin:
                 raise ValueError('kvconn needs the option store too, such as "file:///dev/shm/kv"')
         elif self.store_size is not None and self.store.scheme.startswith("redis"):
             raise ValueError("kvconn option store_size: set Redis's own maxmemory instead")
@@ -160,4 +161,5 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "store": Location.parse,
     "store_size": _store_size,
     "store_namespace": _namespace,
+    "store_pin": lambda text: None if text.lower() == "auto" else _flag(text),
 }

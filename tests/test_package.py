@@ -106,3 +106,7 @@ def test_a_round_trip_on_two_gpus_or_what_there_is(backend):
 
 def test_the_hand_off_example():
     assert "133120 bytes arrived exactly" in python(ROOT / "examples/handoff.py")
+
+
+def test_the_store_example():
+    assert "327680 bytes arrived exactly, over store" in python(ROOT / "examples/store.py")

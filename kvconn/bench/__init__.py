@@ -11,7 +11,6 @@ from kvconn.bench.nixl import NixlSide
 from kvconn.bench.report import Row, table
 from kvconn.bench.shapes import SHAPES
 from kvconn.bench.sides import Decoder, Prefiller
-from kvconn.bench.store import StoreSide
 from kvconn.bench.trial import Trial
 from kvconn.child import Child, ChildError
 from kvconn.options import STORE
@@ -41,7 +40,7 @@ def run(
             for backend in dict.fromkeys(backends or usual):
                 progress(f"[{number}/{len(names)}] {name}: {backend}")
                 if backend == STORE:
-                    rows += trial.store(StoreSide(SHAPES[name], tokens, device))
+                    rows += trial.store(device)
                 else:
                     rows += trial.shm(gpu) if backend == "shm" else [getattr(trial, backend)()]
         hardware = decoder.call("hardware")

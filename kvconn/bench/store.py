@@ -18,18 +18,21 @@ from kvconn.stores import open_store
 MODEL = {"weights": "random"}
 TMPFS = "/dev/shm"
 FEW_ENTRIES, MANY_ENTRIES = 10_000, 100_000
+MIN_STORE_BYTES = 128 << 20
 
 Measure = tuple[str, float, float, bool]  # its name, its seconds, its limit's, and exactness
 
 
 class StoreSide(ExitStack):
-    def __init__(self, shape: Shape, tokens: int, device: str) -> None:
+    def __init__(self, shape: Shape, tokens: int, device: str, pinned: bool) -> None:
         super().__init__()
         self._source, self._dest = (Sample(shape, tokens, device, seed) for seed in (1, 2))
         self._prompt = array("i", range(self._source.tokens))
         folder = self.enter_context(tempfile.TemporaryDirectory(prefix="kvconn-bench-", dir=TMPFS))
-        # Room for two prompts, so that most saves also evict.
-        self._small: dict[str, Any] = {"store_size": max(2 * self._source.nbytes, 1 << 20)}
+        # Room for a few prompts, so that most saves also evict.
+        size = max(3 * self._source.nbytes, MIN_STORE_BYTES)
+        self._small: dict[str, Any] = {"store_size": size, "store_pin": pinned}
+        self._counts = () if pinned else (FEW_ENTRIES, MANY_ENTRIES)
         self._options = {"store": f"file://{folder}", "backend": "store", "timeout": "1min"}
 
     def measure(self, repeat: int) -> list[Measure]:
@@ -55,7 +58,7 @@ class StoreSide(ExitStack):
         self._load()
         exact = dest.equals(self._source)
         measures = [("save", save, to_host, exact), ("load", load, from_host, exact)]
-        for count in FEW_ENTRIES, MANY_ENTRIES:
+        for count in self._counts:
             self._fill(count)
             seconds, tokens = zip(*(self._look_up() for _ in range(10 * repeat)), strict=True)
             found = set(tokens) == {dest.tokens}

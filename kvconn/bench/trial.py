@@ -21,6 +21,7 @@ MAX_NCCL_RUNS = 5
 class Trial:
     def __init__(self, prefiller: Child, decoder: Child, name: str, tokens: int, repeat: int):
         self._prefiller, self._decoder, self._name, self._repeat = prefiller, decoder, name, repeat
+        self._asked = tokens
         prefiller.call("prepare", SHAPES[name], tokens)
         self._tokens, self._size = decoder.call("prepare", SHAPES[name], tokens)
         self._limit_size = min(self._size, MAX_LIMIT_BYTES)
@@ -54,10 +55,12 @@ class Trial:
         limit = seconds * self._size / self._limit_size
         return self._hand_off("hand-off", limit, repeat, backend="nccl")
 
-    def store(self, side: StoreSide) -> Iterator[Row]:
-        for measure, seconds, limit, exact in side.measure(self._repeat):
-            row = self._row(STORE, measure, limit or seconds, seconds, exact)
-            yield row if limit else row._replace(bytes=0, gbps=0, limit_gbps=0)
+    def store(self, device: str) -> Iterator[Row]:
+        for pinned in (True, False) if device == "cuda" else (False,):
+            side = StoreSide(SHAPES[self._name], self._asked, device, pinned)
+            for measure, seconds, limit, exact in side.measure(self._repeat):
+                row = self._row(STORE + "-pin" * pinned, measure, limit or seconds, seconds, exact)
+                yield row if limit else row._replace(bytes=0, gbps=0, limit_gbps=0)
 
     def _hand_off(
         self, measure: str, limit: float, repeat: int, pause: float = 0, **options: Any

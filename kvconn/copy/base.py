@@ -11,25 +11,24 @@ class Fence(Protocol):
     def synchronize(self) -> None: ...
 
 
-Sums = Callable[[], list[int]]  # waits for a copy, and gives the checksum of each slot
+MAX_IN_FLIGHT = 2
+
+Piece = tuple[int, int]  # an address in host memory that is within `reach`, and a size
+Sums = Callable[[], list[int]]  # waits for a copy, and gives the checksum of each piece
 
 
 class Shuttle(Protocol):
-    """Runs plans to and from slots of host memory, and sums all that is in each slot.
+    """Moves pieces of host memory through a bounce buffer, where plans and checksums meet them.
 
-    One thread uses it, while its copier is `active`. `sizes` are the bytes in use in each slot.
+    One thread uses it, while its copier is `active`, with at most MAX_IN_FLIGHT unawaited calls.
     """
 
-    batch: int  # the most slots in one call
     device: str
-    addresses: range  # of the blocks that plans are to use, on `device`
+    slots: range  # of the buffer: piece i passes through the one at address slots[i]
 
-    def places(self, slots: Sequence[int]) -> Sequence[int]:
-        """The blocks that stand for `slots` in a plan."""
+    def gather(self, plan: Plan, pieces: Sequence[Piece]) -> list[int]: ...
 
-    def gather(self, plan: Plan, slots: Sequence[int], sizes: Sequence[int]) -> list[int]: ...
-
-    def scatter(self, plan: Plan | None, slots: Sequence[int], sizes: Sequence[int]) -> Sums: ...
+    def scatter(self, plan: Plan | None, pieces: Sequence[Piece]) -> Sums: ...
 
     def drain(self) -> None: ...
 
@@ -60,8 +59,8 @@ class Copier(Protocol):
     def reach(self, address: int, size: int) -> AbstractContextManager[int]:
         """Let plans use a range of host memory, and give the address to use for it."""
 
-    def shuttle(self, slots: range, size: int) -> Shuttle:
-        """For slots of up to `size` bytes at the given addresses."""
+    def shuttle(self, size: int, batch: int) -> Shuttle:
+        """With at most `batch` slots, of `size` bytes."""
 
     def active(self) -> AbstractContextManager[None]:
         """Let the calling thread use the device, without disturbing a graph capture."""

@@ -1,10 +1,11 @@
-"""A shuttle through a buffer on the GPU.
+"""A shuttle whose bounce buffer is on the GPU.
 
 A kernel that crosses PCIe itself holds its multiprocessors for milliseconds, and the model's
 kernels wait for them. DMA holds none, and leaves the kernels some microseconds of work.
 """
 
 import ctypes
+import itertools
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from typing import Any
@@ -13,52 +14,44 @@ import numpy as np
 
 from kvconn.cache.plan import Plan
 from kvconn.copy import driver, kernel
-from kvconn.copy.base import Copier, Sums
+from kvconn.copy.base import MAX_IN_FLIGHT, Copier, Piece, Sums
 from kvconn.copy.lane import Lane
 
-BOUNCE_BYTES = 16 << 20
-RESULT_BYTES = 8 * kernel.SUM_BLOCKS
+RESULTS = MAX_IN_FLIGHT, kernel.SUM_SLOTS, kernel.SUM_BLOCKS
 
 
 class BounceShuttle:
     device = "cuda"
 
-    def __init__(self, copier: Copier, functions: Any, slots: range, size: int) -> None:
-        self._copier, self._functions, self._slots = copier, functions, slots
-        step = -(-size // 256) * 256
-        self.batch = max(1, min(BOUNCE_BYTES // step, len(slots) // 2, kernel.SUM_SLOTS))
+    def __init__(self, copier: Copier, functions: Any, size: int, batch: int) -> None:
+        self._copier, self._functions = copier, functions
+        step, batch = -(-size // 256) * 256, min(batch, kernel.SUM_SLOTS)
+        result_bytes = 8 * int(np.prod(RESULTS))
         with copier.active(), ExitStack() as stack:
-            stack.enter_context(copier.reach(slots.start, (len(slots) - 1) * slots.step + size))
             self._lane = stack.enter_context(closing(Lane(functions)))
-            bounce = driver.get("cuMemAlloc_v2", self.batch * step)
+            bounce = driver.get("cuMemAlloc_v2", batch * step)
             stack.callback(driver.call, "cuMemFree_v2", bounce)
-            results = driver.get("cuMemAllocHost_v2", len(slots) * RESULT_BYTES)
+            results = driver.get("cuMemAllocHost_v2", result_bytes)
             stack.callback(driver.call, "cuMemFreeHost", results)
             self._stack = stack.pop_all()
-        self.addresses = range(bounce, bounce + self.batch * step, step)
-        memory = (ctypes.c_char * (len(slots) * RESULT_BYTES)).from_address(results)
-        self._results = np.frombuffer(memoryview(memory), np.uint64).reshape(len(slots), -1)
-        self._results_address = results
+        self.slots = range(bounce, bounce + batch * step, step)
+        memory = memoryview((ctypes.c_char * result_bytes).from_address(results))
+        self._results = itertools.cycle(np.frombuffer(memory, np.uint64).reshape(RESULTS))
 
-    def places(self, slots: Sequence[int]) -> Sequence[int]:
-        return range(len(slots))
-
-    def gather(self, plan: Plan, slots: Sequence[int], sizes: Sequence[int]) -> list[int]:
-        stream = self._lane.stream
+    def gather(self, plan: Plan, pieces: Sequence[Piece]) -> list[int]:
         self._lane.queue(plan)
-        self._sum(slots, sizes)
-        for bounce, slot, size in zip(self.addresses, slots, sizes, strict=False):
-            driver.call("cuMemcpyDtoHAsync_v2", self._slots[slot], bounce, size, stream)
-        return self._sums(slots)()
+        results = self._sum(pieces)
+        for slot, (address, size) in zip(self.slots, pieces, strict=False):
+            driver.call("cuMemcpyDtoHAsync_v2", address, slot, size, self._lane.stream)
+        return self._sums(results)()
 
-    def scatter(self, plan: Plan | None, slots: Sequence[int], sizes: Sequence[int]) -> Sums:
-        stream = self._lane.stream
-        for bounce, slot, size in zip(self.addresses, slots, sizes, strict=False):
-            driver.call("cuMemcpyHtoDAsync_v2", bounce, self._slots[slot], size, stream)
-        self._sum(slots, sizes)
+    def scatter(self, plan: Plan | None, pieces: Sequence[Piece]) -> Sums:
+        for slot, (address, size) in zip(self.slots, pieces, strict=False):
+            driver.call("cuMemcpyHtoDAsync_v2", slot, address, size, self._lane.stream)
+        results = self._sum(pieces)
         if plan:
             self._lane.queue(plan)
-        return self._sums(slots)
+        return self._sums(results)
 
     def drain(self) -> None:
         self._lane.drain()
@@ -67,11 +60,14 @@ class BounceShuttle:
         with self._copier.active():
             self._stack.close()
 
-    def _sum(self, slots: Sequence[int], sizes: Sequence[int]) -> None:
-        results = [self._results_address + slot * RESULT_BYTES for slot in slots]
-        kernel.launch_sum(self._functions, self.addresses, sizes, results, self._lane.stream)
+    def _sum(self, pieces: Sequence[Piece]) -> np.ndarray:
+        results, sizes = next(self._results)[: len(pieces)], [size for _, size in pieces]
+        kernel.launch_sum(
+            self._functions, self.slots, sizes, results.ctypes.data, self._lane.stream
+        )
+        return results
 
-    def _sums(self, slots: Sequence[int]) -> Sums:
+    def _sums(self, results: np.ndarray) -> Sums:
         event = driver.record_event(self._lane.stream, blocking=True)
 
         def wait() -> list[int]:
@@ -79,7 +75,7 @@ class BounceShuttle:
                 driver.call("cuEventSynchronize", event)
             finally:
                 driver.call("cuEventDestroy_v2", event)
-            sums: list[int] = self._results[list(slots)].sum(1).tolist()
+            sums: list[int] = results.sum(1).tolist()
             return sums
 
         return wait

@@ -99,8 +99,8 @@ class CudaCopier:
             with self.active():
                 driver.call("cuMemHostUnregister", address)
 
-    def shuttle(self, slots: range, size: int) -> BounceShuttle:
-        return BounceShuttle(self, kernel.load(self._device.index), slots, size)
+    def shuttle(self, size: int, batch: int) -> BounceShuttle:
+        return BounceShuttle(self, kernel.load(self._device.index), size, batch)
 
     def active(self) -> AbstractContextManager[None]:
         return driver.on_device(self._device.index)

@@ -10,7 +10,7 @@ import numpy as np
 from kvconn.cache.plan import Plan, Side, Strip
 from kvconn.cache.spec import CacheSpec
 from kvconn.copy import checksum
-from kvconn.copy.base import Sums
+from kvconn.copy.base import Piece, Sums
 
 # NumPy gathers into a temporary; this keeps it in the CPU's cache.
 BATCH_BYTES = 1 << 20
@@ -57,21 +57,25 @@ def _array(address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> np
 class HostShuttle:
     device = "cpu"
 
-    def __init__(self, slots: range) -> None:
-        self.addresses, self.batch = slots, max(1, len(slots) // 4)
+    def __init__(self, size: int, batch: int) -> None:
+        self._bounce = np.empty((batch, size), np.uint8)
+        self.slots = range(self._bounce.ctypes.data, self._bounce.ctypes.data + batch * size, size)
 
-    def places(self, slots: Sequence[int]) -> Sequence[int]:
-        return slots
+    def gather(self, plan: Plan, pieces: Sequence[Piece]) -> list[int]:
+        run_on_host(plan)
+        for slot, (address, size) in zip(self._bounce, pieces, strict=False):
+            _array(address, (size,), (1,))[:] = slot[:size]
+        return self._sums(pieces)
 
-    def gather(self, plan: Plan, slots: Sequence[int], sizes: Sequence[int]) -> list[int]:
-        return self.scatter(plan, slots, sizes)()
-
-    def scatter(self, plan: Plan | None, slots: Sequence[int], sizes: Sequence[int]) -> Sums:
+    def scatter(self, plan: Plan | None, pieces: Sequence[Piece]) -> Sums:
+        for slot, (address, size) in zip(self._bounce, pieces, strict=False):
+            slot[:size] = _array(address, (size,), (1,))
         if plan:
             run_on_host(plan)
-        pairs = zip(slots, sizes, strict=True)
-        sums = [checksum.of_bytes(_array(self.addresses[s], (n,), (1,))) for s, n in pairs]
-        return lambda: sums
+        return self._sums(pieces).copy
+
+    def _sums(self, pieces: Sequence[Piece]) -> list[int]:
+        return [checksum.of_bytes(self._bounce[i, :size]) for i, (_, size) in enumerate(pieces)]
 
     def drain(self) -> None:
         """Nothing is ever in flight."""
@@ -101,8 +105,8 @@ class HostCopier:
     def reach(self, address: int, size: int) -> AbstractContextManager[int]:
         return nullcontext(address)
 
-    def shuttle(self, slots: range, size: int) -> HostShuttle:
-        return HostShuttle(slots)
+    def shuttle(self, size: int, batch: int) -> HostShuttle:
+        return HostShuttle(size, batch)
 
     def active(self) -> AbstractContextManager[None]:
         return nullcontext()

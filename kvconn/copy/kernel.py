@@ -82,11 +82,10 @@ def launch(functions: Any, plan: Plan, stream: int, table: int) -> None:
 
 
 def launch_sum(
-    functions: Any, slots: range, sizes: Sequence[int], results: Sequence[int], stream: int
+    functions: Any, slots: range, sizes: Sequence[int], results: int, stream: int
 ) -> None:
     """Queue the checksums of the first slots. Each result is SUM_BLOCKS words to add up."""
-    values = (ctypes.c_uint64 * (3 * SUM_SLOTS))()
-    values[: 3 * len(sizes)] = [x for row in zip(slots, sizes, results, strict=False) for x in row]
+    values = (ctypes.c_uint64 * (3 + SUM_SLOTS))(slots.start, slots.step, results, *sizes)
     params = (ctypes.c_uint64 * 1)(ctypes.addressof(values))
     shape = SUM_BLOCKS, len(sizes), 1, THREADS, 1, 1
     driver.call("cuLaunchKernel", functions[2].ptr, *shape, 0, stream, params, 0)

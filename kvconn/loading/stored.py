@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 
 from kvconn.backends.base import Rank
-from kvconn.backends.store import ReadFailed, Save, StoreReader, StoreWriter
+from kvconn.backends.store import ReadFailed, Save, StoreReader, StoreWriter, pin_store
 from kvconn.copy.base import Fence
 from kvconn.errors import TransferError
 from kvconn.loading.jobs import STOPPED, Result, StoreJob
@@ -31,8 +31,10 @@ class StoreWork:
         self._rank = rank
         with ExitStack() as stack:
             store = stack.enter_context(closing(open_store(rank.options, rank=True)))
-            self._writer = stack.enter_context(closing(StoreWriter(rank, store, name)))
-            self._reader = stack.enter_context(closing(StoreReader(rank, store)))
+            if pool := pin_store(rank, store):
+                stack.callback(pool.close)
+            self._writer = stack.enter_context(closing(StoreWriter(rank, store, pool, name)))
+            self._reader = stack.enter_context(closing(StoreReader(rank, store, pool)))
             self._loads = stack.enter_context(closing(_Line("kvconn-fetch", rank.options.timeout)))
             self._saves = stack.enter_context(closing(_Line("kvconn-save", rank.options.timeout)))
             self._stack = stack.pop_all()

@@ -39,6 +39,7 @@ def run(action: str, options: Options, repair: bool, as_json: bool) -> int:
                 facts |= {"deleted": len(sizes)}
                 if isinstance(store, FileStore):
                     store.sweep()
+                    store.release_pools()
     except StoreError as error:
         raise ValueError(f"cannot use {location}: {error}") from None
     if as_json:

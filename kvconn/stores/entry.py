@@ -30,17 +30,15 @@ class Header(NamedTuple):
     checksum: int  # of the KV
 
 
-def write_header(buffer: memoryview, header: Header) -> None:
+def pack_header(header: Header) -> bytes:
     fields = _FIELDS.pack(MAGIC, VERSION, RAW, *header)
-    buffer[:HEADER_BYTES] = fields + zlib.crc32(fields).to_bytes(4, "little")
+    return fields + zlib.crc32(fields).to_bytes(4, "little")
 
 
 def read_header(buffer: memoryview, size: int, key: bytes) -> Header:
-    """Check all but the KV of an entry of `size` bytes, of which `buffer` holds what fitted."""
-    if size < HEADER_BYTES:
+    """Check all but the KV of an entry that has `size` bytes, padding included."""
+    if min(size, len(buffer)) < HEADER_BYTES:
         raise Damaged("it is cut short")
-    if size > len(buffer):
-        raise Damaged("it is too long")
     fields, crc = buffer[: _FIELDS.size], buffer[_FIELDS.size : HEADER_BYTES]
     magic, version, codec, *rest = _FIELDS.unpack(fields)
     header = Header(*rest)
@@ -50,7 +48,7 @@ def read_header(buffer: memoryview, size: int, key: bytes) -> Header:
         raise Foreign(f"it has format {version} and codec {codec}; upgrade kvconn")
     if header.key != key:
         raise Damaged("it belongs to another key")
-    if not size - HEADER_BYTES == header.stored_size == header.size:
+    if not size - HEADER_BYTES >= header.stored_size == header.size:
         raise Damaged("it has the wrong length")
     return header
 
@@ -62,4 +60,5 @@ def check_sum(header: Header, found: int) -> None:
 
 def verify(buffer: memoryview, size: int, key: bytes) -> None:
     header = read_header(buffer, size, key)
-    check_sum(header, checksum.of_bytes(np.frombuffer(buffer[HEADER_BYTES:size], np.uint8)))
+    kv = np.frombuffer(buffer[HEADER_BYTES : HEADER_BYTES + header.size], np.uint8)
+    check_sum(header, checksum.of_bytes(kv))

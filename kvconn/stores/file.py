@@ -1,24 +1,29 @@
 """A folder with a file for each entry, shared by the processes of a host."""
 
+import ctypes
 import errno
 import fcntl
 import os
 import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from kvconn.errors import StoreError
 from kvconn.stores.names import key_of, name_of
-from kvconn.stores.space import Space, listing
+from kvconn.stores.pool import Pin, Pool, release
+from kvconn.stores.space import Draft, Space, listing
 
 FOLDER = "kvconn-store"
 DRAFT = ".part-"
 UNLOCKED_DRAFT_SECONDS = 60
+IN_MEMORY_BYTES = 16 << 30
+TMPFS_MAGIC = 0x01021994
 FULL = errno.ENOSPC, errno.EDQUOT
 
 
 class FileStore:
-    """A file's modification time is its stamp. Nothing is mapped, so no damage can raise SIGBUS."""
+    """A file's modification time is its stamp."""
 
     batched = False
 
@@ -33,24 +38,26 @@ class FileStore:
                     f"cannot keep a store in {root!r}: {error.strerror}. Choose another folder."
                 ) from None
             system = os.statvfs(os.path.dirname(error.filename))
-        limit = limit or system.f_blocks * system.f_frsize // 4 or 4 << 30
+        self.in_memory = _is_tmpfs(root)
+        quarter = system.f_blocks * system.f_frsize // 4 or IN_MEMORY_BYTES
+        limit = limit or (min(quarter, IN_MEMORY_BYTES) if self.in_memory else quarter)
         self._space = Space(self._folder, limit, timeout)
         self._swept = False
 
     def find(self, keys: Sequence[bytes], stamps: Sequence[int]) -> list[bool]:
-        with _reported():
+        with reported():
             return [
                 self._touch(self._path(k), stamp) for k, stamp in zip(keys, stamps, strict=True)
             ]
 
     def get(self, keys: Sequence[bytes], buffers: Sequence[memoryview]) -> list[int | None]:
-        with _reported():
+        with reported():
             return [_read(self._path(k), buffer) for k, buffer in zip(keys, buffers, strict=True)]
 
     def put(
         self, keys: Sequence[bytes], values: Sequence[memoryview], stamps: Sequence[int]
     ) -> None:
-        with _reported():
+        with reported():
             if not self._swept:
                 self._swept = True
                 self.sweep()
@@ -68,11 +75,11 @@ class FileStore:
                     self._write(key, value, stamp)
 
     def delete(self, keys: Sequence[bytes]) -> None:
-        with _reported():
+        with reported():
             self._space.remove([name_of(key) for key in keys])
 
     def entries(self) -> Iterator[tuple[bytes, int]]:
-        with _reported():
+        with reported():
             for key, status in listing(self._folder):
                 yield key, status.st_size
 
@@ -87,6 +94,13 @@ class FileStore:
                         status = os.fstat(fd)
                         if status.st_size or time.time() - status.st_ctime > UNLOCKED_DRAFT_SECONDS:
                             os.unlink(self._folder + name)
+
+    def pool(self, size: int, pin: Pin) -> Pool:
+        return Pool(self._folder, self._space, size, pin)
+
+    def release_pools(self) -> None:
+        with reported():
+            release(self._folder)
 
     def pin(self, memory: memoryview) -> None:
         """Any memory will do."""
@@ -119,13 +133,15 @@ class FileStore:
                 while written < len(value):
                     written += os.write(fd, value[written:])
                 os.utime(fd, ns=(stamp, stamp))
-                if self._space.admit(draft, name_of(key), written, stamp):
-                    return
-            except BaseException:
+                self._space.admit(deque([Draft(draft, name_of(key), written, stamp)]), os.rename)
+            finally:
                 with suppress(OSError):
                     os.unlink(draft)
-                raise
-            os.unlink(draft)
+
+
+def _is_tmpfs(path: str) -> bool:
+    status = (ctypes.c_long * 32)()  # a struct statfs, which begins with the type
+    return not ctypes.CDLL(None).statfs(os.fsencode(path), status) and status[0] == TMPFS_MAGIC
 
 
 def _read(path: str, buffer: memoryview) -> int | None:
@@ -146,7 +162,7 @@ def _opened(path: str, flags: int) -> Iterator[int]:
 
 
 @contextmanager
-def _reported() -> Iterator[None]:
+def reported() -> Iterator[None]:
     try:
         yield
     except OSError as error:

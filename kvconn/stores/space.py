@@ -11,9 +11,11 @@ import os
 import struct
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kvconn.errors import StoreError
 from kvconn.stores.names import key_of, name_of
@@ -23,8 +25,8 @@ log = logging.getLogger(__name__)
 TALLY = "tally"
 PAGE = 4096
 FUTURE_NS = 60 * 10**9
-# When a disk fills, this many entries' room is made, since several threads write at once.
-SHRINK_ENTRIES = 16
+SHRINK_WRITES = 8  # when a disk fills, room is made for this many, as several run at once
+MAX_DOOMED, MAX_FREED = 32, 1 << 16
 _TALLY = struct.Struct("<qq")
 
 
@@ -36,40 +38,62 @@ def listing(folder: str) -> Iterator[tuple[bytes, os.stat_result]]:
                     yield key, file.stat()
 
 
+class Draft(NamedTuple):
+    path: str
+    name: str
+    size: int
+    stamp: int
+
+
 @dataclass
 class _Tally:
     used: int
     added: int  # only grows, which shows what a listing may have missed
-    doomed: ExitStack  # open files: freeing their pages is slow, so it waits until the lock is free
+    doomed: list[int]  # open files: freeing their pages is slow, so it waits until the lock is free
 
 
 class Space:
     def __init__(self, folder: str, limit: int, timeout: float) -> None:
-        self._folder, self._limit, self._timeout = folder, limit, timeout
+        self._folder, self.limit, self._timeout = folder, limit, timeout
+        self.freed: deque[int] = deque(maxlen=MAX_FREED)  # inodes that lost a link to a pool
         self._lock, self._listing_lock = threading.Lock(), threading.Lock()
         self._oldest: list[tuple[int, int, str]] = []  # a heap of (rank, stamp, name)
         self._horizon = 0
         self._counted = self._warned = False
 
-    def admit(self, draft: str, name: str, size: int, stamp: int) -> bool:
-        """Make room for a finished draft and rename it. False if the name is taken."""
-        size, path, listed = _pages(size), self._folder + name, False
-        while True:
+    def admit(self, drafts: deque[Draft], place: Callable[[str, str], None]) -> None:
+        """Make room for finished drafts, and `place` each under its name unless that is taken."""
+        listed = False
+        while drafts:
             if self._counted:
                 with self._tally() as tally:
-                    if os.path.lexists(path):
-                        return False
-                    if self._evict(tally, self._limit - size, stamp):
-                        os.rename(draft, path)
-                        tally.used += size
-                        tally.added += size
-                        if stamp <= self._horizon:
-                            heapq.heappush(self._oldest, (stamp, stamp, name))
-                        return True
-                    if size > self._limit or (listed and self._oldest):
+                    while drafts and self._admit(tally, drafts[0], place):
+                        drafts.popleft()
+                        listed = False
+                    if not drafts:
+                        return
+                    if _pages(drafts[0].size) > self.limit or (listed and self._oldest):
                         raise StoreError("it is full of more recent entries; raise store_size")
                     listed = True
             self._list()
+
+    def used(self) -> int:
+        if not self._counted:
+            self._list()
+        with self._tally() as tally:
+            return tally.used
+
+    def vacate(self, count: int, stamp: int) -> bool:
+        """Evict until `freed` has `count` files of a pool. False if it has none."""
+        for attempt in range(2):
+            if attempt:
+                self._list()
+            with self._tally() as tally:
+                while len(self.freed) < count and self._evict(tally, tally.used - 1, stamp):
+                    pass
+            if self.freed:
+                return True
+        return False
 
     def shrink(self, size: int, stamp: int) -> None:
         """The disk is full before the limit is reached: make room anyway."""
@@ -77,7 +101,7 @@ class Space:
             self._list()
         with self._tally() as tally:
             before = tally.used
-            self._evict(tally, max(before - SHRINK_ENTRIES * size, before // 2), stamp)
+            self._evict(tally, max(before - SHRINK_WRITES * size, before // 2), stamp)
         if tally.used < before and not self._warned:
             self._warned = True
             log.warning("kvconn: the disk of %r is full, so it is evicting early", self._folder)
@@ -94,19 +118,33 @@ class Space:
             with suppress(OSError, StoreError), self._tally() as tally:
                 tally.used = max(tally.used - freed, 0)
 
+    def _admit(self, tally: _Tally, draft: Draft, place: Callable[[str, str], None]) -> bool:
+        size, path = _pages(draft.size), self._folder + draft.name
+        if not os.access(path, os.F_OK):
+            if not self._evict(tally, self.limit - size, draft.stamp):
+                return False
+            place(draft.path, path)
+            tally.used += size
+            tally.added += size
+            if draft.stamp <= self._horizon:
+                heapq.heappush(self._oldest, (draft.stamp, draft.stamp, draft.name))
+        return True
+
     def _evict(self, tally: _Tally, target: int, stamp: int) -> bool:
         """Never for an older entry, or a long prompt's tail would push out its own head."""
         while tally.used > target and self._oldest and self._oldest[0][0] <= stamp:
             _, listed_stamp, name = heapq.heappop(self._oldest)
             with suppress(FileNotFoundError):
                 fd = os.open(self._folder + name, os.O_PATH | os.O_NOFOLLOW)
-                tally.doomed.callback(os.close, fd)
+                tally.doomed.append(fd)
                 status = os.fstat(fd)
                 if status.st_mtime_ns == listed_stamp:  # else it has been used since
                     os.unlink(self._folder + name)
                     tally.used -= _pages(status.st_size)
-                if tally.used < target - PAGE or len(self._oldest) % 64 == 0:
-                    tally.doomed.close()  # descriptors are limited
+                    if status.st_nlink > 1:
+                        self.freed.append(status.st_ino)
+            if len(tally.doomed) > MAX_DOOMED:
+                os.close(tally.doomed.pop())
         return tally.used <= target
 
     def _list(self) -> None:
@@ -134,14 +172,17 @@ class Space:
 
     @contextmanager
     def _tally(self) -> Iterator[_Tally]:
-        with ExitStack() as doomed, self._held(self._lock):
+        doomed: list[int] = []
+        with ExitStack() as stack:
+            stack.callback(_close, doomed)
+            stack.enter_context(self._held(self._lock))
             fd = os.open(self._folder + TALLY, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
             try:
                 self._lock_file(fd)
                 data = os.pread(fd, _TALLY.size, 0)
                 used, added = _TALLY.unpack(data) if len(data) == _TALLY.size else (-1, 0)
                 if not (0 <= used < 1 << 62 and 0 <= added < 1 << 62):
-                    used, added, self._oldest = self._limit, 0, []  # which forces a listing
+                    used, added, self._oldest = self.limit, 0, []  # which forces a listing
                 tally = _Tally(used, added, doomed)
                 try:
                     yield tally
@@ -166,6 +207,11 @@ class Space:
             yield
         finally:
             lock.release()
+
+
+def _close(fds: Sequence[int]) -> None:
+    for fd in fds:
+        os.close(fd)
 
 
 def _pages(size: int) -> int:

@@ -120,7 +120,8 @@ def entry_files(root):
 def flip(file, offset):
     data = bytearray(file.read_bytes())
     data[offset] ^= 1
-    file.write_bytes(data)
+    with file.open("r+b") as stream:
+        stream.write(data)
 
 
 @contextmanager

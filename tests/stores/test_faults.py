@@ -36,7 +36,6 @@ DAMAGE = {
     "its KV fails": lambda file, _: flip(file, -1),
     "it is cut short": lambda file, _: file.write_bytes(b""),
     "it has the wrong length": lambda file, _: os.truncate(file, 5000),
-    "it is too long": lambda file, _: os.truncate(file, 5 << 20),
     "it belongs to another key": lambda file, other: shutil.copyfile(other, file),
 }
 

@@ -128,9 +128,8 @@ def lasting(tmp_path_factory):
 
 
 @pytest.fixture
-def shared(lasting, monkeypatch):
-    master, (client, _) = lasting
-    monkeypatch.setattr(mooncake, "METRICS_PORT", master.metrics_port)
+def shared(lasting):
+    _, (client, _) = lasting
     client.store.delete([key for key, _ in client.store.entries()])
     return lasting
 
@@ -249,7 +248,7 @@ def test_only_our_own_keys_on_our_own_master_are_listed(shared, serve, spawn, mo
 
 
 def test_a_scheduler_beside_a_rank_lends_nothing_and_both_stay_on_loopback(serve, join, stack):
-    master, before = serve(), mooncake._sockets()
+    master, before = serve(), mooncake.open_sockets()
     options = Options.parse({"store": master.url, "store_size": SIZE, "host": "127.0.0.0/8"})
     scheduler = stack.enter_context(closing(open_store(options)))
     with pytest.raises(StoreError, match="nobody lends it memory"):
@@ -260,7 +259,7 @@ def test_a_scheduler_beside_a_rank_lends_nothing_and_both_stay_on_loopback(serve
     assert scheduler.find([KEY], [0]) == [True]
 
     devices = []
-    for fd, _ in mooncake._sockets() - before:
+    for fd, _ in mooncake.open_sockets() - before:
         with socket.socket(fileno=os.dup(fd)) as found:
             if found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
                 devices.append(found.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16))

@@ -5,11 +5,10 @@ and costs no more than its slots until it ends.
 """
 
 import mmap
-import os
 import queue
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,11 +18,13 @@ from kvconn.backends.ring import packed_slots
 from kvconn.backends.store.calls import Calls
 from kvconn.cache.parts import Part, parts
 from kvconn.cache.spec import CacheSpec
+from kvconn.copy.base import Piece
 from kvconn.protocol.chains import CHUNK_TOKENS, Prefix
 from kvconn.stores.base import Store
 from kvconn.stores.entry import HEADER_BYTES, MAX_PAYLOAD_BYTES
 
-MAX_SLOTS = 128
+MAX_SLOTS, THREADS = 128, 12
+BOUNCE_BYTES = 32 << 20
 
 
 class Batch(NamedTuple):
@@ -36,40 +37,59 @@ class Batch(NamedTuple):
     def keys(self) -> list[bytes]:
         return [self.prefix.key(chunk, self.part.digest) for chunk in self.chunks]
 
+    def stamps(self) -> list[int]:
+        return [self.prefix.chunk_stamp(chunk) for chunk in self.chunks]
+
+    def pieces(self, entries: Iterable[int]) -> list[Piece]:
+        """Where the KV lies, in entries at these addresses."""
+        return [(a + HEADER_BYTES, size) for a, size in zip(entries, self.sizes(), strict=True)]
+
     def sizes(self) -> list[int]:
         return [self.prefix.chunk_tokens(chunk) * self.part.token_bytes for chunk in self.chunks]
 
 
+def kv_bytes(cache: CacheSpec) -> int:
+    """Of the cache's largest entry."""
+    size = CHUNK_TOKENS * max(part.token_bytes for part in parts(cache))
+    if size > MAX_PAYLOAD_BYTES:
+        raise ValueError("a store takes at most 1 MiB for one head of one token, over all layers")
+    return size
+
+
+def slot_bytes(cache: CacheSpec) -> int:
+    return -(-(HEADER_BYTES + kv_bytes(cache)) // mmap.PAGESIZE) * mmap.PAGESIZE
+
+
 class Dock:
-    def __init__(self, rank: Rank, store: Store, threads: int) -> None:
+    def __init__(self, rank: Rank, store: Store) -> None:
         self.parts, self._rank, self._batched = parts(rank.cache), rank, store.batched
-        size = CHUNK_TOKENS * max(part.token_bytes for part in self.parts)
-        if size > MAX_PAYLOAD_BYTES:
-            raise ValueError(
-                "a store takes at most 1 MiB for one head of one token, over all layers"
-            )
-        step = -(-(HEADER_BYTES + size) // mmap.PAGESIZE) * mmap.PAGESIZE
+        size, step = kv_bytes(rank.cache), slot_bytes(rank.cache)
         count = max(2, min(rank.options.ring_size // size, MAX_SLOTS))
         # Never closed: it goes with the last call that has a view of it.
         memory = mmap.mmap(-1, count * step, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         with suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
-        view, first = memoryview(memory), np.frombuffer(memory, np.uint8).ctypes.data + HEADER_BYTES
+        view, first = memoryview(memory), np.frombuffer(memory, np.uint8).ctypes.data
         store.pin(view)
         self.views = [view[slot * step : (slot + 1) * step] for slot in range(count)]
-        self.shuttle = rank.copier.shuttle(range(first, first + count * step, step), size)
-        self.calls = Calls(min(threads, count, max(2, len(os.sched_getaffinity(0)))))
+        self.addresses = range(first, first + count * step, step)
+        with ExitStack() as stack:
+            stack.enter_context(rank.copier.reach(first, count * step))
+            batch = max(1, min(BOUNCE_BYTES // size, count // 2))
+            self.shuttle = stack.enter_context(closing(rank.copier.shuttle(size, batch)))
+            self.calls = stack.enter_context(closing(Calls(min(THREADS, count))))
+            self.close = stack.pop_all().close
         self.free: queue.SimpleQueue[int] = queue.SimpleQueue()
         self.give(range(count))
 
     def as_cache(self, part: Part) -> CacheSpec:
-        """The slots as plans see them, with a block for each."""
-        where = self.shuttle.device, self.shuttle.addresses
+        """The bounce buffer as plans see it, with a block for each entry."""
+        where = self.shuttle.device, self.shuttle.slots
         return packed_slots(self._rank.cache, part.shares, *where, CHUNK_TOKENS)
 
     def windows(self, start: int, stop: int) -> Iterator[range]:
         """The chunks that hold positions `start` to `stop`, a batch's worth at a time."""
-        last, step = -(-stop // CHUNK_TOKENS), self.shuttle.batch
+        last, step = -(-stop // CHUNK_TOKENS), len(self.shuttle.slots)
         for first in range(start // CHUNK_TOKENS, last, step) if start < stop else ():
             yield range(first, min(first + step, last))
 
@@ -99,7 +119,3 @@ class Dock:
 
     def give_after(self, future: Future[Any], slots: Sequence[int]) -> None:
         future.add_done_callback(lambda _: self.give(slots))
-
-    def close(self) -> None:
-        self.calls.close()
-        self.shuttle.close()

@@ -10,13 +10,13 @@ from typing import Any
 from kvconn.backends.base import Rank
 from kvconn.backends.store.dock import Batch, Dock
 from kvconn.cache.plan import Blocks, Plan, Route, plan, used_blocks
-from kvconn.copy.base import Fence, Sums
+from kvconn.copy.base import MAX_IN_FLIGHT, Fence, Sums
 from kvconn.errors import StoreError
 from kvconn.protocol.chains import CHUNK_TOKENS, Prefix
 from kvconn.stores import entry
 from kvconn.stores.base import Store
+from kvconn.stores.pool import Pool
 
-THREADS = 16  # one reads some 2.5 GB/s from tmpfs
 GONE = "an entry was evicted between its lookup and its load; the store may be too small"
 
 
@@ -26,20 +26,25 @@ class ReadFailed(StoreError):
         self.unusable = tuple(unusable)  # keys that are still in the store
 
 
+Found = tuple[int, memoryview, int | None]  # an entry's address, its first bytes, and its size
+
+
 @dataclass
 class _Reading:
     batch: Batch
     keys: list[bytes]
-    slots: list[int]
-    calls: list[tuple[Future[Any], Sequence[int]]]
+    found: list[Found] = field(default_factory=list)
+    slots: Sequence[int] = ()
+    calls: Sequence[tuple[Future[Any], Sequence[int]]] = ()
     headers: list[entry.Header | None] = field(default_factory=list)
 
 
 class StoreReader:
     """Used by one thread."""
 
-    def __init__(self, rank: Rank, store: Store) -> None:
-        self.rank, self.store, self.dock = rank, store, Dock(rank, store, THREADS)
+    def __init__(self, rank: Rank, store: Store, pool: Pool | None) -> None:
+        self.pool = pool
+        self.rank, self.store, self.dock = rank, store, Dock(rank, store)
         self.routes = {
             part.digest: Route(self.dock.as_cache(part), rank.cache, part.shares)
             for part in self.dock.parts
@@ -67,6 +72,7 @@ class _Load:
         self._blocks, self._start, self._stop, self._fence = blocks, start, stop, fence
         self._reading: deque[_Reading] = deque()
         self._copying: deque[tuple[_Reading, Sums]] = deque()
+        self._planned: object = None
         self._cause: str | None = None
         self._damaged: list[bytes] = []
         self._foreign: list[bytes] = []
@@ -78,8 +84,6 @@ class _Load:
                 if time.monotonic() > deadline:
                     raise StoreError(f"it is too slow: a load took over {self._options.lease:g} s")
                 for part in dock.parts:
-                    while dock.free.qsize() < len(chunks) and (self._reading or self._copying):
-                        self._advance()
                     self._fetch(Batch(prefix, part, chunks))
             while self._reading or self._copying:
                 self._advance()
@@ -87,46 +91,61 @@ class _Load:
             self._abandon()
             raise
         if self._cause:
-            raise ReadFailed(self._cause, [*self._foreign, *self._undeletable()])
+            unusable = [*self._foreign, *self._undeletable()]
+            raise ReadFailed(self._cause, unusable)
 
     def _fetch(self, batch: Batch) -> None:
-        keys, slots = batch.keys(), self._dock.take(len(batch.chunks))
-        buffers = [self._dock.views[slot] for slot in slots]
-        calls = self._dock.call(self._reader.store.get, slots, keys, buffers)
-        self._reading.append(_Reading(batch, keys, slots, calls))
+        dock, pool, keys = self._dock, self._reader.pool, batch.keys()
+        located = (pool.locate(key, entry.HEADER_BYTES) for key in keys) if pool else ()
+        found: list[Found] = [place for place in located if place]
+        if len(found) == len(keys):
+            self._reading.append(_Reading(batch, keys, found))
+            while self._reading:
+                self._advance()
+            return
+        while dock.free.qsize() < len(keys) and (self._reading or self._copying):
+            self._advance()
+        slots = dock.take(len(keys))
+        calls = dock.call(self._reader.store.get, slots, keys, [dock.views[slot] for slot in slots])
+        self._reading.append(_Reading(batch, keys, [], slots, calls))
 
     def _advance(self) -> None:
-        # With two batches queued the GPU stays busy, and freeing slots matters more.
         ready = self._reading and all(call.done() for call, _ in self._reading[0].calls)
-        if len(self._copying) < (2 if ready else 1):
+        if len(self._copying) < (MAX_IN_FLIGHT if ready else 1):
             self._copy(self._reading[0])
         else:
             self._check(*self._copying.popleft())
 
     def _copy(self, reading: _Reading) -> None:
-        sizes = [size for call, _ in reading.calls for size in call.result(self._options.timeout)]
-        expected = reading.batch.sizes()
-        reading.headers = list(map(self._header, reading.keys, reading.slots, sizes, expected))
-        self._fence.synchronize()
-        copy = None if self._cause else self._plan(reading)
-        self._copying.append((reading, self._dock.shuttle.scatter(copy, reading.slots, expected)))
-        self._reading.popleft()
+        dock, batch = self._dock, reading.batch
+        for call, slots in reading.calls:
+            for slot, size in zip(slots, call.result(self._options.timeout), strict=True):
+                reading.found.append((dock.addresses[slot], dock.views[slot], size))
+        reading.headers = list(map(self._header, reading.keys, reading.found, batch.sizes()))
+        if self._planned is None:
+            self._fence.synchronize()
+        pieces = batch.pieces(address for address, *_ in reading.found)
+        wait = dock.shuttle.scatter(None if self._cause else self._plan(batch), pieces)
+        self._copying.append((self._reading.popleft(), wait))
 
-    def _plan(self, reading: _Reading) -> Plan:
-        _, part, chunks = reading.batch
+    def _plan(self, batch: Batch) -> Plan:
+        _, part, chunks = batch
         first = chunks.start * CHUNK_TOKENS
         start, stop = max(self._start, first), min(self._stop, chunks.stop * CHUNK_TOKENS)
-        route, places = self._reader.routes[part.digest], self._dock.shuttle.places(reading.slots)
-        return plan(route, places, self._blocks, stop - start, start - first, start)
+        route, places = self._reader.routes[part.digest], range(len(chunks))
+        # The heads of a window differ only in their route.
+        if self._planned != (span := (start, route.dest_pages)):
+            self._last = plan(route, places, self._blocks, stop - start, start - first, start)
+            self._planned = span
+        return self._last._replace(route=route)
 
-    def _header(
-        self, key: bytes, slot: int, size: int | None, expected: int
-    ) -> entry.Header | None:
+    def _header(self, key: bytes, found: Found, expected: int) -> entry.Header | None:
+        _, first_bytes, size = found
         if size is None:
             self._cause = self._cause or GONE
             return None
         try:
-            header = entry.read_header(self._dock.views[slot], size, key)
+            header = entry.read_header(first_bytes, size, key)
             if header.size != expected:
                 raise entry.Damaged("it has the wrong length")
         except (entry.Damaged, entry.Foreign) as error:
@@ -152,9 +171,14 @@ class _Load:
         self._cause = f"an entry is {'damaged' if damaged else 'from a later release'}: {error}"
 
     def _undeletable(self) -> list[bytes]:
+        store, submit, timeout = self._reader.store, self._dock.calls.submit, self._options.timeout
         try:
-            deleting = self._dock.calls.submit(self._reader.store.delete, self._damaged)
-            deleting.result(self._options.timeout)
+            # A pool's file is written anew as soon as it is evicted, and that is no damage.
+            there = submit(store.find, self._damaged, [0] * len(self._damaged)).result(timeout)
+            if any(there):
+                submit(store.delete, self._damaged).result(timeout)
+            elif not self._foreign:
+                self._cause = GONE
         except (StoreError, TimeoutError):
             return self._damaged
         return []

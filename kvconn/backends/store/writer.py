@@ -15,8 +15,9 @@ from kvconn.errors import StoreError
 from kvconn.protocol.chains import CHUNK_TOKENS, Prefix
 from kvconn.stores import entry
 from kvconn.stores.base import Store
+from kvconn.stores.file import reported
+from kvconn.stores.pool import Pool
 
-THREADS = 8
 SLOW = "it is slower than the prompts come, so saves are being dropped"
 
 
@@ -41,9 +42,9 @@ class Save:
 class StoreWriter:
     """Used by one thread."""
 
-    def __init__(self, rank: Rank, store: Store, name: bytes) -> None:
-        self._rank, self._store, self._name = rank, store, name
-        self._dock = dock = Dock(rank, store, THREADS)
+    def __init__(self, rank: Rank, store: Store, pool: Pool | None, name: bytes) -> None:
+        self._rank, self._store, self._pool, self._name = rank, store, pool, name
+        self._dock = dock = Dock(rank, store)
         self._routes = {p.digest: Route(rank.cache, dock.as_cache(p), p.shares) for p in dock.parts}
 
     def write(self, save: Save, deadline: float) -> int:
@@ -105,25 +106,44 @@ class StoreWriter:
                 first = stop
 
     def _put(self, save: Save, batch: Batch) -> list[Future[None]]:
-        dock, (prefix, part, chunks) = self._dock, batch
-        keys, sizes, slots = batch.keys(), batch.sizes(), dock.take(len(chunks))
-        route, tokens = self._routes[part.digest], sum(sizes) // part.token_bytes
-        with self._rank.copier.active():
-            try:
-                places = dock.shuttle.places(slots)
-                copy = plan(route, save.blocks, places, tokens, chunks.start * CHUNK_TOKENS)
-                sums = dock.shuttle.gather(copy, slots, sizes)
-            except BaseException:
-                dock.give(slots)
-                dock.shuttle.drain()
-                raise
+        if self._pool and self._put_in_place(self._pool, save, batch):
+            return []
+        dock = self._dock
+        slots = dock.take(len(batch.chunks))
+        try:
+            headers = self._gather(save, batch, [dock.addresses[slot] for slot in slots])
+        except BaseException:
+            dock.give(slots)
+            raise
         values = []
-        for key, slot, size, total in zip(keys, slots, sizes, sums, strict=True):
+        for slot, header, size in zip(slots, headers, batch.sizes(), strict=True):
             values.append(dock.views[slot][: entry.HEADER_BYTES + size])
-            header = entry.Header(size // part.token_bytes, key, size, size, total)
-            entry.write_header(values[-1], header)
-        stamps = [prefix.chunk_stamp(chunk) for chunk in chunks]
-        calls = dock.call(self._store.put, slots, keys, values, stamps)
+            values[-1][: entry.HEADER_BYTES] = header
+        calls = dock.call(self._store.put, slots, batch.keys(), values, batch.stamps())
         for call in calls:
             dock.give_after(*call)
         return [put for put, _ in calls]
+
+    def _put_in_place(self, pool: Pool, save: Save, batch: Batch) -> bool:
+        """False if the pool has too few files to spare."""
+        with reported(), pool.claim(batch.stamps()) as claims:
+            if claims:
+                headers = self._gather(save, batch, [claim.berth.address for claim in claims])
+                pool.commit(claims, batch.keys(), headers, batch.stamps())
+            return bool(claims)
+
+    def _gather(self, save: Save, batch: Batch, addresses: Sequence[int]) -> list[bytes]:
+        """Fill in the KV of entries at `addresses`, and give their headers."""
+        (_, part, chunks), sizes, shuttle = batch, batch.sizes(), self._dock.shuttle
+        span = sum(sizes) // part.token_bytes, chunks.start * CHUNK_TOKENS
+        copy = plan(self._routes[part.digest], save.blocks, range(len(chunks)), *span)
+        with self._rank.copier.active():
+            try:
+                sums = shuttle.gather(copy, batch.pieces(addresses))
+            except BaseException:
+                shuttle.drain()
+                raise
+        return [
+            entry.pack_header(entry.Header(size // part.token_bytes, key, size, size, total))
+            for key, size, total in zip(batch.keys(), sizes, sums, strict=True)
+        ]

@@ -50,7 +50,6 @@ class StoreScheduler:
         self._unsaved: dict[str, _Request] = {}
         self._loading: set[str] = set()
         self._saving: dict[int, tuple[Any, list[Any]]] = {}
-        log.info("kvconn: sharing prefixes through %s", self._options.store)
 
     @property
     def saving(self) -> bool:
