@@ -43,12 +43,15 @@ class Server:
         self.url = f"http://127.0.0.1:{port}"
         self.headers: dict[str, str] = {}
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model), *FLAGS]
-        with log.open("w") as output:
-            self.process = subprocess.Popen(
-                [*command, f"--port={port}", *flags],
-                env={**os.environ, **ENVIRONMENT, **env},
-                cwd=log.parent,
+        arguments = ["serve", str(model), *FLAGS, f"--port={port}", *flags]
+        self.process = self._launch(arguments, {**os.environ, **ENVIRONMENT, **env})
+
+    def _launch(self, arguments: Sequence[str], env: Mapping[str, str]) -> subprocess.Popen[bytes]:
+        with self.log.open("w") as output:
+            return subprocess.Popen(
+                [sys.executable, "-m", "vllm.entrypoints.cli.main", *arguments],
+                env=env,
+                cwd=self.log.parent,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
@@ -66,6 +69,7 @@ class Server:
     def stop(self) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.kill()
         self.process.wait()
 
     def call(self, path: str, body: Any = None, timeout: float = 90) -> str:

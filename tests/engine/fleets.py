@@ -19,7 +19,7 @@ class Fleet(ExitStack):
         self.options, self.server = self.enter_context(place(kind, folder))
 
     def start(self, name, role, *flags, model="model", env=None, **options):
-        env = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONHASHSEED": str(len(name)), **(env or {})}
+        env = {"VLLM_SERVER_DEV_MODE": "1", **(env or {})}
         server = Server(
             *(self.folder / model, self.folder / f"{name}.log", role, [*FIXED_CACHE, *flags], env),
             kv_connector_extra_config=self.options | options,

@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from kvconn.bench import server
+from tests.engine.forks import Fork
 
 GPU = torch.cuda.is_available()
 CHUNK = 128
@@ -32,11 +33,17 @@ else:
 class Server(server.Server):
     def __init__(self, model, log, role, flags=FIXED_CACHE, env=None, place=None, **transfer):
         self._place = place or contextlib.nullcontext  # its network namespace
+        self._fresh = place or "PYTHONHASHSEED" in (env or ())
         # NCCL takes two ranks on one GPU only if they pass for two hosts.
         env = {"NCCL_HOSTID": f"test-{os.urandom(4).hex()}", **ENVIRONMENT, **(env or {})}
         config = json.dumps({"kv_connector": "kvconn", "kv_role": role, **transfer})
         with self._place():
             super().__init__(model, log, [*FLAGS, f"--kv-transfer-config={config}", *flags], env)
+
+    def _launch(self, arguments, env):
+        if GPU or self._fresh:
+            return super()._launch(arguments, env)
+        return Fork(arguments, self.log, env, server.ENVIRONMENT | ENVIRONMENT)
 
     def call(self, *args):
         with self._place():

@@ -1,0 +1,50 @@
+"""`vllm serve` forked from a process that has imported vLLM, which is most of a start on a CPU."""
+
+import multiprocessing
+import os
+import sys
+from multiprocessing import forkserver
+from unittest import mock
+
+PRELOADED = [
+    "vllm.entrypoints.cli.serve",
+    "vllm.entrypoints.cli.benchmark.main",
+    "vllm.v1.engine.core",
+    "vllm.model_executor.models.llama",
+    "vllm.model_executor.models.deepseek_v2",
+    "vllm.v1.worker.gpu_worker",
+]
+
+
+class Fork:
+    """As much of a Popen as a server needs. `shared` is the environment of the imports."""
+
+    def __init__(self, arguments, log, env, shared):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(PRELOADED)
+        with mock.patch.dict(os.environ, shared):
+            forkserver.ensure_running()
+        log.touch()
+        self._process = context.Process(target=_serve, args=(arguments, log, env))
+        self._process.start()
+        self.pid, self.kill = self._process.pid, self._process.kill
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, timeout=None):
+        self._process.join(timeout)
+        return self._process.exitcode
+
+
+def _serve(arguments, log, env):
+    os.setsid()
+    os.chdir(log.parent)
+    os.environ.update(env)
+    with log.open("w") as output:
+        for fd in 1, 2:
+            os.dup2(output.fileno(), fd)
+    from vllm.entrypoints.cli.main import main
+
+    sys.argv = ["vllm", *arguments]
+    main()
