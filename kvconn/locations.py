@@ -19,8 +19,9 @@ _SERVER = re.compile(
     r"(?:/(?P<database>\d{0,5}))?(?:\?(?P<query>[^@]*))?",
     re.ASCII | re.DOTALL,
 )
-# Greedy, since a password that was not escaped may hold any character.
-_SECRETS = re.compile(r"(?i)((?:rediss?|valkeys?)://)(?:.*@|.*password=.*)")
+# The rest of the line, since a password that was not escaped may hold any character,
+# unless the URL is plainly a quoted host.
+_SECRETS = re.compile(r"""(?i)((?:rediss?|valkeys?)://)(?![\w.-]+(?::\d+)?(?:/\d*)?["'][,}])(.*)""")
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,14 @@ class Location:
 
 
 def without_passwords(text: str) -> str:
-    return _SECRETS.sub(r"\1***@", text)
+    return _SECRETS.sub(_hide, text)
+
+
+def _hide(match: re.Match[str]) -> str:
+    _, at, rest = match[2].rpartition("@")
+    if "password=" in rest.lower():
+        return f"{match[1]}***@"
+    return f"{match[1]}***@{rest}" if at else match[0]
 
 
 def _folder(rest: str) -> str:

@@ -69,6 +69,8 @@ def test_a_copy_that_is_already_queued_ends_during_a_capture():
         assert not decoder.load("d", prefiller.call("offer", "warm", 9, [0]), 9, [1]).error
         load = decoder.claim("d", prefiller.call("offer", "p", 9, [2]), 9, [1])
         x = torch.ones(8, device="cuda").mul_(1)
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):  # a first capture waits for the GPU
+            x.mul_(2)
         graph = torch.cuda.CUDAGraph()
         torch.cuda._sleep(400_000_000)
         decoder.start(load)

@@ -11,7 +11,7 @@ class Fence(Protocol):
     def synchronize(self) -> None: ...
 
 
-MAX_IN_FLIGHT = 2
+MAX_IN_FLIGHT = 32  # deep, so that DMA goes on while another thread has the GIL
 
 Piece = tuple[int, int]  # an address in host memory that is within `reach`, and a size
 Sums = Callable[[], list[int]]  # waits for a copy, and gives the checksum of each piece

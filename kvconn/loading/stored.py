@@ -41,7 +41,7 @@ class StoreWork:
         self._failed_saves: deque[tuple[int, str]] = deque(maxlen=256)
 
     def load(self, job: StoreJob, report: Report) -> None:
-        self._loads.submit(partial(self._load, job), job.failed, report)
+        self._loads.submit(partial(self._load, job, time.monotonic()), job.failed, report)
 
     def save(self, save: Save, fence: Fence, report: Report) -> None:
         def failed(cause: str) -> Result:
@@ -58,9 +58,9 @@ class StoreWork:
     def close(self) -> None:
         self._stack.close()
 
-    def _load(self, job: StoreJob) -> Result:
+    def _load(self, job: StoreJob, asked: float) -> Result:
         try:
-            self._reader.read(job.prefix, job.dest, job.start, job.stop, job.fence)
+            self._reader.read(job.prefix, job.dest, job.start, job.stop, job.fence, asked)
         except ReadFailed as error:
             return replace(job.failed(str(error)), _unusable=error.unusable)
         return job.succeeded(STORE, self._reader.token_bytes)

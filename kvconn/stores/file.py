@@ -20,6 +20,7 @@ UNLOCKED_DRAFT_SECONDS = 60
 IN_MEMORY_BYTES = 16 << 30
 TMPFS_MAGIC = 0x01021994
 FULL = errno.ENOSPC, errno.EDQUOT
+UNREADABLE = errno.EIO, errno.EISDIR, errno.ELOOP  # damage to one entry, not an outage
 
 
 class FileStore:
@@ -150,6 +151,10 @@ def _read(path: str, buffer: memoryview) -> int | None:
             return os.preadv(fd, [buffer, bytearray(1)], 0)
     except FileNotFoundError:
         return None
+    except OSError as error:
+        if error.errno not in UNREADABLE:
+            raise
+        return 0
 
 
 @contextmanager

@@ -80,13 +80,18 @@ class Pool:
 
     def locate(self, key: bytes, header_bytes: int) -> tuple[int, memoryview, int] | None:
         """The address, header and size of an entry, if it lies in the pool."""
-        with suppress(OSError), ExitStack() as stack:
-            stack.callback(os.close, fd := os.open(self._folder + name_of(key), os.O_NONBLOCK))
+        try:
+            fd = os.open(self._folder + name_of(key), os.O_NONBLOCK)
+        except OSError:
+            return None
+        try:
             status = os.fstat(fd)
             berth = self._berths.get(status.st_ino)
             if berth and (status.st_dev, status.st_size) == (self._device, self._size):
                 return berth.address, memoryview(os.pread(fd, header_bytes, 0)), status.st_size
-        return None
+            return None
+        finally:
+            os.close(fd)
 
     @contextmanager
     def claim(self, stamps: Sequence[int]) -> Iterator[list[Claim]]:
@@ -157,14 +162,14 @@ class Pool:
         return None
 
     def _refill(self, stamps: Sequence[int]) -> bool:
-        """Evict, unless the store is so empty that others must have freed files."""
+        """Evict if the store is full. Failing that, look for files that others have freed."""
         if not os.path.isdir(self._home):
             return False
-        if self._space.used() < 0.9 * self._size * len(self._berths):
-            if time.monotonic() - self._surveyed > SURVEY_SECONDS:
-                self._survey()
-            return bool(self._space.freed)
-        return self._space.vacate(len(stamps), stamps[-1])
+        if self._space.used() >= 0.9 * self._size * len(self._berths):
+            self._space.vacate(len(stamps) * self._size, stamps[-1])
+        if not self._space.freed and time.monotonic() - self._surveyed > SURVEY_SECONDS:
+            self._survey()
+        return bool(self._space.freed)
 
     def _survey(self) -> None:
         free = []

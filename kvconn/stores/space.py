@@ -83,17 +83,15 @@ class Space:
         with self._tally() as tally:
             return tally.used
 
-    def vacate(self, count: int, stamp: int) -> bool:
-        """Evict until `freed` has `count` files of a pool. False if it has none."""
+    def vacate(self, size: int, stamp: int) -> None:
+        """Evict up to `size` bytes. Those that were in a pool show in `freed`."""
         for attempt in range(2):
             if attempt:
                 self._list()
             with self._tally() as tally:
-                while len(self.freed) < count and self._evict(tally, tally.used - 1, stamp):
-                    pass
-            if self.freed:
-                return True
-        return False
+                before = tally.used
+                if self._evict(tally, before - size, stamp) or tally.used < before:
+                    return
 
     def shrink(self, size: int, stamp: int) -> None:
         """The disk is full before the limit is reached: make room anyway."""

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from kvconn import cli
+from kvconn.locations import without_passwords
 from kvconn.options import Options
 from kvconn.stores.names import name_of
 from tests.stores.contract import Client
@@ -100,3 +101,18 @@ def test_the_password_may_come_from_the_environment(monkeypatch):
     monkeypatch.setenv("KVCONN_STORE_PASSWORD", "hunter2\n")
     options = Options.parse({"store": "redis://me@h"})
     assert options.store.password == "hunter2" and "hunter2" not in f"{options} {options.store}"
+
+
+@pytest.mark.parametrize(
+    ("line", "shown"),
+    [
+        ("{'store': 'redis://:a@'b'@h'}", "{'store': 'redis://***@h'}"),
+        ("redis://u:1'x@h?password=hunter2", "redis://***@"),
+        ("{'store': 'redis://h:1/2', 'name': 'me@v2'}", None),
+        ("@" + "redis://" * 200_000, None),  # minutes, if the search were quadratic
+    ],
+    ids=range(4),
+)
+@pytest.mark.timeout(20)
+def test_a_line_of_the_log_loses_its_password_and_no_more(line, shown):
+    assert without_passwords(line) == (shown or line)

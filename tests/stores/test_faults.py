@@ -159,6 +159,27 @@ def test_a_save_that_takes_too_long_leaves_a_usable_head(start, slow):
     assert 256 <= engine.load(tokens) < 1280
 
 
+def test_a_load_that_waits_behind_slow_ones_is_given_up(start, monkeypatch):
+    engine, get = start(MLA, lease=1), FileStore.get
+    engine.save(tokens := prompt(64))
+    monkeypatch.setattr(FileStore, "get", lambda *args: time.sleep(0.4) or get(*args))
+    engine.prefixes.look_up("r", tokens)
+    engine.start(
+        loads=[kvconn.Load(str(i), engine.prefixes.grant("r"), range(4)) for i in range(8)]
+    )
+    errors = [result.error for result in engine.finish("poll", 8)]
+    assert errors[0] is None and all("too slow" in error for error in errors[3:])
+
+
+def test_an_entry_that_cannot_be_read_is_passed_over(start, tmp_path):
+    engine = start(MLA)
+    engine.save(TOKENS)
+    (last := entry_files(tmp_path)[0]).unlink()
+    last.mkdir()
+    assert "damaged" in engine.load(TOKENS)
+    assert engine.load(TOKENS) == 512
+
+
 def test_every_save_is_reported_once_when_it_cannot_run(start):
     engine = start(KV)
     (rank,) = engine.ranks

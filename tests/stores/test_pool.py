@@ -72,6 +72,17 @@ def test_pinned_and_plain_engines_share_entries_and_one_limit(pinned, plain, roo
     assert cli.main(["store", "verify", f"file://{root}"]) == 0
 
 
+def test_a_pinned_save_evicts_no_more_than_it_needs(pinned, plain, root):
+    engine, other = pinned(KV), plain(KV)
+    for seed in range(4):
+        engine.save(prompt(768, seed))
+    for seed in range(40):
+        other.save(prompt(128, seed))
+    before = sum(file.stat().st_size for file in entry_files(root))
+    assert not engine.save(prompt(256, "last"))[0].error
+    assert sum(file.stat().st_size for file in entry_files(root)) >= before - 4 * SLOT
+
+
 def test_engines_that_evict_each_other_never_load_wrong_bytes(pinned, root, caplog):
     engines = [pinned(replace(KV, blocks=32)) for _ in range(5)]
 
@@ -151,6 +162,7 @@ def test_what_cannot_be_pinned_is_named(pinned, tmp_path):
         with pytest.raises(ValueError, match="needs 1,032,192 more bytes, and 524,288 are free"):
             pinned(KV, store=f"file://{disk}")
         assert shutil.disk_usage(disk).used == 0
+    pytest.importorskip("redis")
     with pytest.raises(ValueError, match="only a folder on tmpfs"):
         pinned(KV, store="redis://127.0.0.1:1", store_size=None)
 

@@ -52,11 +52,13 @@ class StoreReader:
         self.token_bytes = sum(part.token_bytes for part in self.dock.parts)
         self.dock.calls.submit(store.find, [bytes(32)], [0])  # connect before the first load
 
-    def read(self, prefix: Prefix, blocks: Blocks, start: int, stop: int, fence: Fence) -> None:
+    def read(
+        self, prefix: Prefix, blocks: Blocks, start: int, stop: int, fence: Fence, asked: float
+    ) -> None:
         """Once this returns or raises, nothing more is written to the cache."""
         used_blocks(self.rank.cache, blocks, start, stop - start, distinct=True)
         with self.rank.copier.active():
-            _Load(self, blocks, start, stop, fence).run(prefix)
+            _Load(self, blocks, start, stop, fence).run(prefix, asked)
 
     def close(self) -> None:
         self.dock.close()
@@ -77,8 +79,8 @@ class _Load:
         self._damaged: list[bytes] = []
         self._foreign: list[bytes] = []
 
-    def run(self, prefix: Prefix) -> None:
-        dock, deadline = self._dock, time.monotonic() + self._options.lease
+    def run(self, prefix: Prefix, asked: float) -> None:
+        dock, deadline = self._dock, asked + self._options.lease
         try:
             for chunks in dock.windows(self._start, self._stop):
                 if time.monotonic() > deadline:
