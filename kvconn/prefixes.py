@@ -74,6 +74,7 @@ class Prefixes:
         self._prompts: dict[str, _Prompt] = {}
         self._saving: dict[int, _Saving] = {}
         self._numbers, self._queued = itertools.count(1), 0
+        self._room = self._cache.num_blocks * self._cache.block_size // 4
         self._ended: list[tuple[Save, str | None]] = []
         self._warned: dict[str, float] = {}
         self._store = open_store(settings)
@@ -136,8 +137,8 @@ class Prefixes:
             return None
         start -= start % CHUNK_TOKENS
         used_blocks(self._cache, blocks, start, stop - start)
-        room = self._cache.num_blocks * self._cache.block_size // 4
-        if self._queued > prompt.queued and self._queued + stop - start > room and not hand_off:
+        crowded = self._queued > prompt.queued and self._queued + stop - start > self._room
+        if crowded and not hand_off:
             self._warn(SLOW)
             return None
         number = next(self._numbers)
@@ -183,9 +184,7 @@ class Prefixes:
 
     def reset(self) -> None:
         """The weights may have changed: forget all requests, and go on under keys of our own."""
-        for request_id in list(self._prompts):
-            self.release(request_id)
-        self._own = self._own._replace(resets=self._own.resets + 1, epoch=os.urandom(16))
+        self._withdraw(self._own.resets + 1)
 
     def close(self) -> None:
         self._lookups.close()
@@ -201,6 +200,15 @@ class Prefixes:
         if request_id not in self._prompts:
             raise ValueError(f"request {request_id!r} has no lookup; call look_up first")
         return self._prompts[request_id]
+
+    def _withdraw(self, resets: int) -> None:
+        for request_id in list(self._prompts):
+            self.release(request_id)
+        self._own = self._own._replace(resets=resets, epoch=os.urandom(16))
+
+    def _allow_lag(self, tokens: int) -> None:
+        """Results come back some steps late, however fast the store is."""
+        self._room += min(tokens, self._room)
 
     def _links_beyond(self, request_id: str, found: int) -> Sequence[bytes]:
         """The chunks that a lookup has shown to be out of reach."""

@@ -30,16 +30,20 @@ def read_voucher(secret: bytes, text: str) -> Voucher:
     return read_signed(secret, Voucher, text.removeprefix(PREFIX))
 
 
+def unequal_resets(theirs: int, ours: int) -> str:
+    return (
+        f"the prefiller's cache was reset {theirs} times and this one {ours}, "
+        "so their weights may differ"
+    )
+
+
 def check_voucher(theirs: Voucher, ours: Voucher) -> None:
     if theirs.model != ours.model:
         raise TransferError("the prefiller has other weights, or another config, dtype or version")
     if theirs.layout != ours.layout:
         raise TransferError("the prefiller's cache has another format, other scales or another PP")
     if theirs.resets != ours.resets:
-        raise TransferError(
-            f"the prefiller's cache was reset {theirs.resets} times and this one {ours.resets}, "
-            "so their weights may differ"
-        )
+        raise TransferError(unequal_resets(theirs.resets, ours.resets))
     if theirs.prompt != ours.prompt:
         raise TransferError(
             "the ticket is for another prompt, adapter, image, salt or store_namespace"

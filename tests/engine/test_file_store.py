@@ -42,7 +42,7 @@ def fleet(tmp_path_factory):
         )
         fleet.reader = fleet.start(
             *("a reader", "kv_both", "-tp=2", "--block-size=32"),
-            env={"VLLM_KV_CACHE_LAYOUT": "LBHNC"},
+            env={"VLLM_KV_CACHE_LAYOUT": "LBHNC", "PYTHONHASHSEED": "7"},
         )
         fleet.writer.wait_ready(), fleet.reader.wait_ready()
         yield fleet
@@ -192,6 +192,17 @@ def test_nothing_stale_is_served_after_a_weight_update(fleet):
     fleet.ask(fleet.reader, old, 288)
 
 
+def test_an_updated_prefiller_cannot_reach_the_store_through_a_decoder(fleet):
+    assert "true" in fleet.writer.call("/reset_prefix_cache?reset_external=true", {})
+    pair, prompt = Pair(fleet.reference, fleet.writer, fleet.reader), random_prompt(300, "through")
+    params = fleet.writer.prefill(prompt)
+    pair.decode(prompt, params, 0)
+    assert "times and this one 0, so their weights may differ" in fleet.reader.log.read_text()
+    prompt = prompt[::-1]
+    pair.decode(prompt, fleet.writer.prefill(prompt) | {"kvconn_resets": 0}, 0)
+    pair.wait_free()
+
+
 def test_a_writer_that_is_killed_in_mid_write(fleet):
     whole, torn = random_prompt(300, "whole"), random_prompt(300, "torn")
     fleet.ask(fleet.reader, whole, 0)
@@ -205,3 +216,26 @@ def test_a_writer_that_is_killed_in_mid_write(fleet):
     fleet.ask(successor, torn, 0)
     fleet.ask(successor, torn, 288)
     assert not list(fleet.root.glob("*/*.part-*"))
+
+
+@pytest.fixture(scope="module")
+def relay(fleet):
+    return fleet.start("relay", "kv_both", "-pp=2", backend="store").wait_ready()
+
+
+@pytest.mark.parametrize("length", [1, 40])
+def test_a_request_that_asks_for_both_roles(fleet, relay, length):
+    params = {"do_remote_prefill": True, "do_remote_decode": True, "kvconn_ticket": "x"}
+    prompt = random_prompt(length, "both roles")
+    params = relay.complete(prompt, 1, kv_transfer_params=params)["kv_transfer_params"]
+    settle(relay)
+    Pair(fleet.reference, relay, relay).decode(prompt, params, length - 1)
+
+
+def test_the_tries_of_one_reset_count_once(fleet, relay):
+    reset, prompt = "/reset_prefix_cache?reset_external=true", random_prompt(300, "tries")
+    with writes_held(fleet):
+        relay.complete(prompt, 1)
+        assert "false" in relay.call(reset, {}) and "false" in relay.call(reset, {})
+    until(lambda: "true" in relay.call(reset, {}))
+    assert relay.prefill(prompt)["kvconn_resets"] == 1

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import time
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import Request
 
+from kvconn.engines.vllm import adapters
 from kvconn.engines.vllm.identity import engine_identity, store_identity, stored_inputs
 from kvconn.options import Options
 from kvconn.protocol.chains import Chain, root_link
@@ -75,10 +77,29 @@ def test_an_image_counts_from_its_place_and_a_salt_from_the_start():
     assert not {*links(cache_salt="a")} & {*links(cache_salt="b"), *links()}
 
 
+def adapter_in(folder, number):
+    folder.mkdir(exist_ok=True)
+    (folder / "adapter_config.json").write_text("{}")
+    save_file({"a": torch.full([4], number)}, folder / "adapter_model.safetensors")
+    return LoRARequest("a", number, str(folder))
+
+
+def test_an_adapter_that_was_swapped_does_not_use_the_store(tmp_path, monkeypatch):
+    kept, moved, _ = (adapter_in(tmp_path / name, i) for i, name in enumerate("abc", 11))
+    time.sleep(0.02)
+    monkeypatch.setattr(adapters, "_STARTED_NS", time.time_ns())
+    time.sleep(0.02)
+    (tmp_path / "b").rename(tmp_path / "old")
+    (tmp_path / "c").rename(tmp_path / "b")
+    (tmp_path / "link").symlink_to("a")
+    assert links(lora_request=kept, late=False)
+    assert not links(lora_request=moved, late=False)
+    assert not links(lora_request=LoRARequest("a", 14, str(tmp_path / "link")), late=False)
+    assert not links(lora_request=LoRARequest("its id again", 11, str(tmp_path / "old")))
+
+
 def test_an_adapter_in_doubt_does_not_use_the_store(tmp_path):
-    (tmp_path / "adapter_config.json").write_text("{}")
-    save_file({"a": torch.ones(4)}, tmp_path / "adapter_model.safetensors")
-    adapter = LoRARequest("a", 1, str(tmp_path))
+    adapter = adapter_in(tmp_path, 1)
     assert links(lora_request=adapter) not in (None, links())
     assert links(lora_request=adapter, late=False) is None  # newer than what the workers loaded
     assert links(lora_request=LoRARequest("b", 2, "someone/on-a-hub")) is None

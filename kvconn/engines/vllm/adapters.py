@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 Stamps = frozenset[tuple[int, int]]
 
 _STARTED_NS = time.time_ns()
+_first_paths: dict[int, str] = {}  # workers keep what an id first meant, whatever path it has later
 
 
 def adapter_identity(lora: Any) -> str:
@@ -23,7 +24,8 @@ def adapter_identity(lora: Any) -> str:
     path = os.path.expanduser(lora.lora_path)
     _first_seen(path, None)  # for lasting_identity, which may be asked much later
     stamps, content = _first_seen(path, lora.lora_int_id)
-    return content or path if stamps == _stamps(path) else os.urandom(16).hex()
+    sure = _keeps_its_path(lora) and stamps == _stamps(path)
+    return content or path if sure else os.urandom(16).hex()
 
 
 def lasting_identity(lora: Any, loads_late: bool) -> str | None:
@@ -34,11 +36,28 @@ def lasting_identity(lora: Any, loads_late: bool) -> str | None:
     """
     path = os.path.expanduser(lora.lora_path)
     stamps, content = _first_seen(path, None)
-    old = loads_late or all(changed < _STARTED_NS for _, changed in stamps)
-    if content and old and stamps == _stamps(path):
+    old = loads_late or max([_moved_ns(path), *(changed for _, changed in stamps)]) < _STARTED_NS
+    if content and old and _keeps_its_path(lora) and stamps == _stamps(path):
         return content
     _warn_once(path)
     return None
+
+
+def _keeps_its_path(lora: Any) -> bool:
+    if lora.load_inplace:
+        _first_paths[lora.lora_int_id] = lora.lora_path
+    return bool(_first_paths.setdefault(lora.lora_int_id, lora.lora_path) == lora.lora_path)
+
+
+@functools.cache
+def _moved_ns(path: str) -> int:
+    """A rename or a new link swaps an adapter, and leaves its files' times alone."""
+    folder = Path(path).absolute()
+    try:
+        links = filter(Path.is_symlink, (folder, *folder.parents))
+        return max([folder.stat().st_ctime_ns, *(link.lstat().st_ctime_ns for link in links)])
+    except (OSError, ValueError):
+        return 0
 
 
 @functools.lru_cache(4096)

@@ -31,6 +31,8 @@ from kvconn.stores import check_store
 
 log = logging.getLogger(__name__)
 
+IDLE_WAIT_SECONDS = 0.004
+
 
 @dataclass
 class Handshake(KVConnectorHandshakeMetadata):
@@ -41,6 +43,7 @@ class Handshake(KVConnectorHandshakeMetadata):
 class Metadata(KVConnectorMetadata):
     step: Step
     ended: list[str]  # vLLM frees a lease's blocks only once every worker has named it
+    idle: bool
 
 
 @dataclass
@@ -61,6 +64,7 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         caches.check_groups(kv_cache_config)
         self._worker: Connector | None = None
         self._ended: set[str] = set()
+        self._loading, self._idle = 0, False
         self._store_results: list[Result] = []
         self._options = Options.parse(self._kv_transfer_config.kv_connector_extra_config)
         if self._options.store:  # any store may evict, and that must not fail a request
@@ -121,7 +125,9 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         self._scheduler.allocated(request, blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Metadata:
-        return Metadata(self._scheduler.step(scheduler_output), self._scheduler.peers.take_ended())
+        scheduler = self._scheduler
+        idle = not scheduler_output.total_num_scheduled_tokens and scheduler.idle()
+        return Metadata(scheduler.step(scheduler_output), scheduler.peers.take_ended(), idle)
 
     def update_connector_output(self, connector_output: Any) -> None:
         meta = connector_output.kv_connector_worker_meta
@@ -143,7 +149,7 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.store.events.take() if self._scheduler.store else []
 
     def reset_cache(self) -> bool:
-        return self._scheduler.store.reset() if self._scheduler.store else True
+        return self._scheduler.reset()
 
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, Any]:
         return self._scheduler.finished(request, block_ids)
@@ -179,6 +185,8 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
     def bind_connector_metadata(self, connector_metadata: Metadata) -> None:
         super().bind_connector_metadata(connector_metadata)
         self._ended.update(connector_metadata.ended)
+        self._loading += len(connector_metadata.step.loads)
+        self._idle = connector_metadata.idle
         if self._worker:
             self._worker.clear()  # a step that vLLM cut short is still bound
             self._worker.bind(connector_metadata.step)
@@ -194,8 +202,10 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
         results = KVConnectorTransferResults(finished_sending=self._ended)
-        self._ended = set()
-        for result in self._worker.poll() if self._worker else ():
+        wait = IDLE_WAIT_SECONDS if self._idle and self._loading else 0
+        self._ended, self._idle = set(), False
+        for result in self._worker.poll(wait) if self._worker else ():
+            self._loading -= 1
             results.finished_recving.add(result.request_id)
             if result.error:
                 results.failed_recving.add(result.request_id)

@@ -62,10 +62,10 @@ def prompt_tokens(request: Any) -> Sequence[int]:
     return tokens
 
 
-def request_context(request: Any) -> bytes:
+def request_context(request: Any, resets: int) -> bytes:
     """The inputs that vLLM's block hashes cover, in a form that no block size changes."""
     lora = request.lora_request
-    return _pack([_context(request, lora and adapter_identity(lora)), _marks(request)])
+    return _pack([_context(request, lora and adapter_identity(lora)), _marks(request), str(resets)])
 
 
 def stored_inputs(request: Any, adapters_load_late: bool) -> dict[str, Any] | None:

@@ -30,7 +30,7 @@ class _Wanted:
 
 class PeerScheduler:
     def __init__(self, transfer: Any, model: dict[str, str], ranks: Sequence[Endpoint]) -> None:
-        options, self._loads_allowed = transfer.kv_connector_extra_config, transfer.is_kv_consumer
+        options = transfer.kv_connector_extra_config
         serves = all(rank.addresses for rank in ranks)
         self._producer = Producer(model, ranks, **options) if serves else None
         self._consumer = Consumer(model, ranks, **options)
@@ -39,14 +39,12 @@ class PeerScheduler:
         self._leases, self._moved_at = 0, time.monotonic()
         self._timeout = Options.parse(options).timeout
 
-    def arrived(self, request: Any, ticket: Any) -> None:
-        context = request_context(request)
+    def arrived(self, request: Any, ticket: Any, resets: int, refusal: str | None) -> None:
+        """A ticket that is refused is still claimed, so that its blocks are freed."""
+        context = request_context(request, resets)
         self._consumer.claim(request.request_id, ticket, prompt_tokens(request), context=context)
-        if not self._loads_allowed:
-            log_miss(
-                request.request_id,
-                "a kv_producer does not load; use kv_consumer or kv_both",
-            )
+        if refusal:
+            log_miss(request.request_id, refusal)
             self._consumer.release(request.request_id)
         else:
             self._wanted[request.request_id] = _Wanted(time.monotonic() + CLAIM_WAIT_SECONDS)
@@ -109,11 +107,11 @@ class PeerScheduler:
         if request_id not in self._loading:
             self._consumer.release(request_id)
 
-    def offer(self, request: Any, blocks: Sequence[int]) -> str:
+    def offer(self, request: Any, blocks: Sequence[int], resets: int) -> str:
         """Put the blocks of a finished prefill under a lease."""
         assert self._producer
         # The engine has the request's output, so every rank has written its KV.
-        context = request_context(request)
+        context = request_context(request, resets)
         self._leases += 1
         return self._producer.offer(
             request.request_id, prompt_tokens(request), blocks, context=context, written=True

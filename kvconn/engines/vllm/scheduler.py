@@ -15,11 +15,12 @@ from kvconn.engines.vllm.store import StoreScheduler
 from kvconn.loading import Load, Result
 from kvconn.options import STORE, Options
 from kvconn.protocol.messages import Endpoint
-from kvconn.protocol.vouchers import is_voucher
+from kvconn.protocol.vouchers import is_voucher, unequal_resets
 
 log = logging.getLogger(__name__)
 
 TICKET_KEY = "kvconn_ticket"
+RESETS_KEY = "kvconn_resets"  # a ticket fits only with the count that it was made under
 
 
 class Scheduler:
@@ -30,9 +31,16 @@ class Scheduler:
         self.peers = PeerScheduler(self._transfer, model, ranks)
         self._through_store = options.backend == STORE and self._transfer.is_kv_producer
         self._loads: list[Load] = []
+        self._requests: dict[str, Any] = {}
+        self._pool, self._resets, self._reset_failed = pool, 0, False
+
+    def idle(self) -> bool:
+        """Then a short wait holds up no model, and saves the empty steps that hog the GIL."""
+        return all(r.status != RequestStatus.RUNNING for r in self._requests.values())
 
     def arrived(self, request: Any) -> None:
         params, voucher = _params(request), None
+        self._requests[request.request_id] = request
         if request.lora_request:
             adapter_identity(request.lora_request)  # now, when the workers read it too
         if not params.get("do_remote_prefill"):
@@ -42,7 +50,7 @@ class Scheduler:
         elif self.store and is_voucher(params[TICKET_KEY]):
             voucher = params[TICKET_KEY]
         else:
-            self.peers.arrived(request, params[TICKET_KEY])
+            self._claim(request, params)
         if self.store:
             hand_off = self._through_store and bool(params.get("do_remote_decode"))
             self.store.arrived(
@@ -55,7 +63,7 @@ class Scheduler:
             tokens = self.peers.loadable(request, computed)
             if self.peers.expects(request.request_id):  # else the ticket has failed
                 return tokens
-        return self.store.loadable(request, computed) if self.store else 0
+        return self.store.loadable(request, computed, self.idle) if self.store else 0
 
     def allocated(self, request: Any, blocks: Any, tokens: int) -> None:
         load = self.peers.allocated(request, blocks, tokens)
@@ -80,19 +88,36 @@ class Scheduler:
 
     def finished(self, request: Any, blocks: Sequence[int]) -> tuple[bool, dict[str, Any] | None]:
         """Whether the request's blocks are now under a lease, and its reply's parameters."""
+        self._requests.pop(request.request_id, None)
         self.peers.finished(request.request_id)
         wanted = bool(_params(request).get("do_remote_decode")) and _prefilled(request)
         ticket = self.store.finished(request, wanted) if self.store else None
         if wanted and not self._transfer.is_kv_producer:
             log.warning("kvconn: a kv_consumer gives no ticket; use kv_producer or kv_both")
         elif wanted and not self._through_store:
-            return True, self._reply(self.peers.offer(request, blocks))
+            return True, self._reply(self.peers.offer(request, blocks, self._resets))
         return False, self._reply(ticket) if ticket else None
+
+    def reset(self) -> bool:
+        """Engines compare their counts, so the tries of one reset count once."""
+        self._resets += not self._reset_failed
+        self._reset_failed = self._pool.get_usage() > 0
+        return self.store.reset(self._resets) if self.store else True
 
     def close(self) -> None:
         self.peers.close()
         if self.store:
             self.store.close()
+
+    def _claim(self, request: Any, params: Mapping[str, Any]) -> None:
+        resets, refusal = params.get(RESETS_KEY, 0), None
+        if type(resets) is not int:
+            resets = 0
+        if not self._transfer.is_kv_consumer:
+            refusal = "a kv_producer does not load; use kv_consumer or kv_both"
+        elif self.store and resets != self._resets:  # what it loads could end up in the store
+            refusal = unequal_resets(resets, self._resets)
+        self.peers.arrived(request, params[TICKET_KEY], resets, refusal)
 
     def _reply(self, ticket: str) -> dict[str, Any]:
         return {
@@ -100,6 +125,7 @@ class Scheduler:
             "do_remote_decode": False,
             "remote_engine_id": self._transfer.engine_id,
             TICKET_KEY: ticket,
+            RESETS_KEY: self._resets,
         }
 
 

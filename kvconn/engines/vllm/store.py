@@ -1,7 +1,8 @@
 """The scheduler's side of a store: vLLM's requests and block pool, passed on to Prefixes."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,8 @@ log = logging.getLogger(__name__)
 
 # The second try gets what came before a damaged or evicted entry.
 MAX_FAILED_LOADS = 2
+LAG_STEPS = 4  # from planning a save to hearing of it, under async scheduling
+IDLE_WAIT_SECONDS = 0.005
 
 
 @dataclass
@@ -31,6 +34,7 @@ class _Request:
     ticket: str | None
     hand_off: bool
     looking: bool = False  # Prefixes has a lookup that no allocation has used up
+    wait_until: float = 0
     grant: Grant | None = None
     start: int = 0
     loads: int = 0
@@ -44,6 +48,10 @@ class StoreScheduler:
         self._options = Options.parse(options)
         model = store_identity(model, config, self._options, vllm.__version__)
         self._prefixes = Prefixes(model, ranks, **options)
+        self._prefixes._allow_lag(LAG_STEPS * config.scheduler_config.max_num_batched_tokens)
+        if config.weight_transfer_config and not self._options.store_namespace:
+            self._prefixes._withdraw(0)  # one update without a reset would mislead every engine
+            log.info("kvconn: these weights can change; to share prefixes, set store_namespace")
         self._pool, self._block_size = pool, ranks[0].cache.block_size
         self.events = Events(pool, self._block_size)
         self._requests: dict[str, _Request] = {}
@@ -63,10 +71,10 @@ class StoreScheduler:
         if not request.resumable:  # a streamed prompt changes as it goes
             state = _Request(request, ticket, hand_off)
             self._requests[request.request_id] = state
-            if look_now:
+            if look_now or hand_off:
                 self._look_up(state)
 
-    def loadable(self, request: Any, computed: int) -> int | None:
+    def loadable(self, request: Any, computed: int, idle: Callable[[], bool]) -> int | None:
         """How many tokens after the local hit can be loaded, or None if that is not yet known."""
         state = self._requests.get(request.request_id)
         if state is None or not (state.looking or self._look_up(state)):
@@ -76,7 +84,8 @@ class StoreScheduler:
         tried = state.loads >= MAX_FAILED_LOADS + request.num_preemptions
         if last - computed < least or tried or request.skip_reading_external_kv:
             return 0
-        grant = self._prefixes.grant(request.request_id, 0)
+        left = state.wait_until - time.monotonic()
+        grant = self._prefixes.grant(request.request_id, left if left > 0 and idle() else 0)
         if grant is None:
             return None
         if state.ticket and grant.tokens <= last:
@@ -141,9 +150,9 @@ class StoreScheduler:
         self._prefixes.release(request.request_id)
         return ticket
 
-    def reset(self) -> bool:
+    def reset(self, resets: int) -> bool:
         """False if a load that began before the reset is still on its way."""
-        self._prefixes.reset()
+        self._prefixes._withdraw(resets)
         self.events.forget()
         self._unsaved.clear()
         for state in self._requests.values():
@@ -171,4 +180,5 @@ class StoreScheduler:
             log_miss(request.request_id, str(error))
             return self._look_up(state, forget_ticket=True)
         state.looking, self._unsaved[request.request_id] = True, state
+        state.wait_until = time.monotonic() + IDLE_WAIT_SECONDS
         return True
