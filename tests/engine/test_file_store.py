@@ -51,7 +51,7 @@ def fleet(tmp_path_factory):
 @contextmanager
 def writes_held(fleet):
     """A write then stops with its draft on the disk."""
-    with open(fleet.root / "kvconn-store/tally") as tally:
+    with open(fleet.root / "kvconn-store/tally", "a") as tally:
         fcntl.flock(tally, fcntl.LOCK_EX)
         yield
 
