@@ -1,5 +1,6 @@
 """Finding the longest stored prefix of each prompt, on a thread of its own."""
 
+import itertools
 import logging
 import math
 import queue
@@ -9,8 +10,10 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from kvconn.cache.parts import Part
 from kvconn.errors import StoreError
 from kvconn.protocol.chains import CHUNK_TOKENS, TAIL_STEP, Chain, Prefix
+from kvconn.protocol.pieces import Piece, point_pieces
 from kvconn.stores.base import KEY_BYTES, Store, silent
 
 log = logging.getLogger(__name__)
@@ -18,6 +21,7 @@ log = logging.getLogger(__name__)
 KEYS_PER_CALL = 256
 PROBE_SECONDS = 0.5
 POLL_SECONDS = 0.002
+NEAR_POINTS = 512  # further back than these, points are looked for only where chunks end
 MAX_SHUNNED = 1 << 16
 
 
@@ -26,7 +30,9 @@ class Lookup:
     chain: Chain
     deadline: float
     expected: bool  # a prefiller is storing all of it, so it is waited for while it grows
-    found: int = 0
+    step: int = TAIL_STEP  # points lie at its multiples
+    found: int = 0  # by the parts that keep all
+    resume: int = 0  # by all parts
     done: threading.Event = field(default_factory=threading.Event)
 
 
@@ -34,9 +40,11 @@ class Lookups:
     """While the store is down, lookups end at once and the thread asks until it is back."""
 
     def __init__(
-        self, store: Store, parts: Sequence[bytes], timeout: float, recovered: Callable[[], None]
+        self, store: Store, parts: Sequence[Part], timeout: float, recovered: Callable[[], None]
     ) -> None:
-        self._store, self._parts, self._timeout, self._recovered = store, parts, timeout, recovered
+        self._store, self._timeout, self._recovered = store, timeout, recovered
+        self._parts = [part.digest for part in parts if part.track.group.keeps_all]
+        self.pointed = [part for part in parts if not part.track.group.keeps_all]
         self._queue: queue.SimpleQueue[Lookup | None] = queue.SimpleQueue()
         self._shunned: dict[bytes, None] = {}
         self._error: str | None = None
@@ -89,7 +97,7 @@ class Lookups:
     def _ended(self, lookup: Lookup) -> bool:
         if not (lookup.done.is_set() or self._error):
             self._attempt(lambda: self._search(lookup))
-        growing = lookup.expected and lookup.found < lookup.chain.tokens
+        growing = lookup.expected and lookup.resume < lookup.chain.tokens
         if self._error or not growing or time.monotonic() > lookup.deadline:
             lookup.done.set()
         return lookup.done.is_set()
@@ -109,6 +117,38 @@ class Lookups:
             self._recovered()
 
     def _search(self, lookup: Lookup) -> None:
+        self._search_chunks(lookup)
+        lookup.resume = self._last_point(lookup) if self.pointed else lookup.found
+
+    def _last_point(self, lookup: Lookup) -> int:
+        chain, found, step = lookup.chain, lookup.found, lookup.step
+        positions = {found} if found == chain.tokens > 0 else set()
+        if not lookup.expected:
+            positions.update(range(found - found % step, 0, -step)[:NEAR_POINTS])
+            far = math.lcm(step, CHUNK_TOKENS)
+            positions.update(range(far, found + 1, far))
+        ordered = sorted(positions, reverse=True)
+        # The nearest goes alone, since it is the usual answer.
+        cuts = [0, *range(1, len(ordered), KEYS_PER_CALL), len(ordered)]
+        for first, stop in itertools.pairwise(cuts):
+            points = [chain.point(position) for position in ordered[first:stop]]
+            samples = [point_pieces(point, self.pointed[0], 1) for point in points]
+            likely = iter(self._usable([piece for sample in samples for piece in sample]))
+            for point, sample in zip(points, samples, strict=True):
+                if all([next(likely) for _ in sample]) and all(
+                    self._usable([p for part in self.pointed for p in point_pieces(point, part)])
+                ):
+                    return point.position
+        return 0
+
+    def _usable(self, pieces: Sequence[Piece]) -> list[bool]:
+        return self._there([piece.key for piece in pieces], [piece.stamp for piece in pieces])
+
+    def _there(self, keys: Sequence[bytes], stamps: Sequence[int]) -> list[bool]:
+        found = zip(keys, self._find(keys, stamps) if keys else (), strict=True)
+        return [there and key not in self._shunned for key, there in found]
+
+    def _search_chunks(self, lookup: Lookup) -> None:
         chain = lookup.chain
         whole, step = chain.prefix(chain.tokens), 1  # most misses show in the first chunk
         while lookup.found < chain.tokens and not lookup.done.is_set():
@@ -124,7 +164,7 @@ class Lookups:
                 if not lookup.expected:
                     lookup.found = self._tail(chain, first + count)
                 return
-            step = KEYS_PER_CALL // len(self._parts) + 1
+            step = KEYS_PER_CALL // max(len(self._parts), 1) + 1
 
     def _tail(self, chain: Chain, chunk: int) -> int:
         """The end of the longest piece of `chunk` that was the end of another prompt."""
@@ -139,8 +179,7 @@ class Lookups:
     def _held(self, chunks: Sequence[tuple[Prefix, int]], parts: Sequence[bytes]) -> list[bool]:
         keys = [prefix.key(chunk, part) for prefix, chunk in chunks for part in parts]
         stamps = [prefix.chunk_stamp(chunk) for prefix, chunk in chunks for _ in parts]
-        found = zip(keys, self._find(keys, stamps) if keys else (), strict=True)
-        usable, size = [there and key not in self._shunned for key, there in found], len(parts)
+        usable, size = self._there(keys, stamps), len(parts)
         return [all(usable[i * size : (i + 1) * size]) for i in range(len(chunks))]
 
     def _find(self, keys: Sequence[bytes], stamps: Sequence[int]) -> list[bool]:

@@ -8,18 +8,19 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self, overload
 
 from kvconn.backends.store import Save
 from kvconn.backends.store.writer import SLOW
 from kvconn.cache.parts import parts
 from kvconn.cache.plan import used_blocks
+from kvconn.cache.tracks import Tables
 from kvconn.errors import TransferError
 from kvconn.loading import Result
 from kvconn.lookups import Lookup, Lookups
 from kvconn.options import STORE, Options
-from kvconn.protocol.chains import CHUNK_TOKENS, TAIL_STEP, Chain, Marks, root_link
+from kvconn.protocol.chains import CHUNK_TOKENS, TAIL_STEP, Chain, Marks, Prefix, root_link
 from kvconn.protocol.claims import Grant
 from kvconn.protocol.messages import Endpoint
 from kvconn.protocol.tickets import model_digest
@@ -43,6 +44,7 @@ class _Prompt:
     last_save: int = 0
     queued: int = 0
     failed: bool = False
+    points: set[int] = field(default_factory=set)
 
 
 @dataclass
@@ -50,6 +52,7 @@ class _Saving:
     save: Save
     prompt: _Prompt
     ranks_left: int
+    tokens: int
     error: str | None = None
 
 
@@ -62,10 +65,11 @@ class Prefixes:
             raise ValueError(
                 "Prefixes needs the endpoints of Connectors that have the option store"
             )
-        holders = defaultdict(list)
+        holders, every = defaultdict(list), {}
         for rank in ranks:
             for part in parts(rank.cache):
                 holders[part.digest].append(rank.store_name)
+                every[part.digest] = part
         self._shared = {part: names for part, names in holders.items() if len(names) > 1}
         self._cache = min((rank.cache for rank in ranks), key=lambda cache: cache.num_blocks)
         self._ranks, self._secret = len(ranks), load_secret(settings.secret_file)
@@ -78,7 +82,15 @@ class Prefixes:
         self._ended: list[tuple[Save, str | None]] = []
         self._warned: dict[str, float] = {}
         self._store = open_store(settings)
-        self._lookups = Lookups(self._store, list(holders), settings.timeout, self._recovered)
+        self._lookups = Lookups(self._store, [*every.values()], settings.timeout, self._recovered)
+        self._tracks = list({part.track.table: part.track for part in every.values()}.values())
+        # What is not stored, an engine can rebuild only from where all groups' blocks end.
+        groups = self._cache.groups
+        self._unit = (
+            1
+            if all(g.stored for g in groups)
+            else math.lcm(*(g.block_size for g in groups if g.stored))
+        )
 
     def look_up(
         self,
@@ -101,7 +113,8 @@ class Prefixes:
         if ticket is not None:
             check_voucher(voucher, self._own._replace(prompt=_last_link(chain)))
         self.release(request_id)
-        lookup = Lookup(chain, time.monotonic() + self._options.timeout, ticket is not None)
+        deadline, step = time.monotonic() + self._options.timeout, math.lcm(TAIL_STEP, self._unit)
+        lookup = Lookup(chain, deadline, ticket is not None, step)
         self._prompts[request_id] = _Prompt(lookup, voucher.epoch)
         self._lookups.submit(lookup)
 
@@ -120,10 +133,18 @@ class Prefixes:
             elif now >= until:
                 return None
             lookup.done.wait(min(until - now, CHECK_SECONDS))
-        return Grant(lookup.chain.prefix(0 if self._down() else lookup.found))
+        chain, resume = lookup.chain, 0 if self._down() else lookup.resume
+        if resume and self._lookups.pointed:
+            return Grant(chain.prefix(lookup.found)._replace(point=chain.point(resume)))
+        return Grant(chain.prefix(resume))
 
     def save(
-        self, request_id: str, blocks: Sequence[int], computed: int, *, hand_off: bool = False
+        self,
+        request_id: str,
+        blocks: Sequence[int] | Tables,
+        computed: int,
+        *,
+        hand_off: bool = False,
     ) -> Save | None:
         """What to store in a step that leaves `computed` tokens of the prompt in `blocks`.
 
@@ -133,29 +154,23 @@ class Prefixes:
         chain = prompt.lookup.chain
         unit = CHUNK_TOKENS if computed < chain.tokens else 1 if hand_off else TAIL_STEP
         stop, start = min(computed, chain.tokens) // unit * unit, _covered(prompt)
-        if stop <= start or prompt.failed or prompt.epoch != self._own.epoch or self._down():
+        if stop <= start:
             return None
-        start -= start % CHUNK_TOKENS
-        used_blocks(self._cache, blocks, start, stop - start)
-        crowded = self._queued > prompt.queued and self._queued + stop - start > self._room
-        if crowded and not hand_off:
-            self._warn(SLOW)
-            return None
-        number = next(self._numbers)
-        seconds = self._options.lease if hand_off else self._options.timeout
-        order = number, prompt.last_save, seconds, self._shared
-        save = Save(request_id, list(blocks), start, chain.prefix(stop), *order)
-        prompt.asked, prompt.last_save = stop, number
-        self._saving[number] = _Saving(save, prompt, self._ranks)
-        self._queued += stop - start
-        prompt.queued += stop - start
+        save = self._order(
+            request_id, blocks, start - start % CHUNK_TOKENS, chain.prefix(stop), hand_off
+        )
+        prompt.asked = stop if save else prompt.asked
         return save
 
     def offer(self, request_id: str) -> str:
         """A ticket for a prompt that is stored, or being stored, with `hand_off`."""
         prompt = self._prompt(request_id)
         chain = prompt.lookup.chain
-        if prompt.failed or _covered(prompt) < chain.tokens:
+        pointless = self._lookups.pointed and chain.tokens not in {
+            prompt.lookup.resume,
+            *prompt.points,
+        }
+        if prompt.failed or pointless or _covered(prompt) < chain.tokens:
             raise TransferError(f"the store {self._options.store} did not take the prompt")
         return write_voucher(self._secret, self._own._replace(prompt=_last_link(chain)))
 
@@ -170,7 +185,7 @@ class Prefixes:
         elif result.error:
             self._lookups.shun(result._unusable)
             if prompt := self._prompts.get(result.request_id):
-                prompt.lookup.found = 0
+                prompt.lookup.found = prompt.lookup.resume = 0
 
     def ended(self) -> list[tuple[Save, str | None]]:
         """The saves that every rank has reported, each once, with the error if one failed."""
@@ -201,6 +216,61 @@ class Prefixes:
             raise ValueError(f"request {request_id!r} has no lookup; call look_up first")
         return self._prompts[request_id]
 
+    def _wanted_points(self, request_id: str, hand_off: bool) -> list[int]:
+        """The prompt's end, and where it branches off from what is stored, as others then may."""
+        lookup = self._prompt(request_id).lookup
+        end, branch = (n - n % lookup.step for n in (lookup.chain.tokens, lookup.found))
+        return sorted({branch, lookup.chain.tokens if hand_off else end})
+
+    def _save_point(
+        self, request_id: str, tables: Tables, position: int, hand_off: bool
+    ) -> Save | None:
+        """Store the windows and states with which the prompt can go on from `position`."""
+        prompt = self._prompt(request_id)
+        chain = prompt.lookup.chain
+        if not 0 < position <= chain.tokens or position in {prompt.lookup.resume, *prompt.points}:
+            return None
+        prefix = Prefix(position, (), 0, chain.point(position))
+        if save := self._order(request_id, tables, position, prefix, hand_off):
+            prompt.points.add(position)
+        return save
+
+    def _held(self, blocks: Sequence[int] | Tables, start: int, prefix: Prefix) -> list[int]:
+        """The blocks that a save reads."""
+        held: list[int] = []
+        for track in self._tracks:
+            if track.group.keeps_all != bool(prefix.point):
+                first, stop = track.rows(0 if prefix.point else start, prefix.tokens)
+                table = Tables.of(blocks)[track.table]
+                cache = track.cache._replace(num_blocks=self._cache.num_blocks)
+                held += used_blocks(cache, table, first, stop - first).tolist()
+        return held
+
+    def _order(
+        self,
+        request_id: str,
+        blocks: Sequence[int] | Tables,
+        start: int,
+        prefix: Prefix,
+        hand_off: bool,
+    ) -> Save | None:
+        prompt = self._prompt(request_id)
+        if prompt.failed or prompt.epoch != self._own.epoch or self._down():
+            return None
+        tokens = len(self._held(blocks, start, prefix)) * self._cache.block_size
+        if self._queued > prompt.queued and self._queued + tokens > self._room and not hand_off:
+            self._warn(SLOW)
+            return None
+        number = next(self._numbers)
+        seconds = self._options.lease if hand_off else self._options.timeout
+        order = number, prompt.last_save, seconds, self._shared
+        own = blocks if isinstance(blocks, Tables) else list(blocks)
+        save, prompt.last_save = Save(request_id, own, start, prefix, *order), number
+        self._saving[number] = _Saving(save, prompt, self._ranks, tokens)
+        self._queued += tokens
+        prompt.queued += tokens
+        return save
+
     def _withdraw(self, resets: int) -> None:
         for request_id in list(self._prompts):
             self.release(request_id)
@@ -222,8 +292,8 @@ class Prefixes:
         saving.prompt.failed |= bool(error)
         if not saving.ranks_left:
             del self._saving[saving.save._number]
-            self._queued -= saving.save.stop - saving.save.start
-            saving.prompt.queued -= saving.save.stop - saving.save.start
+            self._queued -= saving.tokens
+            saving.prompt.queued -= saving.tokens
             self._ended.append((saving.save, saving.error))
 
     def _down(self) -> bool:

@@ -1,22 +1,26 @@
 """The prefiller's scheduler side: hand out tickets, and learn when blocks may be reused."""
 
+import hashlib
 import os
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from kvconn.backends.shm import Board
-from kvconn.cache.plan import used_blocks
+from kvconn.cache.plan import Blocks, used_blocks
+from kvconn.cache.spec import Group
+from kvconn.cache.tracks import HOLE, Tables
 from kvconn.control import ControlServer
 from kvconn.copy.cuda import refuse_capture
 from kvconn.copy.driver import on_device
 from kvconn.options import STORE, Options
 from kvconn.protocol.leases import Leases
 from kvconn.protocol.messages import Endpoint, Engine, Reply, Request
-from kvconn.protocol.tickets import Ticket, model_digest, prompt_digest, write_signed
+from kvconn.protocol.tickets import Table, Ticket, model_digest, prompt_digest, write_signed
 from kvconn.secret import load_secret
 
 
@@ -47,29 +51,35 @@ class Producer:
         self,
         request_id: str,
         tokens: Sequence[int],
-        blocks: Sequence[int],
+        blocks: Sequence[int] | Tables,
         *,
         context: bytes = b"",
         written: bool = False,
+        family: str = "",
     ) -> str:
         """Return a ticket for the KV of `tokens`. Leave `blocks` alone until `ended` names it.
 
         No decoder reads before the work now on the current CUDA stream is done; `written=True`
         says that the KV is complete already. `context` is whatever else the KV depends on.
+        Any ticket of a `family` serves for all of its prompts.
         """
         if not len(tokens):
             raise ValueError("there is nothing to offer: tokens is empty")
-        held = used_blocks(self._cache, blocks, 0, len(tokens)).astype("<u4").tobytes()
-        prompt, lease = prompt_digest(tokens, context), os.urandom(16)
+        groups = zip(
+            self._cache.groups or [Group(self._cache.block_size)], Tables.of(blocks), strict=True
+        )
+        tables = tuple(self._table(group, table, len(tokens)) for group, table in groups)
+        kin = family and hashlib.sha256(family.encode(errors="surrogatepass")).digest()[:16]
+        ticket = Ticket(
+            *(self._server.address, self._engine, os.urandom(16), len(tokens)),
+            *(prompt_digest(tokens, context), self._model, tables, kin or b""),
+        )
         written = written or self._cache.device != "cuda"
         is_written = _yes if written else _stream_done(self._cache.gpu)
         with self._lock:
             if self._closed:
                 raise RuntimeError("this Producer is closed")
-            self._leases.grant(lease, request_id, is_written, time.monotonic())
-        ticket = Ticket(
-            self._server.address, self._engine, lease, len(tokens), prompt, self._model, held
-        )
+            ticket = self._leases.grant(ticket, request_id, is_written, time.monotonic())
         return write_signed(self._secret, ticket)
 
     def ended(self) -> list[str]:
@@ -90,6 +100,15 @@ class Producer:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _table(self, group: Group, blocks: Blocks, tokens: int) -> Table:
+        first, size = (
+            0 if group.keeps_all else int(np.count_nonzero(np.equal(blocks, HOLE))),
+            group.block_size,
+        )
+        cache, stop = self._cache._replace(block_size=size), size if group.state else tokens
+        used = used_blocks(cache, blocks, first * size, max(stop - first * size, 0))
+        return Table(first, used.astype("<i4").tobytes())
 
     def _handle(self, request: Request) -> Reply | None:
         with self._lock:

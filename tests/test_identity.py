@@ -42,7 +42,9 @@ def test_an_adapter_is_its_content_and_matches_none_once_its_files_change(tmp_pa
         save_file({"a": torch.ones(value)}, tmp_path / name / "adapter_model.safetensors")
 
     def identity(name, load_id):
-        return adapter_identity(SimpleNamespace(lora_path=tmp_path / name, lora_int_id=load_id))
+        return adapter_identity(
+            SimpleNamespace(lora_path=tmp_path / name, lora_int_id=load_id, load_inplace=True)
+        )
 
     for name, value in ("here", 1), ("there", 1), ("other", 2):
         write(name, value)

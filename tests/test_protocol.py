@@ -9,11 +9,18 @@ from kvconn.protocol import wire
 from kvconn.protocol.claims import Claims
 from kvconn.protocol.leases import Leases
 from kvconn.protocol.messages import CHECK, GONE, HELD, Endpoint, Engine, Reply, Request
-from kvconn.protocol.tickets import Ticket, model_digest, prompt_digest, read_signed, write_signed
+from kvconn.protocol.tickets import (
+    Table,
+    Ticket,
+    model_digest,
+    prompt_digest,
+    read_signed,
+    write_signed,
+)
 from tests.caches import Geometry
 
 SECRET, MODEL, PROMPT = b"s" * 16, {"weights": "a"}, prompt_digest([1, 2, 3], b"")
-TICKET = Ticket("here", b"engine", b"lease", 3, PROMPT, model_digest(MODEL), b"blocks")
+TICKET = Ticket("here", b"engine", b"lease", 3, PROMPT, model_digest(MODEL), (Table(0, b"1234"),))
 SPEC = Geometry().build(0)[0]._spec
 
 
@@ -23,7 +30,7 @@ class World:
         self.posted = {}
         self.post, self.withdraw = self.posted.__setitem__, lambda lease: self.posted.pop(lease, 0)
         self.leases = Leases(Engine(MODEL, (Endpoint(SPEC, {}, {}),), "board"), 30, self)
-        self.leases.grant(b"lease", "p", lambda: self.written, 0)
+        self.leases.grant(TICKET, "p", lambda: self.written, 0)
         self.claims = Claims(model, [Endpoint(spec, {}, {})], timeout=4)
 
     def claim(self, name, prompt=PROMPT):

@@ -4,12 +4,16 @@ A back end only moves bytes. Whether they were the right ones is settled by the 
 connector confirms afterwards.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from kvconn.cache.plan import Blocks, Route
+from kvconn.cache.shards import Share
 from kvconn.cache.spec import CacheSpec
 from kvconn.copy import Copier
 from kvconn.options import Options
+
+Legs = tuple[tuple[Share, ...], ...]  # the shares of each lie in one track at either end
 
 
 class Rank(NamedTuple):
@@ -23,15 +27,14 @@ class Rank(NamedTuple):
 
 
 class Reader(Protocol):
-    """Reads fixed shares of one peer rank's cache into this rank's. Used by one thread."""
+    """Reads fixed legs of one peer rank's cache into this rank's. Used by one thread."""
 
     backend: str
     explanation: str  # for the log: how the bytes travel
-    token_bytes: int
-    in_place: Route | None  # set if plans on this route do all that `read` does
+    in_place: Sequence[Route] | None  # set if plans on a leg's route do all that `read` does
 
-    def read(self, source: Blocks, dest: Blocks | None, start: int, stop: int) -> None:
-        """Copy positions `start` to `stop` between two block lists, or raise.
+    def read(self, leg: int, source: Blocks, dest: Blocks | None, start: int, stop: int) -> None:
+        """Copy a leg's rows `start` to `stop` between two block lists, or raise.
 
         Every wait on the peer has a deadline. Once this returns or raises, nothing more is
         written. After an error the reader is only closed. With no `dest`, the bytes are dropped.

@@ -4,7 +4,6 @@ import logging
 import math
 import os
 import time
-from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -12,11 +11,11 @@ from pathlib import Path
 import numpy as np
 
 from kvconn.backends import nccl, shm, tcp
-from kvconn.backends.base import Rank, Reader
+from kvconn.backends.base import Legs, Rank, Reader
 from kvconn.backends.link import Link
 from kvconn.backends.listener import Listener
 from kvconn.backends.opening import Open, Welcome
-from kvconn.cache.shards import Share
+from kvconn.backends.ring import token_bytes
 from kvconn.copy.driver import CudaError
 from kvconn.errors import TransferError
 from kvconn.options import BACKENDS
@@ -56,7 +55,7 @@ class Backends:
             self._stack = stack.pop_all()
         self.endpoint = Endpoint(rank.cache, addresses, absent, _machine(), _has_rdma())
 
-    def connect(self, peer: Endpoint, shares: Sequence[Share], name: str) -> Reader:
+    def connect(self, peer: Endpoint, legs: Legs, name: str) -> Reader:
         """A reader over the fastest back end that works. A silent peer ends the search."""
         reasons, readers, timeout = lacking(peer, self.endpoint), [], self._rank.options.timeout
         if not reasons.keys() & {nccl.NAME, tcp.NAME} and (why := self._against_nccl(peer)):
@@ -65,7 +64,7 @@ class Backends:
             for backend in (name for name in BACKENDS if name not in reasons):
                 began = time.monotonic()
                 try:
-                    readers.append(self._connect(backend, peer, shares))
+                    readers.append(self._connect(backend, peer, legs))
                 except TimeoutError:
                     raise
                 except (CudaError, OSError, TransferError) as error:
@@ -76,7 +75,8 @@ class Backends:
                 failure.callback(readers[-1].close)
                 if backend != nccl.NAME:  # NCCL may have fallen back to its own, slow sockets
                     break
-            if len(readers) == 2 and (why := _slower(*readers)):
+            width = token_bytes(self._rank.cache, legs[0])
+            if len(readers) == 2 and (why := _slower(readers[0], readers[1], width)):
                 reasons[nccl.NAME] = why
                 readers.reverse()
             failure.pop_all()
@@ -128,13 +128,13 @@ class Backends:
         when, why = self._stalls.get(peer.machine, (-math.inf, None))
         return why if time.monotonic() - when < RETRY_SECONDS else None
 
-    def _connect(self, backend: str, peer: Endpoint, shares: Sequence[Share]) -> Reader:
+    def _connect(self, backend: str, peer: Endpoint, legs: Legs) -> Reader:
         address = peer.addresses[backend]
         if backend == shm.NAME:
-            return shm.connect(self._rank, address, peer.cache, shares)
+            return shm.connect(self._rank, address, peer.cache, legs)
         if backend == nccl.NAME:
-            return nccl.NcclReader(self._hub, address, shares)
-        return tcp.TcpReader(self._rank, address, shares)
+            return nccl.NcclReader(self._hub, address, legs)
+        return tcp.TcpReader(self._rank, address, legs)
 
     def _log(self, reader: Reader, name: str, reasons: dict[str, str]) -> None:
         options = self._rank.options
@@ -148,23 +148,23 @@ class Backends:
         )
 
 
-def _slower(reader: Reader, other: Reader) -> str | None:
+def _slower(reader: Reader, other: Reader, width: int) -> str | None:
     """Why `reader` loses a race against `other`, if it does."""
-    to_beat = _speed(other)
+    to_beat = _speed(other, width)
     try:
-        speed = _speed(reader)
+        speed = _speed(reader, width)
     except (CudaError, OSError, TransferError) as error:
         return f"it failed a trial: {error!r}"
     return None if speed > to_beat else f"it moved {speed:.1f} GB/s against {to_beat:.1f}"
 
 
-def _speed(reader: Reader) -> float:
+def _speed(reader: Reader, width: int) -> float:
     """In GB/s, once warm: the peer sends its first block over and over, and it is dropped."""
-    tokens = min(PROBE_BYTES // reader.token_bytes + 1, MAX_PROBE_TOKENS)
+    tokens = min(PROBE_BYTES // width + 1, MAX_PROBE_TOKENS)
     for _ in range(2):
         began = time.perf_counter()
-        reader.read(np.zeros(tokens, np.uint32), None, 0, tokens)
-    return tokens * reader.token_bytes / (time.perf_counter() - began) / 1e9
+        reader.read(0, np.zeros(tokens, np.uint32), None, 0, tokens)
+    return tokens * width / (time.perf_counter() - began) / 1e9
 
 
 def _machine() -> str:

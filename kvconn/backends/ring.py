@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvconn.backends.base import Rank
+from kvconn.backends.base import Legs, Rank
 from kvconn.backends.link import Link
 from kvconn.cache.plan import Blocks, Checksum, Plan, Route, plan, used_blocks
 from kvconn.cache.shards import Share
 from kvconn.cache.spec import CacheSpec, Field, LayerSpec
+from kvconn.cache.tracks import track_of
 from kvconn.errors import TransferError
 
 
@@ -17,31 +18,35 @@ class Chunk(NamedTuple):
     slot: int
     first: int  # the position of its first token
     tokens: int
+    size: int
 
 
 class Read(NamedTuple):
-    """Asks the prefiller to send positions `start` to `stop` through the ring."""
+    """Asks the prefiller to send a leg's rows `start` to `stop` through the ring."""
 
+    leg: int
     blocks: bytes  # little-endian uint32
     start: int
     stop: int
 
     @classmethod
-    def of(cls, blocks: Blocks, start: int, stop: int) -> "Read":
-        return cls(np.asarray(blocks, "<u4").tobytes(), start, stop)
+    def of(cls, leg: int, blocks: Blocks, start: int, stop: int) -> "Read":
+        return cls(leg, np.asarray(blocks, "<i4").tobytes(), start, stop)
 
 
-def reads(link: Link, cache: CacheSpec) -> Iterator[tuple[Blocks, int, int]]:
+def reads(link: Link, rings: Sequence["Ring"]) -> Iterator[tuple["Ring", Blocks, int, int]]:
     """What a decoder asks for, checked against the cache, until it hangs up."""
     while link.wait():
-        packed, start, stop = link.receive(Read)
-        blocks = np.frombuffer(packed, "<u4")
-        used_blocks(cache, blocks, start, stop - start)
-        yield blocks, start, stop
+        leg, packed, start, stop = link.receive(Read)
+        if not 0 <= leg < len(rings):
+            raise TransferError("the decoder asked for a leg that it had not named")
+        blocks = np.frombuffer(packed, "<i4")
+        used_blocks(rings[leg].cache, blocks, start, stop - start)
+        yield rings[leg], blocks, start, stop
 
 
 class Ring:
-    """`slots` describes the ring as a cache with a block for each slot."""
+    """`slots` describes the ring as a cache with a block for each slot. Legs share its memory."""
 
     def __init__(
         self,
@@ -52,14 +57,15 @@ class Ring:
     ) -> None:
         self.slots, self.slot_tokens = slots.num_blocks, slots.block_size
         self._copier, self._checksum = rank.copier, checksum
-        self._gather = Route(rank.cache, slots, shares)
-        self._scatter = Route(slots, rank.cache, shares)
+        self.cache = track_of(rank.cache, shares).cache
+        self._gather = Route(self.cache, slots, shares)
+        self._scatter = Route(slots, self.cache, shares)
         self.token_bytes = self._gather.token_bytes
 
     def chunks(self, start: int, stop: int) -> list[Chunk]:
-        step = self.slot_tokens
-        firsts = enumerate(range(start, stop, step))
-        return [Chunk(i % self.slots, first, min(step, stop - first)) for i, first in firsts]
+        step, width = self.slot_tokens, self.token_bytes
+        spans = enumerate((first, min(step, stop - first)) for first in range(start, stop, step))
+        return [Chunk(i % self.slots, first, count, count * width) for i, (first, count) in spans]
 
     def fill(
         self,
@@ -117,6 +123,14 @@ def token_bytes(cache: CacheSpec, shares: Sequence[Share]) -> int:
     ):
         raise TransferError("the decoder asked for heads that this rank lacks, or for some twice")
     return sum(share.heads * layers[share.layer].head_bytes for share in shares)
+
+
+def slot_rows(cache: CacheSpec, legs: Legs, slot_bytes: int) -> tuple[int, ...]:
+    """For each leg, the rows that fit a slot, though never under one."""
+    names = [share.layer for shares in legs for share in shares]
+    if not 0 < len(names) == len(set(names)):
+        raise TransferError("the decoder asked for no layers, or for some twice")
+    return tuple(max(1, slot_bytes // token_bytes(cache, shares)) for shares in legs)
 
 
 def packed_slots(

@@ -13,12 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvconn.backends.base import Rank
+from kvconn.backends.base import Legs, Rank
 from kvconn.backends.link import Link
 from kvconn.backends.opening import Open, Welcome, open_link
-from kvconn.backends.ring import Chunk, Read, Ring, packed_slots, reads, token_bytes
+from kvconn.backends.ring import Chunk, Read, Ring, packed_slots, reads, slot_rows, token_bytes
 from kvconn.cache.plan import Blocks, Checksum, Route
-from kvconn.cache.shards import Share
 from kvconn.copy.checksum import RESULT_BYTES
 from kvconn.errors import TransferError
 
@@ -36,28 +35,31 @@ class Sent(NamedTuple):
 class Stream:
     """One end of one socket. Its memory stays pinned until `stack` closes."""
 
-    def __init__(
-        self, rank: Rank, link: Link, shares: Sequence[Share], slot_tokens: int, stack: ExitStack
-    ) -> None:
-        self.link, self.token_bytes = link, token_bytes(rank.cache, shares)
-        stride = slot_tokens * self.token_bytes + RESULT_BYTES
+    def __init__(self, rank: Rank, link: Link, legs: Legs, slot_bytes: int, stack: ExitStack):
+        self.link, shapes = (
+            link,
+            list(zip(legs, slot_rows(rank.cache, legs, slot_bytes), strict=True)),
+        )
+        stride = max(rows * token_bytes(rank.cache, s) for s, rows in shapes) + RESULT_BYTES
         stride += -stride % mmap.PAGESIZE
         self._memory = _private_memory(SLOTS * stride).reshape(SLOTS, stride)
         self._results = self._memory[:, -RESULT_BYTES:].view(np.uint64)
         stack.callback(self._free)  # only after it is unpinned
         base = stack.enter_context(rank.copier.reach(self._memory.ctypes.data, SLOTS * stride))
         self._slots = range(base, base + SLOTS * stride, stride)
-        slots = packed_slots(rank.cache, shares, "cpu", self._slots, slot_tokens)
-        self._ring = Ring(rank, shares, slots, self._begin_checksum)
+        self.rings = [
+            Ring(rank, s, packed_slots(rank.cache, s, "cpu", self._slots, rows), self._begin_sum)
+            for s, rows in shapes
+        ]
 
-    def send(self, blocks: Blocks, start: int, stop: int) -> None:
+    def send(self, ring: Ring, blocks: Blocks, start: int, stop: int) -> None:
         def filled(chunk: Chunk) -> None:
             self.link.write(self._bytes(chunk))
             self.link.send(Sent(self._checksum(chunk)))
 
-        self._ring.fill(blocks, start, stop, lambda: None, filled)
+        ring.fill(blocks, start, stop, lambda: None, filled)
 
-    def fetch(self, source: Blocks, dest: Blocks | None, start: int, stop: int) -> None:
+    def fetch(self, leg: int, source: Blocks, dest: Blocks | None, start: int, stop: int) -> None:
         expected = {}
 
         def wait_filled(chunk: Chunk) -> None:
@@ -68,20 +70,20 @@ class Stream:
             if dest is not None and expected.pop(chunk) != self._checksum(chunk):
                 raise TransferError("the bytes were damaged on the way: a checksum differs")
 
-        self.link.send(Read.of(source, start, stop))
-        self._ring.drain(dest, start, stop, wait_filled, drained)
+        self.link.send(Read.of(leg, source, start, stop))
+        self.rings[leg].drain(dest, start, stop, wait_filled, drained)
 
     def _free(self) -> None:
         del self._memory, self._results
 
     def _bytes(self, chunk: Chunk) -> np.ndarray:
-        return self._memory[chunk.slot, : chunk.tokens * self.token_bytes]
+        return self._memory[chunk.slot, : chunk.size]
 
-    def _begin_checksum(self, chunk: Chunk) -> Checksum:
+    def _begin_sum(self, chunk: Chunk) -> Checksum:
         self._results[chunk.slot] = 0
         address = self._slots[chunk.slot]
         result = address + self._slots.step - RESULT_BYTES
-        return Checksum(address, chunk.tokens * self.token_bytes, result)
+        return Checksum(address, chunk.size, result)
 
     def _checksum(self, chunk: Chunk) -> int:
         return int(self._results[chunk.slot].sum())
@@ -90,41 +92,39 @@ class Stream:
 def attend(rank: Rank, link: Link, request: Open) -> None:
     """The prefiller's side of one socket."""
     slot_bytes = min(request.slot_bytes, _slot_bytes(rank))
-    slot_tokens = max(1, slot_bytes // token_bytes(rank.cache, request.shares))
-    link.send(Welcome(slot_tokens))
+    link.send(Welcome(slot_bytes))
     with ExitStack() as stack:
-        stream = Stream(rank, link, request.shares, slot_tokens, stack)
-        for read in reads(link, rank.cache):
+        stream = Stream(rank, link, request.legs, slot_bytes, stack)
+        for read in reads(link, stream.rings):
             stream.send(*read)
 
 
 class TcpReader:
     backend = NAME
-    in_place: Route | None = None
+    in_place: Sequence[Route] | None = None
 
-    def __init__(self, rank: Rank, address: str, shares: Sequence[Share]) -> None:
-        request, sockets = Open(NAME, tuple(shares), _slot_bytes(rank)), rank.options.tcp_sockets
+    def __init__(self, rank: Rank, address: str, legs: Legs) -> None:
+        request, sockets = Open(NAME, legs, _slot_bytes(rank)), rank.options.tcp_sockets
         self._streams = []
         with ExitStack() as stack:
             for _ in range(sockets):
-                link, slot_tokens = open_link(rank, address, request, stack)
-                self._streams.append(Stream(rank, link, shares, slot_tokens, stack))
+                link, slot_bytes = open_link(rank, address, request, stack)
+                self._streams.append(Stream(rank, link, legs, slot_bytes, stack))
             self._threads = stack.enter_context(ThreadPoolExecutor(sockets, "kvconn-tcp"))
             self._stack = stack.pop_all()
-        self.token_bytes = self._streams[0].token_bytes
         self.explanation = f"{sockets} socket{'s' * (sockets > 1)} to {address.partition('@')[2]}"
 
-    def read(self, source: Blocks, dest: Blocks | None, start: int, stop: int) -> None:
-        tokens = stop - start
-        count = min(len(self._streams), tokens, tokens * self.token_bytes // MIN_SOCKET_BYTES)
+    def read(self, leg: int, source: Blocks, dest: Blocks | None, start: int, stop: int) -> None:
+        tokens, width = stop - start, self._streams[0].rings[leg].token_bytes
+        count = min(len(self._streams), tokens, tokens * width // MIN_SOCKET_BYTES)
         if count <= 1:
-            self._streams[0].fetch(source, dest, start, stop)
+            self._streams[0].fetch(leg, source, dest, start, stop)
             return
         cuts = [start + tokens * i // count for i in range(count + 1)]
         parts = []
         try:
             for stream, first, last in zip(self._streams, cuts, cuts[1:], strict=False):
-                parts.append(self._threads.submit(stream.fetch, source, dest, first, last))
+                parts.append(self._threads.submit(stream.fetch, leg, source, dest, first, last))
             for part in wait(parts, return_when=FIRST_EXCEPTION).done:
                 part.result()
         except BaseException:

@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 import torch
 
 from kvconn.backends.base import Rank
-from kvconn.backends.shm.slots import create_memory, map_ring
+from kvconn.backends.shm.slots import create_memory, map_rings
 from kvconn.bench.shapes import Sample, time_in_turn
 from kvconn.cache.plan import Route, plan
 from kvconn.cache.shards import assign
@@ -44,8 +44,8 @@ def legs(source: Sample, dest: Sample, repeat: int) -> tuple[list[float], bool]:
         copier = stack.enter_context(closing(make_copier(dest.cache.device)))
         ranks = [Rank(sample.cache._spec, copier, b"", Options()) for sample in (source, dest)]
         shares = assign([ranks[0].cache], ranks[1].cache)[0]
-        shape, fd = create_memory(ranks[0], shares, stack)
-        sender, receiver = (map_ring(rank, shares, shape, fd, stack) for rank in ranks)
+        shape, fd = create_memory(ranks[0], legs := (tuple(shares),), stack)
+        sender, receiver = (map_rings(rank, legs, shape, fd, stack)[0] for rank in ranks)
 
         def fill(start: int = 0, stop: int = dest.tokens) -> None:
             sender.fill(source.blocks, start, stop, lambda: None, lambda _: None)
@@ -57,7 +57,7 @@ def legs(source: Sample, dest: Sample, repeat: int) -> tuple[list[float], bool]:
             dest, repeat, fill, lambda: pinned.copy_(a), drain, lambda: b.copy_(pinned)
         )
         dest.poison()
-        lap = shape.slots * shape.slot_tokens
+        lap = shape.slots * sender.slot_tokens
         for start in range(0, dest.tokens, lap):
             fill(start, min(start + lap, dest.tokens))
             drain(start, min(start + lap, dest.tokens))

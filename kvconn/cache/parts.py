@@ -7,19 +7,25 @@ from typing import NamedTuple
 
 from kvconn.cache.shards import Share
 from kvconn.cache.spec import CacheSpec, LayerSpec
+from kvconn.cache.tracks import Track, tracks
 
 
 class Part(NamedTuple):
-    """One head of all the layers that have as many heads, in the order of their names."""
+    """One head of all of a track's layers that have as many heads, in the order of their names."""
 
     digest: bytes
     shares: tuple[Share, ...]
-    token_bytes: int
+    token_bytes: int  # of one row
+    track: Track
 
 
 def parts(cache: CacheSpec) -> list[Part]:
+    return [part for track in tracks(cache) if track.group.stored for part in _parts(track)]
+
+
+def _parts(track: Track) -> list[Part]:
     heads: dict[tuple[int, int], list[LayerSpec]] = defaultdict(list)
-    for layer in sorted(cache.layers, key=lambda layer: layer.name):
+    for layer in sorted(track.cache.layers, key=lambda layer: layer.name):
         for head in range(layer.first_head, layer.first_head + layer.heads):
             heads[layer.total_heads, head].append(layer)
     return [
@@ -27,6 +33,7 @@ def parts(cache: CacheSpec) -> list[Part]:
             _digest(total, head, layers),
             tuple(Share(layer.name, head, 1) for layer in layers),
             sum(layer.head_bytes for layer in layers),
+            track,
         )
         for (total, head), layers in sorted(heads.items())
     ]

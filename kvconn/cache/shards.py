@@ -45,9 +45,9 @@ def assign(sources: Sequence[CacheSpec], dest: CacheSpec, rank: int = 0) -> dict
 def check_same_format(source: LayerSpec, dest: LayerSpec) -> None:
     for what, theirs, ours in (
         ("kind", source.kind, dest.kind),
-        ("dtype", source.dtype, dest.dtype),
+        ("form" if dest.page_span else "dtype", source.dtype, dest.dtype),
         ("scales", source.scales, dest.scales),
-        ("KV heads", source.total_heads, dest.total_heads),
+        ("shards" if dest.page_span else "KV heads", source.total_heads, dest.total_heads),
         ("bytes per head", [f.width for f in source.fields], [f.width for f in dest.fields]),
     ):
         if theirs != ours:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-KV, MLA = "kv", "mla"
+KV, MLA, PAGES = "kv", "mla", "pages"
 
 # These keep every index in the kernel within 32 bits.
 MAX_SLOTS = 1 << 31
@@ -30,10 +30,32 @@ class LayerSpec(NamedTuple):
     total_heads: int
     page_tokens: int  # an engine may split each block into several pages
     fields: tuple[Field, ...]
+    group: int = 0
+    page_span: int = 0  # if pages move only whole: the tokens in one, whatever its rows
 
     @property
     def head_bytes(self) -> int:
         return sum(field.width for field in self.fields)
+
+
+class Group(NamedTuple):
+    """The layers that share a block table, and what they need of a prompt to go on from it."""
+
+    block_size: int
+    window: int = 0  # only so many of its last tokens
+    chunk: int = 0  # only the tokens since the last multiple of this
+    state: bool = False  # one block, which stands for exactly this prompt
+    stored: bool = True  # else the engine rebuilds it after a hit
+
+    @property
+    def keeps_all(self) -> bool:
+        return not (self.window or self.chunk or self.state)
+
+    def first(self, stop: int) -> int:
+        """Where the first block begins that is needed to go on from `stop`."""
+        first = max(stop - self.window, 0) if self.window else 0
+        first = stop - stop % self.chunk if self.chunk else first
+        return first - first % self.block_size
 
 
 class CacheSpec(NamedTuple):
@@ -44,17 +66,7 @@ class CacheSpec(NamedTuple):
     block_size: int
     layers: tuple[LayerSpec, ...]
     gpu: int = 0  # as its own process numbers them
-
-    def extents(self) -> list[tuple[int, int]]:
-        """The first address of each field, and the one after its last."""
-        extents = []
-        for layer in self.layers:
-            pages = self.num_blocks * self.block_size // layer.page_tokens
-            for field in layer.fields:
-                last = (pages - 1) * field.page_stride + (layer.heads - 1) * field.head_stride
-                last += (layer.page_tokens - 1) * field.token_stride
-                extents.append((field.address, field.address + last + field.width))
-        return extents
+    groups: tuple[Group, ...] = ()  # if it has any, see kvconn/cache/tracks.py
 
     def moved(self, translate: Callable[[int], int]) -> "CacheSpec":
         """The same memory, as another address space sees it."""

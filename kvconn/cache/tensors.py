@@ -69,7 +69,7 @@ class KVCache:
     def __init__(self, layers: Mapping[str, Layer], block_size: int | None = None) -> None:
         if not layers:
             raise ValueError("a cache needs at least one layer")
-        self.layers = MappingProxyType(dict(layers))
+        self.layers: Mapping[str, Layer] = MappingProxyType(dict(layers))
         specs = tuple(_describe(name, layer) for name, layer in layers.items())
         first = next(iter(layers.values())).tensors[0]
         self.device = first.device

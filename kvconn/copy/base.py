@@ -13,22 +13,22 @@ class Fence(Protocol):
 
 MAX_IN_FLIGHT = 32  # deep, so that DMA goes on while another thread has the GIL
 
-Piece = tuple[int, int]  # an address in host memory that is within `reach`, and a size
-Sums = Callable[[], list[int]]  # waits for a copy, and gives the checksum of each piece
+Span = tuple[int, int]  # an address in host memory that is within `reach`, and a size
+Sums = Callable[[], list[int]]  # waits for a copy, and gives the checksum of each span
 
 
 class Shuttle(Protocol):
-    """Moves pieces of host memory through a bounce buffer, where plans and checksums meet them.
+    """Moves spans of host memory through a bounce buffer, where plans and checksums meet them.
 
     One thread uses it, while its copier is `active`, with at most MAX_IN_FLIGHT unawaited calls.
     """
 
     device: str
-    slots: range  # of the buffer: piece i passes through the one at address slots[i]
+    slots: range  # of the buffer: span i passes through the one at address slots[i]
 
-    def gather(self, plan: Plan, pieces: Sequence[Piece]) -> list[int]: ...
+    def gather(self, plan: Plan, spans: Sequence[Span]) -> list[int]: ...
 
-    def scatter(self, plan: Plan | None, pieces: Sequence[Piece]) -> Sums: ...
+    def scatter(self, plan: Plan | None, spans: Sequence[Span]) -> Sums: ...
 
     def drain(self) -> None: ...
 

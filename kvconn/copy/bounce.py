@@ -14,7 +14,7 @@ import numpy as np
 
 from kvconn.cache.plan import Plan
 from kvconn.copy import driver, kernel
-from kvconn.copy.base import MAX_IN_FLIGHT, Copier, Piece, Sums
+from kvconn.copy.base import MAX_IN_FLIGHT, Copier, Span, Sums
 from kvconn.copy.lane import Lane
 
 RESULTS = MAX_IN_FLIGHT, kernel.SUM_SLOTS, kernel.SUM_BLOCKS
@@ -38,17 +38,17 @@ class BounceShuttle:
         memory = memoryview((ctypes.c_char * result_bytes).from_address(results))
         self._results = itertools.cycle(np.frombuffer(memory, np.uint64).reshape(RESULTS))
 
-    def gather(self, plan: Plan, pieces: Sequence[Piece]) -> list[int]:
+    def gather(self, plan: Plan, spans: Sequence[Span]) -> list[int]:
         self._lane.queue(plan)
-        results = self._sum(pieces)
-        for slot, (address, size) in zip(self.slots, pieces, strict=False):
+        results = self._sum(spans)
+        for slot, (address, size) in zip(self.slots, spans, strict=False):
             driver.call("cuMemcpyDtoHAsync_v2", address, slot, size, self._lane.stream)
         return self._sums(results)()
 
-    def scatter(self, plan: Plan | None, pieces: Sequence[Piece]) -> Sums:
-        for slot, (address, size) in zip(self.slots, pieces, strict=False):
+    def scatter(self, plan: Plan | None, spans: Sequence[Span]) -> Sums:
+        for slot, (address, size) in zip(self.slots, spans, strict=False):
             driver.call("cuMemcpyHtoDAsync_v2", slot, address, size, self._lane.stream)
-        results = self._sum(pieces)
+        results = self._sum(spans)
         if plan:
             self._lane.queue(plan)
         return self._sums(results)
@@ -60,8 +60,8 @@ class BounceShuttle:
         with self._copier.active():
             self._stack.close()
 
-    def _sum(self, pieces: Sequence[Piece]) -> np.ndarray:
-        results, sizes = next(self._results)[: len(pieces)], [size for _, size in pieces]
+    def _sum(self, spans: Sequence[Span]) -> np.ndarray:
+        results, sizes = next(self._results)[: len(spans)], [size for _, size in spans]
         kernel.launch_sum(
             self._functions, self.slots, sizes, results.ctypes.data, self._lane.stream
         )

@@ -10,7 +10,7 @@ import numpy as np
 from kvconn.cache.plan import Plan, Side, Strip
 from kvconn.cache.spec import CacheSpec
 from kvconn.copy import checksum
-from kvconn.copy.base import Piece, Sums
+from kvconn.copy.base import Span, Sums
 
 # NumPy gathers into a temporary; this keeps it in the CPU's cache.
 BATCH_BYTES = 1 << 20
@@ -61,21 +61,21 @@ class HostShuttle:
         self._bounce = np.empty((batch, size), np.uint8)
         self.slots = range(self._bounce.ctypes.data, self._bounce.ctypes.data + batch * size, size)
 
-    def gather(self, plan: Plan, pieces: Sequence[Piece]) -> list[int]:
+    def gather(self, plan: Plan, spans: Sequence[Span]) -> list[int]:
         run_on_host(plan)
-        for slot, (address, size) in zip(self._bounce, pieces, strict=False):
+        for slot, (address, size) in zip(self._bounce, spans, strict=False):
             _array(address, (size,), (1,))[:] = slot[:size]
-        return self._sums(pieces)
+        return self._sums(spans)
 
-    def scatter(self, plan: Plan | None, pieces: Sequence[Piece]) -> Sums:
-        for slot, (address, size) in zip(self._bounce, pieces, strict=False):
+    def scatter(self, plan: Plan | None, spans: Sequence[Span]) -> Sums:
+        for slot, (address, size) in zip(self._bounce, spans, strict=False):
             slot[:size] = _array(address, (size,), (1,))
         if plan:
             run_on_host(plan)
-        return self._sums(pieces).copy
+        return self._sums(spans).copy
 
-    def _sums(self, pieces: Sequence[Piece]) -> list[int]:
-        return [checksum.of_bytes(self._bounce[i, :size]) for i, (_, size) in enumerate(pieces)]
+    def _sums(self, spans: Sequence[Span]) -> list[int]:
+        return [checksum.of_bytes(self._bounce[i, :size]) for i, (_, size) in enumerate(spans)]
 
     def drain(self) -> None:
         """Nothing is ever in flight."""

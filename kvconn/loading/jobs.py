@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from kvconn.cache.tracks import HOLE, Tables
 from kvconn.copy.base import Fence
 from kvconn.options import STORE
 from kvconn.protocol.chains import Prefix
 from kvconn.protocol.claims import Grant
-from kvconn.protocol.tickets import Ticket
+from kvconn.protocol.tickets import Table, Ticket
 
 STOPPED = "the connector is suspended or closed"
 
@@ -21,7 +22,7 @@ class Load:
 
     request_id: str
     grant: Grant
-    blocks: Sequence[int]
+    blocks: Sequence[int] | Tables
     start: int = 0
     stop: int | None = None
 
@@ -43,7 +44,8 @@ class Job:
     """A load in a bound step. It may write only after `fence`."""
 
     def __init__(self, load: Load, fence: Fence) -> None:
-        self.request_id, self.fence, self.dest = load.request_id, fence, np.array(load.blocks)
+        self.request_id, self.fence = load.request_id, fence
+        self.dest = Tables(map(np.array, Tables.of(load.blocks)))
         tokens = load.grant.tokens
         self.start, self.stop = load.start, tokens if load.stop is None else load.stop
         if not 0 <= self.start <= self.stop <= tokens:
@@ -52,8 +54,7 @@ class Job:
             )
         self._began = time.perf_counter()
 
-    def succeeded(self, backend: str, token_bytes: int) -> Result:
-        nbytes = (self.stop - self.start) * token_bytes
+    def succeeded(self, backend: str, nbytes: int) -> Result:
         return Result(self.request_id, None, backend, nbytes, time.perf_counter() - self._began)
 
     def failed(self, cause: str) -> Result:
@@ -63,7 +64,7 @@ class Job:
 class PeerJob(Job):
     def __init__(self, load: Load, fence: Fence, ticket: Ticket) -> None:
         super().__init__(load, fence)
-        self.ticket, self.source = ticket, np.frombuffer(ticket.blocks, "<u4")
+        self.ticket, self.source = ticket, Tables(map(_unpacked, ticket.tables))
 
 
 class StoreJob(Job):
@@ -73,6 +74,11 @@ class StoreJob(Job):
 
     def failed(self, cause: str) -> Result:
         return replace(super().failed(cause), backend=STORE)
+
+
+def _unpacked(table: Table) -> np.ndarray:
+    blocks = np.frombuffer(table.blocks, "<i4")
+    return np.concatenate([np.full(table.first, HOLE), blocks]) if table.first else blocks
 
 
 def make_job(load: Load, fence: Fence) -> PeerJob | StoreJob:

@@ -1,14 +1,16 @@
 """One prefiller as a rank sees it: the readers that together cover this rank's cache."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 
 from kvconn.backends import nccl, shm
-from kvconn.backends.base import Rank
+from kvconn.backends.base import Rank, Reader
 from kvconn.backends.choice import Backends
-from kvconn.cache.plan import plan, used_blocks
+from kvconn.backends.ring import token_bytes
+from kvconn.cache.plan import Blocks, plan, used_blocks
 from kvconn.cache.shards import assign
+from kvconn.cache.tracks import Leg, legs
 from kvconn.errors import TransferError
 from kvconn.loading.jobs import PeerJob, Result
 from kvconn.protocol.messages import Engine
@@ -22,6 +24,7 @@ class Source:
     ) -> None:
         self._rank, self._readers = rank, []
         self._lock, self._open = threading.Lock(), True
+        self._legs: list[tuple[Reader, int, Leg, int]] = []  # with its index there, and row size
         self._board: shm.BoardView | None = None
         with ExitStack() as stack:
             caches = [endpoint.cache for endpoint in engine.ranks]
@@ -29,33 +32,44 @@ class Source:
             if rank.options.backend == nccl.NAME and len(wanted) > rank.options.nccl_peers:
                 raise TransferError(f"this rank reads {len(wanted)} others; raise nccl_peers")
             for peer, shares in wanted.items():
-                reader = backends.connect(engine.ranks[peer], shares, f"rank {peer} of {name}")
+                its = legs(caches[peer], rank.cache, shares)
+                asked = tuple(leg.shares for leg in its)
+                reader = backends.connect(engine.ranks[peer], asked, f"rank {peer} of {name}")
                 self._readers.append(stack.enter_context(closing(reader)))
+                for i, leg in enumerate(its):
+                    self._legs.append((reader, i, leg, token_bytes(rank.cache, leg.shares)))
             if all(reader.backend.startswith(shm.NAME) for reader in self._readers):
                 with suppress(TransferError):  # its scheduler may be on another host
                     board = shm.BoardView(engine.board, rank.secret, rank.options.timeout)
                     self._board = stack.enter_context(closing(board))
             self._stack = stack.pop_all()
-        self._routes = [reader.in_place for reader in self._readers if reader.in_place]
+        self._routes = [reader.in_place[i] for reader, i, *_ in self._legs if reader.in_place]
         self.mapped = bool(self._routes)
         self._backend = "+".join(sorted({reader.backend for reader in self._readers}))
-        self._token_bytes = sum(reader.token_bytes for reader in self._readers)
 
     def start(self, job: PeerJob) -> Callable[[], bool] | None:
         """Queue the copy, if it needs nothing of the peer. The result says when it has ended."""
         with self._lock:
-            if not (self._open and self._board) or len(self._routes) < len(self._readers):
+            if not (self._open and self._board) or len(self._routes) < len(self._legs):
                 return None
-            span = job.stop - job.start, job.start, job.start
-            plans = [plan(route, job.source, job.dest, *span) for route in self._routes]
+            plans = [
+                plan(route, source, dest, stop - start, start, start)
+                for route, (source, dest, start, stop) in zip(
+                    self._routes, self._spans(job), strict=True
+                )
+                if start < stop
+            ]
             return self._rank.copier.start(plans, job.fence)
 
     def read(self, job: PeerJob) -> None:
-        used_blocks(self._rank.cache, job.dest, job.start, job.stop - job.start, distinct=True)
+        work = list(zip(self._legs, self._spans(job), strict=True))
+        for (_, _, leg, _), (source, dest, start, stop) in work:
+            used_blocks(leg.dest.cache, dest, start, stop - start, distinct=True)
+            used_blocks(leg.source.cache, source, start, stop - start)
         with self._rank.copier.active():
             job.fence.synchronize()
-        for reader in self._readers:
-            reader.read(job.source, job.dest, job.start, job.stop)
+        for (reader, index, *_), span in work:
+            reader.read(index, *span)
 
     def holds(self, job: PeerJob) -> bool:
         """Whether the board confirms a copy that has ended."""
@@ -69,7 +83,8 @@ class Source:
             return self._open and (not self._board or self._board.alive()) and self._readers_alive()
 
     def result(self, job: PeerJob) -> Result:
-        return job.succeeded(self._backend, self._token_bytes)
+        rows = ((leg.dest.rows(job.start, job.stop), size) for _, _, leg, size in self._legs)
+        return job.succeeded(self._backend, sum((b - a) * size for (a, b), size in rows))
 
     def close(self) -> None:
         with self._lock:
@@ -77,6 +92,13 @@ class Source:
         if self.mapped:
             self._rank.copier.drain()
         self._stack.close()
+
+    def _spans(self, job: PeerJob) -> Iterator[tuple[Blocks, Blocks, int, int]]:
+        for _, _, leg, _ in self._legs:
+            if leg.dest.group.state and job.stop != job.ticket.tokens:
+                raise ValueError("a recurrent state cannot be loaded for part of its prompt")
+            tables = job.source[leg.source.table], job.dest[leg.dest.table]
+            yield *tables, *leg.dest.rows(job.start, job.stop)
 
     def _readers_alive(self) -> bool:
         # A mapping outlives its owner's use of the memory, so a finished copy proves nothing.

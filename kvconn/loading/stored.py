@@ -60,10 +60,10 @@ class StoreWork:
 
     def _load(self, job: StoreJob, asked: float) -> Result:
         try:
-            self._reader.read(job.prefix, job.dest, job.start, job.stop, job.fence, asked)
+            size = self._reader.read(job.prefix, job.dest, job.start, job.stop, job.fence, asked)
         except ReadFailed as error:
             return replace(job.failed(str(error)), _unusable=error.unusable)
-        return job.succeeded(STORE, self._reader.token_bytes)
+        return job.succeeded(STORE, size)
 
     def _save(self, save: Save, fence: Fence, asked: float) -> Result:
         for number, cause in self._failed_saves:

@@ -14,18 +14,24 @@ STAMP_STEP_NS = 1000
 Marks = Sequence[tuple[int, bytes]]
 
 
+class Point(NamedTuple):
+    """A position from which windows and states can go on."""
+
+    position: int
+    link: bytes
+    stamp: int
+
+
 class Prefix(NamedTuple):
     """The first `tokens` of a prompt, as a link for each chunk."""
 
     tokens: int
     links: tuple[bytes, ...]
     stamp: int
+    point: Point | None = None
 
     def key(self, chunk: int, part: bytes) -> bytes:
         return hashlib.sha256(self.links[chunk] + part).digest()
-
-    def chunk_tokens(self, chunk: int) -> int:
-        return min(CHUNK_TOKENS, self.tokens - chunk * CHUNK_TOKENS)
 
     def chunk_stamp(self, chunk: int) -> int:
         """A chunk is of no use without those before it, so it passes for older than they are."""
@@ -49,6 +55,10 @@ class Chain:
         if tokens % CHUNK_TOKENS:
             links.append(self._link(tokens))
         return Prefix(tokens, tuple(links), self._stamp)
+
+    def point(self, position: int) -> Point:
+        age = -(-position // CHUNK_TOKENS) * STAMP_STEP_NS
+        return Point(position, self._link(position), self._stamp - age)
 
     def _link(self, stop: int) -> bytes:
         chunk = (stop - 1) // CHUNK_TOKENS

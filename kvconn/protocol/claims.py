@@ -4,13 +4,16 @@ import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from kvconn.cache.identity import difference
 from kvconn.cache.shards import assign
+from kvconn.cache.tracks import Leg, legs
 from kvconn.options import BACKENDS
 from kvconn.protocol.chains import Prefix
 from kvconn.protocol.messages import (
     CLAIM,
+    FIND,
     GONE_CAUSE,
     HELD,
     RELEASE,
@@ -27,6 +30,7 @@ from kvconn.protocol.tickets import Ticket, model_digest
 
 MAX_ENGINES = 1024
 RETRY_WRITING = 0.001
+FOREIGN = "the ticket is for another prompt, or another adapter, image or salt"
 
 
 @dataclass(frozen=True)
@@ -37,17 +41,30 @@ class Grant:
 
     @property
     def tokens(self) -> int:
-        return self._source.tokens
+        point = self._source.point if isinstance(self._source, Prefix) else None
+        return point.position if point else self._source.tokens
 
 
 @dataclass
 class Claim:
     nonce: bytes
     ticket: Ticket | None
+    prompt: bytes = b""
     grant: Grant | None = None
     miss: str | None = None
     send_at: float = math.inf
     answer_by: float = math.inf
+
+    @property
+    def foreign(self) -> bool:
+        return bool(self.ticket and self.ticket.prompt != self.prompt)
+
+
+class _Fit(NamedTuple):
+    """How an engine suits this one."""
+
+    obstacle: str | None
+    windows: Sequence[Leg] = ()  # that may need more than the prefiller keeps
 
 
 class Claims:
@@ -56,7 +73,7 @@ class Claims:
         self._model, self._ranks, self._timeout = dict(model), ranks, timeout
         self._claims: dict[str, Claim] = {}
         self._by_nonce: dict[bytes, Claim] = {}
-        self._obstacles: dict[bytes, str | None] = {}  # by engine
+        self._fits: dict[bytes, _Fit] = {}  # by engine
         self._released: deque[bytes] = deque(maxlen=256)  # the prefiller may not have heard yet
         self._outbox: list[tuple[str, Request]] = []
         self._next_due = math.inf
@@ -68,15 +85,14 @@ class Claims:
         self, request_id: str, nonce: bytes, ticket: Ticket, prompt: bytes, posted: bool, now: float
     ) -> None:
         """`posted` says that the lease is known to hold, so the answer need not be waited for."""
-        claim = self._add(request_id, Claim(nonce, ticket))
-        if ticket.prompt == prompt:
-            self._ask(claim, now)
-            usable = self._obstacles.get(ticket.engine, "unknown") is None
-            if posted and usable and ticket.lease not in self._released:
-                claim.grant = Grant(ticket)
-        else:
-            # The lease stays until `close`: a sibling with the right prompt may yet claim it.
-            claim.miss = "the ticket is for another prompt, or another adapter, image or salt"
+        claim = self._add(request_id, Claim(nonce, ticket, prompt))
+        if claim.foreign and not ticket.family:
+            claim.miss = FOREIGN
+            return
+        self._ask(claim, now)
+        usable = posted and not (claim.foreign or self._obstacle(ticket, None))
+        if usable and ticket.lease not in self._released:
+            claim.grant = Grant(ticket)
 
     def refuse(self, request_id: str, nonce: bytes, cause: str) -> None:
         self._add(request_id, Claim(nonce, None, miss=cause))
@@ -95,8 +111,16 @@ class Claims:
         claim = self._by_nonce.get(reply.nonce)
         if claim is None or claim.ticket is None or claim.miss:
             return None
+        if reply.ticket and not claim.foreign:  # an answer to a FIND that was sent twice
+            return None
         claim.answer_by = math.inf
-        if reply.state == WRITING:
+        if reply.ticket and reply.ticket.prompt == claim.prompt:
+            claim.ticket = reply.ticket
+            self._ask(claim, now)
+        elif claim.foreign:
+            # The lease stays until `close`: a sibling with the right prompt may yet claim it.
+            claim.miss, claim.send_at = FOREIGN, math.inf
+        elif reply.state == WRITING:
             self._send_at(claim, now + RETRY_WRITING)
         elif reply.state != HELD:
             self._give_up(claim, GONE_CAUSE)
@@ -132,12 +156,16 @@ class Claims:
 
     def _ask(self, claim: Claim, now: float) -> None:
         if ticket := claim.ticket:
-            request = Request(
-                CLAIM, claim.nonce, ticket.lease, ticket.engine not in self._obstacles
-            )
-            self._outbox.append((ticket.address, request))
+            self._send(FIND if claim.foreign else CLAIM, claim, ticket)
             claim.answer_by = min(claim.answer_by, now + self._timeout)
             self._send_at(claim, now + self._timeout / 4)  # again, in case this one is lost
+
+    def _send(self, op: str, claim: Claim, ticket: Ticket) -> None:
+        whose = (ticket.family, claim.prompt) if claim.foreign else ()
+        describe = op == CLAIM and ticket.engine not in self._fits
+        self._outbox.append(
+            (ticket.address, Request(op, claim.nonce, ticket.lease, describe, *whose))
+        )
 
     def _send_at(self, claim: Claim, when: float) -> None:
         claim.send_at = when
@@ -153,25 +181,37 @@ class Claims:
 
     def _release(self, claim: Claim) -> None:
         if ticket := claim.ticket:
-            self._outbox.append((ticket.address, Request(RELEASE, claim.nonce, ticket.lease)))
+            self._send(RELEASE, claim, ticket)
             self._released.append(ticket.lease)
             claim.ticket = None
 
     def _obstacle(self, ticket: Ticket, engine: Engine | None) -> str | None:
         """Why this engine's KV cannot be used, if it cannot. Worked out once for each engine."""
-        if engine and ticket.engine not in self._obstacles:
-            if len(self._obstacles) >= MAX_ENGINES:
-                del self._obstacles[next(iter(self._obstacles))]
-            self._obstacles[ticket.engine] = self._compare(ticket, engine)
-        return self._obstacles.get(ticket.engine, "the prefiller did not describe itself")
+        if engine and ticket.engine not in self._fits:
+            if len(self._fits) >= MAX_ENGINES:
+                del self._fits[next(iter(self._fits))]
+            self._fits[ticket.engine] = self._compare(ticket, engine)
+        fit = self._fits.get(ticket.engine, _Fit("the prefiller did not describe itself"))
+        for theirs, ours, _ in fit.windows:
+            kept = ticket.tables[theirs.table].first * theirs.group.block_size
+            if ours.group.first(ticket.tokens) < kept:
+                return "the prefiller kept too little of a window; give both the same block size"
+        return fit.obstacle
 
-    def _compare(self, ticket: Ticket, engine: Engine) -> str | None:
+    def _compare(self, ticket: Ticket, engine: Engine) -> _Fit:
         if ticket.model != self._digest:
-            return f"the prefiller runs another model: {difference(engine.model, self._model)}"
+            differs = difference(engine.model, self._model)
+            return _Fit(f"the prefiller runs another model: {differs}")
+        caches, windows = [endpoint.cache for endpoint in engine.ranks], {}
         try:
             for rank in self._ranks:
-                assign([endpoint.cache for endpoint in engine.ranks], rank.cache)
+                for peer, shares in assign(caches, rank.cache).items():
+                    for leg in legs(caches[peer], rank.cache, shares):
+                        if leg.source.group.window or leg.source.group.chunk:
+                            windows[leg.source.table, leg.dest.table] = leg
         except ValueError as error:
-            return f"the prefiller's cache does not fit this one: {error}"
+            return _Fit(f"the prefiller's cache does not fit this one: {error}")
         reasons = lacking(engine.ranks[0], self._ranks[0])
-        return no_backend(reasons) if reasons.keys() >= set(BACKENDS) else None
+        if reasons.keys() >= set(BACKENDS):
+            return _Fit(no_backend(reasons))
+        return _Fit(None, list(windows.values()))

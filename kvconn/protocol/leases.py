@@ -5,7 +5,18 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from kvconn.protocol.messages import CLAIM, GONE, HELD, RELEASE, WRITING, Engine, Reply, Request
+from kvconn.protocol.messages import (
+    CLAIM,
+    FIND,
+    GONE,
+    HELD,
+    RELEASE,
+    WRITING,
+    Engine,
+    Reply,
+    Request,
+)
+from kvconn.protocol.tickets import Ticket
 
 MAX_HOLDERS = 4096
 
@@ -19,6 +30,7 @@ class Notices(Protocol):
 
 @dataclass
 class _Lease:
+    ticket: Ticket
     request_id: str
     written: Callable[[], bool]
     deadline: float
@@ -31,30 +43,48 @@ class Leases:
     def __init__(self, engine: Engine, seconds: float, notices: Notices) -> None:
         self._engine, self._seconds, self._notices = engine, float(seconds), notices
         self._leases: dict[bytes, _Lease] = {}
+        self._families: dict[bytes, dict[bytes, _Lease]] = {}  # and then by prompt
         self._unreported: set[str] = set()
         self._ended: list[str] = []
         self._next_expiry = math.inf
 
-    def grant(self, lease: bytes, request_id: str, written: Callable[[], bool], now: float) -> None:
+    def grant(
+        self, ticket: Ticket, request_id: str, written: Callable[[], bool], now: float
+    ) -> Ticket:
+        """The ticket to give out. Samples of one prompt share the first, since a reply has one."""
         if request_id in self._unreported:
             raise ValueError(f"request {request_id!r} is already on offer")
         self._unreported.add(request_id)
-        self._leases[lease] = _Lease(request_id, written, now + self._seconds)
-        if written():
-            self._notices.post(lease, now + self._seconds)
-        self._next_expiry = min(self._next_expiry, now + self._seconds)
+        self._expire(now)
+        lease = self._families.get(ticket.family, {}).get(ticket.prompt)
+        if lease and not lease.holders:
+            self._ended.append(request_id)
+        else:
+            lease = self._leases[ticket.lease] = _Lease(ticket, request_id, written, now)
+            if ticket.family:
+                self._families.setdefault(ticket.family, {})[ticket.prompt] = lease
+        lease.deadline = now + self._seconds
+        if lease.written():
+            self._notices.post(lease.ticket.lease, lease.deadline)
+        self._next_expiry = min(self._next_expiry, lease.deadline)
+        return lease.ticket
 
     def handle(self, request: Request, now: float) -> Reply | None:
         self._expire(now)
-        lease = self._leases.get(request.lease)
+        lease, family = self._leases.get(request.lease), self._families.get(request.family, {})
+        if request.family:
+            lease = family.get(request.prompt)
         if request.op == RELEASE:
-            if lease:
-                lease.holders.discard(request.nonce)
-                if not lease.holders:
-                    self._end(request.lease)
+            # A prompt that the family lacks is how a decoder rejects the whole call.
+            for one in [lease] if lease else list(family.values()):
+                one.holders.discard(request.nonce)
+                if not one.holders:
+                    self._end(one.ticket.lease)
             return None
         if lease is None:
             return Reply(request.nonce, GONE)
+        if request.op == FIND:
+            return Reply(request.nonce, HELD, ticket=lease.ticket)
         engine = self._engine if request.describe else None
         if request.op != CLAIM:
             return Reply(request.nonce, HELD, engine=engine)
@@ -64,7 +94,7 @@ class Leases:
         if not lease.written():
             return Reply(request.nonce, WRITING)
         lease.deadline = now + self._seconds
-        self._notices.post(request.lease, lease.deadline)
+        self._notices.post(lease.ticket.lease, lease.deadline)
         return Reply(request.nonce, HELD, self._seconds, engine)
 
     def take_ended(self, now: float) -> list[str]:
@@ -87,4 +117,10 @@ class Leases:
 
     def _end(self, key: bytes) -> None:
         self._notices.withdraw(key)
-        self._ended.append(self._leases.pop(key).request_id)
+        lease = self._leases.pop(key)
+        self._ended.append(lease.request_id)
+        family = self._families.get(lease.ticket.family, {})
+        if family.get(lease.ticket.prompt) is lease:
+            del family[lease.ticket.prompt]
+            if not family:
+                del self._families[lease.ticket.family]

@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 from kvconn.cache.spec import CacheSpec
 from kvconn.options import BACKENDS
+from kvconn.protocol.tickets import Ticket
 
 CLAIM = "claim"  # take or renew a hold on the lease, named by the nonce
 CHECK = "check"  # ask whether the lease still holds
+FIND = "find"  # ask for the ticket of another prompt in the same family
 RELEASE = "release"  # give the hold up; not answered
 
 HELD = "held"
@@ -53,6 +55,8 @@ class Request(NamedTuple):
     nonce: bytes
     lease: bytes
     describe: bool = False
+    family: bytes = b""  # with `prompt`, stands in for the lease while that is not known
+    prompt: bytes = b""
 
 
 class Reply(NamedTuple):
@@ -60,3 +64,4 @@ class Reply(NamedTuple):
     state: str
     seconds: float = 0.0  # how long a claim lasts unless it is renewed
     engine: Engine | None = None
+    ticket: Ticket | None = None

@@ -15,6 +15,11 @@ from kvconn.protocol.wire import T, seal, unseal
 MAX_CHARS = 1 << 20  # some 196,000 blocks
 
 
+class Table(NamedTuple):
+    first: int  # the blocks before these have left their window
+    blocks: bytes  # little-endian int32
+
+
 class Ticket(NamedTuple):
     address: str
     engine: bytes  # new for every start, so that nothing known of an old engine is reused
@@ -22,7 +27,8 @@ class Ticket(NamedTuple):
     tokens: int
     prompt: bytes
     model: bytes
-    blocks: bytes  # little-endian uint32
+    tables: tuple[Table, ...]
+    family: bytes = b""  # leads to the tickets of the other prompts in the same call
 
 
 def write_signed(secret: bytes, ticket: tuple[Any, ...]) -> str:

@@ -33,7 +33,7 @@ class Config:
         self.model_config = ModelConfig(str(folder), dtype="bfloat16", skip_tokenizer_init=True)
         self.cache_config, self.load_config = CacheConfig(**cache), LoadConfig()
         self.parallel_config = ParallelConfig()
-        self.lora_config = self.weight_transfer_config = None
+        self.lora_config = self.weight_transfer_config = self.speculative_config = None
 
     def identity(self, **options):
         settings = Options.parse({"store": "file:///kv", **options})
@@ -99,10 +99,10 @@ def test_an_adapter_that_was_swapped_does_not_use_the_store(tmp_path, monkeypatc
 
 
 def test_an_adapter_in_doubt_does_not_use_the_store(tmp_path):
-    adapter = adapter_in(tmp_path, 1)
+    adapter = adapter_in(tmp_path, 21)
     assert links(lora_request=adapter) not in (None, links())
     assert links(lora_request=adapter, late=False) is None  # newer than what the workers loaded
-    assert links(lora_request=LoRARequest("b", 2, "someone/on-a-hub")) is None
+    assert links(lora_request=LoRARequest("b", 22, "someone/on-a-hub")) is None
 
 
 def test_settings_that_would_spoil_the_keys_are_refused(tmp_path):

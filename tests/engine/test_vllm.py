@@ -174,7 +174,6 @@ def test_graphs_and_the_cache_stay_as_vllm_chose_them(engines):
 @pytest.mark.parametrize(
     ("kind", "extra", "message"),
     [
-        ("gemma3_text", {}, "kvconn cannot move a SlidingWindow cache yet"),
         ("llama", {"leese": 5}, "the nearest is 'lease'"),
         ("llama", {"ports": "29999"}, "too many of these are in use"),
     ],

@@ -8,14 +8,14 @@ from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import NamedTuple
 
+from kvconn.backends.base import Legs
 from kvconn.backends.link import HungUp, Link
 from kvconn.backends.nccl import library
 from kvconn.backends.nccl.hub import Hub
 from kvconn.backends.nccl.meeting import meet, take_in_order
 from kvconn.backends.opening import Open, Welcome, open_link
-from kvconn.backends.ring import Chunk, Read, Ring, packed_slots, reads, token_bytes
+from kvconn.backends.ring import Chunk, Read, Ring, packed_slots, reads, slot_rows, token_bytes
 from kvconn.cache.plan import Blocks, Route
-from kvconn.cache.shards import Share
 from kvconn.copy import driver
 from kvconn.errors import TransferError
 
@@ -45,16 +45,15 @@ class Gathered(NamedTuple):
 class Channel:
     """Both ends run the same steps. After any error it can only be closed."""
 
-    def __init__(
-        self, hub: Hub, link: Link, shares: Sequence[Share], slot_tokens: int, role: int
-    ) -> None:
-        rank = hub.rank
+    def __init__(self, hub: Hub, link: Link, legs: Legs, slot_bytes: int, role: int) -> None:
+        rank, cache = hub.rank, hub.rank.cache
         self._hub, self._link, self._role, self._has_turn = hub, link, role, False
-        if slot_tokens * token_bytes(rank.cache, shares) > hub.slots.step:
+        if not _fits(hub, legs, slot_bytes):
             raise TransferError(_TOO_LARGE)
-        slots = packed_slots(rank.cache, shares, rank.cache.device, hub.slots, slot_tokens)
-        self._ring = Ring(rank, shares, slots)
-        self.token_bytes = self._ring.token_bytes
+        self.rings = [
+            Ring(rank, shares, packed_slots(cache, shares, cache.device, hub.slots, rows))
+            for shares, rows in zip(legs, slot_rows(cache, legs, slot_bytes), strict=True)
+        ]
         self._stack = ExitStack()
         self._stack.callback(hub.places.free, link)
         self._stack.callback(self._end_turn)  # after the abort: until then, NCCL has the slots
@@ -83,20 +82,20 @@ class Channel:
         count = len(hub.places.held)
         return f"communicator {count} of {options.nccl_peers}, about {taken} MiB of the GPU"
 
-    def send(self, blocks: Blocks, start: int, stop: int) -> None:
+    def send(self, ring: Ring, blocks: Blocks, start: int, stop: int) -> None:
         def filled(chunk: Chunk) -> None:
             if chunk.first == start:
                 self._link.send(Gathered())
             self._post(chunk)
 
         with self._turn():
-            self._ring.fill(blocks, start, stop, self._wait, filled)
+            ring.fill(blocks, start, stop, self._wait, filled)
             meet(self._link, "the end")
 
-    def fetch(self, source: Blocks, dest: Blocks | None, start: int, stop: int) -> None:
-        self._link.send(Read.of(source, start, stop))
+    def fetch(self, leg: int, source: Blocks, dest: Blocks | None, start: int, stop: int) -> None:
+        self._link.send(Read.of(leg, source, start, stop))
         with self._turn():
-            unposted = iter(self._ring.chunks(start, stop))
+            unposted = iter(self.rings[leg].chunks(start, stop))
 
             def post_next(_: object) -> None:
                 if chunk := next(unposted, None):
@@ -106,7 +105,7 @@ class Channel:
                 self._link.receive(Gathered)
             for slot in self._hub.slots:
                 post_next(slot)
-            self._ring.drain(dest, start, stop, lambda _: self._wait(), post_next)
+            self.rings[leg].drain(dest, start, stop, lambda _: self._wait(), post_next)
             # A sender that aborts can let our receives finish with rubbish. It does not get here.
             meet(self._link, "the end")
 
@@ -152,7 +151,7 @@ class Channel:
             self._hub.turn.release()
 
     def _post(self, chunk: Chunk) -> None:
-        self._communicator.post(self._hub.slots[chunk.slot], chunk.tokens * self.token_bytes)
+        self._communicator.post(self._hub.slots[chunk.slot], chunk.size)
 
     def _wait(self) -> None:
         def ended() -> bool:
@@ -168,37 +167,42 @@ class Channel:
 
 def attend(hub: Hub, link: Link, request: Open) -> None:
     """The prefiller's side."""
-    cache = hub.rank.cache
-    slot_tokens = min(request.slot_bytes, hub.slots.step) // token_bytes(cache, request.shares)
-    link.send(Welcome(slot_tokens, "" if slot_tokens > 0 else _TOO_LARGE))
-    if slot_tokens > 0:
-        with closing(Channel(hub, link, request.shares, slot_tokens, SENDER)) as channel:
-            log.info("kvconn: serving a decoder over nccl: %s", channel.set_up())
-            for read in reads(link, cache):
-                channel.send(*read)
+    slot_bytes = min(request.slot_bytes, hub.slots.step)
+    if not _fits(hub, request.legs, slot_bytes):
+        link.send(Welcome(refusal=_TOO_LARGE))
+        return
+    link.send(Welcome(slot_bytes))
+    with closing(Channel(hub, link, request.legs, slot_bytes, SENDER)) as channel:
+        log.info("kvconn: serving a decoder over nccl: %s", channel.set_up())
+        for read in reads(link, channel.rings):
+            channel.send(*read)
 
 
 class NcclReader:
     backend = NAME
-    in_place: Route | None = None
+    in_place: Sequence[Route] | None = None
 
-    def __init__(self, hub: Hub, address: str, shares: Sequence[Share]) -> None:
+    def __init__(self, hub: Hub, address: str, legs: Legs) -> None:
         with ExitStack() as stack:
-            request = Open(NAME, tuple(shares), hub.slots.step)
-            link, slot_tokens = open_link(hub.rank, address, request, stack)
-            self._channel = Channel(hub, link, shares, slot_tokens, RECEIVER)
+            request = Open(NAME, legs, hub.slots.step)
+            link, slot_bytes = open_link(hub.rank, address, request, stack)
+            self._channel = Channel(hub, link, legs, slot_bytes, RECEIVER)
             stack.callback(self._channel.close)
-            self.explanation, self.token_bytes = self._channel.set_up(), self._channel.token_bytes
+            self.explanation = self._channel.set_up()
             self._link, self._stack = link, stack.pop_all()
 
-    def read(self, source: Blocks, dest: Blocks | None, start: int, stop: int) -> None:
-        self._channel.fetch(source, dest, start, stop)
+    def read(self, leg: int, source: Blocks, dest: Blocks | None, start: int, stop: int) -> None:
+        self._channel.fetch(leg, source, dest, start, stop)
 
     def alive(self) -> bool:
         return self._link.alive()
 
     def close(self) -> None:
         self._stack.close()
+
+
+def _fits(hub: Hub, legs: Legs, slot_bytes: int) -> bool:
+    return all(token_bytes(hub.rank.cache, shares) <= slot_bytes for shares in legs)
 
 
 def _poll(done: Callable[[], bool], seconds: float) -> bool:

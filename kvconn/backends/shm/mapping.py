@@ -12,6 +12,7 @@ from ctypes import byref, c_int, c_uint64
 
 from kvconn.backends.shm.messages import Allocation
 from kvconn.cache.spec import CacheSpec
+from kvconn.cache.tracks import extents
 from kvconn.copy import driver
 from kvconn.copy.driver import CudaError
 
@@ -60,7 +61,7 @@ def map_cache(
             bases.append(_open_ipc(region[0].ipc_handle, stack))
         else:
             bases.append(_map_vmm(region, descriptors.__next__, stack))
-    for first, stop in cache.extents():
+    for first, stop in extents(cache):
         index = bisect.bisect_right(starts, first) - 1
         if index < 0 or stop > stops[index]:
             raise CudaError("the exported memory does not cover the cache")
@@ -74,7 +75,7 @@ def map_cache(
 
 def _ranges(cache: CacheSpec) -> Iterator[tuple[int, int]]:
     covered = 0
-    for first, stop in sorted(cache.extents()):
+    for first, stop in sorted(extents(cache)):
         while (address := max(first, covered)) < stop:
             base, size = c_uint64(), c_uint64()
             driver.call("cuMemGetAddressRange_v2", byref(base), byref(size), address)

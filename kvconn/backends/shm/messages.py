@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kvconn.cache.shards import Share
+from kvconn.backends.base import Legs
 
 
 class Hello(NamedTuple):
@@ -28,14 +28,14 @@ class Handle(NamedTuple):
 
 
 class WantRing(NamedTuple):
-    shares: tuple[Share, ...]
+    legs: Legs
 
 
 class RingShape(NamedTuple):
     """Carries the ring's descriptor."""
 
     slots: int
-    slot_tokens: int
+    slot_bytes: int
 
 
 class Filled(NamedTuple):

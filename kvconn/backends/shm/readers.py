@@ -4,31 +4,33 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-from kvconn.backends.base import Rank, Reader
+from kvconn.backends.base import Legs, Rank, Reader
 from kvconn.backends.link import Link
 from kvconn.backends.ring import Read, Ring
 from kvconn.backends.shm import mapping
 from kvconn.backends.shm.messages import Drained, Export, Filled, Handle, Hello, RingShape, WantRing
-from kvconn.backends.shm.slots import map_ring
+from kvconn.backends.shm.slots import map_rings
 from kvconn.cache.plan import Blocks, Route, plan
-from kvconn.cache.shards import Share
 from kvconn.cache.spec import CacheSpec
+from kvconn.cache.tracks import track_of
 from kvconn.copy.driver import CudaError
 
 
-def connect(rank: Rank, address: str, source: CacheSpec, shares: Sequence[Share]) -> Reader:
+def connect(rank: Rank, address: str, source: CacheSpec, legs: Legs) -> Reader:
     with ExitStack() as stack:
         link = Link.dial(address, rank.secret, rank.options.timeout)
         stack.callback(link.close)
         mapped = _map(rank, link, source, stack)
         if isinstance(mapped, CacheSpec):
-            route = Route(mapped, rank.cache, shares)
-            return MappedReader(rank, link, stack.pop_all(), route)
-        link.send(WantRing(tuple(shares)))
+            routes = [
+                Route(track_of(mapped, s).cache, track_of(rank.cache, s).cache, s) for s in legs
+            ]
+            return MappedReader(rank, link, stack.pop_all(), routes)
+        link.send(WantRing(legs))
         shape, fd = link.receive(RingShape), link.receive_fd()
         stack.callback(os.close, fd)
-        ring = map_ring(rank, shares, shape, fd, stack)
-        return RingReader(rank, link, stack.pop_all(), ring, mapped)
+        rings = map_rings(rank, legs, shape, fd, stack)
+        return RingReader(rank, link, stack.pop_all(), rings, mapped)
 
 
 def _map(rank: Rank, link: Link, source: CacheSpec, stack: ExitStack) -> CacheSpec | str:
@@ -73,28 +75,28 @@ class MappedReader(_Linked):
     backend = "shm"
     explanation = "GPU to GPU, reading its cache in place"
 
-    def __init__(self, rank: Rank, link: Link, stack: ExitStack, route: Route) -> None:
+    def __init__(self, rank: Rank, link: Link, stack: ExitStack, routes: list[Route]) -> None:
         super().__init__(rank, link, stack)
-        self._route, self.token_bytes = route, route.token_bytes
-        self.in_place: Route | None = route
+        self._routes = routes
+        self.in_place: Sequence[Route] | None = routes
 
-    def read(self, source: Blocks, dest: Blocks | None, start: int, stop: int) -> None:
+    def read(self, leg: int, source: Blocks, dest: Blocks | None, start: int, stop: int) -> None:
         if dest is not None:
-            self._copier.run([plan(self._route, source, dest, stop - start, start, start)])
+            self._copier.run([plan(self._routes[leg], source, dest, stop - start, start, start)])
 
 
 class RingReader(_Linked):
     backend = "shm-ring"
-    in_place: Route | None = None
+    in_place: Sequence[Route] | None = None
 
-    def __init__(self, rank: Rank, link: Link, stack: ExitStack, ring: Ring, why: str) -> None:
+    def __init__(self, rank: Rank, link: Link, stack: ExitStack, rings: list[Ring], why: str):
         super().__init__(rank, link, stack)
-        self._ring, self.token_bytes = ring, ring.token_bytes
+        self._rings = rings
         self.explanation = f"through host memory, because {why}"
 
-    def read(self, source: Blocks, dest: Blocks | None, start: int, stop: int) -> None:
+    def read(self, leg: int, source: Blocks, dest: Blocks | None, start: int, stop: int) -> None:
         link = self._link
-        link.send(Read.of(source, start, stop))
-        self._ring.drain(
+        link.send(Read.of(leg, source, start, stop))
+        self._rings[leg].drain(
             dest, start, stop, lambda _: link.receive(Filled), lambda _: link.send(Drained())
         )

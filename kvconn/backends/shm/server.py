@@ -9,7 +9,7 @@ from kvconn.backends.listener import Listener
 from kvconn.backends.ring import reads
 from kvconn.backends.shm import mapping
 from kvconn.backends.shm.messages import Drained, Export, Filled, Handle, Hello, WantRing
-from kvconn.backends.shm.slots import create_memory, map_ring
+from kvconn.backends.shm.slots import create_memory, map_rings
 from kvconn.copy.driver import CudaError
 
 
@@ -40,9 +40,9 @@ def _export(rank: Rank, link: Link) -> None:
 
 
 def _fill_ring(rank: Rank, link: Link, stack: ExitStack) -> None:
-    shares = link.receive(WantRing).shares
-    shape, fd = create_memory(rank, shares, stack)
-    ring = map_ring(rank, shares, shape, fd, stack)
+    (legs,) = link.receive(WantRing)
+    shape, fd = create_memory(rank, legs, stack)
+    rings = map_rings(rank, legs, shape, fd, stack)
     link.send(shape, fd)
-    for read in reads(link, rank.cache):
-        ring.fill(*read, lambda: link.receive(Drained), lambda _: link.send(Filled()))
+    for ring, blocks, start, stop in reads(link, rings):
+        ring.fill(blocks, start, stop, lambda: link.receive(Drained), lambda _: link.send(Filled()))

@@ -7,8 +7,8 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from kvconn.backends.base import Rank
-from kvconn.backends.ring import Ring, slot_layer, token_bytes
+from kvconn.backends.base import Legs, Rank
+from kvconn.backends.ring import Ring, slot_layer, slot_rows
 from kvconn.backends.shm import memory
 from kvconn.backends.shm.messages import RingShape
 from kvconn.cache.shards import Share
@@ -19,31 +19,38 @@ SLOTS = 4
 ALIGNMENT = 128
 
 
-def create_memory(rank: Rank, shares: Sequence[Share], stack: ExitStack) -> tuple[RingShape, int]:
-    """The largest ring within `ring_size`, though never under one token a slot."""
-    tokens = rank.options.ring_size // SLOTS // token_bytes(rank.cache, shares)
-    shape = RingShape(SLOTS, max(1, tokens))
-    _, size = _layout(rank.cache, shares, shape)
+def create_memory(rank: Rank, legs: Legs, stack: ExitStack) -> tuple[RingShape, int]:
+    shape = RingShape(SLOTS, rank.options.ring_size // SLOTS)
+    _, size = _layouts(rank.cache, legs, shape)
     return shape, memory.create("kvconn-ring", size, stack)
 
 
-def map_ring(
-    rank: Rank, shares: Sequence[Share], shape: RingShape, fd: int, stack: ExitStack
-) -> Ring:
-    """One side's view of a ring. It stays mapped until `stack` closes."""
-    slots, size = _layout(rank.cache, shares, shape)
-    if shape.slots < 3 or shape.slot_tokens < 1 or os.fstat(fd).st_size != size:
+def map_rings(rank: Rank, legs: Legs, shape: RingShape, fd: int, stack: ExitStack) -> list[Ring]:
+    """One side's view of the memory, for each leg. It stays mapped until `stack` closes."""
+    layouts, size = _layouts(rank.cache, legs, shape)
+    if shape.slots < 3 or os.fstat(fd).st_size != size:
         raise TransferError("the peer's ring does not have the size that it should")
     mapped = stack.enter_context(mmap.mmap(fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE))
     address = np.frombuffer(mapped, np.uint8).ctypes.data
     base = stack.enter_context(rank.copier.reach(address, size))
-    return Ring(rank, shares, slots.moved(lambda offset: base + offset))
+    return [
+        Ring(rank, shares, slots.moved(lambda offset: base + offset))
+        for shares, slots in zip(legs, layouts, strict=True)
+    ]
 
 
-def _layout(cache: CacheSpec, shares: Sequence[Share], shape: RingShape) -> tuple[CacheSpec, int]:
+def _layouts(cache: CacheSpec, legs: Legs, shape: RingShape) -> tuple[list[CacheSpec], int]:
+    rows = slot_rows(cache, legs, shape.slot_bytes)
+    found = [_layout(cache, s, shape.slots, n) for s, n in zip(legs, rows, strict=True)]
+    return [layout for layout, _ in found], max(size for _, size in found)
+
+
+def _layout(
+    cache: CacheSpec, shares: Sequence[Share], slots: int, tokens: int
+) -> tuple[CacheSpec, int]:
     """The ring as a cache at address 0, laid out [share, slot, token, head, K|V], and its size."""
     by_name = {layer.name: layer for layer in cache.layers}
-    layers, size, (slots, tokens) = [], 0, shape
+    layers, size = [], 0
     for share in shares:
         layer = by_name[share.layer]
         width = share.heads * layer.head_bytes

@@ -18,8 +18,9 @@ from kvconn.backends.ring import packed_slots
 from kvconn.backends.store.calls import Calls
 from kvconn.cache.parts import Part, parts
 from kvconn.cache.spec import CacheSpec
-from kvconn.copy.base import Piece
+from kvconn.copy.base import Span
 from kvconn.protocol.chains import CHUNK_TOKENS, Prefix
+from kvconn.protocol.pieces import Piece, chunk_pieces, piece_rows, point_pieces
 from kvconn.stores.base import Store
 from kvconn.stores.entry import HEADER_BYTES, MAX_PAYLOAD_BYTES
 
@@ -28,29 +29,28 @@ BOUNCE_BYTES = 32 << 20
 
 
 class Batch(NamedTuple):
-    """Consecutive chunks of one part, which one plan moves."""
+    """Consecutive entries of one part, which one plan moves."""
 
-    prefix: Prefix
     part: Part
-    chunks: range
+    pieces: Sequence[Piece]
 
     def keys(self) -> list[bytes]:
-        return [self.prefix.key(chunk, self.part.digest) for chunk in self.chunks]
+        return [piece.key for piece in self.pieces]
 
     def stamps(self) -> list[int]:
-        return [self.prefix.chunk_stamp(chunk) for chunk in self.chunks]
+        return [piece.stamp for piece in self.pieces]
 
-    def pieces(self, entries: Iterable[int]) -> list[Piece]:
+    def spans(self, entries: Iterable[int]) -> list[Span]:
         """Where the KV lies, in entries at these addresses."""
         return [(a + HEADER_BYTES, size) for a, size in zip(entries, self.sizes(), strict=True)]
 
     def sizes(self) -> list[int]:
-        return [self.prefix.chunk_tokens(chunk) * self.part.token_bytes for chunk in self.chunks]
+        return [(piece.stop - piece.first) * self.part.token_bytes for piece in self.pieces]
 
 
 def kv_bytes(cache: CacheSpec) -> int:
     """Of the cache's largest entry."""
-    size = CHUNK_TOKENS * max(part.token_bytes for part in parts(cache))
+    size = max(piece_rows(part) * part.token_bytes for part in parts(cache))
     if size > MAX_PAYLOAD_BYTES:
         raise ValueError("a store takes at most 1 MiB for one head of one token, over all layers")
     return size
@@ -85,13 +85,19 @@ class Dock:
     def as_cache(self, part: Part) -> CacheSpec:
         """The bounce buffer as plans see it, with a block for each entry."""
         where = self.shuttle.device, self.shuttle.slots
-        return packed_slots(self._rank.cache, part.shares, *where, CHUNK_TOKENS)
+        return packed_slots(self._rank.cache, part.shares, *where, piece_rows(part))
 
-    def windows(self, start: int, stop: int) -> Iterator[range]:
-        """The chunks that hold positions `start` to `stop`, a batch's worth at a time."""
+    def rounds(self, prefix: Prefix, start: int, stop: int) -> Iterator[Iterable[Batch]]:
+        """The entries for positions `start` to `stop`, a few chunks of every part at a time."""
         last, step = -(-stop // CHUNK_TOKENS), len(self.shuttle.slots)
+        chunked = [part for part in self.parts if part.track.group.keeps_all]
         for first in range(start // CHUNK_TOKENS, last, step) if start < stop else ():
-            yield range(first, min(first + step, last))
+            chunks = range(first, min(first + step, last))
+            yield [Batch(part, chunk_pieces(prefix, part, chunks)) for part in chunked]
+        for part in self.parts:
+            if prefix.point and not part.track.group.keeps_all:
+                pieces = point_pieces(prefix.point, part)
+                yield [Batch(part, pieces[i : i + step]) for i in range(0, len(pieces), step)]
 
     def take(self, count: int) -> list[int]:
         slots: list[int] = []

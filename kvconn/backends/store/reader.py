@@ -9,10 +9,11 @@ from typing import Any
 
 from kvconn.backends.base import Rank
 from kvconn.backends.store.dock import Batch, Dock
-from kvconn.cache.plan import Blocks, Plan, Route, plan, used_blocks
+from kvconn.cache.plan import Plan, Route, plan, used_blocks
+from kvconn.cache.tracks import Tables
 from kvconn.copy.base import MAX_IN_FLIGHT, Fence, Sums
 from kvconn.errors import StoreError
-from kvconn.protocol.chains import CHUNK_TOKENS, Prefix
+from kvconn.protocol.chains import Prefix
 from kvconn.stores import entry
 from kvconn.stores.base import Store
 from kvconn.stores.pool import Pool
@@ -46,19 +47,25 @@ class StoreReader:
         self.pool = pool
         self.rank, self.store, self.dock = rank, store, Dock(rank, store)
         self.routes = {
-            part.digest: Route(self.dock.as_cache(part), rank.cache, part.shares)
+            part.digest: Route(self.dock.as_cache(part), part.track.cache, part.shares)
             for part in self.dock.parts
         }
-        self.token_bytes = sum(part.token_bytes for part in self.dock.parts)
         self.dock.calls.submit(store.find, [bytes(32)], [0])  # connect before the first load
 
     def read(
-        self, prefix: Prefix, blocks: Blocks, start: int, stop: int, fence: Fence, asked: float
-    ) -> None:
-        """Once this returns or raises, nothing more is written to the cache."""
-        used_blocks(self.rank.cache, blocks, start, stop - start, distinct=True)
+        self, prefix: Prefix, blocks: Tables, start: int, stop: int, fence: Fence, asked: float
+    ) -> int:
+        """The bytes loaded. Once this returns or raises, nothing more is written to the cache."""
+        if prefix.point and stop != prefix.point.position:
+            raise ValueError("a window or a state cannot be loaded for part of its prompt")
+        size = 0
+        for _, _, width, track in self.dock.parts:
+            first, last = track.rows(start, stop)
+            used_blocks(track.cache, blocks[track.table], first, last - first, distinct=True)
+            size += (last - first) * width
         with self.rank.copier.active():
             _Load(self, blocks, start, stop, fence).run(prefix, asked)
+        return size
 
     def close(self) -> None:
         self.dock.close()
@@ -68,7 +75,7 @@ class _Load:
     """It goes on past a damaged entry, so that one failure clears all of a prompt's damage."""
 
     def __init__(
-        self, reader: StoreReader, blocks: Blocks, start: int, stop: int, fence: Fence
+        self, reader: StoreReader, blocks: Tables, start: int, stop: int, fence: Fence
     ) -> None:
         self._reader, self._dock, self._options = reader, reader.dock, reader.rank.options
         self._blocks, self._start, self._stop, self._fence = blocks, start, stop, fence
@@ -82,11 +89,12 @@ class _Load:
     def run(self, prefix: Prefix, asked: float) -> None:
         dock, deadline = self._dock, asked + self._options.lease
         try:
-            for chunks in dock.windows(self._start, self._stop):
+            for batches in dock.rounds(prefix, self._start, self._stop):
                 if time.monotonic() > deadline:
                     raise StoreError(f"it is too slow: a load took over {self._options.lease:g} s")
-                for part in dock.parts:
-                    self._fetch(Batch(prefix, part, chunks))
+                for batch in batches:
+                    if batch.pieces[-1].stop > batch.part.track.rows(self._start, self._stop)[0]:
+                        self._fetch(batch)
             while self._reading or self._copying:
                 self._advance()
         except BaseException:
@@ -126,18 +134,19 @@ class _Load:
         reading.headers = list(map(self._header, reading.keys, reading.found, batch.sizes()))
         if self._planned is None:
             self._fence.synchronize()
-        pieces = batch.pieces(address for address, *_ in reading.found)
-        wait = dock.shuttle.scatter(None if self._cause else self._plan(batch), pieces)
+        spans = batch.spans(address for address, *_ in reading.found)
+        wait = dock.shuttle.scatter(None if self._cause else self._plan(batch), spans)
         self._copying.append((self._reading.popleft(), wait))
 
     def _plan(self, batch: Batch) -> Plan:
-        _, part, chunks = batch
-        first = chunks.start * CHUNK_TOKENS
-        start, stop = max(self._start, first), min(self._stop, chunks.stop * CHUNK_TOKENS)
-        route, places = self._reader.routes[part.digest], range(len(chunks))
-        # The heads of a window differ only in their route.
-        if self._planned != (span := (start, route.dest_pages)):
-            self._last = plan(route, places, self._blocks, stop - start, start - first, start)
+        (part, pieces), track = batch, batch.part.track
+        first, (start, stop) = pieces[0].first, track.rows(self._start, self._stop)
+        start, stop = max(start, first), min(stop, pieces[-1].stop)
+        route, places = self._reader.routes[part.digest], range(len(pieces))
+        # The heads of a round differ only in their route.
+        if self._planned != (span := (id(track), start, route.dest_pages)):
+            blocks = self._blocks[track.table]
+            self._last = plan(route, places, blocks, stop - start, start - first, start)
             self._planned = span
         return self._last._replace(route=route)
 

@@ -3,16 +3,17 @@
 import itertools
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from kvconn.backends.base import Rank
 from kvconn.backends.store.dock import Batch, Dock
 from kvconn.cache.parts import Part
-from kvconn.cache.plan import Route, plan, used_blocks
+from kvconn.cache.plan import Route, plan
+from kvconn.cache.tracks import Tables
 from kvconn.errors import StoreError
-from kvconn.protocol.chains import CHUNK_TOKENS, Prefix
+from kvconn.protocol.chains import Prefix
 from kvconn.stores import entry
 from kvconn.stores.base import Store
 from kvconn.stores.file import reported
@@ -26,7 +27,7 @@ class Save:
     """Leave to store positions `start` to `stop` of `blocks`. It is plain data, for every rank."""
 
     request_id: str
-    blocks: Sequence[int]
+    blocks: Sequence[int] | Tables
     start: int
     _prefix: Prefix = field(repr=False)
     _number: int = field(repr=False)
@@ -45,20 +46,22 @@ class StoreWriter:
     def __init__(self, rank: Rank, store: Store, pool: Pool | None, name: bytes) -> None:
         self._rank, self._store, self._pool, self._name = rank, store, pool, name
         self._dock = dock = Dock(rank, store)
-        self._routes = {p.digest: Route(rank.cache, dock.as_cache(p), p.shares) for p in dock.parts}
+        self._routes = {
+            p.digest: Route(p.track.cache, dock.as_cache(p), p.shares) for p in dock.parts
+        }
 
     def write(self, save: Save, deadline: float) -> int:
         """The bytes that the store lacked. Once this returns or raises, the cache is not read."""
-        used_blocks(self._rank.cache, save.blocks, save.start, save.stop - save.start)
+        rounds = list(self._dock.rounds(save._prefix, save.start, save.stop))
         timeout, written = self._rank.options.timeout, 0
         puts: deque[Future[None]] = deque()
         try:
-            missing = self._missing(save, deadline)
-            for window in self._dock.windows(save.start, save.stop):
-                # Only between windows, since a chunk that lacks a part is of no use.
+            missing = self._missing(save, itertools.chain(*rounds), deadline)
+            for batches in rounds:
+                # Only between rounds, since a chunk that lacks a part is of no use.
                 if time.monotonic() > deadline:
                     raise StoreError(SLOW)
-                for batch in self._batches(save, window, missing):
+                for batch in _lacking(batches, missing):
                     puts += self._put(save, batch)
                     written += sum(batch.sizes())
                     while puts and puts[0].done():
@@ -74,42 +77,28 @@ class StoreWriter:
     def close(self) -> None:
         self._dock.close()
 
-    def _missing(self, save: Save, deadline: float) -> set[tuple[int, bytes]]:
-        """The chunks and parts that are this rank's to write, and that the store lacks."""
+    def _missing(self, save: Save, batches: Iterable[Batch], deadline: float) -> set[bytes]:
+        """The keys that are this rank's to write, and that the store lacks."""
         if time.monotonic() > deadline:
             raise StoreError(SLOW)
-        prefix = save._prefix
-        chunks = range(save.start // CHUNK_TOKENS, len(prefix.links))
-        ours = [(c, p.digest) for c in chunks for p in self._dock.parts if self._turn(save, c, p)]
-        keys, stamps = [prefix.key(*x) for x in ours], [prefix.chunk_stamp(c) for c, _ in ours]
+        ours = [p for part, pieces in batches for p in pieces if self._turn(save, p.number, part)]
+        keys, stamps = [piece.key for piece in ours], [piece.stamp for piece in ours]
         finding = self._dock.calls.submit(self._store.find, keys, stamps)
         try:
             found = finding.result(self._rank.options.timeout)
         finally:
             finding.cancel()
-        return {wanted for wanted, there in zip(ours, found, strict=True) if not there}
+        return {key for key, there in zip(keys, found, strict=True) if not there}
 
-    def _turn(self, save: Save, chunk: int, part: Part) -> bool:
+    def _turn(self, save: Save, number: int, part: Part) -> bool:
         holders = save._holders.get(part.digest)
-        return not holders or holders[chunk % len(holders)] == self._name
-
-    def _batches(
-        self, save: Save, window: range, missing: set[tuple[int, bytes]]
-    ) -> Iterator[Batch]:
-        for part in self._dock.parts:
-            lacking = [(chunk, part.digest) in missing for chunk in window]
-            first = window.start
-            for lacks, group in itertools.groupby(lacking):
-                stop = first + len(list(group))
-                if lacks:
-                    yield Batch(save._prefix, part, range(first, stop))
-                first = stop
+        return not holders or holders[number % len(holders)] == self._name
 
     def _put(self, save: Save, batch: Batch) -> list[Future[None]]:
         if self._pool and self._put_in_place(self._pool, save, batch):
             return []
         dock = self._dock
-        slots = dock.take(len(batch.chunks))
+        slots = dock.take(len(batch.pieces))
         try:
             headers = self._gather(save, batch, [dock.addresses[slot] for slot in slots])
         except BaseException:
@@ -134,12 +123,13 @@ class StoreWriter:
 
     def _gather(self, save: Save, batch: Batch, addresses: Sequence[int]) -> list[bytes]:
         """Fill in the KV of entries at `addresses`, and give their headers."""
-        (_, part, chunks), sizes, shuttle = batch, batch.sizes(), self._dock.shuttle
-        span = sum(sizes) // part.token_bytes, chunks.start * CHUNK_TOKENS
-        copy = plan(self._routes[part.digest], save.blocks, range(len(chunks)), *span)
+        (part, pieces), sizes, shuttle = batch, batch.sizes(), self._dock.shuttle
+        blocks, first = Tables.of(save.blocks)[part.track.table], pieces[0].first
+        places, rows = range(len(pieces)), pieces[-1].stop - first
+        copy = plan(self._routes[part.digest], blocks, places, rows, first)
         with self._rank.copier.active():
             try:
-                sums = shuttle.gather(copy, batch.pieces(addresses))
+                sums = shuttle.gather(copy, batch.spans(addresses))
             except BaseException:
                 shuttle.drain()
                 raise
@@ -147,3 +137,10 @@ class StoreWriter:
             entry.pack_header(entry.Header(size // part.token_bytes, key, size, size, total))
             for key, size, total in zip(batch.keys(), sizes, sums, strict=True)
         ]
+
+
+def _lacking(batches: Iterable[Batch], missing: set[bytes]) -> Iterator[Batch]:
+    for part, pieces in batches:
+        for lacks, some in itertools.groupby(pieces, lambda piece: piece.key in missing):
+            if lacks:
+                yield Batch(part, list(some))

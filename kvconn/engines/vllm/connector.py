@@ -21,6 +21,7 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from kvconn import network
 from kvconn.connector import Connector, Step
 from kvconn.engines.vllm import caches
+from kvconn.engines.vllm.identity import has_drafter
 from kvconn.engines.vllm.logs import log_through_vllm
 from kvconn.engines.vllm.scheduler import Scheduler
 from kvconn.loading import Result
@@ -42,8 +43,8 @@ class Handshake(KVConnectorHandshakeMetadata):
 @dataclass
 class Metadata(KVConnectorMetadata):
     step: Step
-    ended: list[str]  # vLLM frees a lease's blocks only once every worker has named it
     idle: bool
+    settle: bool  # its output must not leave before the drafter has written its KV
 
 
 @dataclass
@@ -61,10 +62,9 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         super().__init__(vllm_config, role, kv_cache_config)
         log_through_vllm()
         caches.check_engine(vllm_config)
-        caches.check_groups(kv_cache_config)
+        self._groups = caches.groups(kv_cache_config)
         self._worker: Connector | None = None
-        self._ended: set[str] = set()
-        self._loading, self._idle = 0, False
+        self._loading, self._idle, self._settle = 0, False, False
         self._store_results: list[Result] = []
         self._options = Options.parse(self._kv_transfer_config.kv_connector_extra_config)
         if self._options.store:  # any store may evict, and that must not fail a request
@@ -91,10 +91,6 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
             return KVCacheAccess.EXPORTS_FD
         return KVCacheAccess.IN_PROCESS
 
-    @classmethod
-    def supports_sleep_mode(cls, kv_transfer_config: Any) -> bool:
-        return False
-
     @property
     def supports_transfer_polling(self) -> bool:
         return True
@@ -110,7 +106,8 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
     def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Handshake]) -> None:
         if not hasattr(self, "_scheduler"):  # a later handshake has the same endpoints
             ranks = [metadata[rank].endpoint for rank in sorted(metadata)]
-            self._scheduler = Scheduler(self._vllm_config, ranks, self._kv_cache_manager.block_pool)
+            pool = self._kv_cache_manager.block_pool
+            self._scheduler = Scheduler(self._vllm_config, self._kv_cache_config, ranks, pool)
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.arrived(request)
@@ -121,13 +118,19 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         tokens = self._scheduler.loadable(request, num_computed_tokens)
         return tokens, bool(tokens)
 
+    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
+        """vLLM zeroes the new blocks of all others, before our loads, and rebuilds what it must."""
+        fills = self._scheduler.fills_all(request.request_id)
+        return tuple(i for i, group in enumerate(self._groups) if fills and not group.stored)
+
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._scheduler.allocated(request, blocks, num_external_tokens)
 
     def build_connector_meta(self, scheduler_output: Any) -> Metadata:
         scheduler = self._scheduler
         idle = not scheduler_output.total_num_scheduled_tokens and scheduler.idle()
-        return Metadata(scheduler.step(scheduler_output), scheduler.peers.take_ended(), idle)
+        step, offered = scheduler.step(scheduler_output)
+        return Metadata(step, idle, offered and has_drafter(self._vllm_config))
 
     def update_connector_output(self, connector_output: Any) -> None:
         meta = connector_output.kv_connector_worker_meta
@@ -143,7 +146,7 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         return {source: tokens} if tokens else {}
 
     def has_pending_push_work(self) -> bool:
-        return bool(self._scheduler.store and self._scheduler.store.saving)
+        return self._scheduler.holds_blocks
 
     def take_events(self) -> list[Any]:
         return self._scheduler.store.events.take() if self._scheduler.store else []
@@ -152,10 +155,10 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.reset()
 
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, Any]:
-        return self._scheduler.finished(request, block_ids)
+        return False, self._scheduler.finished(request)
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, Any]:
-        return self.request_finished(request, block_ids[0])
+        return False, self._scheduler.finished(request)
 
     # A worker's role.
 
@@ -184,9 +187,8 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
 
     def bind_connector_metadata(self, connector_metadata: Metadata) -> None:
         super().bind_connector_metadata(connector_metadata)
-        self._ended.update(connector_metadata.ended)
         self._loading += len(connector_metadata.step.loads)
-        self._idle = connector_metadata.idle
+        self._idle, self._settle = connector_metadata.idle, connector_metadata.settle
         if self._worker:
             self._worker.clear()  # a step that vLLM cut short is still bound
             self._worker.bind(connector_metadata.step)
@@ -201,9 +203,9 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
             self._worker.start_loads()
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
-        results = KVConnectorTransferResults(finished_sending=self._ended)
+        results = KVConnectorTransferResults()
         wait = IDLE_WAIT_SECONDS if self._idle and self._loading else 0
-        self._ended, self._idle = set(), False
+        self._idle = False
         for result in self._worker.poll(wait) if self._worker else ():
             self._loading -= 1
             results.finished_recving.add(result.request_id)
@@ -220,6 +222,8 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         """The scheduler holds the blocks, so saves only start here."""
         if self._worker:
             self._worker.start_saves()
+            if self._settle:
+                self._worker._rank.copier.fence().synchronize()
 
     def build_connector_worker_meta(self) -> StoreResults | None:
         results, self._store_results = self._store_results, []

@@ -6,6 +6,7 @@ from vllm.distributed.kv_events import MEDIUM_STORAGE, BlockRemoved
 from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 
 from kvconn.backends.store import Save
+from kvconn.engines.vllm.blocks import Blocks
 from kvconn.prefixes import Prefixes
 from kvconn.protocol.chains import CHUNK_TOKENS
 
@@ -15,15 +16,18 @@ MAX_CHUNKS = 1 << 16
 class Events:
     """A store evicts unseen, so a removal is told when a lookup misses what was announced."""
 
-    def __init__(self, pool: Any, block_size: int) -> None:
-        self._pool, self._block_size = pool, block_size
+    def __init__(self, blocks: Blocks) -> None:
+        self._pool, (group, *others) = blocks.pool, blocks.groups
+        self._block_size = group.block_size
+        # A point has no hashes of vLLM's to name it.
+        self._wanted = self._pool.enable_kv_cache_events and group.keeps_all and not others
         self._announced: dict[bytes, list[Any]] = {}  # block hashes, by their chunk's link
         self._events: list[Any] = []
 
     def saved(self, request: Any, save: Save) -> None:
         size = self._block_size
         first, stop = save.start // size, min(save.stop // size, len(request.block_hashes))
-        if not self._pool.enable_kv_cache_events or first >= stop:
+        if not self._wanted or first >= stop:
             return
         hashes = [None, *map(maybe_convert_block_hash, request.block_hashes[:stop])]
         extra_keys, image = [], 0

@@ -12,6 +12,7 @@ from huggingface_hub import constants, try_to_load_from_cache
 
 from kvconn.cache.identity import fingerprint, model_identity
 from kvconn.engines.vllm.adapters import adapter_identity, lasting_identity
+from kvconn.engines.vllm.prompts import Prompt
 from kvconn.options import Options
 
 log = logging.getLogger(__name__)
@@ -21,7 +22,7 @@ def engine_identity(config: Any) -> dict[str, str]:
     model, cache_dtype = config.model_config, config.cache_config.cache_dtype
     fields = model.hf_config.to_dict()
     dtype = str(model.dtype).removeprefix("torch.")
-    weights, name = _fingerprint(config), model.model_weights or model.model
+    weights, name = _fingerprint(config, model), model.model_weights or model.model
     return model_identity(
         fields,
         weights or "unknown",
@@ -29,10 +30,23 @@ def engine_identity(config: Any) -> dict[str, str]:
         dtype=dtype,
         cache_dtype={"auto": dtype, "fp8": "fp8_e4m3"}.get(cache_dtype, cache_dtype),
         quantization=model.quantization,
+        drafter=_drafter(config),
         image_processing=getattr(model.multimodal_config, "mm_processor_kwargs", None),
         adapted_modules=getattr(config.lora_config, "target_modules", None),
         # LongRoPE picks its factors by the engine's length limit.
         max_model_len=model.max_model_len if "longrope" in str(fields) else None,
+    )
+
+
+def lookahead(config: Any) -> int:
+    """How many of the following tokens a drafter's KV depends on."""
+    return int(max(config.num_prefill_lookahead_tokens, config.num_hash_lookahead_tokens))
+
+
+def has_drafter(config: Any) -> bool:
+    speculative = config.speculative_config
+    return bool(
+        speculative and "ngram" not in speculative.method and speculative.method != "suffix"
     )
 
 
@@ -62,23 +76,32 @@ def prompt_tokens(request: Any) -> Sequence[int]:
     return tokens
 
 
-def request_context(request: Any, resets: int) -> bytes:
-    """The inputs that vLLM's block hashes cover, in a form that no block size changes."""
-    lora = request.lora_request
-    return _pack([_context(request, lora and adapter_identity(lora)), _marks(request), str(resets)])
+def handed_off(prompt: Prompt, resets: int) -> tuple[Sequence[int], bytes]:
+    """A ticket's tokens, and all else that vLLM's block hashes cover, free of any block size."""
+    request, count = prompt.original, max(prompt.limit, 1)
+    tokens, lora = prompt_tokens(request), request.lora_request
+    context = _context(request, lora and adapter_identity(lora))
+    return tokens[:count], _pack([context, _marks(request), str(resets), list(tokens[count:])])
 
 
-def stored_inputs(request: Any, adapters_load_late: bool) -> dict[str, Any] | None:
+def stored_inputs(
+    request: Any, adapters_load_late: bool, shift: int = 0, count: int | None = None
+) -> dict[str, Any] | None:
     """The same as arguments of a lookup, or None if the request must not use a store.
 
-    Stored keys depend on these bytes.
+    Stored keys depend on these bytes. They are for `count` positions, each of which is named by
+    the token `shift` after it.
     """
     lora = request.lora_request
     adapter = lora and lasting_identity(lora, adapters_load_late)
     if lora and not adapter:
         return None
-    context = _context(request, adapter)
-    return {"tokens": prompt_tokens(request), "context": context, "marks": _marks(request)}
+    context, tokens = _context(request, adapter), prompt_tokens(request)
+    if shift:
+        context = _pack([context, list(tokens[:shift])])
+    tokens = tokens[shift:][:count]
+    marks = [(max(place - shift, 0), mark) for place, mark in _marks(request)]
+    return {"tokens": tokens, "context": context, "marks": [m for m in marks if m[0] < len(tokens)]}
 
 
 def _context(request: Any, adapter: str | None) -> bytes:
@@ -101,8 +124,18 @@ def _pack(value: Any) -> bytes:
     return packed
 
 
-def _fingerprint(config: Any) -> str | None:
-    model, load = config.model_config, config.load_config
+def _drafter(config: Any) -> str | None:
+    """Its layers are in the cache too."""
+    if not has_drafter(config):
+        return None
+    speculative = config.speculative_config
+    model = speculative.draft_model_config
+    weights = model and (_fingerprint(config, model) or model.model)
+    return f"{speculative.method}, lookahead {lookahead(config)}, {weights}"
+
+
+def _fingerprint(config: Any, model: Any) -> str | None:
+    load = config.load_config
     if load.load_format == "dummy":  # each rank draws its own shard
         return f"dummy, seed {model.seed}, TP {config.parallel_config.tensor_parallel_size}"
     name = model.model_weights or model.model

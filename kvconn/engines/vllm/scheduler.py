@@ -7,13 +7,18 @@ from typing import Any
 from vllm.v1.request import RequestStatus
 
 from kvconn.connector import Step
+from kvconn.consumer import Consumer
 from kvconn.engines.vllm.adapters import adapter_identity
-from kvconn.engines.vllm.identity import engine_identity
+from kvconn.engines.vllm.blocks import Blocks
+from kvconn.engines.vllm.identity import engine_identity, lookahead
 from kvconn.engines.vllm.logs import log_miss
-from kvconn.engines.vllm.peers import PeerScheduler
+from kvconn.engines.vllm.offers import Offers
+from kvconn.engines.vllm.peers import Peers
+from kvconn.engines.vllm.prompts import Prompt
 from kvconn.engines.vllm.store import StoreScheduler
 from kvconn.loading import Load, Result
 from kvconn.options import STORE, Options
+from kvconn.producer import Producer
 from kvconn.protocol.messages import Endpoint
 from kvconn.protocol.vouchers import is_voucher, unequal_resets
 
@@ -24,102 +29,91 @@ RESETS_KEY = "kvconn_resets"  # a ticket fits only with the count that it was ma
 
 
 class Scheduler:
-    def __init__(self, config: Any, ranks: Sequence[Endpoint], pool: Any) -> None:
-        self._transfer, model = config.kv_transfer_config, engine_identity(config)
-        options = Options.parse(self._transfer.kv_connector_extra_config)
-        self.store = StoreScheduler(config, model, ranks, pool) if options.store else None
-        self.peers = PeerScheduler(self._transfer, model, ranks)
-        self._through_store = options.backend == STORE and self._transfer.is_kv_producer
+    def __init__(self, config: Any, cache_config: Any, ranks: Sequence[Endpoint], pool: Any):
+        self._config, self._transfer = config, config.kv_transfer_config
+        model, settings = engine_identity(config), self._transfer.kv_connector_extra_config
+        options, self._blocks = Options.parse(settings), Blocks(cache_config, pool)
+        self.store = StoreScheduler(config, model, ranks, self._blocks) if options.store else None
+        self._peers = Peers(Consumer(model, ranks, **settings), self._blocks, options.timeout)
+        self._through_store, self._offers = options.backend == STORE, None
+        if self._transfer.is_kv_producer and not self._through_store:
+            self._offers = Offers(Producer(model, ranks, **settings), self._blocks)
         self._loads: list[Load] = []
         self._requests: dict[str, Any] = {}
-        self._pool, self._resets, self._reset_failed = pool, 0, False
+        self._resets, self._reset_failed = 0, False
+
+    @property
+    def holds_blocks(self) -> bool:
+        return bool((self.store and self.store.saving) or (self._offers and self._offers.leased))
 
     def idle(self) -> bool:
         """Then a short wait holds up no model, and saves the empty steps that hog the GIL."""
         return all(r.status != RequestStatus.RUNNING for r in self._requests.values())
 
     def arrived(self, request: Any) -> None:
-        params, voucher = _params(request), None
-        self._requests[request.request_id] = request
+        params, prompt = _params(request), Prompt(request, lookahead(self._config))
+        self._requests[request.request_id], voucher = request, None
         if request.lora_request:
             adapter_identity(request.lora_request)  # now, when the workers read it too
+        hand_off = bool(params.get("do_remote_decode")) and self._can_hand_off(prompt)
+        if hand_off and self._offers:
+            self._offers.arrived(prompt)
         if not params.get("do_remote_prefill"):
             pass
         elif TICKET_KEY not in params:
             log_miss(request.request_id, "it has no kvconn ticket; does the prefiller run kvconn?")
+        elif prompt.original is not request:
+            log_miss(request.request_id, "a recurrent model cannot both take and give a hand-off")
         elif self.store and is_voucher(params[TICKET_KEY]):
             voucher = params[TICKET_KEY]
         else:
-            self._claim(request, params)
+            self._claim(prompt, params)
         if self.store:
-            hand_off = self._through_store and bool(params.get("do_remote_decode"))
-            self.store.arrived(
-                request, voucher, hand_off, not self.peers.expects(request.request_id)
-            )
+            look_now = not self._peers.expects(request.request_id)
+            self.store.arrived(prompt, voucher, hand_off and self._through_store, look_now)
 
     def loadable(self, request: Any, computed: int) -> int | None:
         """How many tokens after the local hit can be loaded, or None if that is not yet known."""
-        if self.peers.expects(request.request_id):
-            tokens = self.peers.loadable(request, computed)
-            if self.peers.expects(request.request_id):  # else the ticket has failed
+        self._peers.served.discard(request.request_id)
+        if self._peers.expects(request.request_id):
+            tokens = self._peers.loadable(request, computed)
+            if self._peers.expects(request.request_id):  # else the ticket has failed
                 return tokens
         return self.store.loadable(request, computed, self.idle) if self.store else 0
 
+    def fills_all(self, request_id: str) -> bool:
+        """Whether its load also brings the groups that a store leaves out."""
+        return self._peers.expects(request_id) or request_id in self._peers.served
+
     def allocated(self, request: Any, blocks: Any, tokens: int) -> None:
-        load = self.peers.allocated(request, blocks, tokens)
+        load = self._peers.allocated(request, blocks, tokens)
         if self.store and not load:
             load = self.store.allocated(request, blocks, tokens)
         if load:
             self._loads.append(load)
 
-    def step(self, output: Any) -> Step:
-        self.peers.stepped(output.total_num_scheduled_tokens)
+    def step(self, output: Any) -> tuple[Step, bool]:
+        """With whether it computes KV that a decoder may read as soon as its output is here."""
+        offered = bool(self._offers and self._offers.step(output))
+        lends = bool(self._offers and self._offers.leased)
+        self._peers.stepped(output.total_num_scheduled_tokens, lends)
         loads, self._loads = self._loads, []
-        if not self.store:
-            return Step(loads)
-        return Step(
-            loads, self.store.saves(output.num_scheduled_tokens, output.kv_connector_block_state)
-        )
+        return Step(loads, self.store.saves(output) if self.store else ()), offered
 
     def reported(self, loaded: Collection[str], results: Sequence[Result]) -> None:
-        self.peers.loaded(loaded)
+        self._peers.loaded(loaded)
         if self.store:
             self.store.reported(results, loaded)
 
-    def finished(self, request: Any, blocks: Sequence[int]) -> tuple[bool, dict[str, Any] | None]:
-        """Whether the request's blocks are now under a lease, and its reply's parameters."""
+    def finished(self, request: Any) -> dict[str, Any] | None:
+        """Its reply's parameters."""
         self._requests.pop(request.request_id, None)
-        self.peers.finished(request.request_id)
-        wanted = bool(_params(request).get("do_remote_decode")) and _prefilled(request)
-        ticket = self.store.finished(request, wanted) if self.store else None
-        if wanted and not self._transfer.is_kv_producer:
-            log.warning("kvconn: a kv_consumer gives no ticket; use kv_producer or kv_both")
-        elif wanted and not self._through_store:
-            return True, self._reply(self.peers.offer(request, blocks, self._resets))
-        return False, self._reply(ticket) if ticket else None
-
-    def reset(self) -> bool:
-        """Engines compare their counts, so the tries of one reset count once."""
-        self._resets += not self._reset_failed
-        self._reset_failed = self._pool.get_usage() > 0
-        return self.store.reset(self._resets) if self.store else True
-
-    def close(self) -> None:
-        self.peers.close()
-        if self.store:
-            self.store.close()
-
-    def _claim(self, request: Any, params: Mapping[str, Any]) -> None:
-        resets, refusal = params.get(RESETS_KEY, 0), None
-        if type(resets) is not int:
-            resets = 0
-        if not self._transfer.is_kv_consumer:
-            refusal = "a kv_producer does not load; use kv_consumer or kv_both"
-        elif self.store and resets != self._resets:  # what it loads could end up in the store
-            refusal = unequal_resets(resets, self._resets)
-        self.peers.arrived(request, params[TICKET_KEY], resets, refusal)
-
-    def _reply(self, ticket: str) -> dict[str, Any]:
+        self._peers.finished(request.request_id)
+        ticket = self.store.finished(request, _prefilled(request)) if self.store else None
+        if self._offers:
+            ticket = self._offers.finished(request.request_id, _prefilled(request), self._resets)
+        if not ticket:
+            return None
         return {
             "do_remote_prefill": True,
             "do_remote_decode": False,
@@ -127,6 +121,35 @@ class Scheduler:
             TICKET_KEY: ticket,
             RESETS_KEY: self._resets,
         }
+
+    def reset(self) -> bool:
+        """Engines compare their counts, so the tries of one reset count once."""
+        self._resets += not self._reset_failed
+        self._reset_failed = self._blocks.pool.get_usage() > 0
+        return self.store.reset(self._resets) if self.store else True
+
+    def close(self) -> None:
+        for part in self._peers, self._offers, self.store:
+            if part:
+                part.close()
+
+    def _can_hand_off(self, prompt: Prompt) -> bool:
+        if not self._transfer.is_kv_producer:
+            log.warning("kvconn: a kv_consumer gives no ticket; use kv_producer or kv_both")
+            return False
+        if not (self._blocks.has_state and prompt.limit):
+            return True
+        return prompt.cut(self._config, self._blocks.pool.hash_block_size)
+
+    def _claim(self, prompt: Prompt, params: Mapping[str, Any]) -> None:
+        resets, refusal = params.get(RESETS_KEY, 0), None
+        if type(resets) is not int:
+            resets = 0
+        if not self._transfer.is_kv_consumer:
+            refusal = "a kv_producer does not load; use kv_consumer or kv_both"
+        elif self.store and resets != self._resets:  # what it loads could end up in the store
+            refusal = unequal_resets(resets, self._resets)
+        self._peers.arrived(prompt, params[TICKET_KEY], resets, refusal)
 
 
 def _params(request: Any) -> Mapping[str, Any]:

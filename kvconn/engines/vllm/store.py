@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +11,17 @@ import vllm
 from vllm import envs
 
 from kvconn.backends.store import Save
+from kvconn.cache.tracks import Tables
+from kvconn.engines.vllm.blocks import Blocks
 from kvconn.engines.vllm.events import Events
-from kvconn.engines.vllm.identity import store_identity, stored_inputs
+from kvconn.engines.vllm.identity import lookahead, store_identity, stored_inputs
 from kvconn.engines.vllm.logs import log_miss
+from kvconn.engines.vllm.prompts import Prompt
 from kvconn.errors import TransferError
 from kvconn.loading import Load, Result
 from kvconn.options import Options
 from kvconn.prefixes import Prefixes
+from kvconn.protocol.chains import CHUNK_TOKENS
 from kvconn.protocol.claims import Grant
 from kvconn.protocol.messages import Endpoint
 
@@ -31,10 +36,12 @@ IDLE_WAIT_SECONDS = 0.005
 @dataclass
 class _Request:
     request: Any
+    prompt: Prompt
     ticket: str | None
     hand_off: bool
     looking: bool = False  # Prefixes has a lookup that no allocation has used up
     wait_until: float = 0
+    tokens: int = 0  # that were looked up
     grant: Grant | None = None
     start: int = 0
     loads: int = 0
@@ -42,7 +49,7 @@ class _Request:
 
 class StoreScheduler:
     def __init__(
-        self, config: Any, model: dict[str, str], ranks: Sequence[Endpoint], pool: Any
+        self, config: Any, model: dict[str, str], ranks: Sequence[Endpoint], blocks: Blocks
     ) -> None:
         options = config.kv_transfer_config.kv_connector_extra_config
         self._options = Options.parse(options)
@@ -52,8 +59,11 @@ class StoreScheduler:
         if config.weight_transfer_config and not self._options.store_namespace:
             self._prefixes._withdraw(0)  # one update without a reset would mislead every engine
             log.info("kvconn: these weights can change; to share prefixes, set store_namespace")
-        self._pool, self._block_size = pool, ranks[0].cache.block_size
-        self.events = Events(pool, self._block_size)
+        self._blocks, self._lookahead = blocks, lookahead(config)
+        self._pointed = any(group.stored and not group.keeps_all for group in blocks.groups)
+        self._states = {i for i, group in enumerate(blocks.groups) if group.stored and group.state}
+        self._least = min(CHUNK_TOKENS, *(group.block_size for group in blocks.groups))
+        self.events = Events(blocks)
         self._requests: dict[str, _Request] = {}
         self._unsaved: dict[str, _Request] = {}
         self._loading: set[str] = set()
@@ -66,10 +76,10 @@ class StoreScheduler:
     def loads(self, request_id: str) -> bool:
         return request_id in self._loading
 
-    def arrived(self, request: Any, ticket: str | None, hand_off: bool, look_now: bool) -> None:
+    def arrived(self, prompt: Prompt, ticket: str | None, hand_off: bool, look_now: bool) -> None:
         """A request that a prefiller may hand off directly is looked up only if that fails."""
-        if not request.resumable:  # a streamed prompt changes as it goes
-            state = _Request(request, ticket, hand_off)
+        if not (request := prompt.request).resumable:  # a streamed prompt changes as it goes
+            state = _Request(request, prompt, ticket, hand_off)
             self._requests[request.request_id] = state
             if look_now or hand_off:
                 self._look_up(state)
@@ -79,8 +89,8 @@ class StoreScheduler:
         state = self._requests.get(request.request_id)
         if state is None or not (state.looking or self._look_up(state)):
             return 0
-        state.grant, last = None, request.num_prompt_tokens - 1
-        least = 1 if state.ticket else self._block_size  # a load costs a step or two
+        state.grant, last = None, min(state.prompt.limit, request.num_prompt_tokens - 1)
+        least = 1 if state.ticket else self._least  # a load costs a step or two
         tried = state.loads >= MAX_FAILED_LOADS + request.num_preemptions
         if last - computed < least or tried or request.skip_reading_external_kv:
             return 0
@@ -88,14 +98,17 @@ class StoreScheduler:
         grant = self._prefixes.grant(request.request_id, left if left > 0 and idle() else 0)
         if grant is None:
             return None
-        if state.ticket and grant.tokens <= last:
+        if state.ticket and grant.tokens < state.tokens:
             log_miss(
                 request.request_id, f"the prefiller's KV did not all reach {self._options.store}"
             )
             self._look_up(state, forget_ticket=True)
             return None
         self.events.looked_up(self._prefixes, request.request_id, grant.tokens)
-        tokens = min(grant.tokens, last) - computed
+        stop = min(grant.tokens, last)
+        if self._pointed and stop < grant.tokens:  # a prefiller that was cut short at this point
+            return 0
+        tokens = stop - stop % self._prefixes._unit - computed
         state.grant, state.start = grant, computed
         return tokens if tokens >= least else 0
 
@@ -108,23 +121,23 @@ class StoreScheduler:
             return None
         state.loads += 1
         self._loading.add(request.request_id)
-        (table,) = blocks.get_block_ids()
-        return Load(request.request_id, grant, table, state.start, state.start + tokens)
+        tables = self._blocks.tables(blocks.get_block_ids(), stop := state.start + tokens)
+        return Load(request.request_id, grant, tables, state.start, stop)
 
-    def saves(self, scheduled: Mapping[str, int], tables: Any) -> list[Save]:
-        """What this step will have computed. References keep the blocks through a preemption."""
-        saves = []
+    def saves(self, output: Any) -> list[Save]:
+        """What this step will have computed."""
+        if output.has_sync_kv_loads:  # another connector's, which may fail after we have saved
+            for new in output.scheduled_new_reqs:
+                self._unsaved.pop(new.req_id, None)
+        saves, scheduled = [], output.num_scheduled_tokens
         for request_id in self._unsaved.keys() & scheduled.keys():
             state = self._unsaved[request_id]
             computed = state.request.num_computed_tokens + scheduled[request_id]
             if computed >= state.request.num_prompt_tokens:
                 del self._unsaved[request_id]
-            (table,) = tables.get_block_ids(request_id)
-            if save := self._prefixes.save(request_id, table, computed, hand_off=state.hand_off):
-                ids = table[save.start // self._block_size : -(-save.stop // self._block_size)]
-                blocks = [self._pool.blocks[block] for block in ids]
-                self._pool.touch(blocks)
-                self._saving[save._number] = state.request, blocks
+            for save in self._saves_of(state, computed, output.kv_connector_block_state):
+                held = self._prefixes._held(save.blocks, save.start, save._prefix)
+                self._saving[save._number] = state.request, self._blocks.hold(held)
                 saves.append(save)
         return sorted(saves, key=lambda save: save._number)
 
@@ -134,7 +147,7 @@ class StoreScheduler:
         self._loading.difference_update(loaded)
         for save, error in self._prefixes.ended():
             request, blocks = self._saving.pop(save._number)
-            self._pool.free_blocks(reversed(blocks))
+            self._blocks.let_go(blocks)
             if not error:
                 self.events.saved(request, save)
 
@@ -167,7 +180,15 @@ class StoreScheduler:
 
     def _look_up(self, state: _Request, forget_ticket: bool = False) -> bool:
         request = state.request
-        inputs = stored_inputs(request, envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING)
+        prompt, unit, late = (
+            state.prompt,
+            self._prefixes._unit,
+            envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING,
+        )
+        count = max(prompt.original.num_prompt_tokens - self._lookahead, 0)
+        if self._pointed or unit > 1:  # they cannot be loaded but for their last token
+            count = prompt.limit - prompt.limit % unit
+        state.tokens, inputs = count, stored_inputs(prompt.original, late, self._lookahead, count)
         if inputs is None:
             del self._requests[request.request_id]
             self._unsaved.pop(request.request_id, None)
@@ -182,3 +203,32 @@ class StoreScheduler:
         state.looking, self._unsaved[request.request_id] = True, state
         state.wait_until = time.monotonic() + IDLE_WAIT_SECONDS
         return True
+
+    def _saves_of(self, state: _Request, computed: int, offered: Any) -> Iterator[Save]:
+        request_id, prefixes, hand_off = state.request.request_id, self._prefixes, state.hand_off
+        ids = offered.get_block_ids(request_id)
+        tables = self._blocks.tables(ids, computed)
+        if save := prefixes.save(request_id, tables, computed, hand_off=hand_off):
+            yield save
+        if not self._pointed:
+            return
+        for position, states in self._points(state, computed, offered).items():
+            tables = self._blocks.tables(ids, position)
+            tables = Tables(states.get(group, table) for group, table in enumerate(tables))
+            covered = self._blocks.cover(tables, position, stored_only=True)
+            if covered and (save := prefixes._save_point(request_id, tables, position, hand_off)):
+                yield save
+
+    def _points(self, state: _Request, computed: int, offered: Any) -> dict[int, dict[int, Any]]:
+        """Positions to store, each with its states by group. Those exist where vLLM leaves them."""
+        request_id = state.request.request_id
+        if not self._states:
+            wanted = self._prefixes._wanted_points(request_id, state.hand_off)
+            return {position: {} for position in wanted if position <= computed}
+        points: dict[int, dict[int, Any]] = defaultdict(dict)
+        for group, block, position in offered.boundary_state_offloads.get(request_id, ()):
+            points[position][group] = [block]
+        found = {p: states for p, states in points.items() if states.keys() == self._states}
+        if state.hand_off and computed >= state.prompt.limit:  # its last state stays as it is
+            found.setdefault(state.prompt.limit, {})
+        return found

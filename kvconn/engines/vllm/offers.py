@@ -1,0 +1,75 @@
+"""A prefiller's side of a direct hand-off: holding a prompt's blocks until its lease ends."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from kvconn.cache.tracks import HOLE, Tables
+from kvconn.engines.vllm.blocks import Blocks
+from kvconn.engines.vllm.identity import handed_off
+from kvconn.engines.vllm.prompts import Prompt
+from kvconn.producer import Producer
+
+SPARE_TOKENS = 256  # of a window, for a decoder whose blocks are larger
+_ID = re.compile(r"(?:\d+_)?(?:(cmpl-.*?)-\d+|(.*?))(?:-[0-9a-f]{8})?", re.DOTALL)
+
+
+class Offers:
+    """Blocks are taken in the step that computes them, before a window moves past them."""
+
+    def __init__(self, producer: Producer, blocks: Blocks) -> None:
+        self._producer, self._blocks = producer, blocks
+        self._wanted: dict[str, Prompt] = {}
+        self._taken: dict[str, tuple[Tables, list[Any]]] = {}
+        self.leased: dict[str, list[Any]] = {}
+
+    def arrived(self, prompt: Prompt) -> None:
+        self._wanted[prompt.request.request_id] = prompt
+
+    def step(self, output: Any) -> bool:
+        """Whether this step computes the last of a prompt that will be handed off."""
+        for request_id in self._producer.ended():
+            self._blocks.let_go(self.leased.pop(request_id))
+        self._drop(output.preempted_req_ids or ())
+        scheduled, took = output.num_scheduled_tokens, False
+        for request_id in (self._wanted.keys() & scheduled.keys()) - self._taken.keys():
+            prompt = self._wanted[request_id]
+            if prompt.request.num_computed_tokens + scheduled[request_id] >= prompt.limit:
+                ids = output.kv_connector_block_state.get_block_ids(request_id)
+                took |= self._take(request_id, ids, max(prompt.limit, 1))
+        return took
+
+    def finished(self, request_id: str, prefilled: bool, resets: int) -> str | None:
+        """The ticket, if there is one."""
+        prompt = self._wanted.pop(request_id, None)
+        if not (prompt and prefilled and request_id in self._taken) or request_id in self.leased:
+            self._drop([request_id])
+            return None
+        tables, self.leased[request_id] = self._taken.pop(request_id)
+        tokens, context = handed_off(prompt, resets)
+        call = _ID.fullmatch(request_id)  # which names a sample, a prompt and a random ending too
+        family = call[1] or call[2] if call else ""
+        # The engine has the request's output, so every rank has written its KV.
+        return self._producer.offer(
+            request_id, tokens, tables, context=context, written=True, family=family
+        )
+
+    def close(self) -> None:
+        self._producer.close()
+
+    def _take(self, request_id: str, ids: Sequence[Sequence[int]], stop: int) -> bool:
+        tables, kept = self._blocks.tables(ids, stop), []
+        if not self._blocks.cover(tables, stop):
+            del self._wanted[request_id]
+            return False
+        for group, table in zip(self._blocks.groups, tables, strict=True):
+            holes = group.first(stop) // SPARE_TOKENS * SPARE_TOKENS // group.block_size
+            kept.append([HOLE] * holes + list(table[holes:]))
+        held = self._blocks.hold(block for table in kept for block in table)
+        self._taken[request_id] = Tables(kept), held
+        return True
+
+    def _drop(self, request_ids: Iterable[str]) -> None:
+        for request_id in request_ids:
+            if taken := self._taken.pop(request_id, None):
+                self._blocks.let_go(taken[1])
