@@ -53,6 +53,40 @@ def _settings(kind, gpu):
             "sliding_window": 32,
             "layer_types": layers,
         }
+    if kind == "gemma4_text":
+        return {
+            "num_hidden_layers": 4,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "num_kv_shared_layers": 2,
+            "num_key_value_heads": 2,
+            "head_dim": 32,
+            "global_head_dim": 64,
+            "sliding_window": 32,
+            "vocab_size_per_layer_input": VOCAB,
+            "hidden_size_per_layer_input": 16,
+            "tie_word_embeddings": True,
+        }
+    if kind == "falcon_h1":
+        size = {"mamba_d_ssm": 512, "mamba_d_state": 64} if gpu else {}
+        return {
+            "num_key_value_heads": 2,
+            "mamba_d_ssm": 128,
+            "mamba_d_state": 16,
+            "mamba_n_heads": 8,
+            "mamba_d_head": 64 if gpu else 16,
+            "mamba_chunk_size": 64,
+        } | size
+    if kind == "qwen3_next":
+        return {
+            "num_key_value_heads": 2,
+            "head_dim": 128,
+            "layer_types": ["linear_attention", "full_attention"] * (2 if gpu else 1),
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+            "mlp_only_layers": [0, 1, 2, 3],
+            "num_experts": 4,
+            "num_experts_per_tok": 2,
+        }
     return {"num_key_value_heads": 2} if kind == "llama" else {"eos_token_id": 2}
 
 

@@ -1,15 +1,19 @@
 """A prefiller and a decoder on the public API, small enough to put in a child process."""
 
+import itertools
 import os
+import signal
 import time
 from contextlib import ExitStack
 
 import torch
 
 import kvconn
+from kvconn.backends.link import Link
 from tests.caches import naive_copy
 
 MODEL = {"weights": "test"}
+SEND = Link.send
 
 # NCCL takes two ranks on one GPU only if they pass for two hosts.
 os.environ |= {"NCCL_HOSTID": f"test-{os.getpid()}", "NCCL_SOCKET_IFNAME": "lo"}
@@ -60,6 +64,22 @@ class Prefiller(ExitStack):
     def hide(self, backend):
         """Make an address lead nowhere, as shm's does from another host."""
         self.connectors[0].endpoint.addresses[backend] += "-elsewhere"
+
+    def fail_at(self, fault, nth):
+        """Freeze, or hang up, in place of the nth message that it sends from now."""
+        count, self.failed = itertools.count(), False
+
+        def send(link, *args):
+            if next(count) == nth:
+                self.failed = True
+                link.hang_up() if fault == "cut" else os.kill(os.getpid(), signal.SIGSTOP)
+            return SEND(link, *args)
+
+        Link.send = send
+
+    def did_fail(self):
+        Link.send = SEND
+        return self.failed
 
     def pass_for(self, host):
         os.environ["NCCL_HOSTID"] = host

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 from pathlib import Path
 
 import psutil
@@ -59,6 +60,17 @@ class Server(server.Server):
     def decode(self, prompt, params, **extra):
         reply = self.complete(prompt, 12, kv_transfer_params=params, **extra)
         return reply["choices"][0]["token_ids"]
+
+    @contextlib.contextmanager
+    def worker_frozen(self):
+        """Its scheduler still grants claims, and any other ranks still send."""
+        _, pid = max(re.findall(r"\((Worker\w*) pid=(\d+)\)", self.log.read_text()))
+        worker = psutil.Process(int(pid))
+        worker.suspend()
+        try:
+            yield
+        finally:
+            worker.resume()
 
     def cpu_seconds(self):
         """Of every thread but Gloo's, which vLLM keeps polling with or without a connector."""

@@ -1,11 +1,8 @@
 """Engines of different shapes, and on different hosts, over tcp."""
 
-import os
-import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
-import psutil
 import pytest
 
 from tests.engine.pairs import Pair
@@ -88,22 +85,10 @@ def test_data_parallel_engines_need_no_ports(pair_of):
         assert pairs[1].decoder.metric("prompt_tokens_by_source_total", label) == 39
 
 
-@contextmanager
-def last_worker_frozen(server):
-    """Its scheduler still grants claims, and its other ranks still send."""
-    children = psutil.Process(server.process.pid).children(recursive=True)
-    (worker,) = (child for child in children if "Worker_TP1" in " ".join(child.cmdline()))
-    os.kill(worker.pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(worker.pid, signal.SIGCONT)
-
-
 def test_a_load_that_fails_halfway_is_recomputed(pair_of):
     pair, prompt = pair_of("tp2-block32", "plain"), random_prompt(100, "halfway")
     params = pair.prefiller.prefill(prompt)
-    with last_worker_frozen(pair.prefiller):
+    with pair.prefiller.worker_frozen():
         pair.judge(prompt, pair.decoder.decode(prompt, params))
     assert "failed: the prefiller at" in pair.decoder.log.read_text()
     pair.wait_free()
@@ -113,7 +98,7 @@ def test_a_load_that_fails_halfway_is_recomputed(pair_of):
 def test_a_request_aborted_during_its_load_frees_both_sides(pair_of):
     pair, prompt = pair_of("tp2-block32", "plain"), random_prompt(100, "aborted")
     params, failures = pair.prefiller.prefill(prompt), pair.decoder.log.read_text().count("failed:")
-    with last_worker_frozen(pair.prefiller):
+    with pair.prefiller.worker_frozen():
         with pytest.raises(TimeoutError):
             pair.decoder.decode(prompt, params, timeout=0.7)
         until(lambda: pair.decoder.log.read_text().count("failed:") > failures)

@@ -1,5 +1,6 @@
 """The scheduler's side: `kv_transfer_params` in and out, and which of peer and store serves."""
 
+import functools
 import logging
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -61,7 +62,10 @@ class Scheduler:
         if not params.get("do_remote_prefill"):
             pass
         elif TICKET_KEY not in params:
-            log_miss(request.request_id, "it has no kvconn ticket; does the prefiller run kvconn?")
+            if not self.store:  # with one, the hand-off may be another connector's
+                log_miss(
+                    request.request_id, "it has no kvconn ticket; does the prefiller run kvconn?"
+                )
         elif prompt.original is not request:
             log_miss(request.request_id, "a recurrent model cannot both take and give a hand-off")
         elif self.store and is_voucher(params[TICKET_KEY]):
@@ -135,7 +139,7 @@ class Scheduler:
 
     def _can_hand_off(self, prompt: Prompt) -> bool:
         if not self._transfer.is_kv_producer:
-            log.warning("kvconn: a kv_consumer gives no ticket; use kv_producer or kv_both")
+            _warn_once("kvconn: a kv_consumer gives no ticket; use kv_producer or kv_both")
             return False
         if not (self._blocks.has_state and prompt.limit):
             return True
@@ -150,6 +154,11 @@ class Scheduler:
         elif self.store and resets != self._resets:  # what it loads could end up in the store
             refusal = unequal_resets(resets, self._resets)
         self._peers.arrived(prompt, params[TICKET_KEY], resets, refusal)
+
+
+@functools.cache
+def _warn_once(text: str) -> None:
+    log.warning(text)
 
 
 def _params(request: Any) -> Mapping[str, Any]:

@@ -5,6 +5,8 @@ from vllm.v1.worker.cpu_worker import CPUWorker  # isort: skip (patches torch fi
 import torch
 from vllm import _cpu_ops
 
+from cpushim import mamba
+
 
 def stand_in(fn):
     assert hasattr(_cpu_ops, fn.__name__), f"vLLM no longer has {fn.__name__}"
@@ -118,8 +120,17 @@ def mla_decode_kvcache_cpu(out, query, cache, scale, tables, seq_lens):
         out[i] = weights @ latent[:, : out.shape[-1]]
 
 
+for op in mamba.OPS:
+    stand_in(op)
+
 torch.ops._C.init_cpu_memory_env = lambda nodes: None  # NUMA binding: not needed
 
 
 class ShimWorker(CPUWorker):
     """Naming this class makes every worker process import this module."""
+
+    def load_model(self, *args, **kwargs):
+        from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2  # after the stand-ins
+
+        MambaMixer2.get_cache_checkpoint_alignment = lambda _: None  # the CPU's scan leaves none
+        super().load_model(*args, **kwargs)
