@@ -2,8 +2,8 @@
 
 import base64
 import os
+import re
 import signal
-import time
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -124,27 +124,30 @@ def test_a_prefiller_that_is_killed_and_restarted_on_the_same_ports(site, pair):
 
 
 @cpu_only
-def test_engines_shut_down_with_transfers_in_flight(site):
-    flags = [*FIXED_CACHE, "--distributed-executor-backend=mp"]
+def test_engines_shut_down_with_transfers_in_flight(site, running):
+    flags = [*FIXED_CACHE, "--shutdown-timeout=60"]
     pair = site.pair(
-        site.start("lender", "kv_producer", flags), site.start("loader", "kv_consumer")
+        site.start("lender", "kv_producer", [*flags, "--distributed-executor-backend=mp"]),
+        site.start("loader", "kv_consumer", flags, kv_load_failure_policy="recompute"),
     )
     pair.hand_off(random_prompt(60, "connected"))
     params = pair.prefiller.prefill(prompt := random_prompt(60, "in flight"))
     with ThreadPoolExecutor() as pool, pair.prefiller.worker_frozen():
         request = pool.submit(pair.decoder.decode, prompt, params)
-        time.sleep(1)
-        assert not request.done()
+        until(pair.decoder.holds_blocks)
         os.kill(pair.decoder.process.pid, signal.SIGTERM)
+        pair.judge(prompt, request.result())
         assert pair.decoder.process.wait(30) == 0
-    pair.prefiller.prefill(random_prompt(60, "held"))
+
+    params = pair.prefiller.prefill(prompt := random_prompt(60, "held"))
     os.kill(pair.prefiller.process.pid, signal.SIGTERM)
+    until(lambda: "mode=drain" in pair.prefiller.log.read_text())
+    running.decode(prompt, params, 59)
     assert pair.prefiller.process.wait(30) == 0
     for server in pair.prefiller, pair.decoder:
         log = server.log.read_text()
-        assert (
-            "kvconn/" not in log.replace("kvconn/tests", "") and "force killing" not in log.lower()
-        )
+        assert "starting resource teardown" in log and "force killing" not in log
+        assert not re.search(r'File ".*/kvconn/(engines|loading|backends)/', log)
 
 
 @cpu_only
