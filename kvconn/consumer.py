@@ -58,7 +58,7 @@ class Consumer:
             else:
                 board, now = self._boards.get(parsed.engine), time.monotonic()
                 posted = bool(board and board.holds(parsed.lease, now + BOARD_MARGIN_SECONDS))
-                self._claims.open(request_id, nonce, parsed, prompt, posted, now)
+                self._claims.open(request_id, nonce, parsed, prompt, len(tokens), posted, now)
                 self._send()
 
     @overload

@@ -33,8 +33,13 @@ class World:
         self.leases.grant(TICKET, "p", lambda: self.written, 0)
         self.claims = Claims(model, [Endpoint(spec, {}, {})], timeout=4)
 
-    def claim(self, name, prompt=PROMPT):
-        self.claims.open(name, name.encode(), TICKET, prompt, b"lease" in self.posted, self.now)
+    def offer(self, name, prompt, family=b"call"):
+        ticket = TICKET._replace(lease=name.encode(), prompt=prompt, family=family)
+        return self.leases.grant(ticket, name, lambda: True, self.now)
+
+    def claim(self, name, prompt=PROMPT, ticket=TICKET):
+        posted = ticket.lease in self.posted
+        self.claims.open(name, name.encode(), ticket, prompt, 3, posted, self.now)
         self.run(0)
         return self.claims.get(name)
 
@@ -102,6 +107,59 @@ def test_siblings_share_a_lease_until_the_last_lets_go():
         world.claims.close(name)
         assert world.ended() == []
     world.claims.close("b")
+    assert world.ended() == ["p"]
+
+
+def test_samples_of_a_prompt_share_the_first_lease_until_it_is_claimed():
+    world = World()
+    first = world.offer("first", b"x")
+    world.run(20)
+    assert (world.offer("second", b"x"), world.ended()) == (first, ["second"])
+    world.run(20)
+    assert world.ended() == ["p"] and world.claim("d", b"x", first).grant
+    assert world.offer("third", b"x").lease == b"third"
+    assert world.offer("stranger", b"x", b"another call").lease == b"stranger"
+
+
+def test_one_ticket_leads_to_each_prompt_of_its_call():
+    world = World()
+    x, y = world.offer("x", b"x"), world.offer("y", b"y")
+    world.offer("z", b"z", b"another call")
+    assert world.claim("dx", b"x", x).grant._source == x
+    world.claims.close("dx")
+    assert world.ended() == ["x"]
+    assert world.claim("dy", b"y", x).grant._source == y
+    assert "another prompt" in world.claim("dz", b"z", x).miss
+    world.claims.close("dz")
+    assert world.ended() == []
+    world.claims.close("dy")
+    assert world.ended() == ["y"]
+
+
+@pytest.mark.parametrize(("prompt", "freed"), [(b"y", ["y"]), (b"of no sibling", ["y", "z"])])
+def test_an_abort_frees_its_prompt_and_a_rejection_all_that_are_unclaimed(prompt, freed):
+    world = World()
+    x, *_ = [world.offer(name, name.encode()) for name in "xyz"]
+    world.claim("dx", b"x", x)
+    world.connected = False
+    world.claim("dropped", prompt, x)
+    world.connected = True
+    world.claims.close("dropped")
+    assert world.ended() == freed
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"tokens": 2},
+        {"tables": ()},
+        {"tables": TICKET.tables * 2},
+        *({"tables": (table,)} for table in (Table(-1, b""), Table(4, b""), Table(0, b"123"))),
+    ],
+)
+def test_a_malformed_ticket_is_a_miss_that_frees_the_blocks(change):
+    world = World()
+    assert "malformed" in world.claim("d", ticket=TICKET._replace(**change)).miss
     assert world.ended() == ["p"]
 
 

@@ -50,6 +50,7 @@ class Claim:
     nonce: bytes
     ticket: Ticket | None
     prompt: bytes = b""
+    tokens: int = 0
     grant: Grant | None = None
     miss: str | None = None
     send_at: float = math.inf
@@ -64,6 +65,7 @@ class _Fit(NamedTuple):
     """How an engine suits this one."""
 
     obstacle: str | None
+    tables: int = 0  # in each of its tickets
     windows: Sequence[Leg] = ()  # that may need more than the prefiller keeps
 
 
@@ -82,15 +84,22 @@ class Claims:
         return self._claims.get(request_id)
 
     def open(
-        self, request_id: str, nonce: bytes, ticket: Ticket, prompt: bytes, posted: bool, now: float
+        self,
+        request_id: str,
+        nonce: bytes,
+        ticket: Ticket,
+        prompt: bytes,
+        tokens: int,
+        posted: bool,
+        now: float,
     ) -> None:
         """`posted` says that the lease is known to hold, so the answer need not be waited for."""
-        claim = self._add(request_id, Claim(nonce, ticket, prompt))
+        claim = self._add(request_id, Claim(nonce, ticket, prompt, tokens))
         if claim.foreign and not ticket.family:
             claim.miss = FOREIGN
             return
         self._ask(claim, now)
-        usable = posted and not (claim.foreign or self._obstacle(ticket, None))
+        usable = posted and not (claim.foreign or self._obstacle(ticket, tokens, None))
         if usable and ticket.lease not in self._released:
             claim.grant = Grant(ticket)
 
@@ -124,7 +133,7 @@ class Claims:
             self._send_at(claim, now + RETRY_WRITING)
         elif reply.state != HELD:
             self._give_up(claim, GONE_CAUSE)
-        elif obstacle := self._obstacle(claim.ticket, reply.engine):
+        elif obstacle := self._obstacle(claim.ticket, claim.tokens, reply.engine):
             self._give_up(claim, obstacle)
         else:
             claim.grant = claim.grant or Grant(claim.ticket)
@@ -185,33 +194,40 @@ class Claims:
             self._released.append(ticket.lease)
             claim.ticket = None
 
-    def _obstacle(self, ticket: Ticket, engine: Engine | None) -> str | None:
+    def _obstacle(self, ticket: Ticket, tokens: int, engine: Engine | None) -> str | None:
         """Why this engine's KV cannot be used, if it cannot. Worked out once for each engine."""
         if engine and ticket.engine not in self._fits:
             if len(self._fits) >= MAX_ENGINES:
                 del self._fits[next(iter(self._fits))]
             self._fits[ticket.engine] = self._compare(ticket, engine)
         fit = self._fits.get(ticket.engine, _Fit("the prefiller did not describe itself"))
+        if fit.obstacle:
+            return fit.obstacle
+        if not ticket.well_formed(tokens, fit.tables):
+            return "the ticket is malformed: its blocks do not fit its prompt or its engine"
         for theirs, ours, _ in fit.windows:
             kept = ticket.tables[theirs.table].first * theirs.group.block_size
             if ours.group.first(ticket.tokens) < kept:
                 return "the prefiller kept too little of a window; give both the same block size"
-        return fit.obstacle
+        return None
 
     def _compare(self, ticket: Ticket, engine: Engine) -> _Fit:
         if ticket.model != self._digest:
             differs = difference(engine.model, self._model)
             return _Fit(f"the prefiller runs another model: {differs}")
         caches, windows = [endpoint.cache for endpoint in engine.ranks], {}
+        tables = max([1, *(len(cache.groups) for cache in caches)])
         try:
+            if any(layer.group not in range(tables) for c in caches for layer in c.layers):
+                raise ValueError("a layer is in no group")
             for rank in self._ranks:
                 for peer, shares in assign(caches, rank.cache).items():
                     for leg in legs(caches[peer], rank.cache, shares):
                         if leg.source.group.window or leg.source.group.chunk:
                             windows[leg.source.table, leg.dest.table] = leg
-        except ValueError as error:
+        except (ValueError, IndexError) as error:
             return _Fit(f"the prefiller's cache does not fit this one: {error}")
         reasons = lacking(engine.ranks[0], self._ranks[0])
         if reasons.keys() >= set(BACKENDS):
             return _Fit(no_backend(reasons))
-        return _Fit(None, list(windows.values()))
+        return _Fit(None, tables, list(windows.values()))

@@ -30,6 +30,12 @@ class Ticket(NamedTuple):
     tables: tuple[Table, ...]
     family: bytes = b""  # leads to the tickets of the other prompts in the same call
 
+    def well_formed(self, tokens: int, tables: int) -> bool:
+        """Whether it can be unpacked, into no more memory than a prompt of `tokens` may take."""
+        return (self.tokens, len(self.tables)) == (tokens, tables) and all(
+            0 <= first <= tokens and len(blocks) % 4 == 0 for first, blocks in self.tables
+        )
+
 
 def write_signed(secret: bytes, ticket: tuple[Any, ...]) -> str:
     return base64.urlsafe_b64encode(seal(secret, ticket)).decode()
