@@ -137,7 +137,8 @@ class Consumer:
                     self._boards.pop(engine).close()
                 wanted, self._boards_wanted = self._boards_wanted, {}
             for engine in wanted.keys() - self._boards.keys():
-                with contextlib.suppress(OSError, TransferError):  # then every claim asks
+                # Without its board, every claim asks.
+                with contextlib.suppress(OSError, ValueError, TransferError):
                     self._boards[engine] = BoardView(wanted[engine], self._secret, self._timeout)
 
 
