@@ -14,6 +14,7 @@ VERSION = 1
 MAX_BYTES = 16 << 20
 _HEAD = bytes([VERSION])
 _BODY = len(_HEAD) + 32
+_HARMLESS_BYTES = 1024
 
 T = TypeVar("T", bound=tuple[Any, ...])
 
@@ -36,10 +37,19 @@ def unseal(secret: bytes, kind: type[T], data: bytes) -> T:
             f"the {what} has a bad signature: it is mangled, or the engines' secrets differ"
         )
     try:
-        message: T = _reader(kind)(msgpack.unpackb(body))
+        message: T = _reader(kind)(_unpack(body))
     except (ValueError, TypeError, msgpack.UnpackException) as error:
         raise TransferError(f"the {what} is malformed: {error}") from None
     return message
+
+
+def _unpack(body: bytes) -> Any:
+    # msgpack allocates each nested list at the length that it claims. Skipping allocates nothing.
+    if len(body) > _HARMLESS_BYTES:
+        unpacker = msgpack.Unpacker(max_buffer_size=len(body))
+        unpacker.feed(body)
+        unpacker.skip()
+    return msgpack.unpackb(body)
 
 
 def _signature(secret: bytes, kind: type, body: bytes) -> bytes:
