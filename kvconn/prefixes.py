@@ -1,20 +1,16 @@
 """The scheduler's side of a store: what to load, what to save, and when blocks are free again."""
 
 import hashlib
-import itertools
 import logging
 import math
 import os
 import time
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self, overload
 
 from kvconn.backends.store import Save
 from kvconn.backends.store.writer import SLOW
-from kvconn.cache.parts import parts
-from kvconn.cache.plan import used_blocks
 from kvconn.cache.tracks import Tables
 from kvconn.errors import TransferError
 from kvconn.loading import Result
@@ -25,6 +21,7 @@ from kvconn.protocol.claims import Grant
 from kvconn.protocol.messages import Endpoint
 from kvconn.protocol.tickets import model_digest
 from kvconn.protocol.vouchers import Voucher, check_voucher, read_voucher, write_voucher
+from kvconn.saves import Saves, Series
 from kvconn.secret import load_secret
 from kvconn.stores import open_store
 
@@ -40,20 +37,9 @@ CHECK_SECONDS = 0.05
 class _Prompt:
     lookup: Lookup
     epoch: bytes
+    series: Series
     asked: int = 0  # saves have been made up to here
-    last_save: int = 0
-    queued: int = 0
-    failed: bool = False
     points: set[int] = field(default_factory=set)
-
-
-@dataclass
-class _Saving:
-    save: Save
-    prompt: _Prompt
-    ranks_left: int
-    tokens: int
-    error: str | None = None
 
 
 class Prefixes:
@@ -65,32 +51,17 @@ class Prefixes:
             raise ValueError(
                 "Prefixes needs the endpoints of Connectors that have the option store"
             )
-        holders, every = defaultdict(list), {}
-        for rank in ranks:
-            for part in parts(rank.cache):
-                holders[part.digest].append(rank.store_name)
-                every[part.digest] = part
-        self._shared = {part: names for part, names in holders.items() if len(names) > 1}
-        self._cache = min((rank.cache for rank in ranks), key=lambda cache: cache.num_blocks)
-        self._ranks, self._secret = len(ranks), load_secret(settings.secret_file)
-        layout = hashlib.sha256(b"".join(sorted(holders))).digest()
+        self._saves, self._secret = Saves(ranks), load_secret(settings.secret_file)
+        layout = hashlib.sha256(b"".join(sorted(self._saves.parts))).digest()
         self._own = Voucher(model_digest(model), layout, 0, b"", b"")
         self._prompts: dict[str, _Prompt] = {}
-        self._saving: dict[int, _Saving] = {}
-        self._numbers, self._queued = itertools.count(1), 0
-        self._room = self._cache.num_blocks * self._cache.block_size // 4
-        self._ended: list[tuple[Save, str | None]] = []
         self._warned: dict[str, float] = {}
-        self._store = open_store(settings)
-        self._lookups = Lookups(self._store, [*every.values()], settings.timeout, self._recovered)
-        self._tracks = list({part.track.table: part.track for part in every.values()}.values())
+        self._store, parts = open_store(settings), list(self._saves.parts.values())
+        self._lookups = Lookups(self._store, parts, settings.timeout, self._recovered)
         # What is not stored, an engine can rebuild only from where all groups' blocks end.
-        groups = self._cache.groups
-        self._unit = (
-            1
-            if all(g.stored for g in groups)
-            else math.lcm(*(g.block_size for g in groups if g.stored))
-        )
+        groups = ranks[0].cache.groups
+        sizes = [group.block_size for group in groups if group.stored]
+        self._unit = math.lcm(*sizes) if len(sizes) < len(groups) else 1
 
     def look_up(
         self,
@@ -115,7 +86,7 @@ class Prefixes:
         self.release(request_id)
         deadline, step = time.monotonic() + self._options.timeout, math.lcm(TAIL_STEP, self._unit)
         lookup = Lookup(chain, deadline, ticket is not None, step)
-        self._prompts[request_id] = _Prompt(lookup, voucher.epoch)
+        self._prompts[request_id] = _Prompt(lookup, voucher.epoch, Series(request_id))
         self._lookups.submit(lookup)
 
     @overload
@@ -156,9 +127,8 @@ class Prefixes:
         stop, start = min(computed, chain.tokens) // unit * unit, _covered(prompt)
         if stop <= start:
             return None
-        save = self._order(
-            request_id, blocks, start - start % CHUNK_TOKENS, chain.prefix(stop), hand_off
-        )
+        start -= start % CHUNK_TOKENS
+        save = self._order(prompt, blocks, start, chain.prefix(stop), hand_off)
         prompt.asked = stop if save else prompt.asked
         return save
 
@@ -166,11 +136,8 @@ class Prefixes:
         """A ticket for a prompt that is stored, or being stored, with `hand_off`."""
         prompt = self._prompt(request_id)
         chain = prompt.lookup.chain
-        pointless = self._lookups.pointed and chain.tokens not in {
-            prompt.lookup.resume,
-            *prompt.points,
-        }
-        if prompt.failed or pointless or _covered(prompt) < chain.tokens:
+        ends = chain.tokens in {prompt.lookup.resume, *prompt.points} or not self._lookups.pointed
+        if prompt.series.failed or not ends or _covered(prompt) < chain.tokens:
             raise TransferError(f"the store {self._options.store} did not take the prompt")
         return write_voucher(self._secret, self._own._replace(prompt=_last_link(chain)))
 
@@ -180,17 +147,14 @@ class Prefixes:
             return
         if result.error:
             self._warn(result.error)
-        if saving := self._saving.get(result._save):
-            self._saved(saving, result.error)
-        elif result.error:
+        if not self._saves.report(result) and result.error:
             self._lookups.shun(result._unusable)
             if prompt := self._prompts.get(result.request_id):
                 prompt.lookup.found = prompt.lookup.resume = 0
 
     def ended(self) -> list[tuple[Save, str | None]]:
         """The saves that every rank has reported, each once, with the error if one failed."""
-        ended, self._ended = self._ended, []
-        return ended
+        return self._saves.take_ended()
 
     def release(self, request_id: str) -> None:
         """Forget a request. Its saves go on. Harmless if there is no lookup."""
@@ -231,44 +195,23 @@ class Prefixes:
         if not 0 < position <= chain.tokens or position in {prompt.lookup.resume, *prompt.points}:
             return None
         prefix = Prefix(position, (), 0, chain.point(position))
-        if save := self._order(request_id, tables, position, prefix, hand_off):
+        if save := self._order(prompt, tables, position, prefix, hand_off):
             prompt.points.add(position)
         return save
 
-    def _held(self, blocks: Sequence[int] | Tables, start: int, prefix: Prefix) -> list[int]:
-        """The blocks that a save reads."""
-        held: list[int] = []
-        for track in self._tracks:
-            if track.group.keeps_all != bool(prefix.point):
-                first, stop = track.rows(0 if prefix.point else start, prefix.tokens)
-                table = Tables.of(blocks)[track.table]
-                cache = track.cache._replace(num_blocks=self._cache.num_blocks)
-                held += used_blocks(cache, table, first, stop - first).tolist()
-        return held
-
     def _order(
         self,
-        request_id: str,
+        prompt: _Prompt,
         blocks: Sequence[int] | Tables,
         start: int,
         prefix: Prefix,
-        hand_off: bool,
+        must: bool,
     ) -> Save | None:
-        prompt = self._prompt(request_id)
-        if prompt.failed or prompt.epoch != self._own.epoch or self._down():
+        if prompt.series.failed or prompt.epoch != self._own.epoch or self._down():
             return None
-        tokens = len(self._held(blocks, start, prefix)) * self._cache.block_size
-        if self._queued > prompt.queued and self._queued + tokens > self._room and not hand_off:
+        seconds = self._options.lease if must else self._options.timeout
+        if not (save := self._saves.open(prompt.series, blocks, start, prefix, seconds, must)):
             self._warn(SLOW)
-            return None
-        number = next(self._numbers)
-        seconds = self._options.lease if hand_off else self._options.timeout
-        order = number, prompt.last_save, seconds, self._shared
-        own = blocks if isinstance(blocks, Tables) else list(blocks)
-        save, prompt.last_save = Save(request_id, own, start, prefix, *order), number
-        self._saving[number] = _Saving(save, prompt, self._ranks, tokens)
-        self._queued += tokens
-        prompt.queued += tokens
         return save
 
     def _withdraw(self, resets: int) -> None:
@@ -276,25 +219,12 @@ class Prefixes:
             self.release(request_id)
         self._own = self._own._replace(resets=resets, epoch=os.urandom(16))
 
-    def _allow_lag(self, tokens: int) -> None:
-        """Results come back some steps late, however fast the store is."""
-        self._room += min(tokens, self._room)
-
     def _links_beyond(self, request_id: str, found: int) -> Sequence[bytes]:
         """The chunks that a lookup has shown to be out of reach."""
         chain = self._prompt(request_id).lookup.chain
         stop = chain.tokens - chain.tokens % TAIL_STEP
         missed = found < stop and not self._lookups.trouble()
         return chain.prefix(stop).links[found // CHUNK_TOKENS :] if missed else ()
-
-    def _saved(self, saving: _Saving, error: str | None) -> None:
-        saving.error, saving.ranks_left = saving.error or error, saving.ranks_left - 1
-        saving.prompt.failed |= bool(error)
-        if not saving.ranks_left:
-            del self._saving[saving.save._number]
-            self._queued -= saving.tokens
-            saving.prompt.queued -= saving.tokens
-            self._ended.append((saving.save, saving.error))
 
     def _down(self) -> bool:
         if cause := self._lookups.trouble():

@@ -15,7 +15,7 @@ from kvconn.backends.base import Legs, Rank, Reader
 from kvconn.backends.link import Link
 from kvconn.backends.listener import Listener
 from kvconn.backends.opening import Open, Welcome
-from kvconn.backends.ring import token_bytes
+from kvconn.backends.ring import MAX_PROBE_TOKENS, token_bytes
 from kvconn.copy.driver import CudaError
 from kvconn.errors import TransferError
 from kvconn.options import BACKENDS
@@ -25,7 +25,6 @@ log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 600  # after NCCL has stalled on the way to a machine
 PROBE_BYTES = 32 << 20
-MAX_PROBE_TOKENS = 1 << 16
 
 
 class Backends:

@@ -13,6 +13,8 @@ from kvconn.cache.spec import CacheSpec, Field, LayerSpec
 from kvconn.cache.tracks import track_of
 from kvconn.errors import TransferError
 
+MAX_PROBE_TOKENS = 1 << 16  # a trial of speed reads one block over and over
+
 
 class Chunk(NamedTuple):
     slot: int
@@ -40,8 +42,10 @@ def reads(link: Link, rings: Sequence["Ring"]) -> Iterator[tuple["Ring", Blocks,
         leg, packed, start, stop = link.receive(Read)
         if not 0 <= leg < len(rings):
             raise TransferError("the decoder asked for a leg that it had not named")
-        blocks = np.frombuffer(packed, "<i4")
-        used_blocks(rings[leg].cache, blocks, start, stop - start)
+        blocks, cache = np.frombuffer(packed, "<i4"), rings[leg].cache
+        if stop - start > max(cache.num_blocks * cache.block_size, MAX_PROBE_TOKENS):
+            raise TransferError("the decoder asked for more than the whole cache")
+        used_blocks(cache, blocks, start, stop - start)
         yield rings[leg], blocks, start, stop
 
 

@@ -11,6 +11,7 @@ class Blocks:
     def __init__(self, cache_config: Any, pool: Any) -> None:
         self.pool, self.groups = pool, caches.groups(cache_config)
         self.has_state = any(group.state for group in self.groups)
+        self.pointed = any(group.stored and not group.keeps_all for group in self.groups)
         self._scratch = [
             getattr(group.manager_config.params, "num_speculative_blocks", 0)
             for group in cache_config.kv_cache_groups

@@ -45,7 +45,9 @@ class Scheduler:
 
     @property
     def holds_blocks(self) -> bool:
-        return bool((self.store and self.store.saving) or (self._offers and self._offers.leased))
+        return bool(
+            (self.store and self.store.saving.held) or (self._offers and self._offers.leased)
+        )
 
     def idle(self) -> bool:
         """Then a short wait holds up no model, and saves the empty steps that hog the GIL."""
@@ -102,7 +104,7 @@ class Scheduler:
         lends = bool(self._offers and self._offers.leased)
         self._peers.stepped(output.total_num_scheduled_tokens, lends)
         loads, self._loads = self._loads, []
-        return Step(loads, self.store.saves(output) if self.store else ()), offered
+        return Step(loads, self.store.saving.step(output) if self.store else ()), offered
 
     def reported(self, loaded: Collection[str], results: Sequence[Result]) -> None:
         self._peers.loaded(loaded)

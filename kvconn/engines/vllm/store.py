@@ -2,21 +2,19 @@
 
 import logging
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import vllm
 from vllm import envs
 
-from kvconn.backends.store import Save
-from kvconn.cache.tracks import Tables
 from kvconn.engines.vllm.blocks import Blocks
 from kvconn.engines.vllm.events import Events
 from kvconn.engines.vllm.identity import lookahead, store_identity, stored_inputs
 from kvconn.engines.vllm.logs import log_miss
 from kvconn.engines.vllm.prompts import Prompt
+from kvconn.engines.vllm.saving import Saving
 from kvconn.errors import TransferError
 from kvconn.loading import Load, Result
 from kvconn.options import Options
@@ -55,23 +53,16 @@ class StoreScheduler:
         self._options = Options.parse(options)
         model = store_identity(model, config, self._options, vllm.__version__)
         self._prefixes = Prefixes(model, ranks, **options)
-        self._prefixes._allow_lag(LAG_STEPS * config.scheduler_config.max_num_batched_tokens)
+        self._prefixes._saves.allow_lag(LAG_STEPS * config.scheduler_config.max_num_batched_tokens)
         if config.weight_transfer_config and not self._options.store_namespace:
             self._prefixes._withdraw(0)  # one update without a reset would mislead every engine
             log.info("kvconn: these weights can change; to share prefixes, set store_namespace")
         self._blocks, self._lookahead = blocks, lookahead(config)
-        self._pointed = any(group.stored and not group.keeps_all for group in blocks.groups)
-        self._states = {i for i, group in enumerate(blocks.groups) if group.stored and group.state}
         self._least = min(CHUNK_TOKENS, *(group.block_size for group in blocks.groups))
         self.events = Events(blocks)
+        self.saving = Saving(self._prefixes, blocks, self.events)
         self._requests: dict[str, _Request] = {}
-        self._unsaved: dict[str, _Request] = {}
         self._loading: set[str] = set()
-        self._saving: dict[int, tuple[Any, list[Any]]] = {}
-
-    @property
-    def saving(self) -> bool:
-        return bool(self._saving)
 
     def loads(self, request_id: str) -> bool:
         return request_id in self._loading
@@ -106,7 +97,9 @@ class StoreScheduler:
             return None
         self.events.looked_up(self._prefixes, request.request_id, grant.tokens)
         stop = min(grant.tokens, last)
-        if self._pointed and stop < grant.tokens:  # a prefiller that was cut short at this point
+        if (
+            self._blocks.pointed and stop < grant.tokens
+        ):  # a prefiller that was cut short at this point
             return 0
         tokens = stop - stop % self._prefixes._unit - computed
         state.grant, state.start = grant, computed
@@ -124,37 +117,16 @@ class StoreScheduler:
         tables = self._blocks.tables(blocks.get_block_ids(), stop := state.start + tokens)
         return Load(request.request_id, grant, tables, state.start, stop)
 
-    def saves(self, output: Any) -> list[Save]:
-        """What this step will have computed."""
-        if output.has_sync_kv_loads:  # another connector's, which may fail after we have saved
-            for new in output.scheduled_new_reqs:
-                self._unsaved.pop(new.req_id, None)
-        saves, scheduled = [], output.num_scheduled_tokens
-        for request_id in self._unsaved.keys() & scheduled.keys():
-            state = self._unsaved[request_id]
-            computed = state.request.num_computed_tokens + scheduled[request_id]
-            if computed >= state.request.num_prompt_tokens:
-                del self._unsaved[request_id]
-            for save in self._saves_of(state, computed, output.kv_connector_block_state):
-                held = self._prefixes._held(save.blocks, save.start, save._prefix)
-                self._saving[save._number] = state.request, self._blocks.hold(held)
-                saves.append(save)
-        return sorted(saves, key=lambda save: save._number)
-
     def reported(self, results: Iterable[Result], loaded: Iterable[str]) -> None:
         for result in results:
             self._prefixes.report(result)
         self._loading.difference_update(loaded)
-        for save, error in self._prefixes.ended():
-            request, blocks = self._saving.pop(save._number)
-            self._blocks.let_go(blocks)
-            if not error:
-                self.events.saved(request, save)
+        self.saving.collect()
 
     def finished(self, request: Any, prefilled: bool) -> str | None:
         """The ticket, if the request is a hand-off that went into the store."""
         state, ticket = self._requests.pop(request.request_id, None), None
-        self._unsaved.pop(request.request_id, None)
+        self.saving.unsaved.pop(request.request_id, None)
         if state and state.hand_off and prefilled:
             try:
                 ticket = self._prefixes.offer(request.request_id)
@@ -167,7 +139,7 @@ class StoreScheduler:
         """False if a load that began before the reset is still on its way."""
         self._prefixes._withdraw(resets)
         self.events.forget()
-        self._unsaved.clear()
+        self.saving.unsaved.clear()
         for state in self._requests.values():
             state.looking, state.ticket, state.hand_off = False, None, False
         log.info(
@@ -186,12 +158,12 @@ class StoreScheduler:
             envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING,
         )
         count = max(prompt.original.num_prompt_tokens - self._lookahead, 0)
-        if self._pointed or unit > 1:  # they cannot be loaded but for their last token
+        if self._blocks.pointed or unit > 1:  # they cannot be loaded but for their last token
             count = prompt.limit - prompt.limit % unit
         state.tokens, inputs = count, stored_inputs(prompt.original, late, self._lookahead, count)
         if inputs is None:
             del self._requests[request.request_id]
-            self._unsaved.pop(request.request_id, None)
+            self.saving.unsaved.pop(request.request_id, None)
             return False
         if forget_ticket or state.loads:
             state.ticket = None
@@ -200,35 +172,6 @@ class StoreScheduler:
         except TransferError as error:
             log_miss(request.request_id, str(error))
             return self._look_up(state, forget_ticket=True)
-        state.looking, self._unsaved[request.request_id] = True, state
+        state.looking, self.saving.unsaved[request.request_id] = True, (prompt, state.hand_off)
         state.wait_until = time.monotonic() + IDLE_WAIT_SECONDS
         return True
-
-    def _saves_of(self, state: _Request, computed: int, offered: Any) -> Iterator[Save]:
-        request_id, prefixes, hand_off = state.request.request_id, self._prefixes, state.hand_off
-        ids = offered.get_block_ids(request_id)
-        tables = self._blocks.tables(ids, computed)
-        if save := prefixes.save(request_id, tables, computed, hand_off=hand_off):
-            yield save
-        if not self._pointed:
-            return
-        for position, states in self._points(state, computed, offered).items():
-            tables = self._blocks.tables(ids, position)
-            tables = Tables(states.get(group, table) for group, table in enumerate(tables))
-            covered = self._blocks.cover(tables, position, stored_only=True)
-            if covered and (save := prefixes._save_point(request_id, tables, position, hand_off)):
-                yield save
-
-    def _points(self, state: _Request, computed: int, offered: Any) -> dict[int, dict[int, Any]]:
-        """Positions to store, each with its states by group. Those exist where vLLM leaves them."""
-        request_id = state.request.request_id
-        if not self._states:
-            wanted = self._prefixes._wanted_points(request_id, state.hand_off)
-            return {position: {} for position in wanted if position <= computed}
-        points: dict[int, dict[int, Any]] = defaultdict(dict)
-        for group, block, position in offered.boundary_state_offloads.get(request_id, ()):
-            points[position][group] = [block]
-        found = {p: states for p, states in points.items() if states.keys() == self._states}
-        if state.hand_off and computed >= state.prompt.limit:  # its last state stays as it is
-            found.setdefault(state.prompt.limit, {})
-        return found
