@@ -1,0 +1,1 @@
+"""Random faults on real vLLM servers: python -m tests.soak --help."""

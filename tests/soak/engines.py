@@ -1,0 +1,120 @@
+"""Two prefillers and two decoders with small caches, which can be frozen, killed and replaced."""
+
+import json
+import os
+import signal
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.engine.servers import FIXED_CACHE, GPU, Server
+
+PREFILLER, DECODER = ROLES = "prefiller", "decoder"
+KEPT, MORTAL = PLACES = 0, 1
+BLOCK = 64 if GPU else 16
+LONGEST = 22 * BLOCK
+LEASE, TIMEOUT = 3, 2
+# Only kvconn's debug lines say which loads succeeded.
+LOGGING = {"pylogging_config_file": str(Path(__file__).resolve().with_name("logging.json"))}
+
+
+class Engine(Server):
+    def __init__(self, role, number, settings, folder):
+        self.role, self.name = role, f"{role}-{number}"
+        self.killed = None  # when
+        self.counts = {}
+        self._pauses = []
+
+        blocks = {PREFILLER: 64, DECODER: 26}[role] + 16 * (settings.model == "gemma3_text")
+        flags = [f"--num-gpu-blocks-override={blocks}", f"--max-model-len={LONGEST}"]
+        flags += [f"--logging-config={json.dumps(LOGGING)}"]
+        flags += [] if settings.graphs else ["--enforce-eager"]
+        options = {"backend": settings.backend, "lease": LEASE, "timeout": TIMEOUT}
+        if settings.store or settings.backend == "store":
+            options |= {"store": f"file://{folder}/store", "store_size": "32MiB"}
+        super().__init__(
+            folder / "model",
+            folder / f"{self.name}.log",
+            "kv_producer" if role == PREFILLER else "kv_consumer",
+            [*FIXED_CACHE, *flags],
+            kv_connector_extra_config=options,
+            kv_load_failure_policy="recompute",
+        )
+
+    @property
+    def awake(self):
+        return not (self.killed or (self._pauses and self._pauses[-1][1] is None))
+
+    def clock(self):
+        """Seconds, which stand still while it is frozen."""
+        now = time.monotonic()
+        return now - sum((end or now) - start for start, end in self._pauses)
+
+    @contextmanager
+    def frozen(self):
+        self._pauses.append(pause := [time.monotonic(), None])
+        os.killpg(self.process.pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.killpg(self.process.pid, signal.SIGCONT)
+            pause[1] = time.monotonic()
+
+    def count(self):
+        """Keep vLLM's counters, which die with it."""
+        self.counts = {
+            "preemptions": self.metric("num_preemptions_total"),
+            "prompt": self.metric("prompt_tokens_total"),
+            "cached": self.metric("prompt_tokens_by_source_total", "local_cache_hit"),
+            "loaded": self.loaded_tokens(),
+        }
+
+    def stop(self):
+        if not self.killed:
+            self.killed = time.monotonic()
+            super().stop()
+
+
+class Engines:
+    """The first of each role is never killed, so that its leaks add up."""
+
+    def __init__(self, settings, folder):
+        self._settings, self._folder = settings, folder
+        self._lock, self._closed = threading.Lock(), False
+        self.all, self.serving = [], {}
+        self._victims = {(role, place): threading.Lock() for role in ROLES for place in PLACES}
+        self._spares = {role: [] for role in ROLES}
+
+    def start(self):
+        for role in ROLES:
+            self.serving[role] = [self._start(role) for _ in PLACES]
+        for number in range(self._settings.spares):
+            self._spares[ROLES[number % 2]].append(self._start(ROLES[number % 2]))
+
+    def at(self, place):
+        return [engines[place] for engines in self.serving.values()]
+
+    @contextmanager
+    def victim(self, role, place):
+        """An engine has one fault at a time."""
+        with self._victims[role, place]:
+            yield self.serving[role][place]
+
+    def replace(self, role):
+        engine = self._spares[role].pop() if self._spares[role] else self._start(role)
+        self.serving[role][MORTAL] = engine.wait_ready()
+
+    def close(self):
+        with self._lock:
+            self._closed = True
+            for engine in self.all:
+                engine.stop()
+
+    def _start(self, role):
+        with self._lock:
+            if self._closed:
+                raise RuntimeError("the soak is over")
+            number = sum(engine.role == role for engine in self.all)
+            self.all.append(Engine(role, number, self._settings, self._folder))
+            return self.all[-1]

@@ -1,0 +1,133 @@
+"""What can befall a request. Each returns whether it really happened."""
+
+import time
+from dataclasses import replace
+
+from tests.models import random_prompt
+from tests.soak.engines import DECODER, LEASE, MORTAL, PLACES, PREFILLER
+
+
+def none(router, request):
+    router.decode(request, router.prefill(request))
+    return False
+
+
+def abort_prefill(router, request):
+    return _abort(router, request, router.start_prefill(request))
+
+
+def abort_decode(router, request):
+    ticket = router.prefill(request)
+    aborted = _abort(router, request, router.start_decode(request, ticket))
+    if request.dice.random() < 0.5:
+        router.decode(request, ticket)
+    return aborted
+
+
+def retried_ticket(router, request):
+    """Anywhere from beside the first use to after it."""
+    ticket = router.prefill(request)
+    first = router.start_decode(request, ticket)
+    first.ended(_moment(router, request, DECODER) * 3)
+    second = router.start_decode(request, ticket)
+    router.finish(first)
+    router.finish(second)
+    return True
+
+
+def foreign_ticket(router, request):
+    ticket = router.prefill(request)
+    other = random_prompt(len(request.prompt), request.dice.random())
+    router.decode(replace(request, prompt=other), ticket)
+    if request.dice.random() < 0.5:
+        router.decode(request, ticket)
+    return True
+
+
+def abandoned_ticket(router, request):
+    router.prefill(request)
+    return True
+
+
+def late_ticket(router, request):
+    ticket = router.prefill(request)
+    time.sleep(LEASE * request.dice.uniform(0.8, 1.2))
+    router.decode(request, ticket)
+    return True
+
+
+def freeze_prefiller(router, request):
+    """It thaws only once the decoder has answered, so a decoder that waits for it hangs."""
+    with router.engines.victim(PREFILLER, request.dice.choice(PLACES)) as engine:
+        call = router.start_decode(request, router.prefill(request, engine))
+        call.ended(_moment(router, request, DECODER))
+        with engine.frozen():
+            time.sleep(_pause(request))
+            router.finish(call)
+    return True
+
+
+def freeze_decoder(router, request):
+    with router.engines.victim(DECODER, request.dice.choice(PLACES)) as engine:
+        call = router.start_decode(request, router.prefill(request), engine)
+        call.ended(_moment(router, request, DECODER))
+        with engine.frozen():
+            time.sleep(_pause(request))
+    router.finish(call)
+    return True
+
+
+def kill_prefiller(router, request):
+    with router.engines.victim(PREFILLER, MORTAL) as engine:
+        ticket = router.prefill(request, engine)
+        engine.count()
+        _kill(router, request, engine, router.start_decode(request, ticket))
+    return True
+
+
+def kill_decoder(router, request):
+    with router.engines.victim(DECODER, MORTAL) as engine:
+        ticket = router.prefill(request)
+        engine.count()
+        _kill(router, request, engine, router.start_decode(request, ticket, engine))
+    return True
+
+
+def _kill(router, request, engine, call):
+    call.ended(_moment(router, request, DECODER))
+    engine.stop()
+    router.finish(call)
+    router.engines.replace(engine.role)
+
+
+def _abort(router, request, call):
+    if call.ended(_moment(router, request, call.engine.role)):
+        router.finish(call)
+        return False
+    call.hang_up()
+    return True
+
+
+def _moment(router, request, role):
+    """Within a call's life on this machine, and mostly early, where the hand-off is."""
+    recent = sorted(router.seconds[role][-15:])
+    return recent[len(recent) // 2] * request.dice.random() ** 2
+
+
+def _pause(request):
+    """Some pass unnoticed, some outlast the timeout, and some the lease."""
+    return request.dice.uniform(0, 1.5 * LEASE)
+
+
+# One request in so many. Kills are spaced by the plan.
+EVERY = {
+    abort_prefill: 30,
+    abort_decode: 20,
+    retried_ticket: 30,
+    foreign_ticket: 40,
+    abandoned_ticket: 60,
+    late_ticket: 100,
+    freeze_prefiller: 150,
+    freeze_decoder: 150,
+}
+KINDS = [fault.__name__ for fault in (*EVERY, kill_prefiller, kill_decoder)]

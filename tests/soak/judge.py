@@ -1,0 +1,35 @@
+"""Transformers' verdict on every answer, from a thread of its own."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from tests.engine.pairs import Case
+from tests.engine.servers import GPU
+from tests.models import shortfall
+
+DEVICE = "cuda" if GPU else "cpu"
+TOLERANCE = Case.tolerance
+
+
+class Judge:
+    def __init__(self, reference, failures):
+        self._reference, self._failures = reference.to(DEVICE), failures
+        self._pool = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,))
+        self._verdicts = []
+
+    def submit(self, call, output):
+        self._verdicts.append(self._pool.submit(self._judge, call, output))
+
+    def gaps(self):
+        """Waits for them all."""
+        return [verdict.result() for verdict in self._verdicts]
+
+    def _judge(self, call, output):
+        with torch.device(DEVICE):
+            gap = shortfall(self._reference, call.prompt, output)
+        if not gap <= TOLERANCE or len(output) != call.tokens:
+            self._failures.append(
+                f"wrong answer: {call} trails by {gap:.3g}; {output} after {call.prompt}"
+            )
+        return gap

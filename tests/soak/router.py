@@ -1,0 +1,47 @@
+"""A router's part in a hand-off. It goes round an engine that is frozen or killed."""
+
+import random
+import time
+
+from tests.soak.calls import Call, Failure
+from tests.soak.engines import DECODER, PREFILLER, ROLES
+
+ASK = {"do_remote_decode": True, "do_remote_prefill": False}
+
+
+class Router:
+    def __init__(self, engines, judge):
+        self.engines, self._judge = engines, judge
+        self.answered = {}  # the length of each decoder call's prompt, by its id
+        self.seconds = {role: [0.0] for role in ROLES}
+
+    def pick(self, role):
+        while not (awake := [engine for engine in self.engines.serving[role] if engine.awake]):
+            time.sleep(0.02)
+        return random.choice(awake)
+
+    def start_prefill(self, request, engine=None):
+        return Call(engine or self.pick(PREFILLER), request.prompt, 1, ASK)
+
+    def start_decode(self, request, ticket, engine=None):
+        return Call(engine or self.pick(DECODER), request.prompt, request.tokens, ticket)
+
+    def prefill(self, request, engine=None):
+        return self.finish(self.start_prefill(request, engine))
+
+    def decode(self, request, ticket, engine=None):
+        return self.finish(self.start_decode(request, ticket, engine))
+
+    def finish(self, call):
+        """A prefiller's ticket, or the id of the decoder's call that was answered."""
+        role = call.engine.role
+        while not (reply := call.reply()):
+            call = Call(self.pick(role), call.prompt, call.tokens, call.params)
+        self.seconds[role].append(call.seconds)
+        if role == PREFILLER:
+            return reply.get("kv_transfer_params")
+        if not (output := reply["choices"][0]["token_ids"]):
+            raise Failure(f"wrong answer: {call} gave no tokens")
+        self._judge.submit(call, output)
+        self.answered[call.id] = len(call.prompt)
+        return call.id

@@ -1,0 +1,46 @@
+"""The requests of a seed, and the fault that each one brings."""
+
+import random
+from dataclasses import dataclass
+
+from tests.models import random_prompt
+from tests.soak import faults
+from tests.soak.engines import BLOCK, LONGEST
+
+MAX_OUTPUT = 32
+MAX_PROMPT = LONGEST - MAX_OUTPUT
+PREFIXES = 6
+
+
+@dataclass
+class Request:
+    prompt: list
+    tokens: int
+    dice: random.Random
+
+
+def make_request(name, seed):
+    dice = random.Random(f"{seed} {name}")
+    blocks = dice.choice([1, 2, 2, 3, 4, 4, 6, 8, 12, 20])
+    # Near a block's end, the output needs another block, and that is what preempts.
+    length = blocks * BLOCK - dice.choice([dice.randint(-2, 8), dice.randrange(BLOCK)])
+    length = min(length, MAX_PROMPT)
+    shared = dice.choice([0, 0, 0, dice.randint(0, length), dice.randint(0, length), length])
+    prefix = random_prompt(MAX_PROMPT, f"{seed} prefix {dice.randrange(PREFIXES)}")[:shared]
+    prompt = prefix + random_prompt(length - shared, f"{seed} {name}")
+    return Request(prompt, dice.randint(1, MAX_OUTPUT), dice)
+
+
+def plan(count, seed, spares):
+    """Each request's fault. Every kind comes at least once, if there are requests enough."""
+    dice, found = random.Random(seed), [faults.none] * count
+    kills = spares or max(2, count // 400)
+    placed = [(faults.kill_prefiller, faults.kill_decoder)[i % 2] for i in range(kills)]
+    # Early enough that traffic meets the replacement, and evenly, so that none waits for another.
+    for i, fault in enumerate(placed):
+        found[count * (2 * i + 1) // (2 * kills + 2)] = fault
+    others = [f for f, every in faults.EVERY.items() for _ in range(max(1, count // every))]
+    free = [i for i, fault in enumerate(found) if fault is faults.none]
+    for i, fault in zip(dice.sample(free, len(free)), others, strict=False):
+        found[i] = fault
+    return found
