@@ -1,0 +1,17 @@
+import pytest
+
+from tests.engine.servers import GPU
+from tests.soak import faults
+from tests.soak.report import table
+from tests.soak.run import Soak
+from tests.soak.settings import parse
+
+pytestmark = pytest.mark.engine
+
+
+def test_a_short_soak_with_every_fault(tmp_path):
+    soak = Soak(parse(["--requests=150", f"--spares={2 if GPU else 0}"]), tmp_path)
+    soak.run()
+    print(table(soak))
+    assert not soak.failures
+    assert soak.faults().keys() == set(faults.KINDS)
