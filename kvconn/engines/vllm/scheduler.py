@@ -11,6 +11,7 @@ from kvconn.connector import Step
 from kvconn.consumer import Consumer
 from kvconn.engines.vllm.adapters import adapter_identity
 from kvconn.engines.vllm.blocks import Blocks
+from kvconn.engines.vllm.failures import Failures
 from kvconn.engines.vllm.identity import engine_identity, lookahead
 from kvconn.engines.vllm.logs import log_miss
 from kvconn.engines.vllm.offers import Offers
@@ -39,6 +40,7 @@ class Scheduler:
         self._through_store, self._offers = options.backend == STORE, None
         if self._transfer.is_kv_producer and not self._through_store:
             self._offers = Offers(Producer(model, ranks, **settings), self._blocks)
+        self._failures = Failures()
         self._loads: list[Load] = []
         self._requests: dict[str, Any] = {}
         self._resets, self._reset_failed = 0, False
@@ -80,6 +82,9 @@ class Scheduler:
 
     def loadable(self, request: Any, computed: int) -> int | None:
         """How many tokens after the local hit can be loaded, or None if that is not yet known."""
+        return self._failures.loadable(request.request_id, lambda: self._find(request, computed))
+
+    def _find(self, request: Any, computed: int) -> int | None:
         self._peers.served.discard(request.request_id)
         if self._peers.expects(request.request_id):
             tokens = self._peers.loadable(request, computed)
@@ -95,6 +100,7 @@ class Scheduler:
         load = self._peers.allocated(request, blocks, tokens)
         if self.store and not load:
             load = self.store.allocated(request, blocks, tokens)
+        self._failures.allocated(request.request_id, bool(load))
         if load:
             self._loads.append(load)
 
@@ -114,6 +120,7 @@ class Scheduler:
     def finished(self, request: Any) -> dict[str, Any] | None:
         """Its reply's parameters."""
         self._requests.pop(request.request_id, None)
+        self._failures.forget(request.request_id)
         self._peers.finished(request.request_id)
         ticket = self.store.finished(request, _prefilled(request)) if self.store else None
         if self._offers:
