@@ -10,7 +10,9 @@ pytestmark = pytest.mark.engine
 
 
 def test_a_short_soak_with_every_fault(tmp_path):
-    soak = Soak(parse(["--requests=150", f"--spares={2 if GPU else 0}"]), tmp_path)
+    # Among thousands of tokens, bfloat16 alone can exceed the usual tolerance.
+    flags = ["--spares=2", "--tolerance=0.3"] if GPU else []
+    soak = Soak(parse(["--requests=150", *flags]), tmp_path)
     soak.run()
     print(table(soak))
     assert not soak.failures

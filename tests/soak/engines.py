@@ -33,6 +33,7 @@ class Engine(Server):
         options = {"backend": settings.backend, "lease": LEASE, "timeout": TIMEOUT}
         if settings.store or settings.backend == "store":
             options |= {"store": f"file://{folder}/store", "store_size": "32MiB"}
+            options["ring_size"] = "8MiB"  # a store touches it late, which would pass for a leak
         super().__init__(
             folder / "model",
             folder / f"{self.name}.log",

@@ -9,11 +9,11 @@ from tests.engine.servers import GPU
 from tests.models import shortfall
 
 DEVICE = "cuda" if GPU else "cpu"
-TOLERANCE = Case.tolerance
 
 
 class Judge:
-    def __init__(self, reference, failures):
+    def __init__(self, reference, failures, tolerance):
+        self.tolerance = Case.tolerance if tolerance is None else tolerance
         self._reference, self._failures = reference.to(DEVICE), failures
         self._pool = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,))
         self._verdicts = []
@@ -28,7 +28,7 @@ class Judge:
     def _judge(self, call, output):
         with torch.device(DEVICE):
             gap = shortfall(self._reference, call.prompt, output)
-        if not gap <= TOLERANCE or len(output) != call.tokens:
+        if not gap <= self.tolerance or len(output) != call.tokens:
             self._failures.append(
                 f"wrong answer: {call} trails by {gap:.3g}; {output} after {call.prompt}"
             )

@@ -5,7 +5,6 @@ from collections import Counter
 from tests.soak import faults, loads
 from tests.soak.calls import HANG_SECONDS
 from tests.soak.engines import DECODER, KEPT
-from tests.soak.judge import TOLERANCE
 from tests.soak.resources import MEMORY_SLACK
 
 
@@ -18,7 +17,7 @@ def table(soak):
 def _rows(soak):
     gaps, happened, seconds = soak.judge.gaps(), soak.faults(), soak.router.seconds.values()
     yield "requests", f"{len(soak.happened)} of {soak.settings.requests} in {soak.seconds:.0f} s"
-    worst = f"worst shortfall {max(gaps, default=0):.2g}, limit {TOLERANCE:g}"
+    worst = f"worst shortfall {max(gaps, default=0):.2g}, limit {soak.judge.tolerance:g}"
     yield "answers judged", f"{len(gaps)} ({worst})"
     for kind in faults.KINDS:
         yield kind.replace("_", " "), happened[kind]

@@ -17,7 +17,7 @@ from tests.soak.calls import HANG_SECONDS, Failure
 from tests.soak.engines import BLOCK, DECODER, KEPT, LEASE, MORTAL, PREFILLER, Engines
 from tests.soak.judge import Judge
 from tests.soak.router import Router
-from tests.soak.workload import Request, make_request, plan
+from tests.soak.workload import MAX_PROMPT, Request, make_request, plan
 
 CLIENTS = 16
 WARM_UP = 32
@@ -30,7 +30,8 @@ class Soak:
         self.settings, self.failures, self.happened = settings, [], []
         self.before, self.after, self.seconds = {}, {}, 0
         reference = make_model(settings.model, folder / "model", GPU)
-        self.engines, self.judge = Engines(settings, folder), Judge(reference, self.failures)
+        self.engines = Engines(settings, folder)
+        self.judge = Judge(reference, self.failures, settings.tolerance)
         self.router = Router(self.engines, self.judge)
 
     def run(self, deadline=math.inf):
@@ -52,7 +53,7 @@ class Soak:
         seed = self.settings.seed
         with ThreadPoolExecutor(CLIENTS) as pool:
             # A first request may compile kernels, which is no hang.
-            prompt = random_prompt(3 * BLOCK, "first")
+            prompt = random_prompt(MAX_PROMPT, "first")
             list(pool.map(lambda e: e.wait_ready().complete(prompt, 2), self.engines.all))
             requests = [make_request(f"warm-up {i}", seed) for i in range(WARM_UP)]
             list(pool.map(lambda request: faults.none(self.router, request), requests[8:]))

@@ -15,6 +15,7 @@ def parse(arguments=None):
     add("--store", action="store_true", help="the engines also share a file store")
     add("--spares", type=int, default=0, help="kill only this many, with stand-ins started first")
     add("--seconds", type=float, default=math.inf, help="stop sending this long after the launch")
+    add("--tolerance", type=float, help="of a logit, in place of the engine tests' own")
     add("--graphs", action="store_true", help="capture CUDA graphs, which slows a start")
     add("--logs", type=Path, help="copy the engines' logs to this folder")
     settings = parser.parse_args(arguments)
