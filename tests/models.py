@@ -83,9 +83,14 @@ def _settings(kind, gpu):
             "layer_types": ["linear_attention", "full_attention"] * (2 if gpu else 1),
             "linear_num_key_heads": 2,
             "linear_num_value_heads": 4,
-            "mlp_only_layers": [0, 1, 2, 3],
-            "num_experts": 4,
+            "linear_key_head_dim": 64,
+            # On a GPU vLLM insists on some experts. All are used, so none can tie.
+            "mlp_only_layers": [1, 2, 3] if gpu else [0, 1],
+            "num_experts": 2,
             "num_experts_per_tok": 2,
+            "moe_intermediate_size": 128,
+            "shared_expert_intermediate_size": 128,
+            "linear_value_head_dim": 64,
         }
     return {"num_key_value_heads": 2} if kind == "llama" else {"eos_token_id": 2}
 

@@ -23,6 +23,7 @@ from vllm.v1.kv_cache_interface import (
 from tests.engine.rig import Kind
 
 full, window = FullAttentionManager.layer_config, SlidingWindowManager.layer_config
+EAGLE = {"speculative_config": {"method": "eagle", "num_speculative_tokens": 3}}
 PACKED = {"cache_dtype_str": "fp8_ds_mla", "kv_quant_mode": get_kv_quant_mode("fp8_ds_mla")}
 
 
@@ -36,8 +37,8 @@ def latent(block_size, width, dtype=torch.uint8, **more):
     return MLAAttentionSpec(block_size=block_size, **sizes, **more)
 
 
-def windowed(block_size):
-    spec = kv(block_size)
+def windowed(block_size, **more):
+    spec = kv(block_size, **more)
     layers = {f"window.{i}": window(spec, sliding_window=100) for i in range(4)}
     return Kind(layers | {f"full.{i}": full(spec) for i in range(2)}, block_size)
 
@@ -71,9 +72,8 @@ def deepseek_v4(replay, ring=False):
 
 
 def drafted(kind, layer):
-    drafter = {"speculative_config": {"method": "eagle", "num_speculative_tokens": 3}}
     layers = kind.layers | {"draft": replace(layer, is_draft=True)}
-    return replace(kind, layers=layers, arguments=kind.arguments | drafter)
+    return replace(kind, layers=layers, arguments=kind.arguments | EAGLE)
 
 
 PLAIN = Kind({"a": full(kv()), "b": full(kv())})
@@ -105,5 +105,7 @@ KINDS = {
     "cpu-pages": Kind({"a": full(kv(32)), "b": full(kv(32))}, 32, ("",), "CPU_ATTN", "LBHNC"),
     "eagle": drafted(Kind({"mla": full(latent(16, 64, torch.bfloat16))}), full(kv())),
     "eagle-window": drafted(windowed(16), full(kv())),
+    # Its prefiller stops short, so a real drafter's last KV would follow a sampled token.
+    "eagle-linear": replace(linear(True, num_speculative_blocks=3), arguments=EAGLE),
     "dflash": Kind(PLAIN.layers | {"dflash": DFLASH}),
 }

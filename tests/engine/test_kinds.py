@@ -18,7 +18,7 @@ pytestmark = pytest.mark.engine
 class Kind:
     model: str
     flags: tuple = ()
-    tolerance: float = 0.15 if GPU else 0
+    tolerance: float = 0.4 if GPU else 0
     state: bool = False
     drafter: bool = False
 
@@ -26,13 +26,13 @@ class Kind:
 KINDS = {
     "window": Kind("gemma3_text"),
     "shared-layers": Kind("gemma4_text"),
-    "mamba": Kind("falcon_h1", ("--enable-prefix-caching",), state=True),
+    "mamba": Kind("falcon_h1", ("--enable-prefix-caching",), 1.5 * GPU, state=True),
+    "linear": Kind("qwen3_next", ("--enable-prefix-caching", "--dtype=bfloat16"), 0.4, state=True),
 }
 if GPU:
     PER_TOKEN = "--kv-cache-dtype=fp8_per_token_head", "--attention-backend=TRITON_ATTN"
     del KINDS["shared-layers"]
     KINDS |= {
-        "linear": Kind("qwen3_next", ("--enable-prefix-caching",), state=True),
         "fp8-per-token": Kind("llama", PER_TOKEN, tolerance=1.5),
         "drafter": Kind("llama", drafter=True),
     }

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 from vllm.v1.core.single_type_kv_cache_manager import SinkFullAttentionManager
 
+from kvconn.engines.vllm import caches
 from tests.engine.rig import CHUNK, Kind
 from tests.engine.rig_kinds import KINDS, PLAIN, kv, windowed
 from tests.models import random_prompt
@@ -92,6 +93,16 @@ def test_the_check_notices_pages_that_are_cut_by_token(rig):
     prefiller, decoder = rig(kind), rig(kind)
     with pytest.raises(AssertionError, match="is wrong at"):
         decoder.decode(prompt := random_prompt(40, "cut"), prefiller.prefill(prompt))
+
+
+def test_a_hybrids_ranks_are_not_taken_for_copies_by_the_configs_heads(rig, monkeypatch):
+    """Its window layers may have more KV heads than the config's one figure."""
+    engine = rig(windowed(16, num_kv_heads=1))
+    config, cache = engine.core.vllm_config, engine.scheduler.kv_cache_config
+    monkeypatch.setattr(config.parallel_config, "tensor_parallel_size", 64)
+    monkeypatch.setattr(caches, "get_tensor_model_parallel_rank", lambda: 33)
+    layers = caches.describe(config, cache, engine.worker._tensors).layers.values()
+    assert {(layer.first_head, layer.total_heads) for layer in layers} == {(33, 64)}
 
 
 def test_an_unknown_cache_is_refused_by_name(rig):

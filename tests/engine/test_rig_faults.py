@@ -127,3 +127,11 @@ def test_sleep_and_wake_with_other_memory(rig, backend):
             sleeper.core._set_kv_connector_handshake_metadata()
         prompt = random_prompt(70, id(sleeper))
         assert decoder.decode(prompt, prefiller.prefill(prompt)) == 69
+
+
+def test_a_reset_can_preempt_a_prefiller_that_is_still_sampling(rig):
+    prefiller, decoder, prompt = rig(PLAIN), rig(PLAIN), random_prompt(60, "reset")
+    request = prefiller.submit(prompt, 20, do_remote_decode=True)
+    prefiller.step(), prefiller.step()
+    assert prefiller.scheduler.reset_prefix_cache(reset_running_requests=True)
+    assert decoder.decode(prompt, prefiller.run(request)[0]) == 59

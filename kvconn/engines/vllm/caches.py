@@ -11,6 +11,7 @@ from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MambaSpec, ML
 from kvconn.cache.grouped import GroupedCache, Pages
 from kvconn.cache.spec import Group
 from kvconn.cache.tensors import KVCache, Layer
+from kvconn.engines.vllm.identity import has_drafter
 
 # These order the bytes of a page in their own way, which the tensor's strides do not show.
 _REORDERING_BACKENDS = ("CPU_ATTN", "AMX", "ROCM", "HPC_ATTN")
@@ -50,11 +51,14 @@ def groups(cache_config: Any) -> list[Group]:
 
 
 def describe(config: Any, cache_config: Any, tensors: Mapping[str, torch.Tensor]) -> KVCache:
-    described = []
+    described, ranks = [], config.parallel_config.tensor_parallel_size
+    # Ranks beyond the number of heads hold copies. That number is known only for a uniform model.
+    uniform = len(cache_config.kv_cache_groups) == 1 and not has_drafter(config)
+    shards = config.model_config.get_total_num_kv_heads() if uniform else ranks
     for rule, group in zip(groups(cache_config), cache_config.kv_cache_groups, strict=True):
         # Layers that share another's KV are in `tensors` but own no memory, and have no spec.
         layers = {
-            name: _layer(config, rule, spec, name, tensors[name], cache_config.num_blocks)
+            name: _layer(config, rule, spec, name, tensors[name], cache_config.num_blocks, shards)
             for name, spec in group.kv_cache_specs.items()
         }
         described.append((rule._replace(block_size=1) if rule.state else rule, layers))
@@ -62,7 +66,7 @@ def describe(config: Any, cache_config: Any, tensors: Mapping[str, torch.Tensor]
 
 
 def _layer(
-    config: Any, rule: Group, spec: Any, name: str, tensor: torch.Tensor, blocks: int
+    config: Any, rule: Group, spec: Any, name: str, tensor: torch.Tensor, blocks: int, most: int
 ) -> Layer | Pages:
     ranks = config.parallel_config.tensor_parallel_size
     if isinstance(spec, MambaSpec):
@@ -76,8 +80,8 @@ def _layer(
     tensor, total = tensor[: blocks * pages], heads * ranks
     if isinstance(spec, MLAAttentionSpec):
         total = 1
-    elif heads == 1:  # ranks beyond the number of heads hold copies
-        total = min(ranks, spec.max_tp_shards or config.model_config.get_total_num_kv_heads())
+    elif heads == 1:
+        total = min(ranks, spec.max_tp_shards or most)
     held = (getattr(module, field, None) for field in ("_k_scale", "_v_scale"))
     quantised = spec.kv_quant_mode != KVQuantMode.NONE
     scales = [x for t in held if quantised and t is not None for x in t.flatten().tolist()]

@@ -155,10 +155,10 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.reset()
 
     def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, Any]:
-        return False, self._scheduler.finished(request)
+        return self.request_finished_all_groups(request, [block_ids])
 
     def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, Any]:
-        return False, self._scheduler.finished(request)
+        return False, self._scheduler.finished(request, block_ids)
 
     # A worker's role.
 

@@ -11,14 +11,16 @@ from kvconn.engines.vllm.prompts import Prompt
 from kvconn.producer import Producer
 
 SPARE_TOKENS = 256  # of a window, for a decoder whose blocks are larger
-_ID = re.compile(r"(?:\d+_)?(?:(cmpl-.*?)-\d+|(.*?))(?:-[0-9a-f]{8})?", re.DOTALL)
+# vLLM puts a sample's number before a call's id, and a prompt's and a random ending after it.
+_ID = re.compile(r"(?:\d+_)?(?:(cmpl-.*?)-\d+(?:-[0-9a-f]{8})?|(.*))", re.DOTALL)
 
 
 class Offers:
-    """Blocks are taken in the step that computes them, before a window moves past them."""
+    """A hybrid's blocks are taken in the step that computes them, before a window moves on."""
 
     def __init__(self, producer: Producer, blocks: Blocks) -> None:
         self._producer, self._blocks = producer, blocks
+        self._early = not all(group.keeps_all for group in blocks.groups)
         self._wanted: dict[str, Prompt] = {}
         self._taken: dict[str, tuple[Tables, list[Any]]] = {}
         self.leased: dict[str, list[Any]] = {}
@@ -34,20 +36,26 @@ class Offers:
         scheduled, took = output.num_scheduled_tokens, False
         for request_id in (self._wanted.keys() & scheduled.keys()) - self._taken.keys():
             prompt = self._wanted[request_id]
-            if prompt.request.num_computed_tokens + scheduled[request_id] >= prompt.limit:
-                ids = output.kv_connector_block_state.get_block_ids(request_id)
-                took |= self._take(request_id, ids, max(prompt.limit, 1))
+            before = prompt.request.num_computed_tokens
+            if before + scheduled[request_id] >= prompt.limit:
+                took |= before < prompt.request.num_prompt_tokens
+                if self._early:
+                    self._take(prompt, output.kv_connector_block_state.get_block_ids(request_id))
         return took
 
-    def finished(self, request_id: str, prefilled: bool, resets: int) -> str | None:
+    def finished(
+        self, request_id: str, ids: Sequence[Sequence[int]], prefilled: bool, resets: int
+    ) -> str | None:
         """The ticket, if there is one."""
+        if prefilled and not self._early and request_id in self._wanted:
+            self._take(self._wanted[request_id], ids)
         prompt = self._wanted.pop(request_id, None)
         if not (prompt and prefilled and request_id in self._taken) or request_id in self.leased:
             self._drop([request_id])
             return None
         tables, self.leased[request_id] = self._taken.pop(request_id)
         tokens, context = handed_off(prompt, resets)
-        call = _ID.fullmatch(request_id)  # which names a sample, a prompt and a random ending too
+        call = _ID.fullmatch(request_id)
         family = call[1] or call[2] if call else ""
         # The engine has the request's output, so every rank has written its KV.
         return self._producer.offer(
@@ -57,17 +65,17 @@ class Offers:
     def close(self) -> None:
         self._producer.close()
 
-    def _take(self, request_id: str, ids: Sequence[Sequence[int]], stop: int) -> bool:
+    def _take(self, prompt: Prompt, ids: Sequence[Sequence[int]]) -> None:
+        request_id, stop = prompt.request.request_id, max(prompt.limit, 1)
         tables, kept = self._blocks.tables(ids, stop), []
         if not self._blocks.cover(tables, stop):
             del self._wanted[request_id]
-            return False
+            return
         for group, table in zip(self._blocks.groups, tables, strict=True):
             holes = group.first(stop) // SPARE_TOKENS * SPARE_TOKENS // group.block_size
             kept.append([HOLE] * holes + list(table[holes:]))
         held = self._blocks.hold(block for table in kept for block in table)
         self._taken[request_id] = Tables(kept), held
-        return True
 
     def _drop(self, request_ids: Iterable[str]) -> None:
         for request_id in request_ids:

@@ -117,14 +117,16 @@ class Scheduler:
         if self.store:
             self.store.reported(results, loaded)
 
-    def finished(self, request: Any) -> dict[str, Any] | None:
+    def finished(self, request: Any, ids: Sequence[Sequence[int]]) -> dict[str, Any] | None:
         """Its reply's parameters."""
         self._requests.pop(request.request_id, None)
         self._failures.forget(request.request_id)
         self._peers.finished(request.request_id)
         ticket = self.store.finished(request, _prefilled(request)) if self.store else None
         if self._offers:
-            ticket = self._offers.finished(request.request_id, _prefilled(request), self._resets)
+            ticket = self._offers.finished(
+                request.request_id, ids, _prefilled(request), self._resets
+            )
         if not ticket:
             return None
         return {

@@ -123,6 +123,7 @@ def mla_decode_kvcache_cpu(out, query, cache, scale, tables, seq_lens):
 for op in mamba.OPS:
     stand_in(op)
 
+torch.cpu._is_avx512_bf16_supported = lambda: False  # or a compiled convolution is chosen
 torch.ops._C.init_cpu_memory_env = lambda nodes: None  # NUMA binding: not needed
 
 
@@ -131,6 +132,8 @@ class ShimWorker(CPUWorker):
 
     def load_model(self, *args, **kwargs):
         from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2  # after the stand-ins
+        from vllm.model_executor.models.qwen3_next import QwenNextMixtureOfExperts
 
         MambaMixer2.get_cache_checkpoint_alignment = lambda _: None  # the CPU's scan leaves none
+        QwenNextMixtureOfExperts.set_moe_parameters = lambda _: None  # it would insist on experts
         super().load_model(*args, **kwargs)
