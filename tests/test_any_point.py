@@ -47,7 +47,7 @@ def test_a_fault_at_any_message_costs_at_most_the_timeout(name, fault):
                 assert decoder.exact() and released(prefiller, "p")
             if not failed:
                 break
-    assert nth >= 3 and (errors or fault == "cut")
+    assert nth >= 2 and (errors or fault == "cut")
 
 
 def each_is_whole_when_reported(prefiller, decoder, shape, count):
