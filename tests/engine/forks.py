@@ -45,6 +45,8 @@ def _serve(arguments, log, env):
         for fd in 1, 2:
             os.dup2(output.fileno(), fd)
     from vllm.entrypoints.cli.main import main
+    from vllm.model_executor.models import registry
 
+    registry._run_in_subprocess = lambda inspect: inspect()  # which would import all anew
     sys.argv = ["vllm", *arguments]
     main()

@@ -23,6 +23,7 @@ if GPU:
 else:
     ENVIRONMENT |= {
         "CPUSHIM": "1",
+        "TORCH_COMPILE_DISABLE": "1",  # TP would compile a small function, for many seconds
         "VLLM_CPU_SIM_MULTI_NUMA": "0",  # set at all, it lets data-parallel ranks share a node
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # saves importing everything twice
