@@ -5,13 +5,15 @@ import os
 import signal
 import threading
 import time
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
 from kvconn.child import Child
 from tests.caches import Geometry
-from tests.peers import Decoder, Prefiller
+from tests.peers import Decoder, Prefiller, until
 from tests.test_handoff import SOURCE, WAYS, released, ways
 
 TIMEOUT = 0.4
@@ -88,3 +90,22 @@ def test_transfers_beside_a_model_that_allocates_and_writes(backend):
         finally:
             done.set()
             thread.join()
+
+
+@pytest.mark.parametrize("name", ways("cpu", "gpu-ipc", "gpu-vmm"))
+def test_an_idle_decoder_lets_go_of_a_dead_prefillers_memory(name):
+    way = WAYS[name]
+    gpu, shape = way.source == "cuda", Geometry(heads=8, widths=(128, 128))
+    theirs = replace(shape, blocks=8192 if gpu else 64)  # 1.5 GiB, well above a CUDA context
+
+    def rings():
+        return Path("/proc/self/maps").read_text().count("kvconn-ring")
+
+    with way.decoder(shape) as decoder:
+        free = gpu and torch.cuda.mem_get_info()[0]
+        with Child(Prefiller, [theirs], way.source, way.options, way.vmm) as prefiller:
+            ticket = prefiller.call("offer", "p", 9, [0])
+            assert decoder.load("d", ticket, 9, [0]).backend == way.backend
+            assert free - torch.cuda.mem_get_info()[0] > 1 << 30 if gpu else rings()
+            prefiller.process.kill()
+        until(lambda: free - torch.cuda.mem_get_info()[0] < 1 << 28 if gpu else not rings(), 3)

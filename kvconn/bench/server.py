@@ -39,7 +39,7 @@ class Server:
     def __init__(
         self, model: Path, log: Path, flags: Sequence[str], env: Mapping[str, str]
     ) -> None:
-        port, self.log = free_port(), log
+        port, self.log, self._stopped = free_port(), log, False
         self.url = f"http://127.0.0.1:{port}"
         self.headers: dict[str, str] = {}
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -67,6 +67,9 @@ class Server:
         raise ValueError(f"vLLM did not start:\n{self.log.read_text()[-12000:]}")
 
     def stop(self) -> None:
+        if self._stopped:  # its id may be another's by now
+            return
+        self._stopped = True
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.kill()

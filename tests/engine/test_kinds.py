@@ -38,7 +38,12 @@ if GPU:
     }
 
 
-@pytest.fixture(scope="module", params=KINDS)
+SLOW = "shared-layers", "linear"
+
+
+@pytest.fixture(
+    scope="module", params=[pytest.param(n, marks=[pytest.mark.slow] * (n in SLOW)) for n in KINDS]
+)
 def fleet(request, tmp_path_factory):
     """Its `writer` hands off directly, and its `relay` through the store."""
     kind = KINDS[request.param]

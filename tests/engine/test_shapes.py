@@ -25,11 +25,11 @@ SHAPES = {
     "mla-tp2": ("deepseek_v3", ["-tp=2"], None),
 }
 PAIRS = [
-    ("plain", "tp2-block32"),
+    ("mla", "mla-tp2"),
+    ("plain", "tp4-block8"),
     ("plain", "pp2"),
     ("pp2", "tp2-block32"),
-    ("plain", "tp4-block8"),
-    ("mla", "mla-tp2"),
+    ("plain", "tp2-block32"),
 ]
 
 
@@ -53,6 +53,8 @@ def pair_of(tmp_path_factory):
         return servers[name]
 
     def pair_of(*names):
+        for name in servers.keys() - {"plain", *names}:  # all at once take too much memory
+            servers.pop(name).stop()
         started = [start(name) for name in names]
         return Pair(models[SHAPES[names[0]][0]], *(server.wait_ready() for server in started))
 
@@ -60,7 +62,7 @@ def pair_of(tmp_path_factory):
         yield pair_of
 
 
-@pytest.mark.parametrize("names", [*PAIRS, *(names[::-1] for names in PAIRS)], ids=" to ".join)
+@pytest.mark.parametrize("names", [n[::way] for n in PAIRS for way in (1, -1)], ids=" to ".join)
 def test_hand_off(pair_of, names):
     pair = pair_of(*names)
     for length in 2, 17, 33, 300:
@@ -72,17 +74,6 @@ def test_hand_off(pair_of, names):
     assert pair.backends() == {"tcp"}
     for name, server in zip(names, (pair.prefiller, pair.decoder), strict=True):
         assert f"{SHAPES[name][2] or ''} KV cache layout" in server.log.read_text()
-
-
-def test_data_parallel_engines_need_no_ports(pair_of):
-    pairs = pair_of("dp2", "plain"), pair_of("plain", "dp2")
-    for rank in "01":
-        pairs[0].prefiller.headers = {"X-data-parallel-rank": rank}
-        for number, pair in enumerate(pairs):
-            pair.hand_off(random_prompt(40, f"dp {rank} {number}"))
-            pair.wait_free()
-        label = f'engine="{rank}",model_name="m",source="external_kv_transfer"'
-        assert pairs[1].decoder.metric("prompt_tokens_by_source_total", label) == 39
 
 
 def test_a_load_that_fails_halfway_is_recomputed(pair_of):
@@ -121,6 +112,17 @@ def test_engines_that_are_full_of_each_others_blocks_do_not_deadlock(pair_of):
         pair.judge(prompt, output)
     assert any("held for other engines" in server.log.read_text() for server in servers)
     pair.wait_free()
+
+
+def test_data_parallel_engines_need_no_ports(pair_of):
+    pairs = pair_of("dp2", "plain"), pair_of("plain", "dp2")
+    for rank in "01":
+        pairs[0].prefiller.headers = {"X-data-parallel-rank": rank}
+        for number, pair in enumerate(pairs):
+            pair.hand_off(random_prompt(40, f"dp {rank} {number}"))
+            pair.wait_free()
+        label = f'engine="{rank}",model_name="m",source="external_kv_transfer"'
+        assert pairs[1].decoder.metric("prompt_tokens_by_source_total", label) == 39
 
 
 def test_across_two_hosts_with_only_a_host_and_a_secret(tmp_path):

@@ -96,6 +96,7 @@ def test_an_eviction_between_lookup_and_load_fails_the_load(start, device, tmp_p
 @contextmanager
 def frozen(server):
     os.kill(server.process.pid, signal.SIGSTOP)
+    os.waitpid(server.process.pid, os.WUNTRACED)  # until every thread has stopped
     try:
         yield
     finally:
