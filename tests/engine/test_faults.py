@@ -124,7 +124,6 @@ def test_a_prefiller_that_is_killed_and_restarted_on_the_same_ports(site, pair):
 
 
 @cpu_only
-@pytest.mark.slow
 def test_engines_shut_down_with_transfers_in_flight(site, running):
     flags = [*FIXED_CACHE, "--shutdown-timeout=60"]
     pair = site.pair(
@@ -152,7 +151,7 @@ def test_engines_shut_down_with_transfers_in_flight(site, running):
 
 
 @cpu_only
-@pytest.mark.parametrize("other", ["kvconn", pytest.param("NixlConnector", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("other", ["kvconn", "NixlConnector"])
 def test_a_store_beside_a_hand_off_in_a_multi_connector(site, other, tmp_path):
     def start(role):
         stored = {"kv_connector": "kvconn", "kv_role": "kv_consumer"}

@@ -38,12 +38,7 @@ if GPU:
     }
 
 
-SLOW = "shared-layers", "linear"
-
-
-@pytest.fixture(
-    scope="module", params=[pytest.param(n, marks=[pytest.mark.slow] * (n in SLOW)) for n in KINDS]
-)
+@pytest.fixture(scope="module", params=KINDS)
 def fleet(request, tmp_path_factory):
     """Its `writer` hands off directly, and its `relay` through the store."""
     kind = KINDS[request.param]

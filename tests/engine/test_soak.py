@@ -6,7 +6,7 @@ from tests.soak.report import table
 from tests.soak.run import Soak
 from tests.soak.settings import parse
 
-pytestmark = [pytest.mark.engine, pytest.mark.slow]
+pytestmark = pytest.mark.engine
 
 
 def test_a_short_soak_with_every_fault(tmp_path):
