@@ -113,3 +113,23 @@ def test_a_shared_beginning_is_loaded_by_the_third_prompt(fleet):
     prompts = [random_prompt(600, "system") + random_prompt(400, i) for i in range(3)]
     servers = fleet.writer, fleet.reader, fleet.relay
     assert [loaded(fleet, *both) for both in zip(servers, prompts, strict=True)][2] == 512
+
+
+@pytest.mark.skipif(GPU, reason="each rank would need a GPU")
+@pytest.mark.parametrize(
+    ("name", "theirs", "ours", "loads"),
+    [
+        ("window", "-pp=2", "-tp=2", 199),
+        ("mamba", "-tp=2", "-tp=2", 199),
+        ("mamba", "-tp=2", "--distributed-executor-backend=mp", 0),
+    ],
+)
+def test_several_ranks(tmp_path, name, theirs, ours, loads):
+    """A state is not cut across ranks, so another TP is a miss."""
+    with Fleet("file", KINDS[name].model, tmp_path) as fleet:
+        fleet.options = {}
+        servers = fleet.start("p", "kv_producer", theirs), fleet.start("d", "kv_consumer", ours)
+        engines = Pair(fleet.reference, *(server.wait_ready() for server in servers))
+        engines.hand_off(random_prompt(200, "ranks"), loads)
+        engines.wait_free()
+        assert loads or "cache does not fit" in engines.decoder.log.read_text()
