@@ -102,10 +102,8 @@ class Producer:
         self.close()
 
     def _table(self, group: Group, blocks: Blocks, tokens: int) -> Table:
-        first, size = (
-            0 if group.keeps_all else int(np.count_nonzero(np.equal(blocks, HOLE))),
-            group.block_size,
-        )
+        first = 0 if group.keeps_all else int(np.count_nonzero(np.equal(blocks, HOLE)))
+        size = group.block_size
         cache, stop = self._cache._replace(block_size=size), size if group.state else tokens
         used = used_blocks(cache, blocks, first * size, max(stop - first * size, 0))
         return Table(first, used.astype("<i4").tobytes())

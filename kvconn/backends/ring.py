@@ -27,7 +27,7 @@ class Read(NamedTuple):
     """Asks the prefiller to send a leg's rows `start` to `stop` through the ring."""
 
     leg: int
-    blocks: bytes  # little-endian uint32
+    blocks: bytes  # little-endian int32
     start: int
     stop: int
 

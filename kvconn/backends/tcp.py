@@ -36,10 +36,8 @@ class Stream:
     """One end of one socket. Its memory stays pinned until `stack` closes."""
 
     def __init__(self, rank: Rank, link: Link, legs: Legs, slot_bytes: int, stack: ExitStack):
-        self.link, shapes = (
-            link,
-            list(zip(legs, slot_rows(rank.cache, legs, slot_bytes), strict=True)),
-        )
+        self.link = link
+        shapes = list(zip(legs, slot_rows(rank.cache, legs, slot_bytes), strict=True))
         stride = max(rows * token_bytes(rank.cache, s) for s, rows in shapes) + RESULT_BYTES
         stride += -stride % mmap.PAGESIZE
         self._memory = _private_memory(SLOTS * stride).reshape(SLOTS, stride)

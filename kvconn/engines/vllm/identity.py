@@ -78,7 +78,7 @@ def prompt_tokens(request: Any) -> Sequence[int]:
 
 def handed_off(prompt: Prompt, resets: int) -> tuple[Sequence[int], bytes]:
     """A ticket's tokens, and all else that vLLM's block hashes cover, free of any block size."""
-    request, count = prompt.original, max(prompt.limit, 1)
+    request, count = prompt.original, prompt.offered
     tokens, lora = prompt_tokens(request), request.lora_request
     context = _context(request, lora and adapter_identity(lora))
     return tokens[:count], _pack([context, _marks(request), str(resets), list(tokens[count:])])

@@ -66,7 +66,7 @@ class Offers:
         self._producer.close()
 
     def _take(self, prompt: Prompt, ids: Sequence[Sequence[int]]) -> None:
-        request_id, stop = prompt.request.request_id, max(prompt.limit, 1)
+        request_id, stop = prompt.request.request_id, prompt.offered
         tables, kept = self._blocks.tables(ids, stop), []
         if not self._blocks.cover(tables, stop):
             del self._wanted[request_id]

@@ -9,6 +9,7 @@ class Prompt:
         self.request = self.original = request
         # The decoder computes the last token for its logits, and a drafter's KV looks ahead.
         self.limit = max(request.num_prompt_tokens - max(lookahead, 1), 0)
+        self.offered = max(self.limit, 1)  # a ticket is for at least one token
 
     def cut(self, config: Any, hash_block_size: int) -> bool:
         """Stop the request at `limit`, since a recurrent state cannot be wound back."""

@@ -122,11 +122,10 @@ class Scheduler:
         self._requests.pop(request.request_id, None)
         self._failures.forget(request.request_id)
         self._peers.finished(request.request_id)
-        ticket = self.store.finished(request, _prefilled(request)) if self.store else None
+        prefilled = _prefilled(request)
+        ticket = self.store.finished(request, prefilled) if self.store else None
         if self._offers:
-            ticket = self._offers.finished(
-                request.request_id, ids, _prefilled(request), self._resets
-            )
+            ticket = self._offers.finished(request.request_id, ids, prefilled, self._resets)
         if not ticket:
             return None
         return {

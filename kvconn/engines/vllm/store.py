@@ -33,7 +33,6 @@ IDLE_WAIT_SECONDS = 0.005
 
 @dataclass
 class _Request:
-    request: Any
     prompt: Prompt
     ticket: str | None
     hand_off: bool
@@ -70,7 +69,7 @@ class StoreScheduler:
     def arrived(self, prompt: Prompt, ticket: str | None, hand_off: bool, look_now: bool) -> None:
         """A request that a prefiller may hand off directly is looked up only if that fails."""
         if not (request := prompt.request).resumable:  # a streamed prompt changes as it goes
-            state = _Request(request, prompt, ticket, hand_off)
+            state = _Request(prompt, ticket, hand_off)
             self._requests[request.request_id] = state
             if look_now or hand_off:
                 self._look_up(state)
@@ -97,10 +96,8 @@ class StoreScheduler:
             return None
         self.events.looked_up(self._prefixes, request.request_id, grant.tokens)
         stop = min(grant.tokens, last)
-        if (
-            self._blocks.pointed and stop < grant.tokens
-        ):  # a prefiller that was cut short at this point
-            return 0
+        if self._blocks.pointed and stop < grant.tokens:
+            return 0  # a prefiller that was cut short at this point
         tokens = stop - stop % self._prefixes._unit - computed
         state.grant, state.start = grant, computed
         return tokens if tokens >= least else 0
@@ -151,7 +148,7 @@ class StoreScheduler:
         self._prefixes.close()
 
     def _look_up(self, state: _Request, forget_ticket: bool = False) -> bool:
-        request = state.request
+        request = state.prompt.request
         prompt, unit, late = (
             state.prompt,
             self._prefixes._unit,
