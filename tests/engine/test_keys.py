@@ -25,12 +25,14 @@ LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_hidd
 
 
 class Config:
-    def __init__(self, folder, weights=1.0, **cache):
+    def __init__(self, folder, weights=1.0, model=None, **cache):
         folder.mkdir(exist_ok=True)
         (folder / "config.json").write_text(json.dumps(LLAMA))
         if weights:
             save_file({"w": torch.full([9000], weights)}, folder / "model.safetensors")
-        self.model_config = ModelConfig(str(folder), dtype="bfloat16", skip_tokenizer_init=True)
+        self.model_config = ModelConfig(
+            str(folder), dtype="bfloat16", skip_tokenizer_init=True, **(model or {})
+        )
         self.cache_config, self.load_config = CacheConfig(**cache), LoadConfig()
         self.parallel_config = ParallelConfig()
         self.lora_config = self.weight_transfer_config = self.speculative_config = None
@@ -54,6 +56,20 @@ def test_the_identity_is_the_content_and_not_the_path(tmp_path):
     assert ours == Config(tmp_path / "b").identity()
     assert ours != Config(tmp_path / "a", weights=2.0).identity()
     assert ours != Config(tmp_path / "b", cache_dtype="fp8").identity()
+
+
+def test_the_identity_follows_the_users_flags_and_not_what_a_model_edits_as_it_loads(tmp_path):
+    config = Config(tmp_path)
+    ours = config.identity()
+    config.model_config.hf_config.rope_parameters["partial_rotary_factor"] = 1.0
+    assert config.identity() == ours
+    for flags in (
+        {"hf_overrides": {"rms_norm_eps": 0.1}},
+        {"hf_overrides": {"rope_parameters": {"rope_type": "default", "rope_theta": 5.0}}},
+        {"hf_overrides": lambda given: given.update({"rms_norm_eps": 0.1}) or given},
+        {"disable_sliding_window": True},
+    ):
+        assert Config(tmp_path, model=flags).identity() != ours
 
 
 def test_stored_keys_stay_as_they_were_released(tmp_path):

@@ -9,6 +9,7 @@ from typing import Any
 import msgpack
 import torch
 from huggingface_hub import constants, try_to_load_from_cache
+from vllm.transformers_utils.config import get_config
 
 from kvconn.cache.identity import fingerprint, model_identity
 from kvconn.engines.vllm.adapters import adapter_identity, lasting_identity
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 
 def engine_identity(config: Any) -> dict[str, str]:
     model, cache_dtype = config.model_config, config.cache_config.cache_dtype
-    fields = model.hf_config.to_dict()
+    fields = _config_as_given(model).to_dict()
     dtype = str(model.dtype).removeprefix("torch.")
     weights, name = _fingerprint(config, model), model.model_weights or model.model
     return model_identity(
@@ -31,6 +32,8 @@ def engine_identity(config: Any) -> dict[str, str]:
         cache_dtype={"auto": dtype, "fp8": "fp8_e4m3"}.get(cache_dtype, cache_dtype),
         quantization=model.quantization,
         drafter=_drafter(config),
+        windows_off=model.disable_sliding_window or None,
+        runner=None if model.runner_type == "generate" else model.runner_type,
         image_processing=getattr(model.multimodal_config, "mm_processor_kwargs", None),
         adapted_modules=getattr(config.lora_config, "target_modules", None),
         # LongRoPE picks its factors by the engine's length limit.
@@ -122,6 +125,24 @@ def _marks(request: Any) -> list[tuple[int, bytes]]:
 def _pack(value: Any) -> bytes:
     packed: bytes = msgpack.packb(value, unicode_errors="surrogatepass")
     return packed
+
+
+def _config_as_given(model: Any) -> Any:
+    """Read anew: models edit theirs as they load, which only an engine of one rank would see."""
+    overrides = {} if callable(model.hf_overrides) else model.hf_overrides
+    nested = {key: value for key, value in overrides.items() if isinstance(value, dict)}
+    config = get_config(
+        model.hf_config_path or model.model,
+        model.trust_remote_code,
+        model._hf_config_revision or model.revision,
+        model.code_revision,
+        model.config_format,
+        hf_overrides_kw={key: overrides[key] for key in overrides.keys() - nested.keys()},
+        hf_overrides_fn=model.hf_overrides if callable(model.hf_overrides) else None,
+        token=model.hf_token,
+    )
+    model._apply_dict_overrides(config, nested)
+    return config
 
 
 def _drafter(config: Any) -> str | None:
