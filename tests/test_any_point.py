@@ -20,7 +20,9 @@ TIMEOUT = 0.4
 
 
 @pytest.mark.parametrize("fault", ["freeze", "cut"])
-@pytest.mark.parametrize("name", ways("cpu", "tcp", "gpu-ipc", "gpu-ring", "gpu-tcp-to-cpu"))
+@pytest.mark.parametrize(
+    "name", ways("cpu", "tcp", "gpu-ipc", "gpu-ring", "gpu-tcp-to-cpu", "gpu-nccl")
+)
 def test_a_fault_at_any_message_costs_at_most_the_timeout(name, fault):
     """From first contact to the last byte. The next hand-off then works at once."""
     way, tokens, errors = WAYS[name], 20, 0
@@ -71,7 +73,7 @@ def test_four_hundred_transfers_over_tcp_are_whole_when_reported():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["shm", "tcp"])
+@pytest.mark.parametrize("backend", ["shm", "tcp", "nccl"])
 def test_transfers_beside_a_model_that_allocates_and_writes(backend):
     shape, done = Geometry("mla", layers=("a",), heads=1, widths=(512, 64)), threading.Event()
 
@@ -81,7 +83,7 @@ def test_transfers_beside_a_model_that_allocates_and_writes(backend):
             time.sleep(0)
 
     with (
-        Child(Prefiller, [shape], "cuda") as prefiller,
+        Child(Prefiller, [shape], "cuda", {"backend": backend}) as prefiller,
         Decoder(shape, "cuda", backend=backend) as decoder,
     ):
         (thread := threading.Thread(target=model)).start()
@@ -92,7 +94,7 @@ def test_transfers_beside_a_model_that_allocates_and_writes(backend):
             thread.join()
 
 
-@pytest.mark.parametrize("name", ways("cpu", "gpu-ipc", "gpu-vmm"))
+@pytest.mark.parametrize("name", ways("cpu", "gpu-ipc", "gpu-vmm", "gpu-nccl"))
 def test_an_idle_decoder_lets_go_of_a_dead_prefillers_memory(name):
     way = WAYS[name]
     gpu, shape = way.source == "cuda", Geometry(heads=8, widths=(128, 128))

@@ -18,10 +18,10 @@ class Fleet(ExitStack):
         self.reference = make_model(model, folder / "model", GPU)
         self.options, self.server = self.enter_context(place(kind, folder))
 
-    def start(self, name, role, *flags, model="model", env=None, **options):
+    def start(self, name, role, *flags, model="model", env=None, memory=FIXED_CACHE, **options):
         env = {"VLLM_SERVER_DEV_MODE": "1", **(env or {})}
         server = Server(
-            *(self.folder / model, self.folder / f"{name}.log", role, [*FIXED_CACHE, *flags], env),
+            *(self.folder / model, self.folder / f"{name}.log", role, [*memory, *flags], env),
             kv_connector_extra_config=self.options | options,
         )
         self.callback(server.stop)

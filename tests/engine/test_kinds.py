@@ -48,6 +48,7 @@ def fleet(request, tmp_path_factory):
             make_model(kind.model, fleet.folder / "draft", GPU, seed=1)
             drafter = {"model": str(fleet.folder / "draft"), "num_speculative_tokens": 3}
             flags.append(f"--speculative-config={json.dumps(drafter | {'method': 'draft_model'})}")
+        fleet.flags = flags
         fleet.writer = fleet.start("writer", "kv_producer", *flags)
         fleet.relay = fleet.start("relay", "kv_producer", *flags, backend="store")
         fleet.reader = fleet.start("reader", "kv_consumer", *flags)
@@ -115,13 +116,26 @@ def test_a_shared_beginning_is_loaded_by_the_third_prompt(fleet):
     assert [loaded(fleet, *both) for both in zip(servers, prompts, strict=True)][2] == 512
 
 
+@pytest.mark.gpu
+def test_a_cache_of_measured_size_is_read_in_place(fleet):
+    """vLLM's default, which it maps through VMM."""
+    memory = ["--gpu-memory-utilization=0.1"]
+    prefiller = fleet.start("measured", "kv_producer", *fleet.flags, memory=memory).wait_ready()
+    engines = pair(fleet, prefiller)
+    for length in 47, CHUNK + 1, 700:
+        engines.hand_off(random_prompt(length, "measured"))
+    engines.wait_free()
+    assert engines.backends() == {"shm"}
+    assert "Capturing CUDA graphs" in fleet.reader.log.read_text()
+
+
 @pytest.mark.skipif(GPU, reason="each rank would need a GPU")
 @pytest.mark.parametrize(
     ("name", "theirs", "ours", "loads"),
     [
         ("window", "-pp=2", "-tp=2", 199),
         ("mamba", "-tp=2", "-tp=2", 199),
-        ("mamba", "-tp=2", "--distributed-executor-backend=mp", 0),
+        ("mamba", "-tp=2", "-tp=1", 0),
     ],
 )
 def test_several_ranks(tmp_path, name, theirs, ours, loads):
