@@ -1,0 +1,1 @@
+"""`kvconn proxy`: one OpenAI address in front of prefillers and decoders."""
