@@ -1,0 +1,21 @@
+"""Named as a worker's extension, this lets a CPU engine give logprobs with no compiled code."""
+
+import torch
+from vllm import _cpu_ops
+
+
+def next_tokens(count, starts, states, computed, tokens):
+    found = torch.zeros(count, dtype=torch.long)
+    for i, state in enumerate(states.tolist()):
+        found[starts[i] : starts[i + 1]] = tokens[state, computed[state] + 1 :][
+            : starts[i + 1] - starts[i]
+        ]
+    return found
+
+
+_cpu_ops.get_prompt_logprobs_token_ids_cpu = next_tokens
+torch.compiler.set_stance("force_eager")
+
+
+class Extension:
+    pass
