@@ -10,6 +10,10 @@ FAILURES = aiohttp.ClientError, OSError  # TimeoutError is among them
 IDLE_SECONDS = 3.0  # vLLM closes a connection that idles for 5
 
 
+class Aborted(aiohttp.ClientError):
+    pass
+
+
 class Client:
     def __init__(self) -> None:
         self._pooled = _session(aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS))
@@ -42,10 +46,19 @@ class Client:
         await self._fresh.close()
 
 
+def unaborted(content: bytes) -> bytes:
+    """An engine that stops may end its requests early, and still answer 200."""
+    if b'"finish_reason":"abort"' in content:  # in a JSON string the quotes would be escaped
+        raise Aborted
+    return content
+
+
 def cause(error: Exception) -> str:
     """With none of the peer's bytes."""
     if isinstance(error, TimeoutError):
         return "it does not answer"
+    if isinstance(error, Aborted):
+        return "it aborted a request"
     if isinstance(error, aiohttp.ClientSSLError):
         return "TLS failed; does it speak https, with a trusted certificate?"
     if isinstance(error, OSError) and error.errno:

@@ -45,7 +45,7 @@ class Engine:
         if self.profiling:  # writing a trace stops an engine for minutes
             return
         if self.calls:
-            log.warning("%s is frozen; giving up its %d calls", self, len(self.calls))
+            log.warning("%s is silent; giving up its calls (%d)", self, len(self.calls))
         self.silent = True
         for deadline in self.calls:
             if not deadline.expired():

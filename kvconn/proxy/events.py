@@ -6,6 +6,7 @@ import time
 
 import aiohttp
 
+from kvconn.proxy.client import unaborted
 from kvconn.proxy.engine import Engine
 
 CONTENT_TYPE = "text/event-stream"
@@ -28,13 +29,13 @@ class Events:
         while piece := await self._content.readany():
             whole, end, self._rest = (self._rest + piece).rpartition(_END)
             if end:
-                self._note(whole := whole + end)
+                self._note(whole := unaborted(whole + end))
                 return whole
         raise aiohttp.ClientPayloadError("the stream has no end")
 
     def _note(self, events: bytes) -> None:
         self.done = events.endswith(_DONE)
-        if (at := events.find(_ERROR)) >= 0:  # in a JSON string the quotes would be escaped
+        if (at := events.find(_ERROR)) >= 0:
             self.flowing = self.flowing or b"data:" in events[:at]
             self.error = 500
             with contextlib.suppress(LookupError, TypeError, ValueError):

@@ -13,7 +13,7 @@ from msgspec import Raw
 from kvconn.membership import DECODE
 from kvconn.proxy import affinity, events
 from kvconn.proxy.bodies import Body, params_in
-from kvconn.proxy.client import FAILURES, Client, cause
+from kvconn.proxy.client import FAILURES, Client, cause, unaborted
 from kvconn.proxy.engine import Engine
 from kvconn.proxy.errors import Refusal
 from kvconn.proxy.fleet import Fleet
@@ -76,9 +76,11 @@ class Exchange:
             began = time.monotonic()
             try:
                 async with engine.call(), await self._open(engine, body.path, data) as reply:
-                    content = await reply.read()
+                    content = unaborted(await reply.read())
             except FAILURES as error:
                 self._lost(engine, error)
+                if isinstance(error, TimeoutError):  # it may thaw
+                    self._leases.release_unseen(engine, self._headers, body)
                 continue
             except asyncio.CancelledError:
                 self._leases.release_unseen(engine, self._headers, body)
@@ -108,7 +110,7 @@ class Exchange:
                     if reply.status == 200 and reply.content_type == events.CONTENT_TYPE:
                         response = await self._relay(engine, reply, stream)
                     else:
-                        response = self._judge(engine, reply, await reply.read())
+                        response = self._judge(engine, reply, unaborted(await reply.read()))
             except _HungUp:
                 return stream
             except FAILURES as error:
@@ -187,7 +189,7 @@ class Exchange:
         engine.complain(f"answered {status} to request {self._record.id}")
 
     def _lost(self, engine: Engine, error: Exception) -> None:
-        kind = "frozen" if isinstance(error, TimeoutError) else "connection"
+        kind = "frozen" if isinstance(error, TimeoutError) else "lost"
         self._metrics.failures.labels(engine.role, kind).inc()
         engine.set_fault(cause(error))
 

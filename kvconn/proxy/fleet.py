@@ -62,7 +62,8 @@ class Fleet:
 
     def decoder(self, tried: Collection[Engine]) -> Engine | None:
         """One that failed its last check is still a last resort, as it may be back."""
-        return _best([e for e in self.serving[DECODE] if not e.silent and e not in tried], [])
+        engines = [e for e in self.serving[DECODE] if e.healthy or not e.silent]
+        return _best([engine for engine in engines if engine not in tried], [])
 
     def apply(self, notice: Notice) -> None:
         action, role, url, member = notice

@@ -8,7 +8,8 @@ from kvconn.proxy.client import FAILURES, Client, cause
 from kvconn.proxy.engine import Engine
 from kvconn.proxy.settings import Settings
 
-UNREACHABLE = errno.EHOSTUNREACH, errno.ENETUNREACH
+MUTE = errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH
+OURS = errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM
 
 
 class Watch:
@@ -23,34 +24,35 @@ class Watch:
             task.cancel()
 
     async def _server(self) -> None:
+        """Even a refusal ends in a cut: after SIGTERM, vLLM leaves its open requests hanging."""
         engine, misses, well = self._engine, 0, time.monotonic()
         while True:
             asked = time.monotonic()
-            fault, mute = await self._check()
-            if mute and engine.heard > asked:  # overloaded, and still serving
-                misses = 0
-                await asyncio.sleep(self._pause)
-                continue
-            engine.set_fault(fault)
-            misses = misses + 1 if mute else 0
-            well = max(well, engine.heard) if fault else time.monotonic()
+            fault, code = await self._check()
+            mute = code in MUTE
+            if not fault:
+                misses, well = 0, time.monotonic()
+                engine.set_fault(None)
+            elif code not in OURS and not (mute and engine.heard > asked):  # or merely overloaded
+                misses += 1
+                engine.set_fault(fault)
             # It takes two misses, or a pause of this process would pass for the engine's.
-            # One that refuses checks may be finishing its requests before it stops.
-            if misses > 1 or (engine.calls and asked - well > self._step_timeout):
+            if misses > 1 and time.monotonic() - max(well, engine.heard) >= self._timeout:
                 engine.cut()
-            elif not (mute or engine.stalled):
+            if not (mute or engine.stalled):
                 engine.silent = False
-            if misses != 1:
+            if not (mute and misses == 1):
                 await asyncio.sleep(self._pause / 2 if fault else self._pause)
 
-    async def _check(self) -> tuple[str | None, bool]:
-        """Its fault, and whether nothing at all came back."""
+    async def _check(self) -> tuple[str | None, int | None]:
+        """Its fault, with any errno."""
         try:
             status, _ = await self._client.fetch(f"{self._engine.url}/health", self._timeout / 2)
+        except TimeoutError as error:
+            return cause(error), errno.ETIMEDOUT
         except FAILURES as error:
-            mute = isinstance(error, TimeoutError) or getattr(error, "errno", 0) in UNREACHABLE
-            return cause(error), mute
-        return None if status == 200 else f"its /health answers {status}", False
+            return cause(error), getattr(error, "errno", None)
+        return None if status == 200 else f"its /health answers {status}", None
 
     async def _steps(self) -> None:
         """vLLM's /health stays well when the process that runs the model is frozen."""

@@ -7,9 +7,8 @@ from vllm import _cpu_ops
 def next_tokens(count, starts, states, computed, tokens):
     found = torch.zeros(count, dtype=torch.long)
     for i, state in enumerate(states.tolist()):
-        found[starts[i] : starts[i + 1]] = tokens[state, computed[state] + 1 :][
-            : starts[i + 1] - starts[i]
-        ]
+        start, stop = starts[i : i + 2]
+        found[start:stop] = tokens[state, computed[state] + 1 :][: stop - start]
     return found
 
 

@@ -9,6 +9,7 @@ import pytest
 from tests.proxy.fakes import DONE, EVENT, PARAMS, answers, drops, stream, until, waits
 
 ERROR = b'data: {"error": {"message": "the core died", "code": %d}}\n\n'
+ABORTED = '{"choices":[{"text":"","finish_reason":"abort"}]}'
 QUICK = {"timeout": 1, "step_timeout": 2}
 
 
@@ -28,12 +29,14 @@ async def fail(engine, fault):
             "500": answers(500),
             "redirect": answers(307, Location=engine.url),
             "drops": drops,
+            "aborts": answers(200, ABORTED),
+            "abort event": lambda request: stream(request, f"data: {ABORTED}\n\n".encode(), DONE),
             "headers only": headers_only,
             "error event": lambda request: stream(request, ERROR % 500, DONE),
         }[fault]
 
 
-FAULTS = ["dead", "frozen", "frozen core", "500", "redirect", "drops", "headers only"]
+FAULTS = ["dead", "frozen", "frozen core", "500", "redirect", "drops", "headers only", "aborts"]
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -45,13 +48,21 @@ async def test_a_failed_prefiller_is_passed_over(site, fault):
     assert await site.ask() == {"by": decoder.url, "ticket": False}
 
 
-@pytest.mark.parametrize("fault", [*FAULTS, "error event"])
+@pytest.mark.parametrize("fault", [*FAULTS, "error event", "abort event"])
 async def test_a_failed_decoder_is_passed_over(site, fault):
     prefiller, first, second = await site.start(1, 2, **QUICK)
     await fail(first, fault)
     assert await site.ask(stream=True) == EVENT + DONE
     assert PARAMS in second.calls[0].body and len(prefiller.calls) == 1
     assert await site.metric("engine_failures_total", role="decode") == 1
+
+
+async def test_a_prefiller_that_thaws_is_told_to_let_go(site):
+    prefiller, _ = await site.start(**QUICK)
+    prefiller.awake.clear()
+    assert not (await site.ask())["ticket"]
+    prefiller.awake.set()
+    await until(lambda: prefiller.rejected)
 
 
 async def test_an_erring_engine_is_shunned_unless_the_request_was_at_fault(site):
@@ -161,19 +172,29 @@ async def test_a_long_step_keeps_its_request_and_gets_no_new_one(site):
     await site.wait_healthy(0, 2)
 
 
-async def test_an_engine_that_drains_finishes_its_request(site):
-    (decoder,) = await site.start(0, timeout=0.5)
-    decoder.act = waits(gate := asyncio.Event())
-    asked = asyncio.create_task(site.ask())
-    await until(lambda: decoder.running)
-    decoder.health, checks = 503, decoder.checks
-    await until(lambda: decoder.checks > checks + 20)
-    assert await site.counts("healthy") == (0, 0)
-    gate.set()
-    await asked
+async def test_an_engine_that_fails_its_checks_loses_only_silent_calls(site):
+    (decoder,) = await site.start(0, timeout=1)
+    gate = asyncio.Event()
+
+    async def trickles(request):
+        response = await stream(request, EVENT)
+        while not gate.is_set():
+            await response.write(EVENT)
+            await asyncio.sleep(0.01)
+        await asyncio.Event().wait()
+
+    decoder.act = trickles
+    async with site.post(stream=True) as reply:
+        decoder.health, checks = 503, decoder.checks
+        await until(lambda: decoder.checks > checks + 20)
+        assert await site.counts("healthy") == (0, 0) and decoder.running
+        gate.set()
+        await until(lambda: decoder.hung_up)
+        with pytest.raises(aiohttp.ClientPayloadError):
+            await reply.read()
 
 
-@pytest.mark.parametrize("fault", ["dies", "ends early", "freezes"])
+@pytest.mark.parametrize("fault", ["dies", "ends early", "aborts", "freezes"])
 async def test_a_broken_stream_is_an_error(site, fault):
     _, first, second = await site.start(1, 2, **QUICK)
     gate = asyncio.Event()
@@ -181,6 +202,8 @@ async def test_a_broken_stream_is_an_error(site, fault):
     async def breaks(request):
         response = await stream(request, EVENT[:9], EVENT[9:] + EVENT[:12])
         await gate.wait()
+        if fault == "aborts":
+            await response.write(ABORTED[6:].encode() + b"\n\n" + DONE)
         if fault == "freezes":
             first.awake.clear()
             await first.awake.wait()
