@@ -1,0 +1,1 @@
+"""`kvconn doctor`: what will work on this host and on the way to a peer, and each fix."""
