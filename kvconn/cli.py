@@ -10,16 +10,30 @@ from kvconn import bench, demo
 from kvconn.bench.shapes import SHAPES
 from kvconn.child import ChildError
 from kvconn.copy.kernel import import_cupy
+from kvconn.doctor import command as doctor
 from kvconn.options import BACKENDS, STORE, Options
+from kvconn.proxy import command as proxy
+from kvconn.serve import command as serve
 from kvconn.stores import admin
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    parser, argv = _parser(), sys.argv[1:] if argv is None else argv
+    args, rest = parser.parse_known_args(argv)
+    if rest and args.command != "serve":
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
+        if args.command == "serve":
+            return serve.run(args, rest, argv)
+        if args.command == "doctor":
+            return doctor.run(args)
         if args.command == "store":
             options = Options.parse({"store": args.url, "host": args.host})
             return admin.run(args.action, options, getattr(args, "repair", False), args.json)
+        if args.command == "proxy":
+            return proxy.run(args)
+        if args.command == "bench" and args.proxy:
+            return bench.run_proxy(args.repeat, args.json)
         device = _device(args.device)
         if args.command == "demo":
             return demo.run(args.model, args.prompt, args.tokens, device)
@@ -63,6 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     measure.add_argument(
         "--engines", action="store_true", help="time the store inside vLLM instead"
     )
+    measure.add_argument("--proxy", action="store_true", help="time `kvconn proxy` instead")
     measure.add_argument("--json", action="store_true", help="print only a list of rows")
 
     for command in show, measure:
@@ -72,6 +87,15 @@ def _parser() -> argparse.ArgumentParser:
             choices=("cpu", "cuda"),
             help="default: a GPU if there is one",
         )
+
+    for name, module, text in (
+        ("serve", serve, "start prefillers, decoders and the proxy on this host"),
+        ("proxy", proxy, "serve one OpenAI address in front of prefillers and decoders"),
+        ("doctor", doctor, "check this host, a store, and the path to a peer"),
+    ):
+        # serve passes on the flags that it does not know, so none may pass for one of its own.
+        own = commands.add_parser(name, help=text, description=text, allow_abbrev=name != "serve")
+        module.add_arguments(own)
 
     store = commands.add_parser("store", help="count, check or empty a store")
     actions = store.add_subparsers(dest="action", required=True)

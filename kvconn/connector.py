@@ -20,6 +20,7 @@ from kvconn.loading.jobs import STOPPED, PeerJob, StoreJob, make_job
 from kvconn.loading.stored import StoreWork, unsaved
 from kvconn.options import Options
 from kvconn.secret import load_secret
+from kvconn.spans import span
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,10 @@ class Connector:
 
     def poll(self, timeout: float | None = 0) -> list[Result]:
         """The loads that have ended, after waiting up to `timeout` for one. Each comes once."""
-        return self._loader.poll(_seconds(timeout))
+        if timeout == 0:
+            return self._loader.poll(0)
+        with span("wait"):
+            return self._loader.poll(_seconds(timeout))
 
     def start_saves(self) -> None:
         """Start the bound step's saves. They read after all that is now on the current stream."""

@@ -18,6 +18,7 @@ from kvconn.protocol.messages import Endpoint, Reply
 from kvconn.protocol.tickets import Ticket, prompt_digest, read_signed
 from kvconn.protocol.vouchers import is_voucher
 from kvconn.secret import load_secret
+from kvconn.spans import span
 
 TICK_SECONDS = 0.2
 LOCKED_WAIT_SECONDS = 0.001
@@ -46,7 +47,7 @@ class Consumer:
     ) -> None:
         """Start claiming `ticket` for this prompt. The lease is kept alive until `release`."""
         prompt, nonce = prompt_digest(tokens, context), os.urandom(16)
-        with self._lock:
+        with span("claim", request_id), self._lock:
             if self._closed.is_set():
                 raise RuntimeError("this Consumer is closed")
             try:
@@ -88,8 +89,10 @@ class Consumer:
     def release(self, request_id: str) -> None:
         """Let the prefiller have its blocks back. Harmless if there is no claim."""
         with self._lock:
-            self._claims.close(request_id)
-            self._send()
+            if self._claims.get(request_id):
+                with span("release", request_id):
+                    self._claims.close(request_id)
+                    self._send()
 
     def close(self) -> None:
         with self._lock:

@@ -14,6 +14,7 @@ from kvconn.cache.parts import Part
 from kvconn.errors import StoreError
 from kvconn.protocol.chains import CHUNK_TOKENS, TAIL_STEP, Chain, Prefix
 from kvconn.protocol.pieces import Piece, point_pieces
+from kvconn.spans import span
 from kvconn.stores.base import KEY_BYTES, Store, silent
 
 log = logging.getLogger(__name__)
@@ -96,7 +97,8 @@ class Lookups:
 
     def _ended(self, lookup: Lookup) -> bool:
         if not (lookup.done.is_set() or self._error):
-            self._attempt(lambda: self._search(lookup))
+            with span("lookup"):
+                self._attempt(lambda: self._search(lookup))
         growing = lookup.expected and lookup.resume < lookup.chain.tokens
         if self._error or not growing or time.monotonic() > lookup.deadline:
             lookup.done.set()

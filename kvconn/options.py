@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from kvconn.locations import Location, without_passwords
+from kvconn.membership import read_url
+from kvconn.retired import refuse_retired
 
 BACKENDS = ("shm", "nccl", "tcp")  # fastest first
 STORE = "store"
@@ -31,9 +33,12 @@ class Options:
     store_size: int | None = None
     store_namespace: str = ""
     store_pin: bool | None = None
+    proxy: str | None = None
+    url: str | None = None
 
     @classmethod
     def parse(cls, settings: Mapping[str, Any]) -> "Options":
+        refuse_retired(settings)
         values = {}
         for key, value in settings.items():
             if key not in _READERS:
@@ -50,6 +55,11 @@ class Options:
                 raise ValueError(f"kvconn option {shown}: {error}") from None
         options = cls(**values)
         options._check_store()
+        if bool(options.proxy) != bool(options.url):
+            raise ValueError(
+                "kvconn options proxy and url go together: the proxy's address, and the one at "
+                'which it reaches this engine, such as "http://10.0.0.5:8100"'
+            )
         return options
 
     def _check_store(self) -> None:
@@ -83,13 +93,13 @@ def _quantity(text: str, units: Mapping[str, float], low: float, high: float, hi
     raise ValueError(hint)
 
 
-def _seconds(low: float) -> Callable[[str], float]:
+def read_seconds(low: float) -> Callable[[str], float]:
     units = {"": 1, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
     hint = f'use {low:g} to 3600 seconds, such as 30, "1.5s" or "2min"'
     return lambda text: _quantity(text, units, low, 3600, hint)
 
 
-def _bytes(text: str, low: int, high: int, hint: str) -> int:
+def read_bytes(text: str, low: int, high: int, hint: str) -> int:
     units = {"": 1, "b": 1}
     for power, letter in enumerate("kmgt", 1):
         units |= {letter + suffix: 1000**power for suffix in ("", "b")}
@@ -98,12 +108,12 @@ def _bytes(text: str, low: int, high: int, hint: str) -> int:
 
 
 def _size(text: str) -> int:
-    return _bytes(text, 64 << 10, 4 << 30, 'use 64KiB to 4GiB, such as "64MiB"')
+    return read_bytes(text, 64 << 10, 4 << 30, 'use 64KiB to 4GiB, such as "64MiB"')
 
 
 def _store_size(text: str) -> int:
     hint = 'use 1MiB to 1024TiB, such as "64GiB"'
-    return 0 if text == "0" else _bytes(text, 1 << 20, 1 << 50, hint)
+    return 0 if text == "0" else read_bytes(text, 1 << 20, 1 << 50, hint)
 
 
 def _namespace(text: str) -> str:
@@ -121,7 +131,7 @@ def _count(high: int) -> Callable[[str], int]:
     return read
 
 
-def _host(text: str) -> str:
+def read_host(text: str) -> str:
     host = text.removeprefix("[").removesuffix("]")
     if "/" in host and "//" not in host:
         return str(ipaddress.ip_network(host, strict=False))
@@ -148,12 +158,12 @@ def _path(text: str) -> Path:
 
 _READERS: dict[str, Callable[[str], Any]] = {
     "backend": _backend,
-    "lease": _seconds(1),
-    "timeout": _seconds(0.1),
+    "lease": read_seconds(1),
+    "timeout": read_seconds(0.1),
     "map_gpu": _flag,
     "ring_size": _size,
     "secret_file": _path,
-    "host": _host,
+    "host": read_host,
     "ports": _ports,
     "tcp_sockets": _count(64),
     "nccl_staging": _size,
@@ -162,4 +172,6 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "store_size": _store_size,
     "store_namespace": _namespace,
     "store_pin": lambda text: None if text.lower() == "auto" else _flag(text),
+    "proxy": read_url,
+    "url": read_url,
 }

@@ -22,6 +22,7 @@ from kvconn.protocol.leases import Leases
 from kvconn.protocol.messages import Endpoint, Engine, Reply, Request
 from kvconn.protocol.tickets import Table, Ticket, model_digest, prompt_digest, write_signed
 from kvconn.secret import load_secret
+from kvconn.spans import span
 
 
 class Producer:
@@ -76,7 +77,7 @@ class Producer:
         )
         written = written or self._cache.device != "cuda"
         is_written = _yes if written else _stream_done(self._cache.gpu)
-        with self._lock:
+        with span("offer", request_id), self._lock:
             if self._closed:
                 raise RuntimeError("this Producer is closed")
             ticket = self._leases.grant(ticket, request_id, is_written, time.monotonic())

@@ -17,8 +17,7 @@ def load_secret(path: Path | None) -> bytes:
         return _checked(os.fsencode(os.environ[VARIABLE]), f"in {VARIABLE}")
     try:
         if path is None:
-            path = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-            path /= "kvconn/secret"
+            path = default_path()
             _create(path)
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -28,6 +27,10 @@ def load_secret(path: Path | None) -> bytes:
             "Set the option secret_file to a file that both engines can read."
         ) from None
     return _checked(raw, str(path))
+
+
+def default_path() -> Path:
+    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "kvconn/secret"
 
 
 def _checked(raw: bytes, where: str) -> bytes:

@@ -104,10 +104,10 @@ def test_an_idle_decoder_lets_go_of_a_dead_prefillers_memory(name):
         return Path("/proc/self/maps").read_text().count("kvconn-ring")
 
     with way.decoder(shape) as decoder:
-        free = gpu and torch.cuda.mem_get_info()[0]
         with Child(Prefiller, [theirs], way.source, way.options, way.vmm) as prefiller:
             ticket = prefiller.call("offer", "p", 9, [0])
             assert decoder.load("d", ticket, 9, [0]).backend == way.backend
-            assert free - torch.cuda.mem_get_info()[0] > 1 << 30 if gpu else rings()
+            free = torch.cuda.mem_get_info()[0] if gpu else 0
+            assert gpu or rings()
             prefiller.process.kill()
-        until(lambda: free - torch.cuda.mem_get_info()[0] < 1 << 28 if gpu else not rings(), 3)
+        until(lambda: torch.cuda.mem_get_info()[0] - free > 3 << 29 if gpu else not rings(), 3)

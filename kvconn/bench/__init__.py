@@ -14,6 +14,7 @@ from kvconn.bench.sides import Decoder, Prefiller
 from kvconn.bench.trial import Trial
 from kvconn.child import Child, ChildError
 from kvconn.options import STORE
+from kvconn.proxy.command import require_extra
 
 MAX_NIXL_TCP_RUNS = 3
 
@@ -61,6 +62,13 @@ def run_engines(device: str, repeat: int, as_json: bool) -> int:
     if device != "cuda" or not importlib.util.find_spec("vllm"):
         raise ValueError("--engines needs vLLM, and a GPU with 80 GB")
     return engines.run(repeat, as_json, partial(_progress, as_json))
+
+
+def run_proxy(repeat: int, as_json: bool) -> int:
+    require_extra()
+    from kvconn.bench import proxy
+
+    return proxy.run(repeat, as_json)
 
 
 def _progress(as_json: bool, text: str) -> None:

@@ -19,9 +19,9 @@ from typing import Any, NamedTuple
 
 import aiohttp
 
-from kvconn.bench.server import free_port
 from kvconn.bench.stand_in import EVENT, EVENT_SECONDS, EVENTS, PARAMS, StandIn
 from kvconn.child import Child
+from kvconn.engines.vllm.launching import free_port
 from kvconn.proxy.bodies import CHAT, COMPLETIONS
 from kvconn.proxy.server import run_loop
 

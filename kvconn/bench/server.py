@@ -3,36 +3,24 @@
 import contextlib
 import json
 import os
-import random
 import signal
-import socket
 import subprocess
-import sys
 import time
 import urllib.request
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from kvconn.engines.vllm.launching import COMMAND, ON_LOOPBACK, free_port
+
 START_SECONDS = 900
 ENVIRONMENT = {
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_LOOPBACK_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
+    **ON_LOOPBACK,
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "HF_HUB_OFFLINE": "1",
 }
 FLAGS = ["--host=127.0.0.1", "--served-model-name=m", "--skip-tokenizer-init"]
-
-
-def free_port() -> int:
-    """Below the ephemeral range, since the server binds it much later."""
-    while True:
-        with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind(("127.0.0.1", random.SystemRandom().randrange(10000, 32000)))
-            return int(probe.getsockname()[1])
 
 
 class Server:
@@ -49,7 +37,7 @@ class Server:
     def _launch(self, arguments: Sequence[str], env: Mapping[str, str]) -> subprocess.Popen[bytes]:
         with self.log.open("w") as output:
             return subprocess.Popen(
-                [sys.executable, "-m", "vllm.entrypoints.cli.main", *arguments],
+                [*COMMAND, *arguments],
                 env=env,
                 cwd=self.log.parent,
                 stdout=output,

@@ -14,6 +14,7 @@ from kvconn.errors import TransferError
 from kvconn.loading.jobs import PeerJob, Result
 from kvconn.loading.source import Source
 from kvconn.protocol.messages import Engine, silent
+from kvconn.spans import span
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +99,8 @@ class Peer:
         self._engine = self._engine or self._check(job, describe=True)
         if self._engine is None:
             raise TransferError("the prefiller did not describe itself")
-        self.source = self._connect(self._engine, job.ticket.address)
+        with span("connect", job.request_id):
+            self.source = self._connect(self._engine, job.ticket.address)
         return self._read(self.source, job)
 
     def _read(self, source: Source, job: PeerJob) -> Result:
@@ -110,7 +112,8 @@ class Peer:
         if not source.holds(job):
             if source.mapped and not source.alive():
                 raise HungUp
-            self._check(job)
+            with span("confirm", job.request_id):
+                self._check(job)
         return source.result(job)
 
     def _check(self, job: PeerJob, describe: bool = False) -> Engine | None:

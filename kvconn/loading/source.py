@@ -14,6 +14,7 @@ from kvconn.cache.tracks import Leg, legs
 from kvconn.errors import TransferError
 from kvconn.loading.jobs import PeerJob, Result
 from kvconn.protocol.messages import Engine
+from kvconn.spans import span
 
 
 class Source:
@@ -59,21 +60,23 @@ class Source:
                 )
                 if start < stop
             ]
-            return self._rank.copier.start(plans, job.fence)
+            with span("copy", job.request_id):
+                return self._rank.copier.start(plans, job.fence)
 
     def read(self, job: PeerJob) -> None:
         work = list(zip(self._legs, self._spans(job), strict=True))
         for (_, _, leg, _), (source, dest, start, stop) in work:
             used_blocks(leg.dest.cache, dest, start, stop - start, distinct=True)
             used_blocks(leg.source.cache, source, start, stop - start)
-        with self._rank.copier.active():
+        with span("wait", job.request_id), self._rank.copier.active():
             job.fence.synchronize()
-        for (reader, index, *_), span in work:
-            reader.read(index, *span)
+        with span("copy", job.request_id):
+            for (reader, index, *_), rows in work:
+                reader.read(index, *rows)
 
     def holds(self, job: PeerJob) -> bool:
         """Whether the board confirms a copy that has ended."""
-        with self._lock:
+        with span("confirm", job.request_id), self._lock:
             if not (self._open and self._board):
                 return False
             return self._board.holds(job.ticket.lease) and self._readers_alive()

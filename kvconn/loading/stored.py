@@ -16,6 +16,7 @@ from kvconn.copy.base import Fence
 from kvconn.errors import TransferError
 from kvconn.loading.jobs import STOPPED, Result, StoreJob
 from kvconn.options import STORE
+from kvconn.spans import span
 from kvconn.stores import open_store
 from kvconn.stores.base import silent
 
@@ -60,7 +61,10 @@ class StoreWork:
 
     def _load(self, job: StoreJob, asked: float) -> Result:
         try:
-            size = self._reader.read(job.prefix, job.dest, job.start, job.stop, job.fence, asked)
+            with span("copy", job.request_id):
+                size = self._reader.read(
+                    job.prefix, job.dest, job.start, job.stop, job.fence, asked
+                )
         except ReadFailed as error:
             return replace(job.failed(str(error)), _unusable=error.unusable)
         return job.succeeded(STORE, size)
@@ -70,10 +74,11 @@ class StoreWork:
             if number == save._follows:
                 raise TransferError(cause)
         began = time.monotonic()
-        with self._rank.copier.active():
+        with span("wait", save.request_id), self._rank.copier.active():
             fence.synchronize()
         ready = time.monotonic()  # the wait for the model is not the store's
-        written = self._writer.write(save, asked + ready - began + save._seconds)
+        with span("save", save.request_id):
+            written = self._writer.write(save, asked + ready - began + save._seconds)
         return Result(save.request_id, None, STORE, written, time.monotonic() - ready, save._number)
 
 

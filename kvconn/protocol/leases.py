@@ -47,6 +47,7 @@ class Leases:
         self._unreported: set[str] = set()
         self._ended: list[str] = []
         self._next_expiry = math.inf
+        self.expired = 0
 
     def grant(
         self, ticket: Ticket, request_id: str, written: Callable[[], bool], now: float
@@ -113,6 +114,7 @@ class Leases:
             return
         for key in [key for key, lease in self._leases.items() if lease.deadline <= now]:
             self._end(key)
+            self.expired += 1
         self._next_expiry = min((x.deadline for x in self._leases.values()), default=math.inf)
 
     def _end(self, key: bytes) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kvconn.membership import ACTIONS, JOIN, ROLES, Notice, announce, read_url
-from kvconn.options import _bytes, _host, _seconds
+from kvconn.options import read_bytes, read_host, read_seconds
 from kvconn.proxy.settings import Settings
 from kvconn.secret import load_secret
 
@@ -26,22 +26,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=ACTIONS,
         help="add engines to a running proxy, or take them out, instead of starting one",
     )
-    add("proxy", nargs="?", type=_typed(read_url), help="the running proxy's URL")
+    add("proxy", nargs="?", type=typed(read_url), help="the running proxy's URL")
     for role, name in zip(ROLES, ("prefiller", "decoder"), strict=True):
         add(
             f"--{role}",
             action="extend",
             default=[],
-            type=_typed(lambda text: [read_url(url) for url in text.split(",")]),
+            type=typed(lambda text: [read_url(url) for url in text.split(",")]),
             metavar="URL",
             help=f"a {name}; repeatable",
         )
-    add("--host", type=_typed(_host), default=usual.host, help="default: %(default)s")
-    add("--port", type=_typed(_port), default=usual.port, help="default: %(default)s; 0 is any")
+    add("--host", type=typed(read_host), default=usual.host, help="default: %(default)s")
+    add("--port", type=typed(read_port), default=usual.port, help="default: %(default)s; 0 is any")
     add("--secret-file", type=Path, metavar="FILE", help="default: the one that engines use")
     add(
         "--max-body",
-        type=_typed(lambda text: _bytes(text, 1 << 10, 1 << 30, "use 1KiB to 1GiB")),
+        type=typed(lambda text: read_bytes(text, 1 << 10, 1 << 30, "use 1KiB to 1GiB")),
         default=usual.max_body,
         metavar="SIZE",
         help=f"the largest request; default: {usual.max_body >> 20}MiB",
@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ):
         add(
             f"--{name.replace('_', '-')}",
-            type=_typed(_seconds(0.1)),
+            type=typed(read_seconds(0.1)),
             default=getattr(usual, name),
             metavar="TIME",
             help=f"how long {text}; default: %(default)gs",
@@ -105,13 +105,13 @@ def _secret(path: Path | None) -> bytes | None:
         return None
 
 
-def _port(text: str) -> int:
+def read_port(text: str) -> int:
     if not (text.isdecimal() and int(text) < 65536):
         raise ValueError("use 0 to 65535")
     return int(text)
 
 
-def _typed(read: Callable[[str], Any]) -> Callable[[str], Any]:
+def typed(read: Callable[[str], Any]) -> Callable[[str], Any]:
     """argparse hides the message of a ValueError."""
 
     def convert(text: str) -> Any:

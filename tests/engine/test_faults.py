@@ -10,7 +10,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from kvconn.bench.server import free_port
+from kvconn.engines.vllm.launching import free_port
 from tests.engine.fleets import settle
 from tests.engine.pairs import Pair
 from tests.engine.servers import FIXED_CACHE, GPU, Server

@@ -20,7 +20,7 @@ import torch
 import transformers
 
 from kvconn import cli
-from kvconn.bench.server import free_port
+from kvconn.engines.vllm.launching import free_port
 from kvconn.membership import Member
 from kvconn.secret import load_secret
 from tests.engine.pairs import CASES

@@ -18,11 +18,13 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.distributed.parallel_state import get_tensor_model_parallel_rank
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from kvconn import network
+from kvconn import network, spans
 from kvconn.connector import Connector, Step
-from kvconn.engines.vllm import caches
+from kvconn.engines.vllm import caches, tally
 from kvconn.engines.vllm.identity import has_drafter
 from kvconn.engines.vllm.logs import log_through_vllm
+from kvconn.engines.vllm.metrics import Prometheus, Stats
+from kvconn.engines.vllm.profiling import can_profile, profile_all_threads
 from kvconn.engines.vllm.scheduler import Scheduler
 from kvconn.loading import Result
 from kvconn.options import STORE, Options
@@ -45,6 +47,7 @@ class Metadata(KVConnectorMetadata):
     step: Step
     idle: bool
     settle: bool  # its output must not leave before the drafter has written its KV
+    past: list[spans.Past]
 
 
 @dataclass
@@ -64,7 +67,7 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         caches.check_engine(vllm_config)
         self._groups = caches.groups(kv_cache_config)
         self._worker: Connector | None = None
-        self._loading, self._idle, self._settle = 0, False, False
+        self._loading, self._idle, self._settle, self._replays = 0, False, False, False
         self._store_results: list[Result] = []
         self._options = Options.parse(self._kv_transfer_config.kv_connector_extra_config)
         if self._options.store:  # any store may evict, and that must not fail a request
@@ -94,6 +97,17 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
     @property
     def supports_transfer_polling(self) -> bool:
         return True
+
+    def get_kv_connector_stats(self) -> Stats | None:
+        return Stats(data) if (data := tally.take()) else None
+
+    @classmethod
+    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
+        return Stats({series: list(values) for series, values in (data or {}).items()})
+
+    @classmethod
+    def build_prom_metrics(cls, *args: Any) -> Prometheus:
+        return Prometheus(*args)
 
     def shutdown(self) -> None:
         if self._worker:
@@ -130,7 +144,9 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         scheduler = self._scheduler
         idle = not scheduler_output.total_num_scheduled_tokens and scheduler.idle()
         step, offered = scheduler.step(scheduler_output)
-        return Metadata(step, idle, offered and has_drafter(self._vllm_config))
+        return Metadata(
+            step, idle, offered and has_drafter(self._vllm_config), scheduler.stages.take()
+        )
 
     def update_connector_output(self, connector_output: Any) -> None:
         meta = connector_output.kv_connector_worker_meta
@@ -167,6 +183,9 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         first = parallel.data_parallel_index * parallel.tensor_parallel_size
         if self._worker:
             raise RuntimeError("kvconn cannot follow a KV cache that is allocated anew")
+        if can_profile(self._vllm_config):
+            profile_all_threads()
+        self._replays = parallel.rank == 0
         self._worker = Connector(
             caches.describe(self._vllm_config, self._kv_cache_config, kv_caches),
             rank=first + get_tensor_model_parallel_rank(),
@@ -189,6 +208,8 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         super().bind_connector_metadata(connector_metadata)
         self._loading += len(connector_metadata.step.loads)
         self._idle, self._settle = connector_metadata.idle, connector_metadata.settle
+        if self._replays:
+            spans.replay(connector_metadata.past)
         if self._worker:
             self._worker.clear()  # a step that vLLM cut short is still bound
             self._worker.bind(connector_metadata.step)
@@ -208,6 +229,7 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         self._idle = False
         for result in self._worker.poll(wait) if self._worker else ():
             self._loading -= 1
+            tally.ended("load", result)
             results.finished_recving.add(result.request_id)
             if result.error:
                 results.failed_recving.add(result.request_id)
@@ -227,7 +249,9 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
 
     def build_connector_worker_meta(self) -> StoreResults | None:
         results, self._store_results = self._store_results, []
-        results += self._worker.poll_saves() if self._worker else ()
+        for result in self._worker.poll_saves() if self._worker else ():
+            tally.ended("save", result)
+            results.append(result)
         return StoreResults(results) if results else None
 
     def wait_for_layer_load(self, layer_name: str) -> None:

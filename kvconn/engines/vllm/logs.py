@@ -7,18 +7,12 @@ from typing import Any
 
 from kvconn.locations import without_passwords
 
-log = logging.getLogger(__name__)
-
 
 def log_through_vllm() -> None:
     ours, theirs = logging.getLogger("kvconn"), logging.getLogger("vllm")
     if theirs.handlers and not ours.handlers:
         ours.handlers, ours.propagate = list(theirs.handlers), False
         ours.setLevel(theirs.getEffectiveLevel())
-
-
-def log_miss(request_id: str, cause: str) -> None:
-    log.warning("kvconn: computing request %r here: %s", request_id, cause)
 
 
 @functools.cache

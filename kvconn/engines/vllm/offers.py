@@ -1,25 +1,26 @@
 """A prefiller's side of a direct hand-off: holding a prompt's blocks until its lease ends."""
 
-import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from kvconn.cache.tracks import HOLE, Tables
+from kvconn.engines.vllm import tally
 from kvconn.engines.vllm.blocks import Blocks
 from kvconn.engines.vllm.identity import handed_off
-from kvconn.engines.vllm.prompts import Prompt
+from kvconn.engines.vllm.profiling import Stages
+from kvconn.engines.vllm.prompts import Prompt, call_id
 from kvconn.producer import Producer
+from kvconn.spans import span
 
 SPARE_TOKENS = 256  # of a window, for a decoder whose blocks are larger
-# vLLM puts a sample's number before a call's id, and a prompt's and a random ending after it.
-_ID = re.compile(r"(?:\d+_)?(?:(cmpl-.*?)-\d+(?:-[0-9a-f]{8})?|(.*))", re.DOTALL)
 
 
 class Offers:
     """A hybrid's blocks are taken in the step that computes them, before a window moves on."""
 
-    def __init__(self, producer: Producer, blocks: Blocks) -> None:
-        self._producer, self._blocks = producer, blocks
+    def __init__(self, producer: Producer, blocks: Blocks, stages: Stages) -> None:
+        self._producer, self._blocks, self._stages = producer, blocks, stages
+        self._expired = 0
         self._early = not all(group.keeps_all for group in blocks.groups)
         self._wanted: dict[str, Prompt] = {}
         self._taken: dict[str, tuple[Tables, list[Any]]] = {}
@@ -31,7 +32,7 @@ class Offers:
     def step(self, output: Any) -> bool:
         """Whether this step computes the last of a prompt that will be handed off."""
         for request_id in self._producer.ended():
-            self._blocks.let_go(self.leased.pop(request_id))
+            self._ended(request_id)
         self._drop(output.preempted_req_ids or ())
         scheduled, took = output.num_scheduled_tokens, False
         for request_id in (self._wanted.keys() & scheduled.keys()) - self._taken.keys():
@@ -54,16 +55,24 @@ class Offers:
             self._drop([request_id])
             return None
         tables, self.leased[request_id] = self._taken.pop(request_id)
+        tally.observe("leases", len(self.leased))
         tokens, context = handed_off(prompt, resets)
-        call = _ID.fullmatch(request_id)
-        family = call[1] or call[2] if call else ""
         # The engine has the request's output, so every rank has written its KV.
         return self._producer.offer(
-            request_id, tokens, tables, context=context, written=True, family=family
+            request_id, tokens, tables, context=context, written=True, family=call_id(request_id)
         )
 
     def close(self) -> None:
         self._producer.close()
+
+    def _ended(self, request_id: str) -> None:
+        with span("release", request_id):
+            self._blocks.let_go(self.leased.pop(request_id))
+        self._stages.enter(request_id, None)
+        tally.observe("leases", len(self.leased))
+        if expired := self._producer._leases.expired - self._expired:
+            self._expired += expired
+            tally.observe("leases_expired", expired)
 
     def _take(self, prompt: Prompt, ids: Sequence[Sequence[int]]) -> None:
         request_id, stop = prompt.request.request_id, prompt.offered

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvconn.consumer import Consumer
+from kvconn.engines.vllm import tally
 from kvconn.engines.vllm.blocks import Blocks
 from kvconn.engines.vllm.identity import handed_off
-from kvconn.engines.vllm.logs import log_miss
 from kvconn.engines.vllm.prompts import Prompt
 from kvconn.errors import TransferError
 from kvconn.loading import Load
@@ -41,7 +41,8 @@ class Peers:
         request_id, (tokens, context) = prompt.request.request_id, handed_off(prompt, resets)
         self._consumer.claim(request_id, ticket, tokens, context=context)
         if refusal:
-            log_miss(request_id, refusal)
+            if not prompt.request.abort_immediately:  # a rejection, which computes nothing
+                tally.missed(request_id, refusal)
             self._consumer.release(request_id)
         else:
             self._wanted[request_id] = _Wanted(prompt.limit, time.monotonic() + CLAIM_WAIT_SECONDS)
@@ -59,7 +60,7 @@ class Peers:
                 request.request_id, wanted.wait_until - time.monotonic()
             )
         except TransferError as error:
-            log_miss(request.request_id, str(error))
+            tally.missed(request.request_id, str(error))
             del self._wanted[request.request_id]
             return 0
         wanted.start = computed
@@ -85,7 +86,9 @@ class Peers:
         elif now - self._moved_at > self._timeout:
             while self._wanted:
                 request_id, _ = self._wanted.popitem()
-                log_miss(request_id, "the cache is full of blocks that are held for other engines")
+                tally.missed(
+                    request_id, "the cache is full of blocks that are held for other engines"
+                )
                 self._consumer.release(request_id)
 
     def loaded(self, request_ids: Iterable[str]) -> None:

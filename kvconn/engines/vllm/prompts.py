@@ -1,7 +1,17 @@
 """How much of a prompt can be loaded, and stopping a prefiller there."""
 
 import copy
+import re
 from typing import Any
+
+# vLLM puts a sample's number before a call's id, and a prompt's and a random ending after it.
+_ID = re.compile(r"(?:\d+_)?(?:(cmpl-.*?)-\d+|(.*?))(?:-[0-9a-f]{8})?", re.DOTALL)
+
+
+def call_id(request_id: str) -> str:
+    """What all the requests of one HTTP call have in common."""
+    call = _ID.fullmatch(request_id)
+    return call[1] or call[2] if call else ""
 
 
 class Prompt:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -9,20 +10,23 @@ from vllm.v1.request import RequestStatus
 
 from kvconn.connector import Step
 from kvconn.consumer import Consumer
+from kvconn.engines.vllm import tally
 from kvconn.engines.vllm.adapters import adapter_identity
 from kvconn.engines.vllm.blocks import Blocks
 from kvconn.engines.vllm.failures import Failures
 from kvconn.engines.vllm.identity import engine_identity, lookahead
-from kvconn.engines.vllm.logs import log_miss
 from kvconn.engines.vllm.offers import Offers
 from kvconn.engines.vllm.peers import Peers
+from kvconn.engines.vllm.profiling import Stages
 from kvconn.engines.vllm.prompts import Prompt
 from kvconn.engines.vllm.store import StoreScheduler
 from kvconn.loading import Load, Result
+from kvconn.membership import DECODE, PREFILL, Member
 from kvconn.options import STORE, Options
 from kvconn.producer import Producer
 from kvconn.protocol.messages import Endpoint
 from kvconn.protocol.vouchers import is_voucher, unequal_resets
+from kvconn.secret import load_secret
 
 log = logging.getLogger(__name__)
 
@@ -37,13 +41,16 @@ class Scheduler:
         options, self._blocks = Options.parse(settings), Blocks(cache_config, pool)
         self.store = StoreScheduler(config, model, ranks, self._blocks) if options.store else None
         self._peers = Peers(Consumer(model, ranks, **settings), self._blocks, options.timeout)
+        self.stages = Stages(config)
         self._through_store, self._offers = options.backend == STORE, None
         if self._transfer.is_kv_producer and not self._through_store:
-            self._offers = Offers(Producer(model, ranks, **settings), self._blocks)
+            self._offers = Offers(Producer(model, ranks, **settings), self._blocks, self.stages)
         self._failures = Failures()
         self._loads: list[Load] = []
         self._requests: dict[str, Any] = {}
         self._resets, self._reset_failed = 0, False
+        self._members = _join_proxy(options, self._transfer)
+        self._arrivals: dict[str, float] = {}
 
     @property
     def holds_blocks(self) -> bool:
@@ -58,6 +65,8 @@ class Scheduler:
     def arrived(self, request: Any) -> None:
         params, prompt = _params(request), Prompt(request, lookahead(self._config))
         self._requests[request.request_id], voucher = request, None
+        self._arrivals[request.request_id] = time.monotonic()
+        self.stages.enter(request.request_id, "wait")
         if request.lora_request:
             adapter_identity(request.lora_request)  # now, when the workers read it too
         hand_off = bool(params.get("do_remote_decode")) and self._can_hand_off(prompt)
@@ -67,11 +76,13 @@ class Scheduler:
             pass
         elif TICKET_KEY not in params:
             if not self.store:  # with one, the hand-off may be another connector's
-                log_miss(
+                tally.missed(
                     request.request_id, "it has no kvconn ticket; does the prefiller run kvconn?"
                 )
         elif prompt.original is not request:
-            log_miss(request.request_id, "a recurrent model cannot both take and give a hand-off")
+            tally.missed(
+                request.request_id, "a recurrent model cannot both take and give a hand-off"
+            )
         elif self.store and is_voucher(params[TICKET_KEY]):
             voucher = params[TICKET_KEY]
         else:
@@ -98,11 +109,17 @@ class Scheduler:
 
     def allocated(self, request: Any, blocks: Any, tokens: int) -> None:
         load = self._peers.allocated(request, blocks, tokens)
+        source = "peer" if load else "store"
         if self.store and not load:
             load = self.store.allocated(request, blocks, tokens)
         self._failures.allocated(request.request_id, bool(load))
+        self.stages.enter(request.request_id, "load" if load else _computing(request))
         if load:
             self._loads.append(load)
+            tally.observe(f"hits {source}")
+            tally.observe(f"hit_tokens {source}", tokens)
+            if arrived := self._arrivals.pop(request.request_id, None):
+                tally.observe(f"wait_seconds {source}", time.monotonic() - arrived)
 
     def step(self, output: Any) -> tuple[Step, bool]:
         """With whether it computes KV that a decoder may read as soon as its output is here."""
@@ -120,12 +137,15 @@ class Scheduler:
     def finished(self, request: Any, ids: Sequence[Sequence[int]]) -> dict[str, Any] | None:
         """Its reply's parameters."""
         self._requests.pop(request.request_id, None)
+        self._arrivals.pop(request.request_id, None)
         self._failures.forget(request.request_id)
         self._peers.finished(request.request_id)
         prefilled = _prefilled(request)
         ticket = self.store.finished(request, prefilled) if self.store else None
         if self._offers:
             ticket = self._offers.finished(request.request_id, ids, prefilled, self._resets)
+        leased = self._offers and request.request_id in self._offers.leased
+        self.stages.enter(request.request_id, "lease" if leased else None)
         if not ticket:
             return None
         return {
@@ -143,7 +163,7 @@ class Scheduler:
         return self.store.reset(self._resets) if self.store else True
 
     def close(self) -> None:
-        for part in self._peers, self._offers, self.store:
+        for part in *self._members, self._peers, self._offers, self.store:
             if part:
                 part.close()
 
@@ -164,6 +184,18 @@ class Scheduler:
         elif self.store and resets != self._resets:  # what it loads could end up in the store
             refusal = unequal_resets(resets, self._resets)
         self._peers.arrived(prompt, params[TICKET_KEY], resets, refusal)
+
+
+def _join_proxy(options: Options, transfer: Any) -> list[Member]:
+    if not (options.proxy and options.url):
+        return []
+    roles = [PREFILL] * transfer.is_kv_producer + [DECODE] * transfer.is_kv_consumer
+    secret = load_secret(options.secret_file)
+    return [Member(options.proxy, options.url, role, secret) for role in roles]
+
+
+def _computing(request: Any) -> str:
+    return "prefill" if _params(request).get("do_remote_decode") else "generate"
 
 
 @functools.cache

@@ -9,10 +9,10 @@ from typing import Any
 import vllm
 from vllm import envs
 
+from kvconn.engines.vllm import tally
 from kvconn.engines.vllm.blocks import Blocks
 from kvconn.engines.vllm.events import Events
 from kvconn.engines.vllm.identity import lookahead, store_identity, stored_inputs
-from kvconn.engines.vllm.logs import log_miss
 from kvconn.engines.vllm.prompts import Prompt
 from kvconn.engines.vllm.saving import Saving
 from kvconn.errors import TransferError
@@ -89,7 +89,7 @@ class StoreScheduler:
         if grant is None:
             return None
         if state.ticket and grant.tokens < state.tokens:
-            log_miss(
+            tally.missed(
                 request.request_id, f"the prefiller's KV did not all reach {self._options.store}"
             )
             self._look_up(state, forget_ticket=True)
@@ -167,8 +167,9 @@ class StoreScheduler:
         try:
             self._prefixes.look_up(request.request_id, **inputs, ticket=state.ticket)
         except TransferError as error:
-            log_miss(request.request_id, str(error))
+            tally.missed(request.request_id, str(error))
             return self._look_up(state, forget_ticket=True)
+        tally.observe("lookups")
         state.looking, self.saving.unsaved[request.request_id] = True, (prompt, state.hand_off)
         state.wait_until = time.monotonic() + IDLE_WAIT_SECONDS
         return True

@@ -1,0 +1,1 @@
+"""`kvconn serve`: prefillers, decoders and the proxy on one host."""
