@@ -4,6 +4,7 @@ import copy
 import json
 import random
 
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import save_file
@@ -135,3 +136,17 @@ def shortfall(model, prompt, output):
     """How far the worst output token's logit trails the best. Zero if the output is greedy."""
     logits = model(torch.tensor([prompt + output[:-1]])).logits[0, len(prompt) - 1 :]
     return float((logits.max(-1).values - logits[range(len(output)), output]).max())
+
+
+def words(tokens):
+    return " ".join(f"w{token}" for token in tokens)
+
+
+def save_tokenizer(folder):
+    """Token n is the word `wn`, and a chat is its messages' words."""
+    vocabulary = {f"w{token}": token for token in range(VOCAB)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "w0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    fast = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template)
+    fast.save_pretrained(folder)

@@ -23,14 +23,46 @@ ENVIRONMENT = {
 FLAGS = ["--host=127.0.0.1", "--served-model-name=m", "--skip-tokenizer-init"]
 
 
-class Server:
+class Client:
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self.headers: dict[str, str] = {}
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def call(self, path: str, body: Any = None, timeout: float = 90) -> str:
+        data = None if body is None else json.dumps(body).encode()
+        headers = {"Content-Type": "application/json", **self.headers}
+        request = urllib.request.Request(self.url + path, data, headers)
+        with self._opener.open(request, timeout=timeout) as response:
+            return str(response.read().decode())
+
+    def complete(
+        self, prompt: Sequence[int], max_tokens: int, timeout: float = 90, **extra: Any
+    ) -> Any:
+        body = {"model": "m", "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
+        body |= {"ignore_eos": True, "return_token_ids": True, **extra}
+        return json.loads(self.call("/v1/completions", body, timeout))
+
+    def metric(self, name: str, label: str = "") -> float:
+        lines = self.call("/metrics").splitlines()
+        found = [line for line in lines if line.startswith(f"vllm:{name}{{") and label in line]
+        if not found:
+            raise ValueError(f"vLLM has no metric {name}")
+        return sum(float(line.split()[-1]) for line in found)
+
+    def loaded_tokens(self) -> float:
+        return self.metric("prompt_tokens_by_source_total", "external_kv_transfer")
+
+    def holds_blocks(self) -> bool:
+        return self.metric("kv_cache_usage_perc") > 0
+
+
+class Server(Client):
     def __init__(
         self, model: Path, log: Path, flags: Sequence[str], env: Mapping[str, str]
     ) -> None:
         port, self.log, self._stopped = free_port(), log, False
-        self.url = f"http://127.0.0.1:{port}"
-        self.headers: dict[str, str] = {}
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        super().__init__(f"http://127.0.0.1:{port}")
         arguments = ["serve", str(model), *FLAGS, f"--port={port}", *flags]
         self.process = self._launch(arguments, {**os.environ, **ENVIRONMENT, **env})
 
@@ -62,30 +94,3 @@ class Server:
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.kill()
         self.process.wait()
-
-    def call(self, path: str, body: Any = None, timeout: float = 90) -> str:
-        data = None if body is None else json.dumps(body).encode()
-        headers = {"Content-Type": "application/json", **self.headers}
-        request = urllib.request.Request(self.url + path, data, headers)
-        with self._opener.open(request, timeout=timeout) as response:
-            return str(response.read().decode())
-
-    def complete(
-        self, prompt: Sequence[int], max_tokens: int, timeout: float = 90, **extra: Any
-    ) -> Any:
-        body = {"model": "m", "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
-        body |= {"ignore_eos": True, "return_token_ids": True, **extra}
-        return json.loads(self.call("/v1/completions", body, timeout))
-
-    def metric(self, name: str, label: str = "") -> float:
-        lines = self.call("/metrics").splitlines()
-        found = [line for line in lines if line.startswith(f"vllm:{name}{{") and label in line]
-        if not found:
-            raise ValueError(f"vLLM has no metric {name}")
-        return sum(float(line.split()[-1]) for line in found)
-
-    def loaded_tokens(self) -> float:
-        return self.metric("prompt_tokens_by_source_total", "external_kv_transfer")
-
-    def holds_blocks(self) -> bool:
-        return self.metric("kv_cache_usage_perc") > 0

@@ -54,7 +54,9 @@ class _Merge:
     def _engine(self, file: Path, trace: Event) -> Iterator[Event]:
         base, engine = trace.get("baseTimeNanoseconds", 0), file.parent.name
         rank = file.name.partition(".")[0]
-        self._zero = self._zero or base
+        if not self._zero:
+            times = [event["ts"] for event in trace["traceEvents"] if "ts" in event]
+            self._zero = base + int(min(times, default=0) * 1e3)
         for event in trace["traceEvents"]:
             name, pid = event.get("name", ""), event.get("pid")
             if name.startswith("process_") or not isinstance(pid, int):  # torch's own notes

@@ -15,9 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import psutil
 import pytest
-import tokenizers
 import torch
-import transformers
 
 from kvconn import cli
 from kvconn.engines.vllm.launching import free_port
@@ -25,7 +23,7 @@ from kvconn.membership import Member
 from kvconn.secret import load_secret
 from tests.engine.pairs import CASES
 from tests.engine.servers import FIXED_CACHE, GPU, Server
-from tests.models import VOCAB, make_model, random_prompt, shortfall
+from tests.models import make_model, random_prompt, save_tokenizer, shortfall, words
 from tests.peers import until
 
 pytestmark = [pytest.mark.engine, pytest.mark.filterwarnings("ignore:deprecated")]
@@ -33,20 +31,6 @@ pytestmark = [pytest.mark.engine, pytest.mark.filterwarnings("ignore:deprecated"
 KEY = "the-key"
 GREEDY = {"model": "m", "max_tokens": 12, "temperature": 0}
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-
-
-def words(tokens):
-    return " ".join(f"w{token}" for token in tokens)
-
-
-def save_tokenizer(folder):
-    """Token n is the word `wn`, and a chat is its messages' words."""
-    vocabulary = {f"w{token}": token for token in range(VOCAB)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "w0"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    template = "{% for message in messages %}{{ message.content }} {% endfor %}"
-    fast = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template)
-    fast.save_pretrained(folder)
 
 
 class Site(contextlib.ExitStack):

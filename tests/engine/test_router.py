@@ -12,6 +12,7 @@ import tokenizers
 import transformers
 
 from kvconn.bench import server
+from kvconn.engines.vllm.launching import free_port
 from tests.engine.pairs import Pair
 from tests.engine.servers import FIXED_CACHE, GPU, Server
 from tests.models import VOCAB, make_model, random_prompt
@@ -32,7 +33,7 @@ class Router(server.Server):
         command = [sys.executable, "-m", "vllm_router.launch_router", "--vllm-pd-disaggregation"]
         command += ["--prefill", self._pair.prefiller.url, "--decode", self._pair.decoder.url]
         command += ["--host=127.0.0.1", f"--port={self.url.rpartition(':')[2]}"]
-        command += ["--prometheus-host=127.0.0.1", f"--prometheus-port={server.free_port()}"]
+        command += ["--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}"]
         with self.log.open("w") as output:
             return subprocess.Popen(
                 command, env=env, stdout=output, stderr=output, start_new_session=True
