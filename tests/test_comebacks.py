@@ -64,7 +64,8 @@ def test_a_cache_that_is_not_there_yet_is_read_once_it_is(name):
             assert decoder.exact() and released(prefiller, "early", "p")
 
 
-def test_decoders_that_are_killed_during_a_load_cost_the_prefiller_nothing(name):
+def test_decoders_that_are_killed_during_a_load_cost_the_prefiller_nothing(name, monkeypatch):
+    monkeypatch.setenv("NCCL_RAS_ENABLE", "0")  # it keeps a socket to each dead peer for a minute
     with host(name, lease=2) as prefiller:
         before = None
         for _ in range(3):
