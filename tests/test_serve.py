@@ -51,6 +51,11 @@ def test_engines_share_what_gpus_there_are_and_start_in_turn(dry):
     commands = dry("01", "--decoders=2", "--gpu_memory_utilization=0.5")
     assert values(commands, "CUDA_VISIBLE_DEVICES=") == ["0", "1", "0"]
     assert values(commands, "--gpu-memory-utilization=") == ["0.25", "0.25"]
+    for flag in "--device-memory-utilization", "--gpu-memory-util":
+        assert values(dry("0", flag, "0.4"), "--gpu-memory-utilization=") == ["0.2", "0.2"]
+    own = dry("0", "--prefill-flags=--gpu-memory-utilization=0.3")
+    assert values(own, "--gpu-memory-utilization=") == ["0.3", "0.45"]
+    assert values(dry(""), "--gpu-memory-utilization=") == ["0.25", "0.25"]
     dry("0", "--kv-cache-memory-bytes", "1G")
     assert not any("until" in line for line in dry.lines)
 
@@ -58,7 +63,7 @@ def test_engines_share_what_gpus_there_are_and_start_in_turn(dry):
 def test_other_flags_and_options_reach_the_engines(dry):
     flags = ["--chat-template", "it's $(a) b", "--dtype=half", "-O1", "--seed", "-1"]
     words = dry("", *flags, "--store", "file:///kv", "--option", "lease=5s")["decoder-0"]
-    assert words[words.index("vllm") :][:9] == ["vllm", "serve", "my model", *flags]
+    assert words[words.index("vllm") :][:10] == ["vllm", "serve", "my model", plan.SHUTDOWN, *flags]
     assert json.loads(words[words.index("--kv-transfer-config") + 1]) == {
         "kv_connector": "kvconn",
         "kv_role": "kv_consumer",
@@ -118,7 +123,8 @@ def test_the_cause_is_picked_out_of_a_log(tmp_path):
         b"\x1b[1m(APIServer pid=6)\x1b[0m RuntimeError: Engine core initialization failed.\n"
     )
     assert logs.cause(log) == "ValueError: no room? \ufffd"
-    assert logs.cause(tmp_path / "absent") == "its log is empty"
+    assert logs.cause(tmp_path / "absent") == "it logged no cause"
+    assert "core died" in logs.cause(log, log.read_bytes().index(b"(APIServer"))
 
 
 def test_traces_with_other_base_times_end_on_one_clock(tmp_path):

@@ -22,6 +22,7 @@ from kvconn.proxy.metrics import Metrics, Record, outcome
 
 RETURNED = "Content-Type", "Cache-Control", "Retry-After", "WWW-Authenticate"
 SHUN_SECONDS = 5.0
+MAX_ERRORS = 2  # in one round of tries: the request itself may be what crashes them
 BROKEN = b"data: %b\n\n" % Refusal(502, "The decoder was lost before the answer's end.").body()
 
 
@@ -71,7 +72,7 @@ class Exchange:
         """Sets the ticket if one can be had. Returns a response that ends the request."""
         prompt, data = affinity.marks(body.scope(), body.prompt()), body.for_prefiller()
         tried: list[Engine] = []
-        while engine := self._fleet.prefiller(prompt, tried):
+        while len(self._erred) < MAX_ERRORS and (engine := self._fleet.prefiller(prompt, tried)):
             tried.append(engine)
             began = time.monotonic()
             try:
@@ -102,7 +103,8 @@ class Exchange:
     async def _decode(self, path: str, data: bytes | None) -> web.StreamResponse | None:
         """Tries each decoder until one answers."""
         tried: list[Engine] = []
-        while engine := self._fleet.decoder(tried):
+        most = len(self._erred) + MAX_ERRORS
+        while len(self._erred) < most and (engine := self._fleet.decoder(tried)):
             tried.append(engine)
             stream = web.StreamResponse(headers={"X-Request-Id": self._record.id})
             try:

@@ -18,13 +18,17 @@ from kvconn.options import Options
 
 NAMES = {PREFILL: "prefiller", DECODE: "decoder"}
 KV_ROLES = {PREFILL: "kv_producer", DECODE: "kv_consumer"}
-PROXY = (sys.executable, "-m", "kvconn")
-GPU_SHARE = 0.9  # of a GPU that engines share, for all of them
+PROXY = (sys.executable, "-P", "-m", "kvconn")
+GPU_SHARE, CPU_SHARE = 0.9, 0.5  # of the memory that engines share, for all of them
+SHARE, FIXED = "--gpu-memory-utilization", "--kv-cache-memory-bytes"
+SHUTDOWN = "--shutdown-timeout=5"  # with none, vLLM kills its workers and leaves files in /dev/shm
 SHORT = {
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",
     "-dp": "--data-parallel-size",
 }
+ALIASES = SHORT | {"--device-memory-utilization": SHARE}
+READ = *SHORT.values(), *ALIASES, SHARE, FIXED
 OURS = {
     "--kv-transfer-config": "give kvconn's options with --option KEY=VALUE",
     "--config": "the GPUs are assigned by the flags, so give its settings as flags",
@@ -74,20 +78,21 @@ def engines(
     users, ports = Counter(gpu for *_, its in wanted for gpu in its), {args.port}
     programs: list[Program] = []
     for name, role, own, its in wanted:
-        given, sharers = _values(own), max((users[gpu] for gpu in its), default=1)
-        if sharers > 1:
-            share = _number(given, "--gpu-memory-utilization", GPU_SHARE) / sharers
-            own = [*own, f"--gpu-memory-utilization={int(share * 1000) / 1000}"]
+        given, sharers = _values(own), max((users[gpu] for gpu in its), default=taken)
+        if sharers > 1 and SHARE not in _values(getattr(args, f"{role}_flags")):
+            share = _number(given, SHARE, GPU_SHARE if gpus else CPU_SHARE) / sharers
+            own = [*own, f"{SHARE}={max(int(share * 1000), 1) / 1000}"]
         while (port := free_port()) in ports:
             pass
         ports.add(port)
-        command = [*COMMAND, "serve", args.model, *own, "--host=127.0.0.1", f"--port={port}"]
+        command = [*COMMAND, "serve", args.model, SHUTDOWN, *own]
+        command += ["--host=127.0.0.1", f"--port={port}"]
         command += _connector(role, settings) + (_profiler(traces / name) if traces else [])
         env = {key: value for key, value in ON_LOOPBACK.items() if key not in os.environ}
         env |= {"CUDA_VISIBLE_DEVICES": ",".join(its)} if its else {}
         # An engine that measures its memory would take a starting neighbour's for its own.
         after = [other.name for other in programs if set(other.gpus) & set(its)]
-        after *= "--kv-cache-memory-bytes" not in given
+        after = [] if FIXED in given else after
         programs.append(Program(name, role, f"http://127.0.0.1:{port}", command, env, its, after))
     return programs
 
@@ -127,7 +132,9 @@ def _values(flags: Sequence[str], profiles: bool = False) -> dict[str, str]:
                 raise ValueError(f"{name} cannot be passed on: {OURS[name]}")
             if profiles and name == "--profiler-config":
                 raise ValueError("--profile sets --profiler-config; use one or the other")
-            values[SHORT.get(name, name)] = value if equals else following
+            meant = [known for known in READ if known.startswith(name)]  # vLLM takes a prefix
+            name = meant[0] if len(meant) == 1 else name
+            values[ALIASES.get(name, name)] = value if equals else following
     return values
 
 

@@ -21,6 +21,7 @@ class Process:
     def __init__(self, program: Program, folder: Path) -> None:
         self.program, self.log = program, folder / f"{program.name}.log"
         self.began, self.ready, self.stage = time.monotonic(), False, ""
+        self._logged = 0  # by the time it was ready, so of no bearing on a later end
         prctl = ctypes.CDLL(None).prctl
         with self.log.open("w") as output:
             self._child = subprocess.Popen(
@@ -33,6 +34,12 @@ class Process:
                 preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
             )
         self.pid = self._child.pid
+
+    def check_ready(self) -> None:
+        if self.call("/health")[0] == 200:
+            self.ready = True
+            with contextlib.suppress(OSError):
+                self._logged = self.log.stat().st_size
 
     def ended(self) -> bool:
         """Not reaped, so its id stays its own until `kill`."""
@@ -53,7 +60,7 @@ class Process:
     def failure(self) -> str:
         """Of one that has ended."""
         self.kill()
-        why = logs.cause(self.log)
+        why = logs.cause(self.log, self._logged)
         if (status := self._child.returncode) < 0:
             why = f"it got signal {-status} ({signal.strsignal(-status)})"
             why += "; is the host out of memory?" if status == -signal.SIGKILL else ""

@@ -30,7 +30,8 @@ def run_fleet(engines: Sequence[Program], proxy: Program, folder: Path, traced: 
         with contextlib.suppress(KeyboardInterrupt):
             fleet.start(engines, proxy)
             if traced:
-                profiling = fleet.profile("start")
+                fleet.start_profile()
+                profiling = True
                 _say("Profiling until Ctrl-C. A trace grows fast, so keep it to a few requests.")
             _say("Ready. Ctrl-C stops it all.")
             print(f"{proxy.url}/v1", flush=True)
@@ -39,11 +40,14 @@ def run_fleet(engines: Sequence[Program], proxy: Program, folder: Path, traced: 
         try:
             if profiling:
                 _say("Writing the profiles. Ctrl-C again gives them up.")
-                fleet.profile("stop")
+                fleet.stop_profile()
         finally:
             fleet.stop()
         if traced and profiling:
-            _say(f"Open {traces.merge(traced)} at https://ui.perfetto.dev")
+            try:
+                _say(f"Open {traces.merge(traced)} at https://ui.perfetto.dev")
+            except (OSError, ValueError) as error:  # which must not hide why the fleet ended
+                _say(f"There is no merged trace: {error}")
     return 0
 
 
@@ -83,13 +87,17 @@ class Fleet:
                     raise ValueError(failure)
                 _say(f"{failure}\n  The others go on.")
 
-    def profile(self, action: str) -> bool:
-        if not self._running or self._running[0].program.role != "proxy":
-            return False
-        status, answer = self._running[0].call(f"/{action}_profile", True, PROFILE_SECONDS)
-        if status != 200 and action == "start":
+    def start_profile(self) -> None:
+        status, answer = self._running[0].call("/start_profile", True, PROFILE_SECONDS)
+        if status != 200:
             raise ValueError(f"the profilers did not start: {answer[:2000]!r}")
-        return True
+
+    def stop_profile(self) -> None:
+        """The proxy reaches all at once. Without it, each engine is asked in turn."""
+        for process in self._running:
+            process.call("/stop_profile", True, PROFILE_SECONDS)
+            if process.program.role == "proxy":
+                return
 
     def stop(self) -> None:
         """Another signal cuts the waiting short, but never the killing."""
@@ -119,7 +127,7 @@ class Fleet:
 
 def _advance(process: Process, anyway: bool) -> bool:
     """Whether it had anything to say."""
-    process.ready = process.call("/health")[0] == 200
+    process.check_ready()
     stage = "ready" if process.ready else logs.stage(process.log) or ""
     if stage == process.stage and not anyway:
         return False

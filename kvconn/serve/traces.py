@@ -32,6 +32,19 @@ def _place(file: Path) -> tuple[bool, Path]:
     return not file.parent.name.startswith("prefill"), file
 
 
+def _part_kernels(events: list[Event]) -> None:
+    """On Hopper a kernel may start before the last has ended, and Perfetto would drop it."""
+    kernels = [event for event in events if event.get("cat") == "kernel"]
+    kernels.sort(key=lambda event: (event["pid"], event["tid"], event["ts"]))
+    for first, second in itertools.pairwise(kernels):
+        room = round(second["ts"] - first["ts"] - 0.002, 3)
+        if (first["pid"], first["tid"]) == (second["pid"], second["tid"]) and first["dur"] > room:
+            first.setdefault("args", {})["whole duration"], first["dur"] = (
+                first["dur"],
+                max(room, 0),
+            )
+
+
 class _Merge:
     def __init__(self) -> None:
         self._zero = 0  # in nanoseconds; a float could not hold them from 1970
@@ -57,9 +70,12 @@ class _Merge:
         if not self._zero:
             times = [event["ts"] for event in trace["traceEvents"] if "ts" in event]
             self._zero = base + int(min(times, default=0) * 1e3)
+        _part_kernels(trace["traceEvents"])
         for event in trace["traceEvents"]:
             name, pid = event.get("name", ""), event.get("pid")
-            if name.startswith("process_") or not isinstance(pid, int):  # torch's own notes
+            if (
+                name.startswith("process_") or not isinstance(pid, int) or pid < 0
+            ):  # torch's own notes
                 continue
             if name.startswith(spans.RELAYED):
                 if event.get("cat") == "user_annotation":

@@ -176,4 +176,5 @@ def test_a_store_beside_a_hand_off_in_a_multi_connector(site, other, tmp_path):
     settle(pair.decoder)
     pair.decode(prompt, None, 288)
     assert "kvconn: computing" not in pair.decoder.log.read_text()
+    assert pair.decoder.metric("kvconn_hit_tokens_total", 'source="store"') == 288
     pair.stop()

@@ -74,6 +74,7 @@ def test_an_outage_costs_misses_and_one_warning(fleet):
     fleet.ask(fleet.writer, prompt, 0)
     assert fleet.writer.prefill(prompt) is None
     assert len(warnings(fleet.reader)) == len(warnings(fleet.writer)) == 1
+    assert fleet.reader.metric("kvconn_failures_total", 'stage="lookup"') >= 2
     fleet.server.start()
     prompts = (random_prompt(100, f"back {i}") for i in range(1000))
 

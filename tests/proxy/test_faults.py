@@ -57,6 +57,15 @@ async def test_a_failed_decoder_is_passed_over(site, fault):
     assert await site.metric("engine_failures_total", role="decode") == 1
 
 
+async def test_a_request_that_fails_wherever_it_goes_spares_most_of_the_fleet(site):
+    engines = await site.start(4, 4)
+    for engine in engines:
+        engine.act = answers(500)
+    async with site.post() as reply:
+        assert reply.status == 500
+    assert [sum(len(e.calls) for e in some) for some in (engines[:4], engines[4:])] == [2, 2]
+
+
 async def test_a_prefiller_that_thaws_is_told_to_let_go(site):
     prefiller, _ = await site.start(**QUICK)
     prefiller.awake.clear()

@@ -11,6 +11,7 @@ from kvconn.engines.vllm.logs import hide_passwords
 log = logging.getLogger(__name__)
 
 NAME = "kvconn"
+CLASS = "KVConnConnector"  # a MultiConnector finds its children's metrics by this name
 PLUGINS = "vllm.general_plugins"
 
 
@@ -21,7 +22,7 @@ def register() -> bool:
         from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
         # A name can be registered only once, and another plugin may bring the old connector back.
-        for name in (NAME,) if _other_plugins() else (NAME, retired.CONNECTOR):
+        for name in NAME, CLASS, *([] if _other_plugins() else [retired.CONNECTOR]):
             if name not in KVConnectorFactory._registry:
                 KVConnectorFactory.register_connector(name, __name__, name)
     except Exception:
@@ -39,8 +40,9 @@ def __getattr__(name: str) -> Any:
     """With `kv_connector_module_path`, vLLM looks the connector's name up in this module."""
     if name == retired.CONNECTOR:
         raise ValueError(retired.CONNECTOR_ADVICE)
-    if name not in (NAME, "KVConnConnector"):
+    if name not in (NAME, CLASS):
         raise AttributeError(name)
+    register()  # plugins may be off
     connector = versions.load_connector()
     versions.warn_if_untested()
     return connector

@@ -5,7 +5,7 @@ import random
 import socket
 import sys
 
-COMMAND = (sys.executable, "-m", "vllm.entrypoints.cli.main")
+COMMAND = (sys.executable, "-P", "-m", "vllm.entrypoints.cli.main")
 ON_LOOPBACK = {
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_LOOPBACK_IP": "127.0.0.1",

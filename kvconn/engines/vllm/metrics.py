@@ -18,7 +18,7 @@ METRICS = {
     "hits": (Counter, ("source",), "Loads begun, from a peer or from the store"),
     "hit_tokens": (Counter, ("source",), "The tokens of those loads"),
     "lookups": (Counter, (), "Prompts looked up in the store"),
-    "failures": (Counter, ("stage", "cause"), "Misses of a ticket, and failed loads and saves"),
+    "failures": (Counter, ("stage", "cause"), "Tickets that missed, and work that failed"),
     "leases": (Gauge, (), "Prompts held for a decoder"),
     "leases_expired": (Counter, (), "Leases that no decoder released"),
 }

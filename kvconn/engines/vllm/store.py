@@ -42,6 +42,7 @@ class _Request:
     grant: Grant | None = None
     start: int = 0
     loads: int = 0
+    troubled: bool = False  # counted once, though vLLM asks until there is room
 
 
 class StoreScheduler:
@@ -88,6 +89,9 @@ class StoreScheduler:
         grant = self._prefixes.grant(request.request_id, left if left > 0 and idle() else 0)
         if grant is None:
             return None
+        if not state.troubled and (trouble := self._prefixes._lookups.trouble()):
+            state.troubled = True
+            tally.failed("lookup", trouble)
         if state.ticket and grant.tokens < state.tokens:
             tally.missed(
                 request.request_id, f"the prefiller's KV did not all reach {self._options.store}"

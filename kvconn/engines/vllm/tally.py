@@ -20,16 +20,16 @@ def observe(series: str, value: float = 1) -> None:
 
 def missed(request_id: str, cause: str) -> None:
     log.warning("kvconn: computing request %r here: %s", request_id, cause)
-    _failed("miss", cause)
+    failed("miss", cause)
 
 
-def _failed(stage: str, message: str) -> None:
+def failed(stage: str, message: str) -> None:
     observe(f"failures {stage} {cause_of(message)}")
 
 
 def ended(operation: str, result: Result) -> None:
     if result.error:
-        _failed(operation, result.error)
+        failed(operation, result.error)
     else:
         observe(f"bytes {operation} {result.backend}", result.nbytes)
         observe(f"seconds {operation} {result.backend}", result.seconds)
