@@ -5,7 +5,7 @@ import json
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kvconn.membership import DECODE
@@ -21,10 +21,10 @@ SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 
 
 def run_fleet(engines: Sequence[Program], proxy: Program, folder: Path, traced: Path | None) -> int:
+    fleet, profiling = Fleet(folder), False
     for number in SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as by nohup
-            signal.signal(number, signal.default_int_handler)
-    fleet, profiling = Fleet(folder), False
+            signal.signal(number, fleet.signalled)
     _say(f"The logs are in {folder}")
     try:
         with contextlib.suppress(KeyboardInterrupt):
@@ -55,19 +55,25 @@ class Fleet:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._running: list[Process] = []
+        self._signalled, self._may_interrupt = False, True
+
+    def signalled(self, *_: object) -> None:
+        self._signalled = True
+        if self._may_interrupt:
+            raise KeyboardInterrupt
 
     def start(self, engines: Sequence[Program], proxy: Program) -> None:
         """The proxy goes first, so that a port in use is known at once."""
-        self._running.append(Process(proxy, self._folder))
+        self._launch(proxy)
         waiting, said = list(engines), time.monotonic()
         while waiting or not self._all_ready(len(engines)):
             ready = {process.program.name for process in self._running if process.ready}
             for program in [p for p in waiting if ready.issuperset(p.after)]:
                 waiting.remove(program)
-                self._running.append(process := Process(program, self._folder))
+                process = self._launch(program)
                 where = f"GPU {','.join(program.gpus)}" if program.gpus else "the CPU"
                 _say(f"{program.name}: starting on {where}, at {program.url}, pid {process.pid}")
-            time.sleep(POLL_SECONDS)
+            self._nap()
             for process in self._running:
                 if process.ended():
                     raise ValueError(process.failure())
@@ -79,7 +85,7 @@ class Fleet:
     def watch(self) -> None:
         """The proxy passes over a dead engine, so only the last decoder's end is the end."""
         while True:
-            time.sleep(POLL_SECONDS)
+            self._nap()
             for process in [process for process in self._running if process.ended()]:
                 failure = process.failure()
                 self._running.remove(process)
@@ -111,10 +117,27 @@ class Fleet:
                     while time.monotonic() < deadline and not all(p.ended() for p in processes):
                         time.sleep(0.05)
         finally:
-            signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-            for process in self._running:
-                process.kill()
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+            with self._undisturbed():
+                for process in self._running:
+                    process.kill()
+
+    def _launch(self, program: Program) -> Process:
+        with self._undisturbed():  # a fork's hooks would swallow the interrupt
+            self._running.append(Process(program, self._folder))
+        return self._running[-1]
+
+    @contextlib.contextmanager
+    def _undisturbed(self) -> Iterator[None]:
+        self._may_interrupt = False
+        try:
+            yield
+        finally:
+            self._may_interrupt = True
+
+    def _nap(self) -> None:
+        if self._signalled:
+            raise KeyboardInterrupt
+        time.sleep(POLL_SECONDS)
 
     def _all_ready(self, count: int) -> bool:
         if not all(process.ready for process in self._running[1:]):

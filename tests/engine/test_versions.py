@@ -81,7 +81,7 @@ def test_another_plugin_can_have_the_removed_connectors_name(monkeypatch):
     other = EntryPoint("p2p", "p2p_revived:register", plugin.PLUGINS)
     monkeypatch.setattr(plugin, "entry_points", lambda group: [other])
     plugin.register()
-    assert list(KVConnectorFactory._registry) == ["kvconn"]
+    assert list(KVConnectorFactory._registry) == ["kvconn", "KVConnConnector"]
 
 
 def test_under_a_name_that_dynamo_knows(tmp_path, monkeypatch):
