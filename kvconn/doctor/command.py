@@ -1,6 +1,7 @@
 """The command's flags, and the order of its checks."""
 
 import argparse
+import signal
 from contextlib import closing
 
 from kvconn.child import ChildError
@@ -74,6 +75,8 @@ def _listen(settings: Settings, report: Report) -> int:
     except (ChildError, ValueError) as error:
         report.add([handoff.failed(error)._replace(check="listen")])
         return report.finish()
+    for number in signal.SIGINT, signal.SIGTERM:  # a shell's `&` leaves the first ignored
+        signal.signal(number, signal.default_int_handler)
     with closing(listening):
         report.add([listening.invitation()])
         report.finish()

@@ -334,6 +334,7 @@ def test_no_new_request_is_lost_when_one_engine_of_each_kind_is_killed(running):
         extra_body={"ignore_eos": body.pop("ignore_eos")}, **body
     )
     next(stream)
-    os.kill(site.decoders[0].process.pid, signal.SIGTERM)  # it leaves its streams open
-    with pytest.raises(openai.APIError, match="lost before the answer's end"):
+    # It leaves its streams open, or ends them with an error of its own.
+    os.kill(site.decoders[0].process.pid, signal.SIGTERM)
+    with pytest.raises(openai.APIError, match=r"lost before the answer's end|server had an error"):
         list(stream)
