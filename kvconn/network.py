@@ -45,6 +45,11 @@ def check(options: Options, count: int) -> None:
             stack.enter_context(listen(options)[0])
 
 
+def check_prefiller(options: Options) -> None:
+    """For the least that one needs: a port for leases, and one for a rank unless only on shm."""
+    check(options, 1 if options.backend == "shm" else 2)
+
+
 def dial(address: str, timeout: float) -> socket.socket:
     ip, _, port = address.rpartition(":")
     return socket.create_connection((ip.strip("[]"), int(port)), timeout)

@@ -62,7 +62,7 @@ def check_network(settings: Settings) -> Iterator[Finding]:
         text = f"{options.host} is {ip} here, which no other host can reach"
         yield Finding("network", WARN, text, HOST_FIX)
     try:
-        network.check(options, 1 if options.backend == "shm" else 2)
+        network.check_prefiller(options)
     except ValueError as error:
         found = failure("network", error, "Choose other ports.")
         yield found._replace(level=WARN)  # a running engine may be what holds them

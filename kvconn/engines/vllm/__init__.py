@@ -21,6 +21,8 @@ def register() -> bool:
     try:
         from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 
+        if CLASS in KVConnectorFactory._registry:  # each lookup of the connector comes here
+            return True
         # A name can be registered only once, and another plugin may bring the old connector back.
         for name in NAME, CLASS, *([] if _other_plugins() else [retired.CONNECTOR]):
             if name not in KVConnectorFactory._registry:

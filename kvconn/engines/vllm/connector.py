@@ -82,7 +82,7 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         serves = kv_transfer_config.is_kv_producer and options.backend != STORE
         config = get_current_vllm_config_or_none()
         if config is None and serves:
-            network.check(options, 1 if options.backend == "shm" else 2)
+            network.check_prefiller(options)
         # vLLM refuses EXPORTS_FD unless the cache is VMM, and asks before it has settled that.
         # It asks again, with its config current, when it allocates.
         cache = config.cache_config if config else None
