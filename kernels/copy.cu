@@ -1,6 +1,6 @@
 // Runs a plan (kvconn/cache/plan.py): every strip of a route, for every run of tokens.
 // One warp moves one tile at a time, so small pages keep all lanes as busy as large ones.
-// TILE_BYTES, THREADS and SLOTS come from the launcher.
+// TILE_BYTES, THREADS, SLOTS and INLINE_RUNS come from the launcher.
 
 typedef unsigned int u32;
 typedef unsigned long long u64;
@@ -16,6 +16,14 @@ struct Strip {
 
 struct Run {
   u32 source, dest, tokens;
+};
+
+struct Job {
+  const Strip* strips;
+  const Run* uploaded;  // null if the runs are few enough for `runs`
+  u64 chunk, chunk_size, *sums;
+  u32 num_runs, tiles_per_run, num_tiles, unused;
+  Run runs[INLINE_RUNS];
 };
 
 constexpr u32 WARP = 32, WARPS = THREADS / WARP;
@@ -107,14 +115,17 @@ __device__ __forceinline__ void move(const Strip& strip, const Run& run, Shape s
 }
 
 template <class Sum>
-__device__ __forceinline__ void move_tiles(const Strip* __restrict__ strips,
-                                           const Run* __restrict__ runs, u32 num_runs,
-                                           u32 tiles_per_run, u32 num_tiles, Sum& sum) {
-  for (u32 tile = blockIdx.x * WARPS + threadIdx.x / WARP; tile < num_tiles;
+__device__ __forceinline__ void move_tiles(const Job& job, Sum& sum) {
+  const u32 num_runs = job.num_runs, tiles_per_run = job.tiles_per_run;
+  for (u32 tile = blockIdx.x * WARPS + threadIdx.x / WARP; tile < job.num_tiles;
        tile += gridDim.x * WARPS) {
     const u32 piece = tile / tiles_per_run;
-    const Strip strip = strips[piece / num_runs];
-    const Run run = runs[piece % num_runs];
+    const Strip strip = job.strips[piece / num_runs];
+    Run run;
+    if (job.uploaded)
+      run = job.uploaded[piece % num_runs];
+    else
+      run = job.runs[piece % num_runs];
     const u32 bytes = (u32)strip.heads * (u32)strip.width * run.tokens;
     const u32 begin = tile % tiles_per_run * TILE_BYTES, end = min(begin + TILE_BYTES, bytes);
     if (begin >= end) continue;
@@ -138,21 +149,18 @@ __device__ __forceinline__ void move_tiles(const Strip* __restrict__ strips,
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-    copy_plan(const Strip* __restrict__ strips, const Run* __restrict__ runs, u32 num_runs,
-              u32 tiles_per_run, u32 num_tiles) {
+extern "C" __global__ void __launch_bounds__(THREADS) copy_plan(const __grid_constant__ Job job) {
   NoChecksum none;
-  move_tiles(strips, runs, num_runs, tiles_per_run, num_tiles, none);
+  move_tiles(job, none);
 }
 
-// Each warp adds its part of the checksum to its own word of `result`, in host memory.
+// Each warp adds its part of the checksum to its own word of `sums`, in host memory.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    copy_and_sum(const Strip* __restrict__ strips, const Run* __restrict__ runs, u32 num_runs,
-                 u32 tiles_per_run, u32 num_tiles, u64 chunk, u64 size, u64* result) {
-  Checksum sum = {chunk, size, 0};
-  move_tiles(strips, runs, num_runs, tiles_per_run, num_tiles, sum);
+    copy_and_sum(const __grid_constant__ Job job) {
+  Checksum sum = {job.chunk, job.chunk_size, 0};
+  move_tiles(job, sum);
   for (u32 step = WARP / 2; step; step /= 2) sum.total += __shfl_down_sync(~0u, sum.total, step);
-  if (threadIdx.x % WARP == 0) result[blockIdx.x * WARPS + threadIdx.x / WARP] += sum.total;
+  if (threadIdx.x % WARP == 0) job.sums[blockIdx.x * WARPS + threadIdx.x / WARP] += sum.total;
 }
 
 struct Slots {

@@ -127,6 +127,10 @@ class Consumer:
             self._boards_wanted[ticket.engine] = engine.board
 
     def _send(self) -> None:
+        for ticket, request in self._claims.take_notes():
+            board = self._boards.get(ticket.engine)
+            if not (board and board.tell(request)):
+                self._client.send(ticket.address, request)
         for address, request in self._claims.take_messages():
             self._client.send(address, request)
 

@@ -12,7 +12,7 @@ import torch
 
 from kvconn.backends.shm import Board
 from kvconn.cache.plan import Blocks, used_blocks
-from kvconn.cache.spec import Group
+from kvconn.cache.spec import CacheSpec, Group
 from kvconn.cache.tracks import HOLE, Tables
 from kvconn.control import ControlServer
 from kvconn.copy.cuda import refuse_capture
@@ -36,6 +36,8 @@ class Producer:
             raise ValueError("a Producer needs the endpoints of Connectors made with serve=True")
         self._model = model_digest(model)
         self._cache = min((rank.cache for rank in ranks), key=lambda cache: cache.num_blocks)
+        groups = self._cache.groups or [Group(self._cache.block_size)]
+        self._groups = [(g, self._cache._replace(block_size=g.block_size)) for g in groups]
         self._secret = load_secret(settings.secret_file)
         self._engine = os.urandom(16)
         self._lock, self._closed = threading.Lock(), False
@@ -66,10 +68,8 @@ class Producer:
         """
         if not len(tokens):
             raise ValueError("there is nothing to offer: tokens is empty")
-        groups = zip(
-            self._cache.groups or [Group(self._cache.block_size)], Tables.of(blocks), strict=True
-        )
-        tables = tuple(self._table(group, table, len(tokens)) for group, table in groups)
+        groups = zip(self._groups, Tables.of(blocks), strict=True)
+        tables = tuple([_table(*group, table, len(tokens)) for group, table in groups])
         kin = family and hashlib.sha256(family.encode(errors="surrogatepass")).digest()[:16]
         ticket = Ticket(
             *(self._server.address, self._engine, os.urandom(16), len(tokens)),
@@ -80,12 +80,15 @@ class Producer:
         with span("offer", request_id), self._lock:
             if self._closed:
                 raise RuntimeError("this Producer is closed")
+            if family:  # whether it shares a lease depends on who holds that
+                self._read_notes()
             ticket = self._leases.grant(ticket, request_id, is_written, time.monotonic())
         return write_signed(self._secret, ticket)
 
     def ended(self) -> list[str]:
         """The requests whose leases were released or have expired. Each is named once."""
         with self._lock:
+            self._read_notes()
             return self._leases.take_ended(time.monotonic())
 
     def close(self) -> None:
@@ -102,16 +105,22 @@ class Producer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _table(self, group: Group, blocks: Blocks, tokens: int) -> Table:
-        first = 0 if group.keeps_all else int(np.count_nonzero(np.equal(blocks, HOLE)))
-        size = group.block_size
-        cache, stop = self._cache._replace(block_size=size), size if group.state else tokens
-        used = used_blocks(cache, blocks, first * size, max(stop - first * size, 0))
-        return Table(first, used.astype("<i4").tobytes())
-
     def _handle(self, request: Request) -> Reply | None:
         with self._lock:
+            self._read_notes()
             return self._leases.handle(request, time.monotonic())
+
+    def _read_notes(self) -> None:
+        for note in self._board.take_notes() if len(self._leases) else ():
+            self._leases.handle(note, time.monotonic())
+
+
+def _table(group: Group, cache: CacheSpec, blocks: Blocks, tokens: int) -> Table:
+    first = 0 if group.keeps_all else int(np.count_nonzero(np.equal(blocks, HOLE)))
+    size = group.block_size
+    stop = size if group.state else tokens
+    used = used_blocks(cache, blocks, first * size, max(stop - first * size, 0))
+    return Table(first, used.astype("<i4").tobytes())
 
 
 def _yes() -> bool:

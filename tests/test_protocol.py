@@ -48,7 +48,7 @@ class World:
         for step in [0] + [0.25] * int(seconds * 4):
             self.now += step
             self.claims.tick(self.now)
-            while messages := self.claims.take_messages():
+            while messages := [*self.claims.take_notes(), *self.claims.take_messages()]:
                 for _, request in messages if self.connected else ():
                     if reply := self.leases.handle(request, self.now):
                         self.claims.receive(reply, self.now)

@@ -71,12 +71,23 @@ class Prefiller(Side):
         for request_id in [str(uuid.uuid4()) for _ in range(count)]:
             _rest(pause)
             began = time.perf_counter()
-            self.producer.ended()
             tickets.append(
                 self.producer.offer(request_id, self.prompt, self.sample.blocks, written=True)
             )
             seconds.append(time.perf_counter() - began)
         return tickets, seconds
+
+    def collect(self, count: int) -> float:
+        """The seconds that it takes, for each, to learn that `count` leases have ended."""
+        seconds, left, deadline = 0.0, count, time.monotonic() + 10
+        while left:
+            began = time.perf_counter()
+            left -= len(self.producer.ended())
+            seconds += time.perf_counter() - began
+            if time.monotonic() > deadline:
+                raise kvconn.TransferError("a release never reached the prefiller")
+            _rest(0.001 * bool(left))
+        return seconds / count
 
 
 class Decoder(Side):

@@ -65,7 +65,7 @@ class Trial:
     def _hand_off(
         self, measure: str, limit: float, repeat: int, pause: float = 0, **options: Any
     ) -> Row:
-        """The median seconds from offer to release."""
+        """The median seconds from the offer until the prefiller has its blocks back."""
         before, exact = self._memory(), True
         for side in self._prefiller, self._decoder:
             side.call("open", options)
@@ -73,6 +73,7 @@ class Trial:
         for count, rest in (1, CONNECT_SECONDS), (1 + repeat // 6, 0), (repeat, 0):
             tickets, offering = self._prefiller.call("offer", count, pause)
             backend, loading, right = self._decoder.call("load", tickets, pause)
+            collecting = self._prefiller.call("collect", count)
             exact &= right
             time.sleep(rest)
         taken = [
@@ -81,7 +82,7 @@ class Trial:
         ]
         for side in self._decoder, self._prefiller:
             side.call("close")
-        seconds = statistics.median(offering) + statistics.median(loading)
+        seconds = statistics.median(offering) + statistics.median(loading) + collecting
         return self._row(backend, measure, limit, seconds, exact, *taken)
 
     def _memory(self) -> tuple[int, int]:

@@ -5,6 +5,7 @@ one request. The copy is their product, so Python's work never grows with layers
 """
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -86,7 +87,8 @@ def plan(
     size = route.dest.block_size
     if route.same_blocks and not (source_start % size or dest_start % size):
         runs = np.empty((len(dest), 3), np.uint32)  # the usual case: a run for each block
-        runs[:, 0], runs[:, 1], runs[:, 2] = source * size, dest * size, size
+        runs[:, 0], runs[:, 1], runs[:, 2] = source, dest, 1
+        runs *= size
         runs[-1:, 2] = tokens % size or size
         return Plan(route, runs, min(size, tokens))
 
@@ -122,12 +124,12 @@ def used_blocks(
     used = np.asarray(blocks[start // cache.block_size : needed])
     if used.ndim != 1 or used.dtype.kind not in "iu":
         raise ValueError("block ids must be a flat list of integers")
-    ordered = np.sort(used)
-    for block in ordered.item(0), ordered.item(-1):
+    ids = used.tolist()  # for the few blocks of most requests, NumPy's calls cost more
+    for block in min(ids), max(ids):
         if not 0 <= block < cache.num_blocks:
             raise ValueError(f"block id {block} is outside 0 to {cache.num_blocks - 1}")
-    if distinct and np.count_nonzero(twice := ordered[1:] == ordered[:-1]):
-        raise ValueError(f"block id {ordered[1:][twice][0]} would be written twice")
+    if distinct and len(set(ids)) < len(ids):
+        raise ValueError(f"block id {Counter(ids).most_common(1)[0][0]} would be written twice")
     return used.astype(np.int64, copy=False)
 
 

@@ -24,7 +24,7 @@ def run_in_line(plan: Plan, device: torch.device) -> None:
     table = torch.empty(kernel.TABLE_BYTES, dtype=torch.uint8, device=device)
     with driver.on_device(device.index):
         stream = torch.cuda.current_stream(device).cuda_stream
-        kernel.launch(functions, plan, stream, table.data_ptr())
+        kernel.Launcher(functions, stream, table.data_ptr()).queue(plan)
 
 
 class CudaCopier:

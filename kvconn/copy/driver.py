@@ -2,9 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
-from ctypes import byref, c_char_p, c_int, c_uint64
+from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
 from typing import Any
 
 _CAPTURE_RELAXED = 2
@@ -12,6 +10,8 @@ _NOT_READY = 600
 _STREAM_NON_BLOCKING = 1
 _HIGHEST_PRIORITY = -100  # the driver clamps it
 _EVENT_BLOCKING, _EVENT_NO_TIMING = 1, 2
+
+_declared: dict[str, Any] = {}
 
 
 class CudaError(RuntimeError):
@@ -24,12 +24,19 @@ def _library() -> ctypes.CDLL:
 
 
 def call(name: str, *args: Any) -> None:
-    """Call a driver function. Integers go as 64 bits, which serves narrower parameters too."""
-    _check(name, getattr(_library(), name)(*[c_uint64(a) if type(a) is int else a for a in args]))
+    if status := (_declared.get(name) or _declare(name, args))(*args):
+        _fail(name, status)
+
+
+def _declare(name: str, args: tuple[Any, ...]) -> Any:
+    """Integers go as pointers do, in 64 bits, which serves narrower parameters too."""
+    function = _library()[name]
+    function.argtypes = [type(a) if isinstance(a, ctypes.Structure) else c_void_p for a in args]
+    return _declared.setdefault(name, function)
 
 
 def create_stream() -> int:
-    return get("cuStreamCreateWithPriority", _STREAM_NON_BLOCKING, c_int(_HIGHEST_PRIORITY))
+    return get("cuStreamCreateWithPriority", _STREAM_NON_BLOCKING, _HIGHEST_PRIORITY)
 
 
 def record_event(stream: int, blocking: bool = False) -> int:
@@ -45,16 +52,15 @@ def free_memory() -> int:
 
 def event_done(event: int) -> bool:
     status: int = _library().cuEventQuery(c_uint64(event))
-    if status != _NOT_READY:
-        _check("cuEventQuery", status)
+    if status and status != _NOT_READY:
+        _fail("cuEventQuery", status)
     return not status
 
 
-def _check(name: str, status: int) -> None:
-    if status:
-        text = c_char_p()
-        _library().cuGetErrorString(status, byref(text))
-        raise CudaError(f"{name}: {(text.value or b'unknown error').decode()}")
+def _fail(name: str, status: int) -> None:
+    text = c_char_p()
+    _library().cuGetErrorString(status, byref(text))
+    raise CudaError(f"{name}: {(text.value or b'unknown error').decode()}")
 
 
 def get(name: str, *args: Any) -> int:
@@ -70,18 +76,20 @@ def _context(index: int) -> int:
     return get("cuDevicePrimaryCtxRetain", get("cuDeviceGet", index))
 
 
-@contextmanager
-def on_device(index: int) -> Iterator[None]:
+class on_device:
     """Use torch's context on this thread.
 
     In any capture mode but the relaxed one, merely waiting for an event here would invalidate
     a graph that another thread is capturing.
     """
-    mode = c_int(_CAPTURE_RELAXED)
-    call("cuCtxPushCurrent_v2", _context(index))
-    call("cuThreadExchangeStreamCaptureMode", byref(mode))
-    try:
-        yield
-    finally:
-        call("cuThreadExchangeStreamCaptureMode", byref(mode))
+
+    def __init__(self, index: int) -> None:
+        self._index, self._mode = index, byref(c_int(_CAPTURE_RELAXED))
+
+    def __enter__(self) -> None:
+        call("cuCtxPushCurrent_v2", _context(self._index))
+        call("cuThreadExchangeStreamCaptureMode", self._mode)
+
+    def __exit__(self, *_: object) -> None:
+        call("cuThreadExchangeStreamCaptureMode", self._mode)
         get("cuCtxPopCurrent_v2")

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import struct
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,13 @@ PCIE_BLOCKS = 16
 TABLE_BYTES = 2 << 20
 MAX_TILES = 1 << 31
 SUM_SLOTS, SUM_BLOCKS = 32, 64
-OPTIONS = "-std=c++17", f"-DTHREADS={THREADS}", f"-DTILE_BYTES={TILE_BYTES}", f"-DSLOTS={SUM_SLOTS}"
+INLINE_RUNS = 256
+OPTIONS = (
+    *("-std=c++17", f"-DTHREADS={THREADS}", f"-DTILE_BYTES={TILE_BYTES}"),
+    *(f"-DSLOTS={SUM_SLOTS}", f"-DINLINE_RUNS={INLINE_RUNS}"),
+)
+_JOB = struct.Struct("5Q3I4x")  # up to its runs
+_RUN_BYTES = 12
 
 
 def source_path() -> Path:
@@ -49,36 +56,58 @@ def load(index: int) -> Any:
         return [cupy.RawKernel(source, name, OPTIONS).kernel for name in names]
 
 
-def launch(functions: Any, plan: Plan, stream: int, table: int) -> None:
-    """Queue `plan` on `stream`. `table` is TABLE_BYTES of GPU memory for that stream alone."""
-    route, function = plan.route, functions[bool(plan.checksum)]
-    if not len(plan.runs):
-        return
-    tiles_per_run = -(-route.widest * plan.longest // TILE_BYTES)
-    tiles_across = tiles_per_run * len(route.strips)
-    # One launch, unless a plan has some 170,000 runs.
-    batch = min((TABLE_BYTES - len(route.table)) // plan.runs[0].nbytes, MAX_TILES // tiles_across)
-    if batch < 1:
-        raise ValueError(f"a cache of {len(route.strips)} tensors is too large to copy")
-    for first in range(0, len(plan.runs), batch):
-        runs = plan.runs[first : first + batch]
-        tiles = tiles_across * len(runs)
+class Launcher:
+    """Queues plans on one stream. `table` is TABLE_BYTES of GPU memory for it alone.
+
+    An upload before the kernel costs as much as a short copy. So a route stays in the table, and
+    up to INLINE_RUNS runs travel as the kernel's parameters.
+    """
+
+    def __init__(self, functions: Any, stream: int, table: int) -> None:
+        self._functions = [function.ptr for function in functions]
+        self._stream, self._table = stream, table
+        self._resident = b""
+        self._job = ctypes.create_string_buffer(_JOB.size + INLINE_RUNS * _RUN_BYTES)
+        self._params = (ctypes.c_uint64 * 1)(ctypes.addressof(self._job))
+
+    def queue(self, plan: Plan) -> None:
+        route, count = plan.route, len(plan.runs)
+        if not count:
+            return
+        tiles_per_run = -(-route.widest * plan.longest // TILE_BYTES)
+        tiles_across = tiles_per_run * len(route.strips)
+        # One launch, unless a plan has some 170,000 runs.
+        batch = min((TABLE_BYTES - len(route.table)) // _RUN_BYTES, MAX_TILES // tiles_across)
+        if batch < 1:
+            raise ValueError(f"a cache of {len(route.strips)} tensors is too large to copy")
+        if route.table != self._resident:
+            self._resident = b""
+            self._upload(self._table, route.table)
+            self._resident = route.table
+        for first in range(0, count, batch):
+            self._launch(plan, plan.runs[first : first + batch].tobytes(), tiles_per_run)
+
+    def _launch(self, plan: Plan, runs: bytes, tiles_per_run: int) -> None:
+        route, count, uploaded = plan.route, len(runs) // _RUN_BYTES, 0
+        tiles = tiles_per_run * len(route.strips) * count
         blocks = -(-tiles * 32 // THREADS)
         if route.source.device != route.dest.device:
             blocks = min(blocks, PCIE_BLOCKS)
         if plan.checksum:
             blocks = min(blocks, checksum.PARTS * 32 // THREADS)
+        if count > INLINE_RUNS:
+            self._upload(uploaded := self._table + len(route.table), runs)
+            runs = b""
+        summed = plan.checksum or (0, 0, 0)
+        self._job.raw = (
+            _JOB.pack(self._table, uploaded, *summed, count, tiles_per_run, tiles) + runs
+        )
+        function, shape = self._functions[bool(plan.checksum)], (blocks, 1, 1, THREADS, 1, 1)
+        driver.call("cuLaunchKernel", function, *shape, 0, self._stream, self._params, 0)
+
+    def _upload(self, address: int, data: bytes) -> None:
         # The driver has staged pageable memory by the time this returns.
-        data = route.table + runs.tobytes()
-        driver.call("cuMemcpyHtoDAsync_v2", table, data, len(data), stream)
-        values = (ctypes.c_uint64 * 8)(
-            table, table + len(route.table), len(runs), tiles_per_run, tiles, *plan.checksum or ()
-        )
-        base = ctypes.addressof(values)
-        params = (ctypes.c_uint64 * 8)(*range(base, base + 64, 8))
-        driver.call(
-            "cuLaunchKernel", function.ptr, blocks, 1, 1, THREADS, 1, 1, 0, stream, params, 0
-        )
+        driver.call("cuMemcpyHtoDAsync_v2", address, data, len(data), self._stream)
 
 
 def launch_sum(

@@ -10,19 +10,20 @@ from kvconn.copy import driver, kernel
 
 class Lane:
     def __init__(self, functions: Any) -> None:
-        self._functions, self._lock = functions, threading.Lock()
+        self._lock = threading.Lock()
         self._table = driver.get("cuMemAlloc_v2", kernel.TABLE_BYTES)
         self.stream = driver.create_stream()
+        self._launcher = kernel.Launcher(functions, self.stream, self._table)
 
     def queue(self, plan: Plan) -> None:
         """For a lane that only one thread uses."""
-        kernel.launch(self._functions, plan, self.stream, self._table)
+        self._launcher.queue(plan)
 
     def launch(self, plans: Iterable[Plan]) -> int:
         """Queue the plans, and return a new event that follows them."""
         with self._lock:
             for plan in plans:
-                self.queue(plan)
+                self._launcher.queue(plan)
             return driver.record_event(self.stream)
 
     def drain(self) -> None:

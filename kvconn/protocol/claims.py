@@ -55,6 +55,7 @@ class Claim:
     miss: str | None = None
     send_at: float = math.inf
     answer_by: float = math.inf
+    noted: bool = False  # the prefiller has heard of it only by a note
 
     @property
     def foreign(self) -> bool:
@@ -78,6 +79,7 @@ class Claims:
         self._fits: dict[bytes, _Fit] = {}  # by engine
         self._released: deque[bytes] = deque(maxlen=256)  # the prefiller may not have heard yet
         self._outbox: list[tuple[str, Request]] = []
+        self._notes: list[tuple[Ticket, Request]] = []
         self._next_due = math.inf
 
     def get(self, request_id: str) -> Claim | None:
@@ -98,10 +100,13 @@ class Claims:
         if claim.foreign and not ticket.family:
             claim.miss = FOREIGN
             return
-        self._ask(claim, now)
         usable = posted and not (claim.foreign or self._obstacle(ticket, tokens, None))
         if usable and ticket.lease not in self._released:
-            claim.grant = Grant(ticket)
+            claim.grant, claim.noted = Grant(ticket), True
+            self._notes.append((ticket, Request(CLAIM, nonce, ticket.lease)))
+            self._send_at(claim, now)  # a note may lie unread, so the next tick asks as well
+        else:
+            self._ask(claim, now)
 
     def refuse(self, request_id: str, nonce: bytes, cause: str) -> None:
         self._add(request_id, Claim(nonce, None, miss=cause))
@@ -157,6 +162,11 @@ class Claims:
         outbox, self._outbox = self._outbox, []
         return outbox
 
+    def take_notes(self) -> list[tuple[Ticket, Request]]:
+        """What needs no answer and no haste, to be delivered ahead of the messages."""
+        notes, self._notes = self._notes, []
+        return notes
+
     def _add(self, request_id: str, claim: Claim) -> Claim:
         if request_id in self._claims:
             raise ValueError(f"request {request_id!r} already has a claim; release it first")
@@ -165,6 +175,7 @@ class Claims:
 
     def _ask(self, claim: Claim, now: float) -> None:
         if ticket := claim.ticket:
+            claim.noted = False
             self._send(FIND if claim.foreign else CLAIM, claim, ticket)
             claim.answer_by = min(claim.answer_by, now + self._timeout)
             self._send_at(claim, now + self._timeout / 4)  # again, in case this one is lost
@@ -190,7 +201,10 @@ class Claims:
 
     def _release(self, claim: Claim) -> None:
         if ticket := claim.ticket:
-            self._send(RELEASE, claim, ticket)
+            if claim.noted:  # else it could overtake its claim
+                self._notes.append((ticket, Request(RELEASE, claim.nonce, ticket.lease)))
+            else:
+                self._send(RELEASE, claim, ticket)
             self._released.append(ticket.lease)
             claim.ticket = None
 

@@ -49,6 +49,9 @@ class Leases:
         self._next_expiry = math.inf
         self.expired = 0
 
+    def __len__(self) -> int:
+        return len(self._leases)
+
     def grant(
         self, ticket: Ticket, request_id: str, written: Callable[[], bool], now: float
     ) -> Ticket:

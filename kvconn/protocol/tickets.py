@@ -1,6 +1,7 @@
 """The ticket: a signed note of where one prompt's KV is held."""
 
 import base64
+import binascii
 import hashlib
 import struct
 from array import array
@@ -45,7 +46,7 @@ def read_signed(secret: bytes, kind: type[T], text: object) -> T:
     if not isinstance(text, str) or len(text) > MAX_CHARS:
         raise TransferError(f"a ticket is a string of at most {MAX_CHARS} characters")
     try:
-        data = base64.b64decode(text, b"-_", validate=True)
+        data = binascii.a2b_base64(text.replace("-", "+").replace("_", "/"), strict_mode=True)
     except ValueError:
         raise TransferError("the ticket is mangled: it is not base64") from None
     return unseal(secret, kind, data)

@@ -77,9 +77,16 @@ def _reader(hint: Any) -> Callable[[Any], Any]:
         key, item = map(_reader, args)
         return lambda value: {key(k): item(v) for k, v in _expect(dict, value).items()}
     if issubclass(hint, tuple):
-        fields = [_reader(field) for field in get_type_hints(hint).values()]
-        # Fields that a later release appends are ignored.
-        return lambda value: hint(
-            *[read(v) for read, v in zip(fields, _expect(list, value), strict=False)]
-        )
+        return _record_reader(hint)
     return functools.partial(_expect, hint)
+
+
+def _record_reader(kind: Any) -> Callable[[Any], Any]:
+    fields = [(hint, _reader(hint)) for hint in get_type_hints(kind).values()]
+
+    def read(value: Any) -> Any:
+        # Fields that a later release appends are ignored. Most are plain, and need no call.
+        pairs = zip(fields, _expect(list, value), strict=False)
+        return kind(*[v if type(v) is hint else build(v) for (hint, build), v in pairs])
+
+    return read

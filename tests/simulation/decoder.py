@@ -143,5 +143,8 @@ class Decoder(Process):
         self._world.ended(name, outcome)
 
     def _send(self):
+        for ticket, request in self._claims.take_notes():
+            if not self._boards[ticket.engine].tell(request):
+                self._world.network.request(ticket.address, request, self, self._receive)
         for address, request in self._claims.take_messages():
             self._world.network.request(address, request, self, self._receive)

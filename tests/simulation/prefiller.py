@@ -39,6 +39,21 @@ class _Offer:
     released: bool = False
 
 
+class _Notes(list):
+    """The board's socket, with so little room that it fills."""
+
+    def send(self, note, _flags):
+        if len(self) == 3:
+            raise BlockingIOError
+        self.append(note)
+        return len(note)
+
+    def recv(self, _size):
+        if not self:
+            raise BlockingIOError
+        return self.pop(0)
+
+
 class Prefiller(Process):
     """One start of an engine. A block holds one token."""
 
@@ -50,6 +65,8 @@ class Prefiller(Process):
         self.memory = [[GARBAGE] * BLOCKS for _ in self.ranks]
         board, self.view = Board.__new__(Board), BoardView.__new__(BoardView)
         board._memory = self.view._memory = bytearray(SLOTS * _ENTRY.size)
+        board._notes = self.view._notes = _Notes()
+        self._board = board
         self.view._link = SimpleNamespace(alive=lambda: self.alive)
         self._leases = Leases(Engine(model, endpoints(len(self.ranks)), ""), world.lease, board)
         self._digest, self._free = model_digest(model), list(range(BLOCKS))
@@ -75,6 +92,7 @@ class Prefiller(Process):
             write()
         elif writing < math.inf:
             self.after(writing, write)
+        self._read_notes()
         tables = (Table(0, array("i", blocks).tobytes()),)
         ticket = Ticket(self.address, self.id, lease, tokens, prompt, self._digest, tables, family)
         ticket = self._leases.grant(ticket, name, lambda: bool(written), now)
@@ -88,6 +106,18 @@ class Prefiller(Process):
         return ticket
 
     def handle(self, request):
+        self._read_notes()
+        reply = self._handle(request)
+        if request.op == RELEASE or self._world.rng.random() < 0.2:
+            self._reap()
+        return reply
+
+    def _read_notes(self):
+        for note in self._board.take_notes():
+            self._world.tally["notes read"] += 1
+            self._handle(note)
+
+    def _handle(self, request):
         now = self.clock.now
         reply = self._leases.handle(request, now)
         if request.op == RELEASE:
@@ -101,8 +131,6 @@ class Prefiller(Process):
                 offer.holders.add(request.nonce)
                 if reply.state == HELD:
                     offer.deadline = now + self._world.lease
-        if request.op == RELEASE or self._world.rng.random() < 0.2:
-            self._reap()
         return reply
 
     def kill(self):
@@ -136,6 +164,7 @@ class Prefiller(Process):
             self.after(STEP_SECONDS, self._step)
 
     def _reap(self):
+        self._read_notes()
         now = self.clock.now
         for name in self._leases.take_ended(now):
             offer = self._offers.pop(name, None)

@@ -76,6 +76,10 @@ BUGS = {
         *(Claims._release, "self._send(RELEASE, claim, ticket)", "pass"),
         "expired with no fault",
     ),
+    "a claim that a note made is never renewed": (
+        *(Claims.open, "self._send_at(claim, now)", "pass"),
+        "with no fault",
+    ),
     "a rejection leaves the family held": (
         *(Leases.handle, "list(family.values())", "[]"),
         "expired with no fault",
@@ -117,7 +121,7 @@ def test_the_promises_hold_under_faults():
     assert tally["loaded"] > tally["requests"] / 2
     for path in (
         *("missed", "failed", "aborted", "lost with a decoder", "leases expired"),
-        *("granted by the board", "confirmed by the board", "confirmed by a check"),
+        *("granted by the board", "confirmed by the board", "confirmed by a check", "notes read"),
     ):
         assert tally[path] > len(SEEDS) / 4, path
 

@@ -1,22 +1,29 @@
 """Live leases, posted in shared memory: on one host, reading beats a round trip.
 
 A lease that is on the board holds. One that is not may still hold, so the prefiller is asked.
+
+Claims and releases of posted leases go back as notes, on a socket that nothing waits on, since to
+wake a thread costs more than a short copy. The prefiller reads them before it lets a lease go.
 """
 
 import mmap
 import os
+import socket
 import struct
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from kvconn.backends.link import Link
 from kvconn.backends.listener import Listener
 from kvconn.backends.shm import memory
 from kvconn.backends.shm.messages import Handle
 from kvconn.options import Options
+from kvconn.protocol.messages import CLAIM, RELEASE, Request
 
 _ENTRY = struct.Struct("16sd")  # the lease, and its deadline on the host's monotonic clock
 _SLOTS = 1 << 16
 _SIZE = _SLOTS * _ENTRY.size
+_NOTE = struct.Struct("?16s16s")  # whether it is a release, the claim's nonce, and the lease
+MAX_NOTES = 4096  # at one reading; the socket holds fewer
 
 
 def _offset(lease: bytes) -> int:
@@ -30,6 +37,8 @@ class Board:
         self._stack = ExitStack()
         self._fd = memory.create("kvconn-leases", _SIZE, self._stack)
         self._memory = mmap.mmap(self._fd, _SIZE, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        pair = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
+        self._notes, self._their_end = map(self._stack.enter_context, pair)
         listener = Listener(self._attend, secret, options)
         self._stack.callback(listener.close)
         self.address = listener.address
@@ -43,6 +52,15 @@ class Board:
         if _ENTRY.unpack_from(self._memory, _offset(lease))[0] == lease:
             _ENTRY.pack_into(self._memory, _offset(lease), b"", 0)
 
+    def take_notes(self) -> list[Request]:
+        """Claims come first, so that one decoder's release does not cut another short."""
+        notes = []
+        with suppress(OSError, struct.error):
+            for _ in range(MAX_NOTES):
+                release, nonce, lease = _NOTE.unpack(self._notes.recv(_NOTE.size))
+                notes.append(Request(RELEASE if release else CLAIM, nonce, lease))
+        return sorted(notes, key=lambda note: note.op == RELEASE)
+
     def close(self) -> None:
         """Readers see the hang-up, and trust the board no longer."""
         self._stack.close()
@@ -50,6 +68,7 @@ class Board:
     def _attend(self, link: Link) -> None:
         link.receive(Handle)
         link.send(Handle(), self._fd)
+        link.send(Handle(), self._their_end.fileno())
         link.wait()
 
 
@@ -64,6 +83,9 @@ class BoardView:
             self._link.receive(Handle)
             fd = self._link.receive_fd()
             always.callback(os.close, fd)
+            self._link.receive(Handle)
+            self._notes = failure.enter_context(socket.socket(fileno=self._link.receive_fd()))
+            self._notes.setblocking(False)
             self._memory = mmap.mmap(fd, _SIZE, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
             failure.pop_all()
 
@@ -71,9 +93,18 @@ class BoardView:
         posted, deadline = _ENTRY.unpack_from(self._memory, _offset(lease))
         return posted == lease and deadline > until and self.alive()
 
+    def tell(self, request: Request) -> bool:
+        """Leave a claim or a release as a note. False if there is no room for it."""
+        note = _NOTE.pack(request.op == RELEASE, request.nonce, request.lease)
+        try:
+            return bool(self._notes.send(note, socket.MSG_NOSIGNAL))
+        except OSError:
+            return False
+
     def alive(self) -> bool:
         return self._link.alive()
 
     def close(self) -> None:
         self._link.close()
+        self._notes.close()
         self._memory.close()

@@ -21,7 +21,7 @@ class Export(NamedTuple):
 
 
 class Handle(NamedTuple):
-    """Carries the descriptor of one VMM allocation, or asks for or carries the board's."""
+    """Carries the descriptor of one VMM allocation, or asks for or carries the board's two."""
 
 
 # A reader that has mapped the cache says no more. Any other goes on:
