@@ -1,5 +1,6 @@
 """The hardware's limits, and the parts of a hand-off on their own, all in one process."""
 
+import ctypes
 from contextlib import ExitStack, closing
 
 import torch
@@ -17,8 +18,13 @@ BURST = 10
 
 
 def copy_limit(source: Sample, dest: Sample, repeat: int) -> float:
-    """Seconds for a contiguous copy of as many bytes as the request has."""
-    a, b = _contiguous(source), _contiguous(dest)
+    """Seconds for a contiguous copy of as many bytes as the request has. On a CPU, by one core."""
+    b = _contiguous(dest)
+    a = _contiguous(source)[: len(b)]
+    if not a.is_cuda:
+        return time_in_turn(
+            dest, repeat, lambda: ctypes.memmove(b.data_ptr(), a.data_ptr(), b.nbytes)
+        )[0]
     return time_in_turn(dest, repeat, lambda: [b.copy_(a) for _ in range(BURST)])[0] / BURST
 
 

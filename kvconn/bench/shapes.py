@@ -3,7 +3,8 @@
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -19,6 +20,8 @@ class Shape(NamedTuple):
     mla: bool = False
     scattered: bool = True
     block_outermost: bool = False
+    heads_first: bool = False  # within a page
+    tp: int = 1  # it is the last of so many ranks
     shrink: int = 1  # the prompt is this many times shorter
 
 
@@ -31,6 +34,13 @@ SHAPES = {
     "llama-8b-block16": _LLAMA_8B._replace(block_size=16),
     "llama-70b-tp8": Shape(layers=80, heads=1, width=256, block_size=16),
     "deepseek-v3": Shape(layers=61, heads=1, width=576, block_size=64, mla=True),
+}
+# Decoders that differ from a `llama-8b` prefiller.
+CONVERSIONS = {
+    "to TP 4": _LLAMA_8B._replace(heads=2, tp=4),
+    "block 16": _LLAMA_8B._replace(block_size=16),
+    "to HND": _LLAMA_8B._replace(heads_first=True),
+    "all three": _LLAMA_8B._replace(heads=2, tp=4, block_size=16, heads_first=True),
 }
 
 
@@ -49,9 +59,16 @@ class Sample:
         generator = torch.Generator(device).manual_seed(seed)
         self.memory.view(torch.int64).random_(-(1 << 63), None, generator=generator)
         self.pages = self.memory.transpose(0, 1) if shape.block_outermost else self.memory
-        views = self.pages.view(torch.bfloat16).unflatten(2, (shape.block_size, shape.heads, -1))
-        kind = kvconn.Layer.mla if shape.mla else kvconn.Layer.packed_kv
-        self.cache = kvconn.KVCache({str(i): kind(v.transpose(1, 2)) for i, v in enumerate(views)})
+        if shape.heads_first:
+            self.layers = self.pages.unflatten(2, (shape.heads, shape.block_size, -1))
+        else:
+            self.layers = self.pages.unflatten(2, (shape.block_size, shape.heads, -1)).transpose(
+                2, 3
+            )
+        total = shape.heads * shape.tp
+        packed = partial(kvconn.Layer.packed_kv, first_head=total - shape.heads, total_heads=total)
+        layers = map(kvconn.Layer.mla if shape.mla else packed, self.layers.view(torch.bfloat16))
+        self.cache = kvconn.KVCache({str(i): layer for i, layer in enumerate(layers)})
         self.settle()
 
     def settle(self) -> None:
@@ -63,9 +80,13 @@ class Sample:
         self.settle()
 
     def equals(self, other: "Sample") -> bool:
-        ours, theirs = (torch.tensor(s.blocks, device=self.memory.device) for s in (self, other))
-        pairs = zip(self.pages, other.pages, strict=True)
-        return all(torch.equal(a[ours], b[theirs]) for a, b in pairs)
+        pairs = zip(self._kv(), other._kv(), strict=True)
+        return all(torch.equal(a, b[:, -self.shape.heads :]) for a, b in pairs)
+
+    def _kv(self) -> Iterator[torch.Tensor]:
+        """Each layer of the request, as [token, head, width]."""
+        blocks = torch.tensor(self.blocks, device=self.memory.device)
+        return (layer.transpose(1, 2)[blocks].flatten(0, 1) for layer in self.layers)
 
 
 def time_in_turn(sample: Sample, repeat: int, *actions: Callable[[], object]) -> list[float]:

@@ -140,6 +140,12 @@ class Decoder(Side):
     def kernel(self, repeat: int) -> tuple[float, bool]:
         return parts.kernel(self.expected, self.sample, repeat)
 
+    def convert(self, shape: Shape, repeat: int) -> tuple[int, float, float, bool]:
+        """For a decoder of another shape: the bytes, and then as `copy_limit` and `kernel`."""
+        dest = Sample(shape, self.expected.tokens, self.device, DEST_SEED)
+        limit = parts.copy_limit(self.expected, dest, repeat)
+        return dest.nbytes, limit, *parts.kernel(self.expected, dest, repeat)
+
     def legs(self, repeat: int) -> tuple[list[float], bool]:
         return parts.legs(self.expected, self.sample, repeat)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from kvconn.backends.nccl.channel import RECEIVER, SENDER
 from kvconn.bench.report import Row
-from kvconn.bench.shapes import SHAPES
+from kvconn.bench.shapes import CONVERSIONS, SHAPES
 from kvconn.bench.store import StoreSide
 from kvconn.child import Child
 from kvconn.options import STORE, Options
@@ -33,6 +33,9 @@ class Trial:
         if gpu:
             yield self._hand_off("from idle", copy, repeat, IDLE_SECONDS)
             yield self._row("shm", "kernel", copy, *decoder.call("kernel", repeat))
+            for change, shape in CONVERSIONS.items() if self._name == "llama-8b" else ():
+                size, *figures = decoder.call("convert", shape, repeat)
+                yield self._row("shm", change, *figures, size=size)
             (fill, to_host, drain, from_host), exact = decoder.call("legs", repeat)
             yield self._hand_off("hand-off", max(to_host, from_host), repeat, map_gpu=False)
             yield self._row("shm-ring", "to host", to_host, fill, exact)
@@ -89,7 +92,10 @@ class Trial:
         host = self._prefiller.call("host_memory") + self._decoder.call("host_memory")
         return self._decoder.call("gpu_memory"), host
 
-    def _row(self, backend: str, measure: str, limit: float, seconds: float, *rest: Any) -> Row:
-        gbps, limit_gbps = (round(self._size / s / 1e9, 3) for s in (seconds, limit))
-        what = self._name, backend, measure, self._tokens, self._size
+    def _row(
+        self, backend: str, measure: str, limit: float, seconds: float, *rest: Any, size: int = 0
+    ) -> Row:
+        size = size or self._size
+        gbps, limit_gbps = (round(size / s / 1e9, 3) for s in (seconds, limit))
+        what = self._name, backend, measure, self._tokens, size
         return Row(*what, round(seconds * 1e3, 4), gbps, limit_gbps, *rest)

@@ -4,8 +4,9 @@ A route says, once for a pair of caches, where each layer's bytes lie. A plan ad
 one request. The copy is their product, so Python's work never grows with layers x blocks.
 """
 
+import functools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -56,6 +57,18 @@ class Route:
         self.dest_pages = {s.dest.page_tokens for s in self.strips}
         sizes = self.source_pages | self.dest_pages | {source.block_size, dest.block_size}
         self.same_blocks = len(sizes) == 1 and dest.block_size <= MAX_RUN_TOKENS
+
+    @functools.cached_property
+    def alike(self) -> list[tuple[Strip, np.ndarray]]:
+        """The strips that differ only in address: one of them, and both addresses of each."""
+        found = defaultdict(list)
+        for strip in self.strips:
+            near = strip.source.address >> 40, strip.dest.address >> 40  # for one array to span
+            found[near, strip.source[1:], strip.dest[1:], strip.heads, strip.width].append(strip)
+        return [
+            (some[0], np.array([(s.source.address, s.dest.address) for s in some]))
+            for some in found.values()
+        ]
 
 
 class Checksum(NamedTuple):

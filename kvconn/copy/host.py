@@ -1,55 +1,73 @@
-"""Plans in host memory: one indexed NumPy copy for each strip."""
+"""Plans in host memory, where NumPy copies a run of all like strips in one call."""
 
+import ctypes
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import repeat
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from kvconn.cache.plan import Plan, Side, Strip
-from kvconn.cache.spec import CacheSpec
 from kvconn.copy import checksum
 from kvconn.copy.base import Span, Sums
 
 # NumPy gathers into a temporary; this keeps it in the CPU's cache.
-BATCH_BYTES = 1 << 20
+BATCH_BYTES = 512 << 10
+# A stretch this long is worth a call of its own, which needs no temporary.
+DIRECT_BYTES = 16 << 10
 
 
 def run_on_host(plan: Plan) -> None:
-    route, runs = plan.route, plan.runs.astype(np.int64)
-    counts = runs[:, 2]
-    within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
-    source_slots, dest_slots = (np.repeat(runs[:, i], counts) + within for i in (0, 1))
-    views = [(_view(route.source, s.source, s), _view(route.dest, s.dest, s)) for s in route.strips]
-    batch = max(1, BATCH_BYTES // route.widest)
-    for first in range(0, len(within), batch):
-        sources = {n: _index(source_slots[first : first + batch], n) for n in route.source_pages}
-        dests = {n: _index(dest_slots[first : first + batch], n) for n in route.dest_pages}
-        for source, dest in views:
-            dest[dests[dest.shape[1]]] = source[sources[source.shape[1]]]
+    for tokens in set(plan.runs[:, 2].tolist()):
+        runs = plan.runs[plan.runs[:, 2] == tokens].astype(np.int64)
+        for strip, addresses in plan.route.alike:
+            sources = _locate(strip.source, addresses[:, 0], runs[:, 0])
+            _copy(strip, tokens, sources, _locate(strip.dest, addresses[:, 1], runs[:, 1]))
     if plan.checksum:
         address, size, result = plan.checksum
         total = _array(result, (8,), (1,)).view(np.uint64)
         total += np.uint64(checksum.of_bytes(_array(address, (size,), (1,))))
 
 
-def _index(slots: np.ndarray, page_tokens: int) -> tuple[Any, Any]:
-    """A slice where the tokens are consecutive in one page, since a slice needs no temporary."""
-    pages, tokens = np.divmod(slots, page_tokens)
-    if (pages == pages[0]).all() and (np.diff(tokens) == 1).all():
-        return pages[0], slice(tokens[0], tokens[-1] + 1)
-    return pages, tokens
+def _locate(side: Side, addresses: np.ndarray, slots: np.ndarray) -> np.ndarray:
+    pages, tokens = np.divmod(slots, side.page_tokens)
+    return np.add.outer(pages * side.page_stride + tokens * side.token_stride, addresses).ravel()
 
 
-def _view(cache: CacheSpec, side: Side, strip: Strip) -> np.ndarray:
-    pages = cache.num_blocks * cache.block_size // side.page_tokens
-    shape = pages, side.page_tokens, strip.heads, strip.width
-    return _array(side.address, shape, (side.page_stride, side.token_stride, side.head_stride, 1))
+def _copy(strip: Strip, tokens: int, sources: np.ndarray, dests: np.ndarray) -> None:
+    size = tokens * strip.heads * strip.width
+    if strip.heads == 1 and strip.source.token_stride == strip.dest.token_stride == strip.width:
+        if size >= DIRECT_BYTES:
+            deque(map(ctypes.memmove, dests.tolist(), sources.tolist(), repeat(size)), 0)
+            return
+        strip, tokens = strip._replace(width=size), 1
+    if size > BATCH_BYTES // 2:
+        for ours, theirs in zip(dests.tolist(), sources.tolist(), strict=True):
+            source = _runs(theirs, 1, strip.source, strip, tokens)
+            _runs(ours, 1, strip.dest, strip, tokens)[:] = source
+        return
+    views = []
+    for addresses, side in (sources, strip.source), (dests, strip.dest):
+        addresses -= (base := int(addresses.min()))
+        views.append(_runs(base, int(addresses.max()) + 1, side, strip, tokens))
+    (source, dest), batch = views, BATCH_BYTES // size
+    for first in range(0, len(sources), batch):
+        dest[dests[first : first + batch]] = source[sources[first : first + batch]]
 
 
-def _array(address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
-    interface = {"version": 3, "typestr": "|u1", "data": (address, False)}
+def _runs(address: int, count: int, side: Side, strip: Strip, tokens: int) -> np.ndarray:
+    """The runs that would begin at each of `count` bytes, so that an offset is an index."""
+    strides = 1, side.token_stride, side.head_stride
+    return _array(address, (count, tokens, strip.heads), strides, f"|V{strip.width}")
+
+
+def _array(
+    address: int, shape: tuple[int, ...], strides: tuple[int, ...], item: str = "|u1"
+) -> np.ndarray:
+    interface = {"version": 3, "typestr": item, "data": (address, False)}
     interface |= {"shape": shape, "strides": strides}
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 

@@ -17,10 +17,12 @@ from kvconn.errors import TransferError
 
 SLOTS = 4
 ALIGNMENT = 128
+CPU_SLOT_BYTES = 4 << 20  # a CPU's cache then holds the ring, and the two ends overlap sooner
 
 
 def create_memory(rank: Rank, legs: Legs, stack: ExitStack) -> tuple[RingShape, int]:
-    shape = RingShape(SLOTS, rank.options.ring_size // SLOTS)
+    room = rank.options.ring_size // SLOTS
+    shape = RingShape(SLOTS, min(room, CPU_SLOT_BYTES) if rank.cache.device == "cpu" else room)
     _, size = _layouts(rank.cache, legs, shape)
     return shape, memory.create("kvconn-ring", size, stack)
 
