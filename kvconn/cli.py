@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.command == "demo":
             return demo.run(args.model, args.prompt, args.tokens, device)
         if args.engines:
-            return bench.run_engines(device, args.repeat, args.json)
+            return bench.run_engines(args.engines, device, args.repeat, args.json)
         shapes = args.shape or list(SHAPES)
         return bench.run(shapes, args.backend, device, args.tokens, args.repeat, args.json)
     except (ChildError, ImportError, ValueError) as error:
@@ -75,7 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     measure.add_argument("--tokens", type=_count, help="default: 4096 on a GPU, 512 on a CPU")
     measure.add_argument("--repeat", type=_count, default=15, help="runs for each median")
     measure.add_argument(
-        "--engines", action="store_true", help="time the store inside vLLM instead"
+        "--engines", type=str.lower, choices=bench.engines.PARTS, help="time this in vLLM instead"
     )
     measure.add_argument("--proxy", action="store_true", help="time `kvconn proxy` instead")
     measure.add_argument("--json", action="store_true", help="print only a list of rows")

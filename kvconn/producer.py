@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import struct
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -120,7 +121,7 @@ def _table(group: Group, cache: CacheSpec, blocks: Blocks, tokens: int) -> Table
     size = group.block_size
     stop = size if group.state else tokens
     used = used_blocks(cache, blocks, first * size, max(stop - first * size, 0))
-    return Table(first, used.astype("<i4").tobytes())
+    return Table(first, struct.pack(f"<{len(used)}i", *used))
 
 
 def _yes() -> bool:

@@ -102,5 +102,5 @@ class Saves:
             if track.group.keeps_all != bool(prefix.point):
                 first, stop = track.rows(0 if prefix.point else start, prefix.tokens)
                 cache = track.cache._replace(num_blocks=self._cache.num_blocks)
-                read += used_blocks(cache, tables[table], first, stop - first).tolist()
+                read += used_blocks(cache, tables[table], first, stop - first)
         return read

@@ -68,7 +68,7 @@ def pair(tokens=20, heads=2, width=32, dtype=torch.bfloat16):
         (pair(), [0, -1], "-1 is outside"),
         (pair(), [3, 3], "written twice"),
         (pair(), [0, 1.5], "integers"),
-        (pair(), [0, 1 << 70], "integers"),
+        (pair(), [0, 1 << 70], "outside"),
     ],
 )
 def test_bad_input_moves_no_byte(device, last_layer, blocks, cause):

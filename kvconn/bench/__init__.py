@@ -58,10 +58,10 @@ def run(
     return 0 if exact else 1
 
 
-def run_engines(device: str, repeat: int, as_json: bool) -> int:
+def run_engines(part: str, device: str, repeat: int, as_json: bool) -> int:
     if device != "cuda" or not importlib.util.find_spec("vllm"):
         raise ValueError("--engines needs vLLM, and a GPU with 80 GB")
-    return engines.run(repeat, as_json, partial(_progress, as_json))
+    return engines.run(part, repeat, as_json, partial(_progress, as_json))
 
 
 def run_proxy(repeat: int, as_json: bool) -> int:

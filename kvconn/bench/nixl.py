@@ -7,23 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from kvconn.bench.shapes import Sample, Shape, time_in_turn
+from kvconn.bench.shapes import QUICK_SECONDS, Sample, Shape, quick_runs, time_in_turn
 from kvconn.bench.sides import DEST_SEED, SOURCE_SEED
 
 DEADLINE_SECONDS = 60
+# Without the first, a read between two processes on one GPU falls back to TCP.
+AT_ITS_BEST = {"UCX_CUDA_IPC_ENABLE_GET_ZCOPY": "on", "UCX_NET_DEVICES": "lo"}
 
 
 class NixlSide:
     def __init__(self, device: str, tcp: bool) -> None:
         os.dup2(2, 1)
-        # Without this, a read between two processes on one GPU falls back to TCP.
-        os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")
+        os.environ.update(AT_ITS_BEST)
         if tcp and device == "cuda":
             os.environ["UCX_CUDA_IPC_ENABLE_GET_ZCOPY"] = "off"
         elif tcp:
             os.environ["UCX_TLS"] = "tcp"
         os.environ.setdefault("UCX_WARN_UNUSED_ENV_VARS", "n")
-        os.environ.setdefault("UCX_NET_DEVICES", "lo")
         os.environ.setdefault("NIXL_LOG_LEVEL", "WARN")
         from nixl._api import nixl_agent, nixl_agent_config
 
@@ -57,6 +57,8 @@ class NixlSide:
 
         dest.poison()
         (seconds,) = time_in_turn(dest, repeat, transfer)
+        if seconds < QUICK_SECONDS:
+            (seconds,) = time_in_turn(dest, quick_runs(repeat), transfer)
         for handle in ours, theirs:
             self.agent.release_dlist_handle(handle)
         self.agent.remove_remote_agent(remote)

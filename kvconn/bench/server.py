@@ -50,8 +50,11 @@ class Client:
             raise ValueError(f"vLLM has no metric {name}")
         return sum(float(line.split()[-1]) for line in found)
 
+    def tokens_from(self, source: str) -> float:
+        return self.metric("prompt_tokens_by_source_total", source)
+
     def loaded_tokens(self) -> float:
-        return self.metric("prompt_tokens_by_source_total", "external_kv_transfer")
+        return self.tokens_from("external_kv_transfer")
 
     def holds_blocks(self) -> bool:
         return self.metric("kv_cache_usage_perc") > 0

@@ -11,6 +11,8 @@ import torch
 
 import kvconn
 
+QUICK_SECONDS = 0.005
+
 
 class Shape(NamedTuple):
     layers: int
@@ -87,6 +89,11 @@ class Sample:
         """Each layer of the request, as [token, head, width]."""
         blocks = torch.tensor(self.blocks, device=self.memory.device)
         return (layer.transpose(1, 2)[blocks].flatten(0, 1) for layer in self.layers)
+
+
+def quick_runs(repeat: int) -> int:
+    """For what takes under QUICK_SECONDS, where a few runs would end before the core is warm."""
+    return min(10 * repeat, 200)
 
 
 def time_in_turn(sample: Sample, repeat: int, *actions: Callable[[], object]) -> list[float]:

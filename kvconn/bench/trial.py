@@ -7,7 +7,7 @@ from typing import Any
 
 from kvconn.backends.nccl.channel import RECEIVER, SENDER
 from kvconn.bench.report import Row
-from kvconn.bench.shapes import CONVERSIONS, SHAPES
+from kvconn.bench.shapes import CONVERSIONS, SHAPES, quick_runs
 from kvconn.bench.store import StoreSide
 from kvconn.child import Child
 from kvconn.options import STORE, Options
@@ -29,7 +29,7 @@ class Trial:
     def shm(self, gpu: bool) -> Iterator[Row]:
         decoder, repeat = self._decoder, self._repeat
         copy = decoder.call("copy_limit", repeat)
-        yield self._hand_off("hand-off", copy, repeat)
+        yield self._hand_off("hand-off", copy, quick_runs(repeat) if gpu else repeat)
         if gpu:
             yield self._hand_off("from idle", copy, repeat, IDLE_SECONDS)
             yield self._row("shm", "kernel", copy, *decoder.call("kernel", repeat))

@@ -6,8 +6,10 @@ one request. The copy is their product, so Python's work never grows with layers
 
 import functools
 import math
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from numbers import Integral
 from typing import NamedTuple
 
 import numpy as np
@@ -99,11 +101,13 @@ def plan(
     dest = used_blocks(route.dest, dest_blocks, dest_start, tokens, distinct=True)
     size = route.dest.block_size
     if route.same_blocks and not (source_start % size or dest_start % size):
-        runs = np.empty((len(dest), 3), np.uint32)  # the usual case: a run for each block
-        runs[:, 0], runs[:, 1], runs[:, 2] = source, dest, 1
-        runs *= size
-        runs[-1:, 2] = tokens % size or size
-        return Plan(route, runs, min(size, tokens))
+        flat = [size] * (3 * len(dest))  # the usual case: a run for each block
+        flat[0::3], flat[1::3] = [b * size for b in source], [b * size for b in dest]
+        if tokens % size:
+            flat[-1] = tokens % size
+        return Plan(
+            route, np.ndarray((len(dest), 3), np.uint32, array("I", flat)), min(size, tokens)
+        )
 
     grids = {(page, -source_start % page) for page in route.source_pages}
     grids |= {(page, -dest_start % page) for page in route.dest_pages}
@@ -122,8 +126,11 @@ def plan(
 
 def used_blocks(
     cache: CacheSpec, blocks: Blocks, start: int, tokens: int, distinct: bool = False
-) -> np.ndarray:
-    """The blocks that hold `tokens` tokens from position `start`, checked against the cache."""
+) -> list[int]:
+    """The blocks that hold `tokens` tokens from position `start`, checked against the cache.
+
+    It keeps clear of NumPy, whose calls cost more than the work on most requests' few blocks.
+    """
     if start < 0 or tokens < 0:
         raise ValueError(f"cannot address {tokens} tokens from position {start}")
     needed = -(-(start + tokens) // cache.block_size)
@@ -133,22 +140,27 @@ def used_blocks(
             f"but {len(blocks)} were given"
         )
     if not tokens:
-        return np.empty(0, np.int64)
-    used = np.asarray(blocks[start // cache.block_size : needed])
-    if used.ndim != 1 or used.dtype.kind not in "iu":
-        raise ValueError("block ids must be a flat list of integers")
-    ids = used.tolist()  # for the few blocks of most requests, NumPy's calls cost more
+        return []
+    ids = listed(blocks[start // cache.block_size : needed])
+    if set(map(type, ids)) != {int}:
+        if not all(isinstance(block, Integral) and type(block) is not bool for block in ids):
+            raise ValueError("block ids must be a flat list of integers")
+        ids = list(map(int, ids))
     for block in min(ids), max(ids):
         if not 0 <= block < cache.num_blocks:
             raise ValueError(f"block id {block} is outside 0 to {cache.num_blocks - 1}")
     if distinct and len(set(ids)) < len(ids):
         raise ValueError(f"block id {Counter(ids).most_common(1)[0][0]} would be written twice")
-    return used.astype(np.int64, copy=False)
+    return ids
 
 
-def _slots(used: np.ndarray, block_size: int, start: int, offsets: np.ndarray) -> np.ndarray:
+def listed(blocks: Blocks) -> list[int]:
+    return blocks.tolist() if hasattr(blocks, "tolist") else list(blocks)
+
+
+def _slots(used: list[int], block_size: int, start: int, offsets: np.ndarray) -> np.ndarray:
     index, token = np.divmod(offsets + start % block_size, block_size)
-    return used[index] * block_size + token
+    return np.array(used, np.int64)[index] * block_size + token
 
 
 def _strips(source: LayerSpec, dest: LayerSpec, share: Share) -> list[Strip]:

@@ -27,12 +27,31 @@ def run_in_line(plan: Plan, device: torch.device) -> None:
         kernel.Launcher(functions, stream, table.data_ptr()).queue(plan)
 
 
+class _Fence:
+    """Its event goes back to `spare` with it, since a new one costs as much as a launch."""
+
+    def __init__(self, index: int, spare: list[int]) -> None:
+        self._spare, self.event = spare, 0
+        with driver.on_device(index):
+            # The wait may last a step: sleep, do not spin.
+            self.event = spare.pop() if spare else driver.create_event(blocking=True)
+            driver.call("cuEventRecord", self.event, torch._C._cuda_getCurrentRawStream(index))
+
+    def synchronize(self) -> None:
+        driver.call("cuEventSynchronize", self.event)
+
+    def __del__(self) -> None:
+        if self.event:
+            self._spare.append(self.event)
+
+
 class CudaCopier:
     """Takes all the GPU memory it will ever need when it is made."""
 
     def __init__(self, device: torch.device) -> None:
         functions = kernel.load(device.index)
-        self._device = device
+        self._index: int = device.index
+        self._spare_fences: list[int] = []
         with self.active():
             # Two, so that a ring never stands behind a load that waits for the engine.
             self._free, self._fenced = Lane(functions), Lane(functions)
@@ -60,16 +79,14 @@ class CudaCopier:
                     driver.call("cuEventDestroy_v2", event)
                 raise
 
-    def fence(self) -> torch.cuda.Event:
+    def fence(self) -> _Fence:
         refuse_capture()
-        event = torch.cuda.Event(blocking=True)  # the wait may last a step: sleep, do not spin
-        event.record(torch.cuda.current_stream(self._device.index))
-        return event
+        return _Fence(self._index, self._spare_fences)
 
-    def start(self, plans: Iterable[Plan], after: torch.cuda.Event) -> Callable[[], bool]:
+    def start(self, plans: Iterable[Plan], after: _Fence) -> Callable[[], bool]:
         with self.active():
             try:
-                driver.call("cuStreamWaitEvent", self._fenced.stream, after.cuda_event, 0)
+                driver.call("cuStreamWaitEvent", self._fenced.stream, after.event, 0)
                 event = self._fenced.launch(plans)
             except BaseException:
                 self._fenced.drain()
@@ -100,12 +117,14 @@ class CudaCopier:
                 driver.call("cuMemHostUnregister", address)
 
     def shuttle(self, size: int, batch: int) -> BounceShuttle:
-        return BounceShuttle(self, kernel.load(self._device.index), size, batch)
+        return BounceShuttle(self, kernel.load(self._index), size, batch)
 
     def active(self) -> AbstractContextManager[None]:
-        return driver.on_device(self._device.index)
+        return driver.on_device(self._index)
 
     def close(self) -> None:
         with self.active():
             self._free.close()
             self._fenced.close()
+            while self._spare_fences:
+                driver.call("cuEventDestroy_v2", self._spare_fences.pop())

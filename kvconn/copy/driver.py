@@ -39,9 +39,13 @@ def create_stream() -> int:
     return get("cuStreamCreateWithPriority", _STREAM_NON_BLOCKING, _HIGHEST_PRIORITY)
 
 
-def record_event(stream: int, blocking: bool = False) -> int:
+def create_event(blocking: bool = False) -> int:
     """A wait for a `blocking` event sleeps, where one for any other spins."""
-    event = get("cuEventCreate", _EVENT_NO_TIMING | _EVENT_BLOCKING * blocking)
+    return get("cuEventCreate", _EVENT_NO_TIMING | _EVENT_BLOCKING * blocking)
+
+
+def record_event(stream: int, blocking: bool = False) -> int:
+    event = create_event(blocking)
     call("cuEventRecord", event, stream)
     return event
 
@@ -92,4 +96,4 @@ class on_device:
 
     def __exit__(self, *_: object) -> None:
         call("cuThreadExchangeStreamCaptureMode", self._mode)
-        get("cuCtxPopCurrent_v2")
+        call("cuCtxPopCurrent_v2", None)

@@ -1,11 +1,11 @@
 """A load as it is asked for, and as it ends."""
 
+import struct
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-
+from kvconn.cache.plan import listed
 from kvconn.cache.tracks import HOLE, Tables
 from kvconn.copy.base import Fence
 from kvconn.options import STORE
@@ -45,7 +45,7 @@ class Job:
 
     def __init__(self, load: Load, fence: Fence) -> None:
         self.request_id, self.fence = load.request_id, fence
-        self.dest = Tables(map(np.array, Tables.of(load.blocks)))
+        self.dest = Tables(map(listed, Tables.of(load.blocks)))
         tokens = load.grant.tokens
         self.start, self.stop = load.start, tokens if load.stop is None else load.stop
         if not 0 <= self.start <= self.stop <= tokens:
@@ -65,6 +65,7 @@ class PeerJob(Job):
     def __init__(self, load: Load, fence: Fence, ticket: Ticket) -> None:
         super().__init__(load, fence)
         self.ticket, self.source = ticket, Tables(map(_unpacked, ticket.tables))
+        self.nbytes = 0  # once its copy is under way
 
 
 class StoreJob(Job):
@@ -76,9 +77,8 @@ class StoreJob(Job):
         return replace(super().failed(cause), backend=STORE)
 
 
-def _unpacked(table: Table) -> np.ndarray:
-    blocks = np.frombuffer(table.blocks, "<i4")
-    return np.concatenate([np.full(table.first, HOLE), blocks]) if table.first else blocks
+def _unpacked(table: Table) -> list[int]:
+    return [*[HOLE] * table.first, *struct.unpack(f"<{len(table.blocks) // 4}i", table.blocks)]
 
 
 def make_job(load: Load, fence: Fence) -> PeerJob | StoreJob:

@@ -61,7 +61,9 @@ class Source:
                 if start < stop
             ]
             with span("copy", job.request_id):
-                return self._rank.copier.start(plans, job.fence)
+                ended = self._rank.copier.start(plans, job.fence)
+        job.nbytes = self._size(job)  # while the GPU works
+        return ended
 
     def read(self, job: PeerJob) -> None:
         work = list(zip(self._legs, self._spans(job), strict=True))
@@ -73,6 +75,7 @@ class Source:
         with span("copy", job.request_id):
             for (reader, index, *_), rows in work:
                 reader.read(index, *rows)
+        job.nbytes = self._size(job)
 
     def holds(self, job: PeerJob) -> bool:
         """Whether the board confirms a copy that has ended."""
@@ -86,8 +89,7 @@ class Source:
             return self._open and (not self._board or self._board.alive()) and self._readers_alive()
 
     def result(self, job: PeerJob) -> Result:
-        rows = ((leg.dest.rows(job.start, job.stop), size) for _, _, leg, size in self._legs)
-        return job.succeeded(self._backend, sum((b - a) * size for (a, b), size in rows))
+        return job.succeeded(self._backend, job.nbytes)
 
     def close(self) -> None:
         with self._lock:
@@ -95,6 +97,10 @@ class Source:
         if self.mapped:
             self._rank.copier.drain()
         self._stack.close()
+
+    def _size(self, job: PeerJob) -> int:
+        rows = [(leg.dest.rows(job.start, job.stop), size) for _, _, leg, size in self._legs]
+        return sum((stop - start) * size for (start, stop), size in rows)
 
     def _spans(self, job: PeerJob) -> Iterator[tuple[Blocks, Blocks, int, int]]:
         for _, _, leg, _ in self._legs:

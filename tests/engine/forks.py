@@ -28,6 +28,7 @@ class Fork:
         self._process = context.Process(target=_serve, args=(arguments, log, env))
         self._process.start()
         self.pid, self.kill = self._process.pid, self._process.kill
+        self.terminate = self._process.terminate
 
     def poll(self):
         return self._process.exitcode

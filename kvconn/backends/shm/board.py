@@ -39,6 +39,7 @@ class Board:
         self._memory = mmap.mmap(self._fd, _SIZE, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         pair = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
         self._notes, self._their_end = map(self._stack.enter_context, pair)
+        self._their_end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
         listener = Listener(self._attend, secret, options)
         self._stack.callback(listener.close)
         self.address = listener.address
