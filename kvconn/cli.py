@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
@@ -39,8 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return demo.run(args.model, args.prompt, args.tokens, device)
         if args.engines:
             return bench.run_engines(args.engines, device, args.repeat, args.json)
-        shapes = args.shape or list(SHAPES)
-        return bench.run(shapes, args.backend, device, args.tokens, args.repeat, args.json)
+        what = args.shape, args.backend, device, args.tokens
+        return bench.run(*what, args.repeat, args.json, args.plot)
     except (ChildError, ImportError, ValueError) as error:
         print(f"kvconn {args.command}: {error}", file=sys.stderr)
         return 1
@@ -76,6 +77,9 @@ def _parser() -> argparse.ArgumentParser:
     measure.add_argument("--repeat", type=_count, default=15, help="runs for each median")
     measure.add_argument(
         "--engines", type=str.lower, choices=bench.engines.PARTS, help="time this in vLLM instead"
+    )
+    measure.add_argument(
+        "--plot", type=Path, metavar="FILE", help="draw bandwidth against size, up to --tokens"
     )
     measure.add_argument("--proxy", action="store_true", help="time `kvconn proxy` instead")
     measure.add_argument("--json", action="store_true", help="print only a list of rows")

@@ -11,7 +11,11 @@ import zmq
 
 import kvconn
 from kvconn.backends.link import Link
+from kvconn.backends.shm.board import MAX_NOTES
 from kvconn.backends.shm.messages import Export, Hello
+from kvconn.control import ControlClient
+from kvconn.protocol.claims import Claims
+from kvconn.protocol.messages import RELEASE, Request
 from tests.caches import Geometry
 from tests.peers import Decoder, Prefiller, call_hooks, until
 
@@ -119,6 +123,44 @@ def test_a_known_prefiller_is_read_without_a_word_from_it(prefiller, decoder):
         assert not decoder.load("d", ticket, 9, [2]).error
     decoder.expect([SHAPE], [3], [2], 9)
     assert decoder.exact()
+
+
+def acquaint(prefiller, decoder):
+    assert not decoder.load("d", prefiller.offer("warm", 9, [1]), 9, [2]).error
+    until(lambda: decoder.consumer._boards)
+    until(lambda: "warm" in prefiller.ended())
+
+
+@pytest.mark.parametrize("way", ["in place"], indirect=True)
+def test_notes_alone_hold_and_release_a_lease(prefiller, decoder, monkeypatch):
+    with Decoder(SHAPE) as other:
+        for side in decoder, other:
+            acquaint(prefiller, side)
+        monkeypatch.setattr(Claims, "tick", lambda *_: None)
+        monkeypatch.setattr(ControlClient, "send", lambda *_: pytest.fail("it sent a message"))
+        ticket = prefiller.offer("p", 9, [3])
+        assert not decoder.load("d", ticket, 9, [2]).error
+        load = other.claim("d", ticket, 9, [2])  # behind a release that has not been read
+        assert prefiller.ended() == []
+        other.start(load)
+        assert not other.finish()[0].error
+        assert prefiller.ended() == ["p"]
+        other.expect([SHAPE], [1], [2], 9)
+        other.expect([SHAPE], [3], [2], 9)
+        assert other.exact()
+
+
+@pytest.mark.parametrize("way", ["in place"], indirect=True)
+def test_notes_with_no_room_go_as_messages(prefiller, decoder):
+    acquaint(prefiller, decoder)
+    (board,) = decoder.consumer._boards.values()
+    ticket = prefiller.offer("p", 9, [3])
+    for _ in range(MAX_NOTES):
+        board.tell(Request(RELEASE, bytes(16), bytes(16)))
+    assert not board.tell(Request(RELEASE, bytes(16), bytes(16)))
+    with prefiller.producer._lock:  # so that the notes stay unread
+        assert not decoder.load("d", ticket, 9, [2]).error
+    assert until(prefiller.ended, 5) == ["p"]
 
 
 def test_one_rank_gathers_from_several(decoder):

@@ -144,6 +144,13 @@ def test_a_plan_larger_than_the_table(monkeypatch):
     check_copy("cuda", [model], model, 0, (range(64), range(63, -1, -1)), 64)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("runs", [kernel.INLINE_RUNS, kernel.INLINE_RUNS + 1])
+def test_runs_as_parameters_and_as_an_upload(runs):
+    model = Geometry(block_size=1, blocks=runs)
+    check_copy("cuda", [model], model, 0, (range(runs), range(runs - 1, -1, -1)), runs)
+
+
 def specs_of(model, tp):
     total = model.heads
     shard = {"heads": max(1, total // tp), "total_heads": total}

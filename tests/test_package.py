@@ -94,6 +94,23 @@ def test_bench_prints_only_json():
     assert all(row["gbps"] > 0 and row["limit_gbps"] > 0 for row in rows if row["bytes"])
 
 
+def test_bench_draws_each_size_beside_the_limit(tmp_path):
+    picture, flags = tmp_path / "a chart.SVG", ["--tokens=256", "--repeat=1", "--json"]
+    rows = json.loads(
+        python("-m", "kvconn", "bench", "--shape=llama-70b-tp8", "--plot", picture, *flags)
+    )
+    assert [row["tokens"] for row in rows if row["backend"].startswith("shm")] == [64, 256]
+    assert all(text in picture.read_text() for text in ("kvconn shm", "limit of shm", "GB/s"))
+    assert ("NIXL" in picture.read_text()) == any(row["backend"] == "nixl" for row in rows)
+
+
+@pytest.mark.parametrize(("name", "cause"), [("chart", "ends in"), ("no/chart.png", "folder")])
+def test_bench_refuses_a_picture_before_it_measures(name, cause, tmp_path, capsys):
+    assert cli.main(["bench", "--plot", str(tmp_path / name)]) == 1
+    error = capsys.readouterr().err
+    assert cause in error and "[1/" not in error
+
+
 @pytest.mark.parametrize("backend", ["shm", "tcp", pytest.param("nccl", marks=pytest.mark.gpu)])
 def test_a_round_trip_on_two_gpus_or_what_there_is(backend):
     count = min(torch.cuda.device_count(), 2)

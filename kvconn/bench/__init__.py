@@ -5,8 +5,10 @@ import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import product
+from pathlib import Path
 
-from kvconn.bench import engines
+from kvconn.bench import engines, plot
 from kvconn.bench.nixl import NixlSide
 from kvconn.bench.report import Row, table
 from kvconn.bench.shapes import SHAPES
@@ -17,44 +19,54 @@ from kvconn.options import STORE
 from kvconn.proxy.command import require_extra
 
 MAX_NIXL_TCP_RUNS = 3
+PLOTTED = "llama-8b", "llama-8b-block-outer"
 
 
 def run(
-    names: Sequence[str],
+    names: Sequence[str] | None,
     backends: Sequence[str] | None,
     device: str,
     tokens: int | None,
     repeat: int,
     as_json: bool,
+    picture: Path | None = None,
 ) -> int:
-    """With no `backends`, the slow ones run on the first shape alone."""
-    gpu, names = device == "cuda", list(dict.fromkeys(names))
-    tokens = tokens or (4096 if gpu else 512)
+    """With no `backends`, the slow ones run on the first shape alone, and not for a picture."""
+    gpu, progress = device == "cuda", partial(_progress, as_json)
     if not gpu and "nccl" in (backends or ()):
         raise ValueError("the nccl back end needs a GPU")
-    progress = partial(_progress, as_json)
+    names = list(dict.fromkeys(names or (PLOTTED if picture else SHAPES)))
+    sizes = [tokens or (4096 if gpu else 512)]
+    if picture:
+        plot.check(picture)
+        most = tokens or (16384 if gpu else 1024)
+        sizes = [most >> shift for shift in range(20, 0, -2) if most >> shift >= 64] + [most]
     rows: list[Row] = []
     with Child(Prefiller, device) as prefiller, Child(Decoder, device) as decoder:
-        for number, name in enumerate(names, 1):
-            trial = Trial(prefiller, decoder, name, tokens, repeat)
-            usual = ["shm", STORE, "tcp", "nccl"][: 1 if number > 1 else 3 + gpu]
+        for number, (name, size) in enumerate(cases := list(product(names, sizes)), 1):
+            trial = Trial(prefiller, decoder, name, size, repeat)
+            usual = ["shm", STORE, "tcp", "nccl"][: 1 if number > 1 or picture else 3 + gpu]
             for backend in dict.fromkeys(backends or usual):
-                progress(f"[{number}/{len(names)}] {name}: {backend}")
+                progress(f"[{number}/{len(cases)}] {name}: {backend}")
                 if backend == STORE:
                     rows += trial.store(device)
+                elif backend == "shm":
+                    rows += [trial.shm(gpu), *(trial.parts() if gpu and not picture else ())]
                 else:
-                    rows += trial.shm(gpu) if backend == "shm" else [getattr(trial, backend)()]
+                    rows.append(getattr(trial, backend)())
         hardware = decoder.call("hardware")
     exact = all(row.exact for row in rows)
     if importlib.util.find_spec("nixl"):
         for backend in "shm", "tcp":
-            ours = {row.shape: row for row in reversed(rows) if row.backend.startswith(backend)}
-            like = [ours[name] for name in names if name in ours]
-            rows += _nixl(like, backend == "tcp", device, tokens, repeat, progress) if like else ()
+            ours = {(r.shape, r.tokens): r for r in rows[::-1] if r.backend.startswith(backend)}
+            like = list(ours.values())[::-1]
+            rows += _nixl(like, backend == "tcp", device, repeat, progress) if like else ()
     else:
         progress("NIXL is not installed, so there is no peer to compare with.")
-    rows.sort(key=lambda row: names.index(row.shape))
+    rows.sort(key=lambda row: (names.index(row.shape), row.tokens))
     print(json.dumps([row._asdict() for row in rows]) if as_json else table(rows, hardware))
+    if picture:
+        plot.draw(rows, hardware, picture)
     return 0 if exact else 1
 
 
@@ -80,7 +92,6 @@ def _nixl(
     like: Sequence[Row],
     tcp: bool,
     device: str,
-    tokens: int,
     repeat: int,
     progress: Callable[[str], None],
 ) -> Iterator[Row]:
@@ -91,6 +102,7 @@ def _nixl(
             for number, ours in enumerate(like, 1):
                 progress(f"[{number}/{len(like)}] {ours.shape}: {backend}")
                 shape = SHAPES[ours.shape]
+                tokens = ours.tokens * shape.shrink
                 peer = server.call("serve", shape, tokens, timeout=120)
                 seconds, exact = reader.call("read", shape, tokens, peer, repeat, timeout=600)
                 speed = round(seconds * 1e3, 4), round(ours.bytes / seconds / 1e9, 3)

@@ -26,20 +26,23 @@ class Trial:
         self._tokens, self._size = decoder.call("prepare", SHAPES[name], tokens)
         self._limit_size = min(self._size, MAX_LIMIT_BYTES)
 
-    def shm(self, gpu: bool) -> Iterator[Row]:
+    def shm(self, gpu: bool) -> Row:
+        copy = self._decoder.call("copy_limit", self._repeat)
+        return self._hand_off("hand-off", copy, quick_runs(self._repeat) if gpu else self._repeat)
+
+    def parts(self) -> Iterator[Row]:
+        """The rest of `shm` on a GPU."""
         decoder, repeat = self._decoder, self._repeat
         copy = decoder.call("copy_limit", repeat)
-        yield self._hand_off("hand-off", copy, quick_runs(repeat) if gpu else repeat)
-        if gpu:
-            yield self._hand_off("from idle", copy, repeat, IDLE_SECONDS)
-            yield self._row("shm", "kernel", copy, *decoder.call("kernel", repeat))
-            for change, shape in CONVERSIONS.items() if self._name == "llama-8b" else ():
-                size, *figures = decoder.call("convert", shape, repeat)
-                yield self._row("shm", change, *figures, size=size)
-            (fill, to_host, drain, from_host), exact = decoder.call("legs", repeat)
-            yield self._hand_off("hand-off", max(to_host, from_host), repeat, map_gpu=False)
-            yield self._row("shm-ring", "to host", to_host, fill, exact)
-            yield self._row("shm-ring", "from host", from_host, drain, exact)
+        yield self._row("shm", "kernel", copy, *decoder.call("kernel", repeat))
+        for change, shape in CONVERSIONS.items() if self._name == "llama-8b" else ():
+            size, *figures = decoder.call("convert", shape, repeat)
+            yield self._row("shm", change, *figures, size=size)
+        yield self._hand_off("from idle", copy, repeat, IDLE_SECONDS)
+        (fill, to_host, drain, from_host), exact = decoder.call("legs", repeat)
+        yield self._hand_off("hand-off", max(to_host, from_host), repeat, map_gpu=False)
+        yield self._row("shm-ring", "to host", to_host, fill, exact)
+        yield self._row("shm-ring", "from host", from_host, drain, exact)
 
     def tcp(self) -> Row:
         work = Options().tcp_sockets, self._limit_size
