@@ -2,7 +2,7 @@
 
 import ctypes
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import repeat
 from types import SimpleNamespace
@@ -17,7 +17,7 @@ from kvconn.copy.base import Span, Sums
 # NumPy gathers into a temporary; this keeps it in the CPU's cache.
 BATCH_BYTES = 512 << 10
 # A stretch this long is worth a call of its own, which needs no temporary.
-DIRECT_BYTES = 16 << 10
+DIRECT_BYTES = 32 << 10
 
 
 def run_on_host(plan: Plan) -> None:
@@ -44,30 +44,42 @@ def _copy(strip: Strip, tokens: int, sources: np.ndarray, dests: np.ndarray) -> 
             deque(map(ctypes.memmove, dests.tolist(), sources.tolist(), repeat(size)), 0)
             return
         strip, tokens = strip._replace(width=size), 1
-    if size > BATCH_BYTES // 2:
-        for ours, theirs in zip(dests.tolist(), sources.tolist(), strict=True):
-            source = _runs(theirs, 1, strip.source, strip, tokens)
-            _runs(ours, 1, strip.dest, strip, tokens)[:] = source
+    source, dest = (
+        _Runs(strip, strip.source, tokens, sources),
+        _Runs(strip, strip.dest, tokens, dests),
+    )
+    if size >= DIRECT_BYTES:
+        deque(map(np.copyto, dest.each(), source.each()), 0)
         return
-    views = []
-    for addresses, side in (sources, strip.source), (dests, strip.dest):
-        addresses -= (base := int(addresses.min()))
-        views.append(_runs(base, int(addresses.max()) + 1, side, strip, tokens))
-    (source, dest), batch = views, BATCH_BYTES // size
+    theirs, ours, batch = source.by_offset(), dest.by_offset(), BATCH_BYTES // size
     for first in range(0, len(sources), batch):
-        dest[dests[first : first + batch]] = source[sources[first : first + batch]]
+        some = slice(first, first + batch)
+        ours[dest.offsets[some]] = theirs[source.offsets[some]]
 
 
-def _runs(address: int, count: int, side: Side, strip: Strip, tokens: int) -> np.ndarray:
-    """The runs that would begin at each of `count` bytes, so that an offset is an index."""
-    strides = 1, side.token_stride, side.head_stride
-    return _array(address, (count, tokens, strip.heads), strides, f"|V{strip.width}")
+class _Runs:
+    """Runs of one length, at the given addresses."""
+
+    def __init__(self, strip: Strip, side: Side, tokens: int, addresses: np.ndarray) -> None:
+        self._shape, self._width = (tokens, strip.heads), strip.width
+        self._strides = side.token_stride, side.head_stride
+        self.offsets = addresses - (base := int(addresses.min()))
+        self._count = int(self.offsets.max()) + 1
+        reach = (tokens - 1) * side.token_stride + (strip.heads - 1) * side.head_stride
+        self._memory = _array(base, (self._count + reach + strip.width - 1,), (1,))
+
+    def each(self) -> Iterator[np.ndarray]:
+        shape, strides = (*self._shape, self._width), (*self._strides, 1)
+        return (np.ndarray(shape, "u1", self._memory, o, strides) for o in self.offsets.tolist())
+
+    def by_offset(self) -> np.ndarray:
+        """As if a run began at every byte."""
+        shape, strides = (self._count, *self._shape), (1, *self._strides)
+        return np.ndarray(shape, f"V{self._width}", self._memory, 0, strides)
 
 
-def _array(
-    address: int, shape: tuple[int, ...], strides: tuple[int, ...], item: str = "|u1"
-) -> np.ndarray:
-    interface = {"version": 3, "typestr": item, "data": (address, False)}
+def _array(address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
+    interface = {"version": 3, "typestr": "|u1", "data": (address, False)}
     interface |= {"shape": shape, "strides": strides}
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
