@@ -6,7 +6,7 @@ kernels wait for them. DMA holds none, and leaves the kernels some microseconds 
 
 import ctypes
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -24,11 +24,11 @@ class BounceShuttle:
     device = "cuda"
 
     def __init__(self, copier: Copier, functions: Any, size: int, batch: int) -> None:
-        self._copier, self._functions = copier, functions
+        self.copier, self._functions = copier, functions
         step, batch = -(-size // 256) * 256, min(batch, kernel.SUM_SLOTS)
         result_bytes = 8 * int(np.prod(RESULTS))
         with copier.active(), ExitStack() as stack:
-            self._lane = stack.enter_context(closing(Lane(functions)))
+            self.lane = stack.enter_context(closing(Lane(functions)))
             bounce = driver.get("cuMemAlloc_v2", batch * step)
             stack.callback(driver.call, "cuMemFree_v2", bounce)
             results = driver.get("cuMemAllocHost_v2", result_bytes)
@@ -39,42 +39,55 @@ class BounceShuttle:
         self._results = itertools.cycle(np.frombuffer(memory, np.uint64).reshape(RESULTS))
 
     def gather(self, plan: Plan, spans: Sequence[Span]) -> list[int]:
-        self._lane.queue(plan)
-        results = self._sum(spans)
+        self.lane.queue(plan)
+        results = self._sum([size for _, size in spans])
         for slot, (address, size) in zip(self.slots, spans, strict=False):
-            driver.call("cuMemcpyDtoHAsync_v2", address, slot, size, self._lane.stream)
+            driver.call("cuMemcpyDtoHAsync_v2", address, slot, size, self.lane.stream)
         return self._sums(results)()
 
     def scatter(self, plan: Plan | None, spans: Sequence[Span]) -> Sums:
         for slot, (address, size) in zip(self.slots, spans, strict=False):
-            driver.call("cuMemcpyHtoDAsync_v2", slot, address, size, self._lane.stream)
-        results = self._sum(spans)
+            driver.call("cuMemcpyHtoDAsync_v2", slot, address, size, self.lane.stream)
+        return self.finish(plan, [size for _, size in spans])
+
+    def finish(self, plan: Plan | None, sizes: Sequence[int]) -> Sums:
+        """Sum what the first slots will hold once the lane's work is done, then run `plan`."""
+        results = self._sum(sizes)
         if plan:
-            self._lane.queue(plan)
+            self.lane.queue(plan)
         return self._sums(results)
 
-    def drain(self) -> None:
-        self._lane.drain()
+    def mark(self) -> Callable[[], None]:
+        """Call the result once, to sleep until the lane has come this far."""
+        event = driver.record_event(self.lane.stream, blocking=True)
 
-    def close(self) -> None:
-        with self._copier.active():
-            self._stack.close()
-
-    def _sum(self, spans: Sequence[Span]) -> np.ndarray:
-        results, sizes = next(self._results)[: len(spans)], [size for _, size in spans]
-        kernel.launch_sum(
-            self._functions, self.slots, sizes, results.ctypes.data, self._lane.stream
-        )
-        return results
-
-    def _sums(self, results: np.ndarray) -> Sums:
-        event = driver.record_event(self._lane.stream, blocking=True)
-
-        def wait() -> list[int]:
+        def wait() -> None:
             try:
                 driver.call("cuEventSynchronize", event)
             finally:
                 driver.call("cuEventDestroy_v2", event)
+
+        return wait
+
+    def drain(self) -> None:
+        self.lane.drain()
+
+    def close(self) -> None:
+        with self.copier.active():
+            self._stack.close()
+
+    def _sum(self, sizes: Sequence[int]) -> np.ndarray:
+        results = next(self._results)[: len(sizes)]
+        kernel.launch_sum(
+            self._functions, self.slots, sizes, results.ctypes.data, self.lane.stream
+        )
+        return results
+
+    def _sums(self, results: np.ndarray) -> Sums:
+        reached = self.mark()
+
+        def wait() -> list[int]:
+            reached()
             sums: list[int] = results.sum(1).tolist()
             return sums
 
