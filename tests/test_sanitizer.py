@@ -19,6 +19,7 @@ def test_the_kernel_is_clean_under_compute_sanitizer():
         "-m",
         "gpu",
         Path(__file__).parent / "test_copy.py",
+        Path(__file__).parent / "test_codec.py",
         Path(__file__).parent / "stores/test_reuse.py::test_random_shapes_and_spans",
     ]
     # With torch's pool off, every tensor is its own allocation and an overrun shows.
