@@ -35,6 +35,7 @@ class Options:
     store_pin: bool | None = None
     proxy: str | None = None
     url: str | None = None
+    compress: bool | None = None
 
     @classmethod
     def parse(cls, settings: Mapping[str, Any]) -> "Options":
@@ -78,12 +79,16 @@ def _backend(text: str) -> str:
     return text.lower()
 
 
-def _flag(text: str) -> bool:
+def _flag(text: str, hint: str = "use true or false") -> bool:
     if text.lower() in ("true", "yes", "on", "1"):
         return True
     if text.lower() in ("false", "no", "off", "0"):
         return False
-    raise ValueError("use true or false")
+    raise ValueError(hint)
+
+
+def _flag_or_auto(text: str) -> bool | None:
+    return None if text.lower() == "auto" else _flag(text, "use auto, true or false")
 
 
 def _quantity(text: str, units: Mapping[str, float], low: float, high: float, hint: str) -> float:
@@ -171,7 +176,8 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "store": Location.parse,
     "store_size": _store_size,
     "store_namespace": _namespace,
-    "store_pin": lambda text: None if text.lower() == "auto" else _flag(text),
+    "store_pin": _flag_or_auto,
+    "compress": _flag_or_auto,
     "proxy": read_url,
     "url": read_url,
 }

@@ -19,6 +19,7 @@ from kvconn.backends.store.calls import Calls
 from kvconn.cache.parts import Part, parts
 from kvconn.cache.spec import CacheSpec
 from kvconn.copy.base import Span
+from kvconn.copy.codec import make_codec
 from kvconn.protocol.chains import CHUNK_TOKENS, Prefix
 from kvconn.protocol.pieces import Piece, chunk_pieces, piece_rows, point_pieces
 from kvconn.stores.base import Store
@@ -61,7 +62,7 @@ def slot_bytes(cache: CacheSpec) -> int:
 
 
 class Dock:
-    def __init__(self, rank: Rank, store: Store) -> None:
+    def __init__(self, rank: Rank, store: Store, codec: bool) -> None:
         self.parts, self._rank, self._batched = parts(rank.cache), rank, store.batched
         size, step = kv_bytes(rank.cache), slot_bytes(rank.cache)
         count = max(2, min(rank.options.ring_size // size, MAX_SLOTS))
@@ -77,6 +78,7 @@ class Dock:
             stack.enter_context(rank.copier.reach(first, count * step))
             batch = max(1, min(BOUNCE_BYTES // size, count // 2))
             self.shuttle = stack.enter_context(closing(rank.copier.shuttle(size, batch)))
+            self.codec = stack.enter_context(closing(make_codec(self.shuttle))) if codec else None
             self.calls = stack.enter_context(closing(Calls(min(THREADS, count))))
             self.close = stack.pop_all().close
         self.free: queue.SimpleQueue[int] = queue.SimpleQueue()

@@ -45,7 +45,7 @@ class StoreReader:
 
     def __init__(self, rank: Rank, store: Store, pool: Pool | None) -> None:
         self.pool = pool
-        self.rank, self.store, self.dock = rank, store, Dock(rank, store)
+        self.rank, self.store, self.dock = rank, store, Dock(rank, store, codec=True)
         self.routes = {
             part.digest: Route(self.dock.as_cache(part), part.track.cache, part.shares)
             for part in self.dock.parts
@@ -135,7 +135,12 @@ class _Load:
         if self._planned is None:
             self._fence.synchronize()
         spans = batch.spans(address for address, *_ in reading.found)
-        wait = dock.shuttle.scatter(None if self._cause else self._plan(batch), spans)
+        copy, sizes = None if self._cause else self._plan(batch), batch.sizes()
+        stored = [h.stored_size if h else n for h, n in zip(reading.headers, sizes, strict=True)]
+        if dock.codec and stored != sizes:
+            wait = dock.codec.scatter(copy, spans, stored)
+        else:
+            wait = dock.shuttle.scatter(copy, spans)
         self._copying.append((self._reading.popleft(), wait))
 
     def _plan(self, batch: Batch) -> Plan:

@@ -1,6 +1,7 @@
 """Saving a prefix: entries are gathered into slots while threads write earlier ones."""
 
 import itertools
+import logging
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,14 +11,19 @@ from dataclasses import dataclass, field
 from kvconn.backends.base import Rank
 from kvconn.backends.store.dock import Batch, Dock
 from kvconn.cache.parts import Part
-from kvconn.cache.plan import Route, plan
+from kvconn.cache.plan import Plan, Route, plan
 from kvconn.cache.tracks import Tables
+from kvconn.copy.base import Span
+from kvconn.copy.codec.backoff import Backoff
+from kvconn.copy.codec.stream import TILE_BYTES
 from kvconn.errors import StoreError
 from kvconn.protocol.chains import Prefix
 from kvconn.stores import entry
 from kvconn.stores.base import Store
 from kvconn.stores.file import reported
 from kvconn.stores.pool import Pool
+
+log = logging.getLogger(__name__)
 
 SLOW = "it is slower than the prompts come, so saves are being dropped"
 
@@ -45,7 +51,9 @@ class StoreWriter:
 
     def __init__(self, rank: Rank, store: Store, pool: Pool | None, name: bytes) -> None:
         self._rank, self._store, self._pool, self._name = rank, store, pool, name
-        self._dock = dock = Dock(rank, store)
+        self._dock = dock = Dock(rank, store, _compresses(rank, pool))
+        # A hybrid's tracks may differ in dtype. The heads of one do not.
+        self._tries = {id(part.track): Backoff() for part in dock.parts}
         self._routes = {
             p.digest: Route(p.track.cache, dock.as_cache(p), p.shares) for p in dock.parts
         }
@@ -105,9 +113,9 @@ class StoreWriter:
             dock.give(slots)
             raise
         values = []
-        for slot, header, size in zip(slots, headers, batch.sizes(), strict=True):
-            values.append(dock.views[slot][: entry.HEADER_BYTES + size])
-            values[-1][: entry.HEADER_BYTES] = header
+        for slot, header in zip(slots, headers, strict=True):
+            values.append(dock.views[slot][: entry.HEADER_BYTES + header.stored_size])
+            values[-1][: entry.HEADER_BYTES] = entry.pack_header(header)
         calls = dock.call(self._store.put, slots, batch.keys(), values, batch.stamps())
         for call in calls:
             dock.give_after(*call)
@@ -118,10 +126,11 @@ class StoreWriter:
         with reported(), pool.claim(batch.stamps()) as claims:
             if claims:
                 headers = self._gather(save, batch, [claim.berth.address for claim in claims])
-                pool.commit(claims, batch.keys(), headers, batch.stamps())
+                packed = list(map(entry.pack_header, headers))
+                pool.commit(claims, batch.keys(), packed, batch.stamps())
             return bool(claims)
 
-    def _gather(self, save: Save, batch: Batch, addresses: Sequence[int]) -> list[bytes]:
+    def _gather(self, save: Save, batch: Batch, addresses: Sequence[int]) -> list[entry.Header]:
         """Fill in the KV of entries at `addresses`, and give their headers."""
         (part, pieces), sizes, shuttle = batch, batch.sizes(), self._dock.shuttle
         blocks, first = Tables.of(save.blocks)[part.track.table], pieces[0].first
@@ -129,14 +138,38 @@ class StoreWriter:
         copy = plan(self._routes[part.digest], blocks, places, rows, first)
         with self._rank.copier.active():
             try:
-                sums = shuttle.gather(copy, batch.spans(addresses))
+                sums, stored = self._fill(part, copy, batch.spans(addresses))
             except BaseException:
                 shuttle.drain()
                 raise
         return [
-            entry.pack_header(entry.Header(size // part.token_bytes, key, size, size, total))
-            for key, size, total in zip(batch.keys(), sizes, sums, strict=True)
+            entry.Header(size // part.token_bytes, key, size, count, total)
+            for key, size, count, total in zip(batch.keys(), sizes, stored, sums, strict=True)
         ]
+
+    def _fill(self, part: Part, copy: Plan, spans: Sequence[Span]) -> tuple[list[int], list[int]]:
+        """The checksums, and the bytes stored."""
+        codec, tries = self._dock.codec, self._tries[id(part.track)]
+        sizes = [size for _, size in spans]
+        if not (codec and max(sizes) >= TILE_BYTES and tries.due()):
+            return self._dock.shuttle.gather(copy, spans), sizes
+        sums, stored = codec.gather(copy, spans)
+        tries.note(paid=stored != sizes)
+        return sums, stored
+
+
+def _compresses(rank: Rank, pool: Pool | None) -> bool:
+    wanted = rank.options.compress
+    if wanted is not None:
+        on, why = wanted, f"compress is {str(wanted).lower()}"
+    elif pool:
+        on, why = False, "a pinned folder's files have one size"
+    else:
+        on = rank.cache.device == "cuda"
+        why = "the cache is on a GPU" if on else "a CPU would be slow at it"
+    how = "are compressed where they shrink" if on else "are not compressed"
+    log.info("kvconn: new entries %s, as %s", how, why)
+    return on
 
 
 def _lacking(batches: Iterable[Batch], missing: set[bytes]) -> Iterator[Batch]:
