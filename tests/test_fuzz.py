@@ -62,7 +62,7 @@ MESSAGES = [
     *(opening.Open("tcp", LEGS, 4096), opening.Welcome(4096), ring.Read(0, bytes(4), 0, 16)),
     *(shm.Hello(True), shm.Export((shm.Allocation(0, 1, b"h"),)), shm.Handle(), shm.Filled()),
     *(shm.WantRing(LEGS), shm.RingShape(4, 4096), shm.Drained(), tcp.Sent(1), meeting.Round(True)),
-    *(channel.Introduction(b"o", True), channel.Name(b"id"), channel.Gathered()),
+    *(channel.Introduction(b"o", True), channel.Name(b"id"), channel.Gathered(), tcp.Coming(1, 9)),
 ]
 
 

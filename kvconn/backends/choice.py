@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
 
@@ -43,7 +43,9 @@ class Backends:
                     if chosen == nccl.NAME:
                         raise ValueError(f"kvconn option backend='nccl': {error}") from None
                     absent[nccl.NAME] = str(error)
-            self._absent = absent
+            self._absent, self._compressor = absent, None
+            if tcp.NAME not in absent and rank.options.compress is not False:
+                self._compressor = stack.enter_context(closing(tcp.Compressor(rank)))
             local = partial(shm.serve, rank)
             remote = partial(Listener, self._attend, rank.secret, rank.options, tcp=True)
             for names, listen in ([shm.NAME], local), ([nccl.NAME, tcp.NAME], remote):
@@ -118,7 +120,7 @@ class Backends:
         elif request.backend == nccl.NAME:
             nccl.attend(self._hub, link, request)
         else:
-            tcp.attend(self._rank, link, request)
+            tcp.attend(self._rank, self._compressor, link, request)
 
     def _against_nccl(self, peer: Endpoint) -> str | None:
         """Setting NCCL up takes seconds, which is a waste where the outcome is known."""
@@ -133,7 +135,7 @@ class Backends:
             return shm.connect(self._rank, address, peer.cache, legs)
         if backend == nccl.NAME:
             return nccl.NcclReader(self._hub, address, legs)
-        return tcp.TcpReader(self._rank, address, legs)
+        return tcp.TcpReader(self._rank, self._compressor, address, legs)
 
     def _log(self, reader: Reader, name: str, reasons: dict[str, str]) -> None:
         options = self._rank.options

@@ -12,21 +12,26 @@ class Open(NamedTuple):
     backend: str
     legs: Legs
     slot_bytes: int  # the most that the decoder takes in one chunk
+    codec_bytes: int = 0  # the same for a compressed one, if it takes any
 
 
 class Welcome(NamedTuple):
     slot_bytes: int = 0
     refusal: str = ""
+    codec_bytes: int = 0
+    codec_device: str = ""
+    insists: bool = False  # on compressing
 
 
-def open_link(rank: Rank, address: str, request: Open, stack: ExitStack) -> tuple[Link, int]:
-    """A link that `stack` will close, and the most bytes in a chunk."""
+def open_link(rank: Rank, address: str, request: Open, stack: ExitStack) -> tuple[Link, Welcome]:
+    """A link that `stack` will close, and the prefiller's terms."""
     link = Link.dial(address, rank.secret, rank.options.timeout)
     stack.callback(link.close)
     link.send(request)
-    slot_bytes, refusal = link.receive(Welcome)
-    if slot_bytes < 1:
-        raise TransferError(f"the prefiller refused: {refusal}")
-    if slot_bytes > request.slot_bytes:
+    welcome = link.receive(Welcome)
+    if welcome.slot_bytes < 1:
+        raise TransferError(f"the prefiller refused: {welcome.refusal}")
+    most = min(request.codec_bytes, welcome.slot_bytes)
+    if welcome.slot_bytes > request.slot_bytes or not 0 <= welcome.codec_bytes <= most:
         raise TransferError("the prefiller would send larger chunks than were asked for")
-    return link, slot_bytes
+    return link, welcome

@@ -30,6 +30,7 @@ class Read(NamedTuple):
     blocks: bytes  # little-endian int32
     start: int
     stop: int
+    compress: bool = False  # only over tcp
 
     @classmethod
     def of(cls, leg: int, blocks: Blocks, start: int, stop: int) -> "Read":
@@ -39,14 +40,18 @@ class Read(NamedTuple):
 def reads(link: Link, rings: Sequence["Ring"]) -> Iterator[tuple["Ring", Blocks, int, int]]:
     """What a decoder asks for, checked against the cache, until it hangs up."""
     while link.wait():
-        leg, packed, start, stop = link.receive(Read)
-        if not 0 <= leg < len(rings):
-            raise TransferError("the decoder asked for a leg that it had not named")
-        blocks, cache = np.frombuffer(packed, "<i4"), rings[leg].cache
-        if stop - start > max(cache.num_blocks * cache.block_size, MAX_PROBE_TOKENS):
-            raise TransferError("the decoder asked for more than the whole cache")
-        used_blocks(cache, blocks, start, stop - start)
-        yield rings[leg], blocks, start, stop
+        yield checked(link.receive(Read), rings)
+
+
+def checked(read: Read, rings: Sequence["Ring"]) -> tuple["Ring", Blocks, int, int]:
+    leg, packed, start, stop, _ = read
+    if not 0 <= leg < len(rings):
+        raise TransferError("the decoder asked for a leg that it had not named")
+    blocks, cache = np.frombuffer(packed, "<i4"), rings[leg].cache
+    if stop - start > max(cache.num_blocks * cache.block_size, MAX_PROBE_TOKENS):
+        raise TransferError("the decoder asked for more than the whole cache")
+    used_blocks(cache, blocks, start, stop - start)
+    return rings[leg], blocks, start, stop
 
 
 class Ring:
@@ -71,6 +76,14 @@ class Ring:
         spans = enumerate((first, min(step, stop - first)) for first in range(start, stop, step))
         return [Chunk(i % self.slots, first, count, count * width) for i, (first, count) in spans]
 
+    def gather(self, blocks: Blocks, chunk: Chunk) -> Plan:
+        return plan(self._gather, blocks, [chunk.slot], chunk.tokens, chunk.first)
+
+    def scatter(self, blocks: Blocks | None, chunk: Chunk) -> Plan:
+        if blocks is None:
+            return plan(self._scatter, (), (), 0)
+        return plan(self._scatter, [chunk.slot], blocks, chunk.tokens, 0, chunk.first)
+
     def fill(
         self,
         blocks: Blocks,
@@ -86,8 +99,7 @@ class Ring:
             for index, chunk in enumerate(chunks):
                 if index >= self.slots:
                     wait_drained()
-                ready = plan(self._gather, blocks, [chunk.slot], chunk.tokens, chunk.first)
-                yield ready._replace(checksum=self._checksum(chunk))
+                yield self.gather(blocks, chunk)._replace(checksum=self._checksum(chunk))
 
         ended = iter(chunks)
         self._copier.run(plans(), lambda: filled(next(ended)))
@@ -107,10 +119,7 @@ class Ring:
 
         def plans() -> Iterator[Plan]:
             for chunk in chunks:
-                if blocks is None:
-                    ready = plan(self._scatter, (), (), 0)
-                else:
-                    ready = plan(self._scatter, [chunk.slot], blocks, chunk.tokens, 0, chunk.first)
+                ready = self.scatter(blocks, chunk)
                 wait_filled(chunk)
                 yield ready._replace(checksum=self._checksum(chunk))
 

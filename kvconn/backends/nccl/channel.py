@@ -185,8 +185,8 @@ class NcclReader:
     def __init__(self, hub: Hub, address: str, legs: Legs) -> None:
         with ExitStack() as stack:
             request = Open(NAME, legs, hub.slots.step)
-            link, slot_bytes = open_link(hub.rank, address, request, stack)
-            self._channel = Channel(hub, link, legs, slot_bytes, RECEIVER)
+            link, welcome = open_link(hub.rank, address, request, stack)
+            self._channel = Channel(hub, link, legs, welcome.slot_bytes, RECEIVER)
             stack.callback(self._channel.close)
             self.explanation = self._channel.set_up()
             self._link, self._stack = link, stack.pop_all()
