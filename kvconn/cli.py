@@ -40,6 +40,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             return demo.run(args.model, args.prompt, args.tokens, device)
         if args.engines:
             return bench.run_engines(args.engines, device, args.repeat, args.json)
+        if args.compression is not None:
+            work = args.compression, device, args.tokens, args.repeat
+            return bench.run_compression(*work, args.json)
         what = args.shape, args.backend, device, args.tokens
         return bench.run(*what, args.repeat, args.json, args.plot)
     except (ChildError, ImportError, ValueError) as error:
@@ -82,6 +85,9 @@ def _parser() -> argparse.ArgumentParser:
         "--plot", type=Path, metavar="FILE", help="draw bandwidth against size, up to --tokens"
     )
     measure.add_argument("--proxy", action="store_true", help="time `kvconn proxy` instead")
+    measure.add_argument(
+        "--compression", metavar="FILE", help="time it instead, on KV from examples/capture_kv.py"
+    )
     measure.add_argument("--json", action="store_true", help="print only a list of rows")
 
     for command in show, measure:

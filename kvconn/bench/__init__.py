@@ -8,7 +8,7 @@ from functools import partial
 from itertools import product
 from pathlib import Path
 
-from kvconn.bench import engines, plot
+from kvconn.bench import compression, engines, plot
 from kvconn.bench.nixl import NixlSide
 from kvconn.bench.report import Row, table
 from kvconn.bench.shapes import SHAPES
@@ -74,6 +74,10 @@ def run_engines(part: str, device: str, repeat: int, as_json: bool) -> int:
     if device != "cuda" or not importlib.util.find_spec("vllm"):
         raise ValueError("--engines needs vLLM, and a GPU with 80 GB")
     return engines.run(part, repeat, as_json, partial(_progress, as_json))
+
+
+def run_compression(path: str, device: str, tokens: int | None, repeat: int, as_json: bool) -> int:
+    return compression.run(path, device, tokens, repeat, as_json, partial(_progress, as_json))
 
 
 def run_proxy(repeat: int, as_json: bool) -> int:

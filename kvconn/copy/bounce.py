@@ -78,9 +78,7 @@ class BounceShuttle:
 
     def _sum(self, sizes: Sequence[int]) -> np.ndarray:
         results = next(self._results)[: len(sizes)]
-        kernel.launch_sum(
-            self._functions, self.slots, sizes, results.ctypes.data, self.lane.stream
-        )
+        kernel.launch_sum(self._functions, self.slots, sizes, results.ctypes.data, self.lane.stream)
         return results
 
     def _sums(self, results: np.ndarray) -> Sums:

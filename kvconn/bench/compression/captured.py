@@ -1,0 +1,122 @@
+"""The benchmark's two processes, with a model's own KV in their caches."""
+
+import statistics
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+
+import numpy as np
+import torch
+
+from kvconn import network
+from kvconn.backends.ring import packed_slots, token_bytes
+from kvconn.backends.tcp.compressor import CHUNK_BYTES
+from kvconn.bench.compression.relay import LOOPBACK
+from kvconn.bench.shapes import Sample, Shape
+from kvconn.bench.sides import Decoder, Prefiller
+from kvconn.cache.parts import parts
+from kvconn.cache.plan import Plan, Route, plan
+from kvconn.cache.shards import Share
+from kvconn.copy import make_copier
+from kvconn.copy.codec import Codec, make_codec
+from kvconn.copy.codec.cuda import SLOTS, CudaCodec
+from kvconn.protocol.chains import CHUNK_TOKENS
+
+BLOCK_SIZE = 64
+DIAL = network.dial
+
+Batch = tuple[Plan, Plan, list[int]]  # to the slots, from them, and the bytes in each
+
+
+def read_kv(path: str) -> np.ndarray:
+    hint = "examples/capture_kv.py writes such a file"
+    try:
+        with open(path, "rb") as file:
+            kv: np.ndarray = np.lib.format.read_array(file)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot read KV from {path!r}: {error}; {hint}") from None
+    if kv.dtype != np.uint16 or kv.ndim != 4 or not kv.size or kv.shape[3] % 2:
+        raise ValueError(f"{path!r} must hold uint16 [token, layer, head, K then V]; {hint}")
+    return kv
+
+
+def shape_of(kv: np.ndarray) -> Shape:
+    return Shape(kv.shape[1], kv.shape[2], kv.shape[3], BLOCK_SIZE)
+
+
+def _fill(sample: Sample, path: str) -> None:
+    """Repeated to the request's length. The codec finds no repeats, so that gains it nothing."""
+    kv = torch.from_numpy(read_kv(path).view(np.int16)).to(sample.memory.device)
+    for layer, pages in enumerate(sample.pages):
+        rows = kv[torch.arange(sample.tokens) % len(kv), layer]
+        pages[sample.blocks] = rows.reshape(len(sample.blocks), -1)
+    sample.settle()
+
+
+class CapturedPrefiller(Prefiller):
+    def fill(self, path: str) -> None:
+        _fill(self.sample, path)
+
+    def port(self) -> int:
+        return int(self.connector.endpoint.addresses["tcp"].rpartition(":")[2])
+
+
+class CapturedDecoder(Decoder):
+    def fill(self, path: str) -> None:
+        _fill(self.expected, path)
+
+    def detour(self, port: int | None) -> None:
+        """Reach the prefiller's rank through this port. Its address is signed, so cannot change."""
+        through = f"{LOOPBACK}:{port}"
+        network.dial = (lambda _, timeout: DIAL(through, timeout)) if port else DIAL  # type: ignore
+
+    def codec(self, entries: bool, repeat: int) -> tuple[int, float, float, bool]:
+        """The bytes stored, the seconds from the cache to streams and back, and exactness."""
+        cache = self.sample.cache._spec
+        whole = [Share(layer.name, layer.first_head, layer.heads) for layer in cache.layers]
+        groups: list[Sequence[Share]] = [p.shares for p in parts(cache)] if entries else [whole]
+        width = token_bytes(cache, groups[0])
+        rows = CHUNK_TOKENS if entries else max(1, CHUNK_BYTES[self.device] // width)
+        self.sample.poison()
+        with ExitStack() as stack:
+            copier = stack.enter_context(closing(make_copier(self.sample.memory.device)))
+            shuttle = stack.enter_context(closing(copier.shuttle(rows * width, SLOTS)))
+            codec = stack.enter_context(closing(make_codec(shuttle)))
+            batches = [b for some in groups for b in self._batches(some, shuttle.slots, rows)]
+            with copier.active():
+                runs = [
+                    np.sum([_round_trip(codec, *batch) for batch in batches], 0)
+                    for _ in range(repeat + 1)
+                ]
+        stored, encode, decode, wrong = zip(*runs[1:], strict=True)
+        exact = not any(wrong) and self.sample.equals(self.expected)
+        return int(stored[0]), statistics.median(encode), statistics.median(decode), exact
+
+    def _batches(self, shares: Sequence[Share], places: range, rows: int) -> Iterator[Batch]:
+        source, dest = self.expected, self.sample
+        slots = packed_slots(dest.cache._spec, shares, self.device, places, rows)
+        out, back = Route(source.cache._spec, slots, shares), Route(slots, dest.cache._spec, shares)
+        for first in range(0, dest.tokens, len(places) * rows):
+            count = min(len(places) * rows, dest.tokens - first)
+            sizes = [min(rows, count - row) * out.token_bytes for row in range(0, count, rows)]
+            yield (
+                plan(out, source.blocks, range(len(sizes)), count, first),
+                plan(back, range(len(sizes)), dest.blocks, count, 0, first),
+                sizes,
+            )
+
+
+def _round_trip(codec: Codec, out: Plan, back: Plan, sizes: list[int]) -> list[float]:
+    """On a GPU the streams stay there, or this would time PCIe."""
+    if isinstance(codec, CudaCodec):
+        began = time.perf_counter()
+        sums, stored = codec.encode(out, sizes)
+        between = time.perf_counter()
+        found = codec.decode(back, sizes, stored)()
+    else:
+        rooms = [np.ones(size, np.uint8) for size in sizes]
+        spans, began = [(room.ctypes.data, len(room)) for room in rooms], time.perf_counter()
+        sums, stored = codec.gather(out, spans)
+        between = time.perf_counter()
+        found = codec.scatter(back, spans, stored)()
+    return [sum(stored), between - began, time.perf_counter() - between, found != sums]
