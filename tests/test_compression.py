@@ -224,5 +224,5 @@ def test_the_benchmark(device, tmp_path, capfd):
         assert "capture_kv.py writes such a file" in capfd.readouterr().err
     assert cli.main([*command, "--compression", str(tmp_path / "kv.npy")]) == 0
     rows = json.loads(capfd.readouterr().out)
-    assert len(rows) == 11 and all(row["exact"] for row in rows)
+    assert len(rows) == 15 and all(row["exact"] for row in rows)
     assert all(row["smaller"] > 1.4 for row in rows[:4])

@@ -1,11 +1,17 @@
-"""`kvconn bench --compression`: the codec on a model's own KV, alone and over two links."""
+"""`kvconn bench --compression`: the codec on real KV, alone, over two links and in a store."""
 
 import json
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from kvconn.bench.compression.captured import CapturedDecoder, CapturedPrefiller, read_kv, shape_of
+from kvconn.bench.compression.captured import (
+    CapturedDecoder,
+    CapturedPrefiller,
+    CapturedStore,
+    read_kv,
+    shape_of,
+)
 from kvconn.bench.compression.relay import Relay
 from kvconn.child import Child
 from kvconn.options import Options
@@ -23,7 +29,7 @@ class Row(NamedTuple):
     gbps: float
     exact: bool
     smaller: float | None = None  # times
-    faster: float | None = None  # times, than with compress=false on the same link
+    faster: float | None = None  # times, than with compress=false on the same link or store
 
 
 def run(
@@ -46,13 +52,15 @@ def run(
         for side in prefiller, decoder:
             side.call("fill", path)
         trial = _Trial(prefiller, decoder, size, repeat)
-        progress("[1/3] the codec")
+        progress("[1/4] the codec")
         rows = list(trial.codec())
-        progress(f"[2/3] tcp at {gbits:g} Gbit/s")
+        progress(f"[2/4] tcp at {gbits:g} Gbit/s")
         rows += trial.link(f"{gbits:g} Gbit/s", relay, ["false", "auto"])
-        progress("[3/3] tcp on loopback")
+        progress("[3/4] tcp on loopback")
         rows += trial.link("loopback", None, ["false", "auto", "true"])
         hardware = decoder.call("hardware")
+    progress("[4/4] a folder on tmpfs")
+    rows += trial.store(path, tokens, device)
     print(json.dumps([row._asdict() for row in rows]) if as_json else _table(rows, hardware))
     return 0 if all(row.exact for row in rows) else 1
 
@@ -77,6 +85,14 @@ class _Trial:
         yield self._row(name, "plain sockets", seconds, True)
         rows = [self._row(name, f"compress={s}", *self._hand_off(relay, s)) for s in settings]
         yield from (row._replace(faster=round(rows[0].ms / row.ms, 3)) for row in rows)
+
+    def store(self, path: str, tokens: int, device: str) -> Iterator[Row]:
+        settings = "false", "true"
+        runs = [CapturedStore(path, tokens, device, s).measure(self._repeat) for s in settings]
+        for both in zip(*runs, strict=True):
+            for setting, (name, seconds, _, exact) in zip(settings, both, strict=True):
+                row = self._row(f"folder, {name}", f"compress={setting}", seconds, exact)
+                yield row._replace(faster=round(both[0][1] / seconds, 3))
 
     def _hand_off(self, relay: Child | None, setting: str) -> tuple[float, bool]:
         """The median seconds from offer to release, and exactness."""

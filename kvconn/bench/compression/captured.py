@@ -1,4 +1,4 @@
-"""The benchmark's two processes, with a model's own KV in their caches."""
+"""The benchmark's two processes and its store, with a model's own KV in their caches."""
 
 import statistics
 import time
@@ -14,6 +14,7 @@ from kvconn.backends.tcp.compressor import CHUNK_BYTES
 from kvconn.bench.compression.relay import LOOPBACK
 from kvconn.bench.shapes import Sample, Shape
 from kvconn.bench.sides import Decoder, Prefiller
+from kvconn.bench.store import StoreSide
 from kvconn.cache.parts import parts
 from kvconn.cache.plan import Plan, Route, plan
 from kvconn.cache.shards import Share
@@ -51,6 +52,15 @@ def _fill(sample: Sample, path: str) -> None:
         rows = kv[torch.arange(sample.tokens) % len(kv), layer]
         pages[sample.blocks] = rows.reshape(len(sample.blocks), -1)
     sample.settle()
+
+
+class CapturedStore(StoreSide):
+    """A folder that is not pinned."""
+
+    def __init__(self, path: str, tokens: int, device: str, setting: str) -> None:
+        super().__init__(shape_of(read_kv(path)), tokens, device, pinned=False)
+        _fill(self._source, path)
+        self._small["compress"], self._counts = setting, ()
 
 
 class CapturedPrefiller(Prefiller):
