@@ -34,6 +34,7 @@ def test_values_as_people_type_them():
         ({"timeout": True}, "seconds"),
         ({"ring_size": "64 bananas"}, "64KiB to 4GiB"),
         ({"map_gpu": "maybe"}, "true or false"),
+        ({"compress": "zstd"}, "auto, true or false"),
     ],
 )
 def test_bad_settings_name_the_fix(settings, message):
