@@ -4,7 +4,9 @@ import itertools
 import random
 import shutil
 import subprocess
+import sys
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -122,6 +124,16 @@ def test_a_bell_curve_shrinks_in_bf16_and_not_in_narrower_types():
         values.to(t).view(torch.uint8).numpy() for t in (torch.bfloat16, torch.float8_e4m3fn)
     )
     assert len(bf16) / len(stream.encode(bf16)) > 1.4 and stream.encode(fp8) is None
+
+
+@pytest.mark.network
+def test_a_real_model_s_kv_shrinks_in_both_orders(tmp_path):
+    example = Path(__file__).parents[1] / "examples/capture_kv.py"
+    subprocess.run([sys.executable, example, tmp_path / "kv.npy", "--tokens=64"], check=True)
+    kv = np.load(tmp_path / "kv.npy")
+    for values in kv, kv[:, :, 0]:  # as tcp sends it, and as an entry holds it
+        data = values.flatten().view(np.uint8)
+        assert len(data) / len(stream.encode(data)) > 1.38
 
 
 def test_docs_format_md_is_enough_to_decode():
