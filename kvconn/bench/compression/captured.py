@@ -2,8 +2,9 @@
 
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,14 +20,15 @@ from kvconn.cache.parts import parts
 from kvconn.cache.plan import Plan, Route, plan
 from kvconn.cache.shards import Share
 from kvconn.copy import make_copier
-from kvconn.copy.codec import Codec, make_codec
-from kvconn.copy.codec.cuda import SLOTS, CudaCodec
+from kvconn.copy.codec import make_codec
+from kvconn.copy.codec.cuda import SLOTS
 from kvconn.protocol.chains import CHUNK_TOKENS
 
 BLOCK_SIZE = 64
 DIAL = network.dial
 
-Batch = tuple[Plan, Plan, list[int]]  # to the slots, from them, and the bytes in each
+Batch = tuple[Any, Plan, Plan, list[int]]  # a codec, plans to and from its slots, and their sizes
+Trip = tuple[int, float, float, bool]  # the bytes stored, the seconds each way, and exactness
 
 
 def read_kv(path: str) -> np.ndarray:
@@ -80,8 +82,8 @@ class CapturedDecoder(Decoder):
         through = f"{LOOPBACK}:{port}"
         network.dial = (lambda _, timeout: DIAL(through, timeout)) if port else DIAL  # type: ignore
 
-    def codec(self, entries: bool, repeat: int) -> tuple[int, float, float, bool]:
-        """The bytes stored, the seconds from the cache to streams and back, and exactness."""
+    def codec(self, entries: bool, repeat: int) -> Trip:
+        """From the cache to streams and back, cut as a store's entries or as tcp's chunks."""
         cache = self.sample.cache._spec
         whole = [Share(layer.name, layer.first_head, layer.heads) for layer in cache.layers]
         groups: list[Sequence[Share]] = [p.shares for p in parts(cache)] if entries else [whole]
@@ -90,43 +92,53 @@ class CapturedDecoder(Decoder):
         self.sample.poison()
         with ExitStack() as stack:
             copier = stack.enter_context(closing(make_copier(self.sample.memory.device)))
-            shuttle = stack.enter_context(closing(copier.shuttle(rows * width, SLOTS)))
-            codec = stack.enter_context(closing(make_codec(shuttle)))
-            batches = [b for some in groups for b in self._batches(some, shuttle.slots, rows)]
+            batches = []
+            for shares in groups:
+                for first in range(0, self.sample.tokens, SLOTS * rows):
+                    shuttle = stack.enter_context(closing(copier.shuttle(rows * width, SLOTS)))
+                    codec = stack.enter_context(closing(make_codec(shuttle)))
+                    batches.append((codec, *self._plans(shares, shuttle.slots, rows, first)))
+            trip = _on_gpu if self.device == "cuda" else _on_cpu
             with copier.active():
-                runs = [
-                    np.sum([_round_trip(codec, *batch) for batch in batches], 0)
-                    for _ in range(repeat + 1)
-                ]
-        stored, encode, decode, wrong = zip(*runs[1:], strict=True)
-        exact = not any(wrong) and self.sample.equals(self.expected)
-        return int(stored[0]), statistics.median(encode), statistics.median(decode), exact
+                runs = [trip(batches) for _ in range(repeat + 1)]
+        stored, encode, decode, right = zip(*runs[1:], strict=True)
+        exact = all(right) and self.sample.equals(self.expected)
+        return stored[0], statistics.median(encode), statistics.median(decode), exact
 
-    def _batches(self, shares: Sequence[Share], places: range, rows: int) -> Iterator[Batch]:
+    def _plans(
+        self, shares: Sequence[Share], places: range, rows: int, first: int
+    ) -> tuple[Plan, Plan, list[int]]:
         source, dest = self.expected, self.sample
         slots = packed_slots(dest.cache._spec, shares, self.device, places, rows)
         out, back = Route(source.cache._spec, slots, shares), Route(slots, dest.cache._spec, shares)
-        for first in range(0, dest.tokens, len(places) * rows):
-            count = min(len(places) * rows, dest.tokens - first)
-            sizes = [min(rows, count - row) * out.token_bytes for row in range(0, count, rows)]
-            yield (
-                plan(out, source.blocks, range(len(sizes)), count, first),
-                plan(back, range(len(sizes)), dest.blocks, count, 0, first),
-                sizes,
-            )
+        count = min(len(places) * rows, dest.tokens - first)
+        sizes = [min(rows, count - row) * out.token_bytes for row in range(0, count, rows)]
+        return (
+            plan(out, source.blocks, range(len(sizes)), count, first),
+            plan(back, range(len(sizes)), dest.blocks, count, 0, first),
+            sizes,
+        )
 
 
-def _round_trip(codec: Codec, out: Plan, back: Plan, sizes: list[int]) -> list[float]:
-    """On a GPU the streams stay there, or this would time PCIe."""
-    if isinstance(codec, CudaCodec):
-        began = time.perf_counter()
-        sums, stored = codec.encode(out, sizes)
-        between = time.perf_counter()
-        found = codec.decode(back, sizes, stored)()
-    else:
+def _on_gpu(batches: Sequence[Batch]) -> Trip:
+    """The streams stay on the GPU, or this would time PCIe. All is queued before any wait."""
+    began = time.perf_counter()
+    waits = [codec.encode(out, sizes) for codec, out, _, sizes in batches]
+    sums, stored = zip(*(wait() for wait in waits), strict=True)
+    between, pairs = time.perf_counter(), zip(batches, stored, strict=True)
+    waits = [codec.decode(back, sizes, counts) for (codec, _, back, sizes), counts in pairs]
+    found = tuple(wait() for wait in waits)
+    return sum(map(sum, stored)), between - began, time.perf_counter() - between, found == sums
+
+
+def _on_cpu(batches: Sequence[Batch]) -> Trip:
+    total, encode, decode, right = 0, 0.0, 0.0, True
+    for codec, out, back, sizes in batches:
         rooms = [np.ones(size, np.uint8) for size in sizes]
         spans, began = [(room.ctypes.data, len(room)) for room in rooms], time.perf_counter()
         sums, stored = codec.gather(out, spans)
         between = time.perf_counter()
-        found = codec.scatter(back, spans, stored)()
-    return [sum(stored), between - began, time.perf_counter() - between, found != sums]
+        right &= codec.scatter(back, spans, stored)() == sums
+        encode, decode = encode + between - began, decode + time.perf_counter() - between
+        total += sum(stored)
+    return total, encode, decode, right

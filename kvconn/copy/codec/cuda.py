@@ -5,7 +5,7 @@ As with the shuttle's own work, the kernels never cross PCIe. DMA moves only wha
 
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -50,7 +50,7 @@ class CudaCodec:
         self._results = (ctypes.c_uint32 * SLOTS).from_address(results)
 
     def gather(self, plan: Plan, spans: Sequence[Span]) -> tuple[list[int], list[int]]:
-        sums, stored = self.encode(plan, [size for _, size in spans])
+        sums, stored = self.encode(plan, [size for _, size in spans])()
         for (address, _), place, count in zip(
             spans, self._places(spans, stored), stored, strict=True
         ):
@@ -65,13 +65,13 @@ class CudaCodec:
             driver.call("cuMemcpyHtoDAsync_v2", place, address, count, self._stream)
         return self.decode(plan, [size for _, size in spans], stored)
 
-    def encode(self, plan: Plan, sizes: Sequence[int]) -> tuple[list[int], list[int]]:
-        """From the cache to `streams`."""
+    def encode(self, plan: Plan, sizes: Sequence[int]) -> Callable[[], tuple[list[int], list[int]]]:
+        """From the cache to `streams`. Call the result, which waits, before the next use."""
         self._shuttle.lane.queue(plan)
         limits, blocks = [stream.most_bytes(size) for size in sizes], _blocks(sizes)
         self._launch(sizes, limits, (self._rank, 1), (self._count, blocks), (self._write, blocks))
-        sums = self._shuttle.finish(None, sizes)()
-        return sums, self._results[: len(sizes)]
+        sums = self._shuttle.finish(None, sizes)
+        return lambda: (sums(), self._results[: len(sizes)])
 
     def decode(self, plan: Plan | None, sizes: Sequence[int], stored: Sequence[int]) -> Sums:
         """From `streams` to the cache."""
