@@ -1,5 +1,5 @@
 // The codec of docs/format.md, between two sets of slots on this GPU: KV, and its streams.
-// kvconn/copy/codec.py writes the same bytes. A row of the grid works on one slot, and a block on
+// kvconn/copy/codec/stream.py writes the same bytes. A row of the grid works on one slot, and a block on
 // one tile at a time. THREADS and SLOTS come from the launcher.
 
 typedef unsigned char u8;
