@@ -137,6 +137,12 @@ def test_pages_longer_than_a_run(device):
     check_copy(device, [model], replace(model, layout="LBHNC"), 0, ([1, 0], [0, 1]), 900)
 
 
+@pytest.mark.parametrize("seed", range(60))
+def test_a_cpu_copies_long_runs_as_it_does_short_ones(seed, monkeypatch):
+    monkeypatch.setattr("kvconn.copy.host.DIRECT_BYTES", 1)
+    test_any_engine_to_any_other("cpu", seed)
+
+
 @pytest.mark.gpu
 def test_a_plan_larger_than_the_table(monkeypatch):
     monkeypatch.setattr(kernel, "TABLE_BYTES", 512)

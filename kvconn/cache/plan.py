@@ -40,6 +40,20 @@ class Strip(NamedTuple):
     unit: int  # the widest access that every row is aligned for
 
 
+class Alike(NamedTuple):
+    """Strips that differ only in address, which a CPU copies together."""
+
+    strip: Strip
+    addresses: np.ndarray  # a source and a destination for each
+    steps: tuple[int, int] | None  # between those, if they are evenly spaced
+
+    @classmethod
+    def of(cls, strips: Sequence[Strip]) -> "Alike":
+        addresses = np.array(sorted((s.source.address, s.dest.address) for s in strips))
+        steps = {(a, b) for a, b in np.diff(addresses, axis=0).tolist()}
+        return cls(strips[0], addresses, steps.pop() if len(steps) == 1 else None)
+
+
 class Route:
     """How `shares` lie in two caches that this process can address."""
 
@@ -61,16 +75,12 @@ class Route:
         self.same_blocks = len(sizes) == 1 and dest.block_size <= MAX_RUN_TOKENS
 
     @functools.cached_property
-    def alike(self) -> list[tuple[Strip, np.ndarray]]:
-        """The strips that differ only in address: one of them, and both addresses of each."""
+    def alike(self) -> list[Alike]:
         found = defaultdict(list)
         for strip in self.strips:
             near = strip.source.address >> 40, strip.dest.address >> 40  # for one array to span
             found[near, strip.source[1:], strip.dest[1:], strip.heads, strip.width].append(strip)
-        return [
-            (some[0], np.array([(s.source.address, s.dest.address) for s in some]))
-            for some in found.values()
-        ]
+        return [Alike.of(strips) for strips in found.values()]
 
 
 class Checksum(NamedTuple):

@@ -1,35 +1,50 @@
 """Plans in host memory, where NumPy copies a run of all like strips in one call."""
 
-import ctypes
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import repeat
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from kvconn.cache.plan import Plan, Side, Strip
+from kvconn.cache.plan import Alike, Plan, Side, Strip
 from kvconn.copy import checksum
 from kvconn.copy.base import Span, Sums
 
 # NumPy gathers into a temporary; this keeps it in the CPU's cache.
 BATCH_BYTES = 512 << 10
-# A stretch this long is worth a call of its own, which needs no temporary.
-DIRECT_BYTES = 32 << 10
+# So much is worth a call of its own, which needs no temporary. Each call also gives up the GIL.
+DIRECT_BYTES = 128 << 10
 
 
 def run_on_host(plan: Plan) -> None:
     for tokens in set(plan.runs[:, 2].tolist()):
         runs = plan.runs[plan.runs[:, 2] == tokens].astype(np.int64)
-        for strip, addresses in plan.route.alike:
-            sources = _locate(strip.source, addresses[:, 0], runs[:, 0])
-            _copy(strip, tokens, sources, _locate(strip.dest, addresses[:, 1], runs[:, 1]))
+        for like in plan.route.alike:
+            _copy(like, tokens, runs)
     if plan.checksum:
         address, size, result = plan.checksum
         total = _array(result, (8,), (1,)).view(np.uint64)
         total += np.uint64(checksum.of_bytes(_array(address, (size,), (1,))))
+
+
+def _copy(like: Alike, tokens: int, runs: np.ndarray) -> None:
+    strip, addresses, steps = like
+    size, layers = tokens * strip.heads * strip.width, len(addresses) if steps else 1
+    direct = size * layers >= DIRECT_BYTES
+    firsts = addresses[:: layers if direct else 1]
+    sources = _locate(strip.source, firsts[:, 0], runs[:, 0])
+    dests = _locate(strip.dest, firsts[:, 1], runs[:, 1])
+    if not direct:
+        _copy_indexed(strip, tokens, sources, dests)
+        return
+    shape = layers, tokens, strip.heads, strip.width
+    theirs, ours = (
+        (step, side.token_stride, side.head_stride, 1)
+        for step, side in zip(steps or (0, 0), strip[:2], strict=True)
+    )
+    for source, dest in zip(sources.tolist(), dests.tolist(), strict=True):
+        np.copyto(_array(dest, shape, ours), _array(source, shape, theirs))
 
 
 def _locate(side: Side, addresses: np.ndarray, slots: np.ndarray) -> np.ndarray:
@@ -37,49 +52,24 @@ def _locate(side: Side, addresses: np.ndarray, slots: np.ndarray) -> np.ndarray:
     return np.add.outer(pages * side.page_stride + tokens * side.token_stride, addresses).ravel()
 
 
-def _copy(strip: Strip, tokens: int, sources: np.ndarray, dests: np.ndarray) -> None:
-    size = tokens * strip.heads * strip.width
-    if strip.heads == 1 and strip.source.token_stride == strip.dest.token_stride == strip.width:
-        if size >= DIRECT_BYTES:
-            deque(map(ctypes.memmove, dests.tolist(), sources.tolist(), repeat(size)), 0)
-            return
-        strip, tokens = strip._replace(width=size), 1
-    source, dest = (
-        _Runs(strip, strip.source, tokens, sources),
-        _Runs(strip, strip.dest, tokens, dests),
-    )
-    if size >= DIRECT_BYTES:
-        deque(map(np.copyto, dest.each(), source.each()), 0)
-        return
-    theirs, ours, batch = source.by_offset(), dest.by_offset(), BATCH_BYTES // size
+def _copy_indexed(strip: Strip, tokens: int, sources: np.ndarray, dests: np.ndarray) -> None:
+    """Through arrays in which a run begins at every byte, so that an offset is an index."""
+    size, views = tokens * strip.heads * strip.width, []
+    dense = strip.heads == 1 and strip.source.token_stride == strip.dest.token_stride == strip.width
+    for addresses, side in (sources, strip.source), (dests, strip.dest):
+        addresses -= (base := int(addresses.min()))
+        shape = int(addresses.max()) + 1, 1 if dense else tokens, strip.heads
+        strides = 1, side.token_stride, side.head_stride
+        views.append(_array(base, shape, strides, f"|V{size if dense else strip.width}"))
+    (source, dest), batch = views, BATCH_BYTES // size
     for first in range(0, len(sources), batch):
-        some = slice(first, first + batch)
-        ours[dest.offsets[some]] = theirs[source.offsets[some]]
+        dest[dests[first : first + batch]] = source[sources[first : first + batch]]
 
 
-class _Runs:
-    """Runs of one length, at the given addresses."""
-
-    def __init__(self, strip: Strip, side: Side, tokens: int, addresses: np.ndarray) -> None:
-        self._shape, self._width = (tokens, strip.heads), strip.width
-        self._strides = side.token_stride, side.head_stride
-        self.offsets = addresses - (base := int(addresses.min()))
-        self._count = int(self.offsets.max()) + 1
-        reach = (tokens - 1) * side.token_stride + (strip.heads - 1) * side.head_stride
-        self._memory = _array(base, (self._count + reach + strip.width - 1,), (1,))
-
-    def each(self) -> Iterator[np.ndarray]:
-        shape, strides = (*self._shape, self._width), (*self._strides, 1)
-        return (np.ndarray(shape, "u1", self._memory, o, strides) for o in self.offsets.tolist())
-
-    def by_offset(self) -> np.ndarray:
-        """As if a run began at every byte."""
-        shape, strides = (self._count, *self._shape), (1, *self._strides)
-        return np.ndarray(shape, f"V{self._width}", self._memory, 0, strides)
-
-
-def _array(address: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
-    interface = {"version": 3, "typestr": "|u1", "data": (address, False)}
+def _array(
+    address: int, shape: tuple[int, ...], strides: tuple[int, ...], item: str = "|u1"
+) -> np.ndarray:
+    interface = {"version": 3, "typestr": item, "data": (address, False)}
     interface |= {"shape": shape, "strides": strides}
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
