@@ -3,15 +3,14 @@
 import hashlib
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import msgpack
 import torch
-from huggingface_hub import constants, try_to_load_from_cache
 from vllm.transformers_utils.config import get_config
 
 from kvconn.cache.identity import fingerprint, model_identity
+from kvconn.engines.hub import local_folder
 from kvconn.engines.vllm.adapters import adapter_identity, lasting_identity
 from kvconn.engines.vllm.prompts import Prompt
 from kvconn.options import Options
@@ -161,7 +160,7 @@ def _fingerprint(config: Any, model: Any) -> str | None:
         return f"dummy, seed {model.seed}, TP {config.parallel_config.tensor_parallel_size}"
     name = model.model_weights or model.model
     try:
-        return fingerprint(_folder(name, model.revision, load.download_dir))
+        return fingerprint(local_folder(name, model.revision, load.download_dir))
     except (OSError, ValueError) as error:
         log.warning(
             "kvconn: cannot fingerprint the weights (%s), so peers are matched by the name %r. "
@@ -169,14 +168,3 @@ def _fingerprint(config: Any, model: Any) -> str | None:
             *(error, name),
         )
         return None
-
-
-def _folder(name: str, revision: str | None, download_dir: str | None) -> Path:
-    if Path(name).exists():
-        return Path(name)
-    # vLLM fetches only the files that it needs, so the snapshot is found by any one of them.
-    for file in "model.safetensors.index.json", "model.safetensors", "config.json":
-        found = try_to_load_from_cache(name, file, download_dir or constants.HF_HUB_CACHE, revision)
-        if isinstance(found, str):
-            return Path(found).parent
-    raise ValueError("they are in no local folder")
