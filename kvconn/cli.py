@@ -35,6 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return proxy.run(args)
         if args.command == "bench" and args.proxy:
             return bench.run_proxy(args.repeat, args.json)
+        if args.command == "bench" and args.sglang:
+            return bench.run_sglang(args.repeat, args.json)
         device = _device(args.device)
         if args.command == "demo":
             return demo.run(args.model, args.prompt, args.tokens, device)
@@ -87,6 +89,9 @@ def _parser() -> argparse.ArgumentParser:
     measure.add_argument("--proxy", action="store_true", help="time `kvconn proxy` instead")
     measure.add_argument(
         "--compression", metavar="FILE", help="time it instead, on KV from examples/capture_kv.py"
+    )
+    measure.add_argument(
+        "--sglang", action="store_true", help="time the store against SGLang's own instead"
     )
     measure.add_argument("--json", action="store_true", help="print only a list of rows")
 

@@ -87,6 +87,14 @@ def run_proxy(repeat: int, as_json: bool) -> int:
     return proxy.run(repeat, as_json)
 
 
+def run_sglang(repeat: int, as_json: bool) -> int:
+    if not importlib.util.find_spec("sglang"):
+        raise ValueError("--sglang needs SGLang 1.0 in this environment")
+    from kvconn.bench import sglang
+
+    return sglang.run(repeat, as_json, partial(_progress, as_json))
+
+
 def _progress(as_json: bool, text: str) -> None:
     if not as_json or sys.stderr.isatty():
         print(text, file=sys.stderr, flush=True)
