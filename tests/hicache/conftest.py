@@ -1,0 +1,21 @@
+import importlib.util
+from contextlib import ExitStack, closing
+
+import pytest
+
+# tests/test_sglang.py then runs them.
+collect_ignore_glob = [] if importlib.util.find_spec("sglang") else ["test_*.py"]
+
+
+@pytest.fixture
+def attach(tmp_path):
+    """Makes back ends with SGLang's factory. They share a store, by default in `tmp_path`."""
+    from tests.hicache.pools import backend_for
+
+    with ExitStack() as stack:
+
+        def attach(pools, options=(), **fields):
+            options = {"store": f"file://{tmp_path}", **dict(options)}
+            return stack.enter_context(closing(backend_for(pools, options, **fields)))
+
+        yield attach

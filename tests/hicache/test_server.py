@@ -1,0 +1,116 @@
+"""Whole SGLang servers on the CPU, started with the flags that docs/sglang.md gives."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import pytest
+
+from kvconn.bench import server
+from tests.hicache import cpu
+from tests.models import make_model, random_prompt, shortfall
+from tests.stores.redis_servers import wait_until
+
+pytestmark = pytest.mark.engine
+
+ROOT, PAGE = Path(__file__).parents[2], 64
+ON_THE_CPU = [
+    "--device=cpu",
+    "--dtype=float32",
+    "--attention-backend=torch_native",
+    "--hicache-io-backend=direct",
+    "--hicache-mem-layout=layer_first",
+    "--max-total-tokens=4096",
+    "--skip-server-warmup",
+    "--model-type=llm",
+]
+EAGER = ["--hicache-storage-prefetch-policy=wait_complete", "--enable-metrics"]
+
+
+class Server(server.Server):
+    def __init__(self, model, log, store):
+        documented = re.search(r"^sglang serve MODEL (.*?)\n```", _manual(), re.M | re.S)[1]
+        flags = shlex.split(documented.replace("\\\n", "").replace("/dev/shm/kv", str(store)))
+        env = {
+            "SGLANG_USE_CPU_ENGINE": "1",
+            "SGLANG_HOST_IP": "127.0.0.1",
+            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{log}.rendezvous",  # no open port
+            "OMP_NUM_THREADS": "1",
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",  # for ninja
+        }
+        key = os.urandom(16).hex()  # SGLang takes new weights only from an administrator
+        super().__init__(model, log, [*flags, *ON_THE_CPU, *EAGER, f"--admin-api-key={key}"], env)
+        self.headers["Authorization"] = f"Bearer {key}"
+
+    def _launch(self, arguments, env):
+        with self.log.open("w") as output:
+            return subprocess.Popen(
+                [sys.executable, "-m", cpu.__name__, *arguments],
+                env=env,
+                cwd=ROOT,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+
+    def generate(self, prompt):
+        """The output, and how many of the prompt's tokens came from the store."""
+        sampling = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
+        reply = json.loads(
+            self.call("/generate", {"input_ids": prompt, "sampling_params": sampling})
+        )
+        details = reply["meta_info"].get("cached_tokens_details") or {}
+        return reply["output_ids"], details.get("storage") or 0
+
+    def forget(self):
+        """Empty its own caches, which it refuses while it is busy."""
+
+        def flushed():
+            with suppress(OSError):
+                return self.call("/flush_cache", {})
+
+        wait_until(flushed)
+
+
+def _manual():
+    return (ROOT / "docs/sglang.md").read_text()
+
+
+def test_one_server_loads_what_another_has_saved(tmp_path):
+    def entries():
+        return [file for file in (tmp_path / "store").glob("*/kvconn-*") if not file.suffix]
+
+    def check(engine, judge, loaded):
+        output, stored = engine.generate(prompt)
+        assert stored == loaded and len(output) == 8 and shortfall(judge, prompt, output) < 1e-3
+        wait_until(lambda: len(entries()) == 10)
+        engine.forget()
+
+    model, prompt = make_model("olmo2", tmp_path / "model"), random_prompt(10 * PAGE + 9, 0)
+    with ExitStack() as stack:
+        first, second = engines = [
+            Server(tmp_path / "model", tmp_path / f"{name}.log", tmp_path / "store")
+            for name in "ab"
+        ]
+        for engine in engines:
+            stack.callback(engine.stop)
+        check(first.wait_ready(), model, 0)
+        check(second.wait_ready(), model, 10 * PAGE)
+        wait_until(lambda: re.search(r"prefetch_pgs_sum\S* 10\.0", second.call("/metrics")))
+
+        for file in entries():
+            file.write_bytes(file.read_bytes()[:-16] + os.urandom(16))
+        check(second, model, 0)
+        check(first, model, 10 * PAGE)  # they were saved anew
+
+        newer = make_model("olmo2", tmp_path / "newer", seed=1)
+        second.call("/update_weights_from_disk", {"model_path": str(tmp_path / "newer")})
+        check(second, newer, 0)
+
+        first.call("/hicache/storage-backend/clear", {})
+        assert not entries()
