@@ -112,8 +112,8 @@ def _measure(name: str, case: Case, folder: str, repeat: int) -> Iterator[Row]:
     writes, reads, wrong = defaultdict(list), defaultdict(list), set()
     with ExitStack() as stack:
         drivers = _drivers(pool, folder, stack)
-        for _ in range(repeat + 1):
-            for label, driver in drivers.items():
+        for turn in range(repeat + 1):
+            for label, driver in random.Random(turn).sample([*drivers.items()], len(drivers)):
                 keys = [os.urandom(32).hex() for _ in range(count)]
                 for page in _pages(pool, dest):
                     page.fill(-1)

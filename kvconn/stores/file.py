@@ -6,8 +6,9 @@ import fcntl
 import os
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from kvconn.errors import StoreError
 from kvconn.stores.names import key_of, name_of
@@ -55,25 +56,34 @@ class FileStore:
         with reported():
             return [_read(self._path(k), buffer) for k, buffer in zip(keys, buffers, strict=True)]
 
+    def get_in_two(self, key: bytes, head: memoryview, rest: memoryview) -> int | None:
+        """As `get`, for an entry whose beginning belongs elsewhere."""
+        with reported():
+            return _read(self._path(key), head, rest)
+
     def put(
         self, keys: Sequence[bytes], values: Sequence[memoryview], stamps: Sequence[int]
     ) -> None:
+        for key, value, stamp in zip(keys, values, stamps, strict=True):
+            self.put_by(key, partial(write_all, value), len(value), stamp)
+
+    def put_by(self, key: bytes, fill: Callable[[int], None], size: int, stamp: int) -> None:
+        """As `put`, for an entry that `fill` writes to a descriptor. It may be called twice."""
         with reported():
             if not self._swept:
                 self._swept = True
                 self.sweep()
-            for key, value, stamp in zip(keys, values, stamps, strict=True):
-                try:
-                    self._write(key, value, stamp)
-                except FileNotFoundError:  # someone has removed the folder
-                    self._make_folder()
-                    self._write(key, value, stamp)
-                except OSError as error:
-                    if error.errno not in FULL:
-                        raise
-                    self.sweep()
-                    self._space.shrink(len(value), stamp)
-                    self._write(key, value, stamp)
+            try:
+                self._write(key, fill, size, stamp)
+            except FileNotFoundError:  # someone has removed the folder
+                self._make_folder()
+                self._write(key, fill, size, stamp)
+            except OSError as error:
+                if error.errno not in FULL:
+                    raise
+                self.sweep()
+                self._space.shrink(size, stamp)
+                self._write(key, fill, size, stamp)
 
     def delete(self, keys: Sequence[bytes]) -> None:
         with reported():
@@ -125,19 +135,22 @@ class FileStore:
             os.stat(path)
         return True
 
-    def _write(self, key: bytes, value: memoryview, stamp: int) -> None:
+    def _write(self, key: bytes, fill: Callable[[int], None], size: int, stamp: int) -> None:
         draft = self._path(key) + DRAFT + os.urandom(8).hex()
         with _opened(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
             try:
                 fcntl.flock(fd, fcntl.LOCK_EX)
-                written = 0
-                while written < len(value):
-                    written += os.write(fd, value[written:])
+                fill(fd)
                 os.utime(fd, ns=(stamp, stamp))
-                self._space.admit(deque([Draft(draft, name_of(key), written, stamp)]), os.rename)
+                self._space.admit(deque([Draft(draft, name_of(key), size, stamp)]), os.rename)
             finally:
                 with suppress(OSError):
                     os.unlink(draft)
+
+
+def write_all(data: memoryview, fd: int) -> None:
+    while data:
+        data = data[os.write(fd, data) :]
 
 
 def _is_tmpfs(path: str) -> bool:
@@ -145,10 +158,10 @@ def _is_tmpfs(path: str) -> bool:
     return not ctypes.CDLL(None).statfs(os.fsencode(path), status) and status[0] == TMPFS_MAGIC
 
 
-def _read(path: str, buffer: memoryview) -> int | None:
+def _read(path: str, *buffers: memoryview) -> int | None:
     try:
         with _opened(path, os.O_RDONLY) as fd:
-            return os.preadv(fd, [buffer, bytearray(1)], 0)
+            return os.preadv(fd, [*buffers, bytearray(1)], 0)
     except FileNotFoundError:
         return None
     except OSError as error:

@@ -1,5 +1,7 @@
 import importlib.util
+import tempfile
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 import pytest
 
@@ -19,3 +21,10 @@ def attach(tmp_path):
             return stack.enter_context(closing(backend_for(pools, options, **fields)))
 
         yield attach
+
+
+@pytest.fixture(scope="module")
+def tmpfs():
+    """Where pages are read in place."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield Path(folder)

@@ -38,14 +38,16 @@ def flip(at):
     [flip(20), flip(999), lambda data, _: data[:-1], lambda *_: b"", lambda _, other: other],
     ids=["header", "kv", "short", "empty", "swapped"],
 )
-def test_a_damaged_entry_is_a_miss_and_is_saved_anew(attach, tmp_path, caplog, damage):
-    source, dest = make("mha"), make("mha")
-    writer, reader, before = attach(source), attach(dest), digests(dest)
+@pytest.mark.parametrize("shape", ["mha", "mla"])  # by way of a slot, and in place
+def test_a_damaged_entry_is_a_miss_and_is_saved_anew(attach, tmpfs, caplog, damage, shape):
+    source, dest, folder = make(shape), make(shape), tmpfs / os.urandom(4).hex()
+    writer, reader = (attach(pool, {"store": f"file://{folder}"}) for pool in (source, dest))
+    before = digests(dest)
     writer.batch_set_v1(KEYS, slots(source, PAGES))
-    first, second, _ = entries(tmp_path)
+    first, second, _ = entries(folder)
     second.write_bytes(damage(second.read_bytes(), first.read_bytes()))
     assert reader.batch_get_v1(KEYS, slots(dest, PAGES)) == [True, False, True]
-    assert digests(dest)[1] == before[1] and "damaged" in caplog.text
+    assert digests(dest)[3:] == before[3:] and "damaged" in caplog.text
     assert not second.exists() and reader.batch_exists(KEYS) == 1
     writer.batch_set_v1(KEYS, slots(source, PAGES))
     assert all(reader.batch_get_v1(KEYS, slots(dest, PAGES)))
@@ -96,6 +98,26 @@ def test_a_call_that_was_given_up_never_touches_its_pages(attach, tmp_path, call
     release.set()
     store_threads_rest()
     assert digests(pool) == reused and len(entries(tmp_path)) == stored
+
+
+def test_a_read_in_place_ends_before_its_call_does(attach, tmpfs):
+    backend = attach(pool := make("mla"), {"store": f"file://{tmpfs}", "timeout": "0.1s"})
+    backend.batch_set_v1(KEYS, slots(pool, PAGES))
+    real = backend._mover._store.get_in_two
+    backend._mover._store.get_in_two = lambda *args: time.sleep(0.3) or real(*args)
+    assert backend.batch_get_v1(KEYS, slots(pool, PAGES)) == [False] * 3
+    reused = digests(fill(pool))
+    store_threads_rest()
+    assert digests(pool) == reused
+
+
+def test_a_write_in_place_that_was_given_up_stores_nothing(attach, tmpfs):
+    backend = attach(pool := make("mla"), {"store": f"file://{tmpfs}/late", "timeout": "0.1s"})
+    real = backend._mover._store.put_by
+    backend._mover._store.put_by = lambda *args: time.sleep(0.3) or real(*args)
+    assert backend.batch_set_v1(KEYS, slots(pool, PAGES)) == [False] * 3
+    store_threads_rest()
+    assert not entries(tmpfs / "late")
 
 
 @pytest.mark.parametrize("fault", ["frozen", "dead"])

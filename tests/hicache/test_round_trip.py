@@ -27,9 +27,10 @@ def writer():
         yield child
 
 
-@pytest.fixture(scope="module", params=["file", "redis"])
-def options(request, tmp_path_factory):
-    with place(request.param, tmp_path_factory.mktemp("store")) as (options, _):
+@pytest.fixture(scope="module", params=["file", "tmpfs", "redis"])
+def options(request, tmp_path_factory, tmpfs):
+    usual = request.param, tmp_path_factory.mktemp("store")
+    with place(*(("file", tmpfs) if request.param == "tmpfs" else usual)) as (options, _):
         yield options
 
 

@@ -1,7 +1,7 @@
 """Threads with a slot each, and the gate between them and an engine's pages.
 
-A store's calls touch only slots. Pages are touched only inside the gate, for a plain copy, so a
-call that hangs can be given up at once and can do no harm when it comes back.
+A call that can hang touches only slots. Pages are touched only inside the gate, by plain copies,
+so such a call can be given up at once and can do no harm when it comes back.
 """
 
 import mmap

@@ -27,6 +27,17 @@ def scatter(page: Page, start: int, data: np.ndarray) -> None:
         inside[:] = outside
 
 
+def in_one_run(page: Page, start: int, size: int) -> np.ndarray | None:
+    """These bytes of the page, if they lie together."""
+    for rows in page:
+        if start < rows.size:
+            row, column = divmod(start, rows.shape[1])
+            run = rows[row, column : column + size]
+            return run if len(run) == size else None
+        start -= rows.size
+    return None
+
+
 def _rows(address: int, count: int, width: int, step: int) -> np.ndarray:
     memory = (ctypes.c_char * ((count - 1) * step + width)).from_address(address)
     return np.ndarray((count, width), np.uint8, memoryview(memory), strides=(step, 1))

@@ -5,41 +5,21 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-import numpy as np
-
-from kvconn.backends.pages.crew import SLOT_BYTES, Crew, Gate
+from kvconn.backends.pages.crew import Crew, Gate
+from kvconn.backends.pages.entries import KEYS_PER_CALL, Entries, Task, tasks
 from kvconn.backends.pages.health import Health
-from kvconn.backends.pages.keys import ENTRY_BYTES, MARK_BYTES, Shelf
-from kvconn.backends.pages.memory import Page, gather, scatter
+from kvconn.backends.pages.keys import MARK_BYTES, Shelf
+from kvconn.backends.pages.memory import Page
 from kvconn.backends.store.calls import Calls
-from kvconn.copy import checksum
 from kvconn.errors import StoreError
 from kvconn.options import Options
 from kvconn.protocol.chains import STAMP_STEP_NS
-from kvconn.stores import entry, open_store
+from kvconn.stores import open_store
 from kvconn.stores.base import KEY_BYTES, silent
 
 T = TypeVar("T")
-
-KEYS_PER_CALL = 256
-ALIGNMENT = 64
-MAX_SHUNNED = 1 << 16
-
-
-class _Piece(NamedTuple):
-    """One entry's share of a page."""
-
-    number: int  # of the page, in its call
-    key: bytes
-    stamp: int
-    page: Page
-    start: int
-    size: int
-
-
-_Task = list[_Piece]
 
 
 class Mover:
@@ -51,7 +31,7 @@ class Mover:
         # Apart, so that neither a lookup nor a load waits behind saves.
         self._lookups = Calls(2)
         self._loads, self._saves = (Crew(self._store, options.ring_size) for _ in range(2))
-        self._shunned: set[bytes] = set()  # entries of no use, which cannot be deleted
+        self._entries = Entries(self._store, self._health)
         self._lookups.submit(self._store.find, [bytes(KEY_BYTES)], [0])  # connect now
 
     def find(self, shelf: Shelf, names: Sequence[str], *, leading: bool) -> list[bool]:
@@ -63,7 +43,8 @@ class Mover:
             stamps = [now - page * STAMP_STEP_NS for page in pages for _ in numbers]
             there = self._ask(self._store.find, keys, stamps) if keys else []
             usable = (
-                is_there and k not in self._shunned for k, is_there in zip(keys, there, strict=True)
+                is_there and k not in self._entries.shunned
+                for k, is_there in zip(keys, there, strict=True)
             )
             return [page for page in pages if all(list(itertools.islice(usable, len(numbers))))]
 
@@ -80,10 +61,10 @@ class Mover:
 
     def load(self, shelf: Shelf, names: Sequence[str], pages: Sequence[Page]) -> list[bool]:
         """A page that is not loaded may have been written in part."""
-        return self._move(self._loads, self._load, shelf, names, pages)
+        return self._move(self._loads, self._entries.load, shelf, names, pages)
 
     def save(self, shelf: Shelf, names: Sequence[str], pages: Sequence[Page]) -> list[bool]:
-        return self._move(self._saves, self._save, shelf, names, pages)
+        return self._move(self._saves, self._entries.save, shelf, names, pages)
 
     def clear(self, root: bytes) -> bool:
         """Delete one model's entries. False if the store failed, or `lease` was not enough."""
@@ -95,7 +76,7 @@ class Mover:
                     self._ask(self._store.delete, own)
                 if time.monotonic() > deadline:
                     return False
-            self._shunned.clear()
+            self._entries.shunned.clear()
             return True
         return False
 
@@ -128,7 +109,7 @@ class Mover:
     def _move(
         self,
         crew: Crew,
-        work: Callable[[_Task, Gate], Sequence[_Piece]],
+        work: Callable[[Task, Crew, Gate], Task],
         shelf: Shelf,
         names: Sequence[str],
         pages: Sequence[Page],
@@ -139,8 +120,8 @@ class Mover:
         gate, done, lease = Gate(), [0] * len(names), self._options.lease
         deadline, futures = time.monotonic() + lease, []
         try:
-            for task in _tasks(shelf, names, pages):
-                futures.append(crew.submit(work, task, gate))
+            for task in tasks(shelf, names, pages):
+                futures.append(crew.submit(work, task, crew, gate))
             for future in futures:
                 if time.monotonic() > deadline:
                     self._health.warn("slow", f"it is too slow: a batch took over {lease:g} s")
@@ -155,86 +136,6 @@ class Mover:
             gate.shut()
         return [count == len(shelf.sizes) for count in done]
 
-    def _load(self, task: _Task, gate: Gate) -> _Task:
-        with self._loads.slot() as slot:
-            views, sound, damaged = _places(slot, task), [], []
-            sizes = self._store.get([piece.key for piece in task], views)
-            for piece, view, size in zip(task, views, sizes, strict=True):
-                try:
-                    if size is not None:
-                        sound.append((piece, _checked(piece, view, size)))
-                except entry.Damaged as error:
-                    self._health.warn("damaged", f"an entry is damaged: {error}")
-                    damaged.append(piece.key)
-                except entry.Foreign as error:
-                    self._health.warn("foreign", f"an entry is from a later release: {error}")
-                    self._shun([piece.key])
-            with gate:
-                for piece, kv in sound:
-                    scatter(piece.page, piece.start, kv)
-        try:
-            if damaged:
-                self._store.delete(damaged)
-        except StoreError:
-            self._shun(damaged)
-        return [piece for piece, _ in sound]
-
-    def _save(self, task: _Task, gate: Gate) -> _Task:
-        there = self._store.find([p.key for p in task], [p.stamp for p in task])
-        if new := [piece for piece, is_there in zip(task, there, strict=True) if not is_there]:
-            with self._saves.slot() as slot:
-                views = _places(slot, new)
-                for piece, view in zip(new, views, strict=True):
-                    kv = np.frombuffer(view[entry.HEADER_BYTES :], np.uint8)
-                    with gate:
-                        gather(piece.page, piece.start, kv)
-                    header = entry.Header(1, piece.key, len(kv), len(kv), checksum.of_bytes(kv))
-                    view[: entry.HEADER_BYTES] = entry.pack_header(header)
-                self._store.put([p.key for p in new], views, [p.stamp for p in new])
-        return task
-
-    def _shun(self, keys: Sequence[bytes]) -> None:
-        if len(self._shunned) > MAX_SHUNNED:
-            self._shunned.clear()
-        self._shunned.update(keys)
-
 
 def _runs(items: Sequence[T], length: int) -> Iterator[Sequence[T]]:
     return (items[first : first + length] for first in range(0, len(items), length))
-
-
-def _tasks(shelf: Shelf, names: Sequence[str], pages: Sequence[Page]) -> Iterator[_Task]:
-    """Small entries share a slot, and so a thread's wake-up and a round trip."""
-    task: _Task = []
-    used, now = 0, time.time_ns()
-    for index, (name, page) in enumerate(zip(names, pages, strict=True)):
-        stamp = now - index * STAMP_STEP_NS  # a page is of no use without those before it
-        for number, size in enumerate(shelf.sizes):
-            if task and (used + _room(size) > SLOT_BYTES or len(task) == KEYS_PER_CALL):
-                yield task
-                task, used = [], 0
-            key = shelf.key(name, number)
-            task.append(_Piece(index, key, stamp, page, number * ENTRY_BYTES, size))
-            used += _room(size)
-    if task:
-        yield task
-
-
-def _room(size: int) -> int:
-    return -(-(entry.HEADER_BYTES + size) // ALIGNMENT) * ALIGNMENT
-
-
-def _places(slot: memoryview, task: _Task) -> list[memoryview]:
-    starts = itertools.accumulate((_room(piece.size) for piece in task), initial=0)
-    return [
-        slot[at : at + entry.HEADER_BYTES + p.size] for at, p in zip(starts, task, strict=False)
-    ]
-
-
-def _checked(piece: _Piece, view: memoryview, size: int) -> np.ndarray:
-    header = entry.read_header(view, size, piece.key)
-    if header.size != piece.size:
-        raise entry.Damaged("it has the wrong length")
-    kv = np.frombuffer(view[entry.HEADER_BYTES :], np.uint8)
-    entry.check_sum(header, checksum.of_bytes(kv))
-    return kv
