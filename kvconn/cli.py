@@ -3,16 +3,13 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
-import torch
-
-from kvconn import bench, demo
-from kvconn.bench.shapes import SHAPES
+from kvconn import demo
+from kvconn.arguments import add_device, count, pick_device
+from kvconn.bench import command as bench
 from kvconn.child import ChildError
-from kvconn.copy.kernel import import_cupy
 from kvconn.doctor import command as doctor
-from kvconn.options import BACKENDS, STORE, Options
+from kvconn.options import Options
 from kvconn.proxy import command as proxy
 from kvconn.serve import command as serve
 from kvconn.stores import admin
@@ -33,20 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             return admin.run(args.action, options, getattr(args, "repair", False), args.json)
         if args.command == "proxy":
             return proxy.run(args)
-        if args.command == "bench" and args.proxy:
-            return bench.run_proxy(args.repeat, args.json)
-        if args.command == "bench" and args.sglang:
-            return bench.run_sglang(args.repeat, args.json)
-        device = _device(args.device)
-        if args.command == "demo":
-            return demo.run(args.model, args.prompt, args.tokens, device)
-        if args.engines:
-            return bench.run_engines(args.engines, device, args.repeat, args.json)
-        if args.compression is not None:
-            work = args.compression, device, args.tokens, args.repeat
-            return bench.run_compression(*work, args.json)
-        what = args.shape, args.backend, device, args.tokens
-        return bench.run(*what, args.repeat, args.json, args.plot)
+        if args.command == "bench":
+            return bench.run(args)
+        return demo.run(args.model, args.prompt, args.tokens, pick_device(args.device))
     except (ChildError, ImportError, ValueError) as error:
         print(f"kvconn {args.command}: {error}", file=sys.stderr)
         return 1
@@ -63,47 +49,11 @@ def _parser() -> argparse.ArgumentParser:
         "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder"
     )
     show.add_argument("--prompt", default="What is the capital of France?")
-    show.add_argument("--tokens", type=_count, default=32, help="the most to generate")
-
-    measure = commands.add_parser(
-        "bench", help="time hand-offs and the store against the limit and peers"
-    )
-    measure.add_argument(
-        "--shape", action="append", type=str.lower, choices=SHAPES, help="repeatable; default: all"
-    )
-    measure.add_argument(
-        "--backend",
-        action="append",
-        type=str.lower,
-        choices=(*BACKENDS, STORE),
-        help="repeatable; default: shm on every shape, and the others on the first",
-    )
-    measure.add_argument("--tokens", type=_count, help="default: 4096 on a GPU, 512 on a CPU")
-    measure.add_argument("--repeat", type=_count, default=15, help="runs for each median")
-    measure.add_argument(
-        "--engines", type=str.lower, choices=bench.engines.PARTS, help="time this in vLLM instead"
-    )
-    measure.add_argument(
-        "--plot", type=Path, metavar="FILE", help="draw bandwidth against size, up to --tokens"
-    )
-    measure.add_argument("--proxy", action="store_true", help="time `kvconn proxy` instead")
-    measure.add_argument(
-        "--compression", metavar="FILE", help="time it instead, on KV from examples/capture_kv.py"
-    )
-    measure.add_argument(
-        "--sglang", action="store_true", help="time the store against SGLang's own instead"
-    )
-    measure.add_argument("--json", action="store_true", help="print only a list of rows")
-
-    for command in show, measure:
-        command.add_argument(
-            "--device",
-            type=str.lower,
-            choices=("cpu", "cuda"),
-            help="default: a GPU if there is one",
-        )
+    show.add_argument("--tokens", type=count(), default=32, help="the most to generate")
+    add_device(show)
 
     for name, module, text in (
+        ("bench", bench, "time hand-offs and the store against the limit and peers"),
         ("serve", serve, "start prefillers, decoders and the proxy on this host"),
         ("proxy", proxy, "serve one OpenAI address in front of prefillers and decoders"),
         ("doctor", doctor, "check this host, a store, and the path to a peer"),
@@ -122,18 +72,3 @@ def _parser() -> argparse.ArgumentParser:
         if name == "verify":
             action.add_argument("--repair", action="store_true", help="delete the damaged ones")
     return parser
-
-
-def _count(text: str) -> int:
-    if not (text.isdecimal() and 1 <= int(text) <= 1 << 20):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to {1 << 20}")
-    return int(text)
-
-
-def _device(choice: str | None) -> str:
-    if choice == "cpu" or (choice is None and not torch.cuda.is_available()):
-        return "cpu"
-    if not torch.cuda.is_available():
-        raise ValueError("torch finds no CUDA GPU; use --device cpu")
-    import_cupy()
-    return "cuda"

@@ -111,6 +111,12 @@ def test_bench_refuses_a_picture_before_it_measures(name, cause, tmp_path, capsy
     assert cause in error and "[1/" not in error
 
 
+@pytest.mark.parametrize("flag", ["--shape=llama-8b", "--backend=tcp", "--tokens=9"])
+def test_bench_refuses_a_flag_that_would_do_nothing(flag, capsys):
+    assert cli.main(["bench", "--proxy", flag]) == 1
+    assert flag.partition("=")[0] in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("backend", ["shm", "tcp", pytest.param("nccl", marks=pytest.mark.gpu)])
 def test_a_round_trip_on_two_gpus_or_what_there_is(backend):
     count = min(torch.cuda.device_count(), 2)

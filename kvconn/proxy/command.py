@@ -3,10 +3,9 @@
 import argparse
 import importlib.util
 import logging
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+from kvconn.arguments import read_port, typed
 from kvconn.membership import ACTIONS, JOIN, ROLES, Notice, announce, read_url
 from kvconn.options import read_bytes, read_host, read_seconds
 from kvconn.proxy.settings import Settings
@@ -103,21 +102,3 @@ def _secret(path: Path | None) -> bytes | None:
             raise
         log.warning("no engine can join or leave: %s", error)
         return None
-
-
-def read_port(text: str) -> int:
-    if not (text.isdecimal() and int(text) < 65536):
-        raise ValueError("use 0 to 65535")
-    return int(text)
-
-
-def typed(read: Callable[[str], Any]) -> Callable[[str], Any]:
-    """argparse hides the message of a ValueError."""
-
-    def convert(text: str) -> Any:
-        try:
-            return read(text.strip())
-        except ValueError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
-
-    return convert

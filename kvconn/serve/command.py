@@ -8,9 +8,11 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from kvconn import arguments
+from kvconn.arguments import read_port, typed
 from kvconn.engines.vllm.versions import FIX
 from kvconn.options import Options, read_host
-from kvconn.proxy.command import read_port, require_extra, typed
+from kvconn.proxy.command import require_extra
 from kvconn.secret import load_secret
 from kvconn.serve import plan
 from kvconn.serve.running import run_fleet
@@ -20,7 +22,7 @@ MAX_COUNT = 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, count = parser.add_argument, typed(_count)
+    add, count = parser.add_argument, arguments.count(MAX_COUNT)
     parser.usage = "%(prog)s MODEL [flags] [vLLM's flags]"
     parser.epilog = "Any other flag goes to every `vllm serve`."
     add("model", help="a hub name or a folder")
@@ -76,12 +78,6 @@ def run(args: argparse.Namespace, flags: Sequence[str], argv: Sequence[str]) -> 
         except OSError as error:
             raise ValueError(f"cannot write to {folder}: {error.strerror}") from None
     return run_fleet(engines, proxy, logs, traces)
-
-
-def _count(text: str) -> int:
-    if not (text.isdecimal() and 1 <= int(text) <= MAX_COUNT):
-        raise ValueError(f"use a whole number from 1 to {MAX_COUNT}")
-    return int(text)
 
 
 def _option(text: str) -> tuple[str, str]:
