@@ -12,7 +12,7 @@ MAX_SAMPLES = 4096
 MAX_HEADER_BYTES = 100 << 20
 
 # These say where a model came from or how it is run, and change no KV.
-_INCIDENTAL = {"_name_or_path", "_commit_hash", "transformers_version", "use_cache", "auto_map"}
+INCIDENTAL = {"_name_or_path", "_commit_hash", "transformers_version", "use_cache", "auto_map"}
 
 
 def model_identity(config: Mapping[str, Any], weights: str, **extra: Any) -> dict[str, str]:
@@ -48,7 +48,7 @@ def fingerprint(folder: str | os.PathLike[str]) -> str:
 
 def _flatten(fields: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
     for key, value in fields.items():
-        if key in _INCIDENTAL or value is None:
+        if key in INCIDENTAL or value is None:
             continue
         if isinstance(value, Mapping) and len(value) <= 256:
             yield from _flatten(value, f"{prefix}{key}.")

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import shutil
 import struct
 
 import msgpack
@@ -11,8 +10,11 @@ import torch
 from safetensors.torch import save_file
 from sglang.srt.runtime_context import get_context
 
+from kvconn.copy import checksum
+from kvconn.copy.codec import stream
 from kvconn.engines.sglang import identity
-from kvconn.stores.names import name_of
+from kvconn.stores import entry
+from kvconn.stores.names import key_of, name_of
 from tests.hicache import cpu  # noqa: F401
 from tests.hicache.pools import digests, make, names, slots, transfer
 
@@ -82,7 +84,7 @@ def test_a_model_is_its_files_and_not_its_name(attach, tmp_path):
     pool, folder = make("mha"), checkpoint(tmp_path / "model")
     with server(model_path=folder):
         saved(attach(pool, model_name="a-dtype_bfloat16"), pool)
-    with server(model_path=str(shutil.copytree(folder, tmp_path / "copy"))):
+    with server(model_path=checkpoint(tmp_path / "copy", _name_or_path="elsewhere")):
         assert attach(pool, model_name="b-dtype_bfloat16").exists(KEY)
     for changes in {"seed": 1}, {"rope_theta": 5e5}, {"sliding_window": None}:
         with server(model_path=checkpoint(tmp_path / "model", **changes)):
@@ -95,6 +97,7 @@ def test_so_are_its_drafter_adapters_and_scales(attach, tmp_path):
         {"speculative_draft_model_path": str(extra)},
         {"lora_paths": [{"lora_name": "a", "lora_path": str(extra)}]},
         {"quantization_param_path": str(extra / "model.safetensors")},
+        {"decrypted_config_file": str(extra / "model.safetensors")},
     ):
         with server(model_path=folder, **arguments):
             checkpoint(extra, 1)
@@ -113,16 +116,46 @@ def test_settings_that_change_kv_change_keys(attach, tmp_path):
         ({"quantization": "fp8"}, False),
         ({"json_model_override_args": '{"rope_scaling": null}'}, False),
         ({"weight_version": "2"}, False),
+        ({"enable_decoder_swa_bounded_replay": True}, False),
+        ({"device": "npu"}, False),
         ({"context_length": 512}, True),
     ):
         with server(model_path=folder, **arguments):
             assert attach(pool).exists(KEY) == shared
 
 
+@pytest.mark.parametrize(
+    ("variable", "shared"),
+    [
+        ("SGLANG_DISABLE_DSA_INDEXER_FUSION", False),
+        ("SGLANG_DSV4_KV_LAYOUT", False),
+        ("SGLANG_DSA_HIP_DISABLE_PRESHUFFLE", False),
+        ("SGLANG_HICACHE_MOONCAKE_REUSE_TE", True),
+    ],
+)
+def test_so_do_variables_that_pick_an_encoding(attach, monkeypatch, variable, shared):
+    saved(attach(pool := make("mha")), pool)
+    monkeypatch.setenv(variable, "1")
+    assert attach(pool).exists(KEY) == shared
+
+
+def test_a_compressed_page_is_passed_over_and_kept(attach, tmp_path):
+    backend = saved(attach(pool := make("deepseek-v3", pages=2)), pool)
+    files = list(tmp_path.glob("*/kvconn-*"))
+    for file in files:
+        kv = torch.randn((file.stat().st_size - 128) // 2).bfloat16().view(torch.uint8).numpy()
+        packed = stream.encode(kv)
+        header = entry.Header(1, key_of(file.name), len(kv), len(packed), checksum.of_bytes(kv))
+        file.write_bytes(entry.pack_header(header) + packed.tobytes())
+    assert backend.batch_get_v1([KEY], slots(pool, [0])) == [False]
+    assert files and all(file.exists() for file in files) and not backend.exists(KEY)
+
+
 def test_a_server_whose_weights_cannot_be_found_needs_a_namespace(attach, tmp_path):
     pool = make("mha")
     dummy = {"model_path": checkpoint(tmp_path / "model"), "load_format": "dummy"}
-    for arguments in {"model_path": "s3://bucket/model"}, dummy:
+    restored = {"model_path": checkpoint(tmp_path / "base"), "kt_weight_path": "/elsewhere"}
+    for arguments in {"model_path": "s3://bucket/model"}, dummy, restored:
         with server(**arguments):
             with pytest.raises(ValueError, match="store_namespace"):
                 attach(pool)
@@ -192,6 +225,8 @@ def test_the_format_is_as_documented(attach, tmp_path):
         "dtype": "auto",
         "kv_cache_dtype": "auto",
         "qsa_indexer_dtype": "auto",
+        "dsv4_attn_backend": "auto",
+        "model_config_parser": "auto",
         "model_impl": "auto",
         "weight_version": "default",
     }

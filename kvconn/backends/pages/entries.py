@@ -117,6 +117,8 @@ class Entries:
             header = entry.read_header(head, size, piece.key)
             if header.size != piece.size:
                 raise entry.Damaged("it has the wrong length")
+            if header.stored_size != header.size:
+                raise entry.Foreign("it is a compressed page; upgrade kvconn")
             entry.check_sum(header, checksum.of_bytes(kv))
             return True
         except entry.Damaged as error:

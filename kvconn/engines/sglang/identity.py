@@ -3,15 +3,17 @@
 import hashlib
 import json
 import logging
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from sglang.srt.runtime_context import get_context
 from sglang.version import __version__
 
-from kvconn.cache.identity import fingerprint, model_identity
+from kvconn.cache.identity import INCIDENTAL, fingerprint, model_identity
 from kvconn.engines.hub import local_folder
 
 log = logging.getLogger(__name__)
@@ -26,6 +28,12 @@ SETTINGS = (
     "enable_fp4_indexer",
     "enable_dsa_fp4_indexer",
     "enable_deepseek_v4_fp4_indexer",
+    "enable_dsa_fused_indexer",
+    "enable_flashindexer",
+    "enable_decoder_swa_bounded_replay",
+    "dsv4_attn_backend",
+    "dllm_algorithm",
+    "model_config_parser",
     "quantization",
     "modelopt_quant",
     "model_impl",
@@ -40,9 +48,22 @@ SETTINGS = (
     "speculative_draft_kv_cache_dtype",
     "speculative_draft_model_quantization",
 )
+# SGLang also picks encodings by variable. It has hundreds, and one too many costs only misses.
+VARIABLES = re.compile(
+    r"SGLANG_\w*(LAYOUT|KV_FORMAT|KVCACHE|DTYPE|INDEX|SHUFFLE|FP8|FP4|QUANT|ROPE|AITER)\w*"
+)
+FILES = {
+    "scales": "quantization_param_path",
+    "config": "decrypted_config_file",
+    "drafter config": "decrypted_draft_config_file",
+}
 # With these load formats, the files in the model's folder are not the weights that run.
 ELSEWHERE = "dummy", "remote", "remote_instance", "flash_rl", "private"
-WAITS_FOR_WEIGHTS = "checkpoint_engine_wait_weights_before_ready"
+OTHER_WEIGHTS = (
+    "checkpoint_engine_wait_weights_before_ready",
+    "modelopt_checkpoint_restore_path",
+    "kt_weight_path",
+)
 CONFIGS = "config.json", "params.json", "adapter_config.json", "hf_quant_config.json"
 NAME = re.compile(r"(.*?)-?(?:dtype_(\w+))?", re.DOTALL)  # as SGLang's controller makes it
 
@@ -52,13 +73,17 @@ def engine_identity(model_name: str | None, namespace: str) -> dict[str, str]:
     name, cache_dtype = match.groups() if match else ("", None)
     # A release may change what a page holds, or how it is named.
     known = {"sglang": ".".join(__version__.split(".")[:2]), "cache_dtype": cache_dtype}
+    known |= {key: value for key, value in os.environ.items() if VARIABLES.fullmatch(key)}
+    known["hip"] = "yes" if torch.version.hip else None  # its fp8 has other bits
     if not get_context().is_config_namespace_published("model"):
         return model_identity({}, "", model=_without_server(name), **known)
     args = get_context().resolved_server_args_dict()
     fields = {key: args.get(key) or None for key in SETTINGS} | _checkpoints(args, namespace)
     fields["overrides"] = _canonical(args["json_model_override_args"] or "{}")
-    if scales := args["quantization_param_path"]:
-        fields["scales"] = hashlib.sha256(Path(scales).read_bytes()).hexdigest()
+    fields["device"] = None if args["device"] == "cuda" else args["device"]
+    for role, key in FILES.items():
+        if args[key]:
+            fields[f"{role} file"] = hashlib.sha256(Path(args[key]).read_bytes()).hexdigest()
     if "longrope" in str(fields):  # it picks its factors by the engine's length limit
         fields["context_length"] = args["context_length"]
     return model_identity({}, "", **fields, **known)
@@ -82,7 +107,7 @@ def _checkpoints(args: Mapping[str, Any], namespace: str) -> dict[str, Any]:
     found = {}
     for role, (name, revision, how) in wanted.items():
         try:
-            if how in ELSEWHERE or (role == "model" and args.get(WAITS_FOR_WEIGHTS)):
+            if how in ELSEWHERE or (role == "model" and any(map(args.get, OTHER_WEIGHTS))):
                 raise ValueError("they are not loaded from its files")
             found[role] = _checkpoint(local_folder(name, revision, args["download_dir"]))
         except (OSError, ValueError) as error:
@@ -118,4 +143,5 @@ def _checkpoint(folder: Path) -> dict[str, Any]:
 
 def _canonical(text: str | bytes) -> str:
     """Whole, since a null may switch a default off."""
-    return json.dumps(json.loads(text), sort_keys=True)
+    fields = {key: value for key, value in json.loads(text).items() if key not in INCIDENTAL}
+    return json.dumps(fields, sort_keys=True)
