@@ -130,6 +130,7 @@ class Consumer:
         for ticket, request in self._claims.take_notes():
             board = self._boards.get(ticket.engine)
             if not (board and board.tell(request)):
+                self._claims.sent_as_message(request)
                 self._client.send(ticket.address, request)
         for address, request in self._claims.take_messages():
             self._client.send(address, request)

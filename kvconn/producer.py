@@ -81,8 +81,7 @@ class Producer:
         with span("offer", request_id), self._lock:
             if self._closed:
                 raise RuntimeError("this Producer is closed")
-            if family:  # whether it shares a lease depends on who holds that
-                self._read_notes()
+            self._read_notes()
             ticket = self._leases.grant(ticket, request_id, is_written, time.monotonic())
         return write_signed(self._secret, ticket)
 
@@ -113,7 +112,7 @@ class Producer:
 
     def _read_notes(self) -> None:
         for note in self._board.take_notes() if len(self._leases) else ():
-            self._leases.handle(note, time.monotonic())
+            self._leases.handle(note, time.monotonic(), noted=True)
 
 
 def _table(group: Group, cache: CacheSpec, blocks: Blocks, tokens: int) -> Table:

@@ -177,6 +177,34 @@ def test_a_posted_lease_needs_no_answer_once_its_engine_is_known():
     assert world.ended() == ["p"] and not world.posted
 
 
+def acquainted():
+    world = World()
+    world.claim("first")
+    return world, world.offer("q", PROMPT, b"")
+
+
+@pytest.mark.parametrize("why", ["a sibling asked", "its own note found no room"])
+def test_a_release_does_not_overtake_a_claim_that_went_as_a_message(why):
+    world, ticket = acquainted()
+    world.claims.open("a", b"a", ticket, PROMPT, 3, True, 0)
+    ((_, note),) = world.claims.take_notes()
+    if why == "a sibling asked":
+        world.claims.open("b", b"b", ticket, PROMPT, 3, False, 0)
+    else:
+        world.claims.sent_as_message(note)
+    world.claims.close("a")
+    assert not world.claims.take_notes()
+    assert world.claims.take_messages()[-1][1][:2] == ("release", b"a")
+
+
+def test_a_note_that_is_read_late_still_counts():
+    world, ticket = acquainted()
+    world.claims.open("a", b"a", ticket, PROMPT, 3, True, 0)
+    ((_, note),) = world.claims.take_notes()
+    world.leases.handle(note, 31, noted=True)
+    assert world.leases.take_ended(31) == ["p"]
+
+
 def test_no_grant_before_the_kv_is_written():
     world = World(written=False)
     claim = world.claim("d")

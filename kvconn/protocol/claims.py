@@ -167,6 +167,10 @@ class Claims:
         notes, self._notes = self._notes, []
         return notes
 
+    def sent_as_message(self, note: Request) -> None:
+        if claim := self._by_nonce.get(note.nonce):
+            claim.noted = False
+
     def _add(self, request_id: str, claim: Claim) -> Claim:
         if request_id in self._claims:
             raise ValueError(f"request {request_id!r} already has a claim; release it first")
@@ -201,7 +205,9 @@ class Claims:
 
     def _release(self, claim: Claim) -> None:
         if ticket := claim.ticket:
-            if claim.noted:  # else it could overtake its claim
+            # A note could overtake a claim on the same lease that went as a message.
+            kin = (c for c in self._claims.values() if c.ticket and c.ticket.lease == ticket.lease)
+            if claim.noted and all(other.noted for other in kin):
                 self._notes.append((ticket, Request(RELEASE, claim.nonce, ticket.lease)))
             else:
                 self._send(RELEASE, claim, ticket)

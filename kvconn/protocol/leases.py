@@ -73,8 +73,9 @@ class Leases:
         self._next_expiry = min(self._next_expiry, lease.deadline)
         return lease.ticket
 
-    def handle(self, request: Request, now: float) -> Reply | None:
-        self._expire(now)
+    def handle(self, request: Request, now: float, noted: bool = False) -> Reply | None:
+        if not noted:  # a note may have lain unread since before the deadline
+            self._expire(now)
         lease, family = self._leases.get(request.lease), self._families.get(request.family, {})
         if request.family:
             lease = family.get(request.prompt)

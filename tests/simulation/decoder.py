@@ -145,6 +145,7 @@ class Decoder(Process):
     def _send(self):
         for ticket, request in self._claims.take_notes():
             if not self._boards[ticket.engine].tell(request):
+                self._claims.sent_as_message(request)
                 self._world.network.request(ticket.address, request, self, self._receive)
         for address, request in self._claims.take_messages():
             self._world.network.request(address, request, self, self._receive)

@@ -115,11 +115,11 @@ class Prefiller(Process):
     def _read_notes(self):
         for note in self._board.take_notes():
             self._world.tally["notes read"] += 1
-            self._handle(note)
+            self._handle(note, noted=True)
 
-    def _handle(self, request):
+    def _handle(self, request, noted=False):
         now = self.clock.now
-        reply = self._leases.handle(request, now)
+        reply = self._leases.handle(request, now, noted)
         if request.op == RELEASE:
             for offer in self._by_lease.values():
                 offer.holders.discard(request.nonce)
