@@ -38,9 +38,10 @@ class Pair(ExitStack):
         self.decoder = self.enter_context(Decoder(shape, dest, compress=ours, **options))
         self.random, self.poison = self.prefiller.raws[0].clone(), self.decoder.raw.clone()
         self.hold(tame(self.random))
-        self.written, self._loads, write = [], 0, Link.write
+        # Counted as they are read, since a prefiller may write on for a load that has failed.
+        self.crossed, self._loads, read = [], 0, Link.read_into
         monkeypatch.setattr(
-            Link, "write", lambda link, data: self.written.append(len(data)) or write(link, data)
+            Link, "read_into", lambda link, room: self.crossed.append(len(room)) or read(link, room)
         )
 
     def hold(self, raw):
@@ -51,7 +52,7 @@ class Pair(ExitStack):
     def claim(self):
         self._loads += 1
         self.decoder.raw.copy_(self.poison)
-        self.written.clear()
+        self.crossed.clear()
         ticket = self.prefiller.offer(str(self._loads), TOKENS, THEIRS)
         return self.decoder.claim("d", ticket, TOKENS, OURS)
 
@@ -60,7 +61,7 @@ class Pair(ExitStack):
         self.decoder.start(self.claim())
         (result,) = self.decoder.finish()
         assert result.error or self.decoder.exact()
-        return result.error or sum(self.written) < 0.8 * result.nbytes
+        return result.error or sum(self.crossed) < 0.8 * result.nbytes
 
 
 @pytest.mark.parametrize(("source", "dest"), DEVICES)
@@ -161,7 +162,7 @@ def test_a_graph_capture_survives_a_compressed_load(monkeypatch):
             until(lambda: results.extend(call_hooks(pair.decoder.connector)) or results, 30)
         graph.replay()
         assert x.tolist() == [2] * 8 and not [name for name in calls if "Alloc" in name]
-        assert pair.decoder.exact() and sum(pair.written) < 0.8 * results[0].nbytes
+        assert pair.decoder.exact() and sum(pair.crossed) < 0.8 * results[0].nbytes
 
 
 class Simulated:

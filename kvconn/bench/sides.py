@@ -111,6 +111,10 @@ class Decoder(Side):
         runs = [self._load("request", ticket, pause) for ticket in tickets]
         return runs[-1][0], [seconds for _, seconds in runs], self.sample.equals(self.expected)
 
+    def check(self, tickets: list[str]) -> bool:
+        """Whether every one of the loads is exact. They are not timed."""
+        return all([self.load([ticket], 0)[2] for ticket in tickets])
+
     def _load(self, request_id: str, ticket: str, pause: float) -> tuple[str | None, float]:
         _rest(pause)
         began = time.perf_counter()

@@ -75,13 +75,14 @@ class Trial:
         before, exact = self._memory(), True
         for side in self._prefiller, self._decoder:
             side.call("open", options)
-        # First contact, which leaves the two connected a moment later; a warm-up; the timed runs.
-        for count, rest in (1, CONNECT_SECONDS), (1 + repeat // 6, 0), (repeat, 0):
-            tickets, offering = self._prefiller.call("offer", count, pause)
-            backend, loading, right = self._decoder.call("load", tickets, pause)
-            collecting = self._prefiller.call("collect", count)
-            exact &= right
+        # First contact, which leaves the two connected a moment later, and then a warm-up.
+        for count, rest in (1, CONNECT_SECONDS), (1 + repeat // 6, 0):
+            exact &= self._decoder.call("check", self._prefiller.call("offer", count, 0)[0])
+            self._prefiller.call("collect", count)
             time.sleep(rest)
+        tickets, offering = self._prefiller.call("offer", repeat, pause)
+        backend, loading, right = self._decoder.call("load", tickets, pause)
+        collecting = self._prefiller.call("collect", repeat)
         taken = [
             round((now - then) / 2**20, 1) if then else None
             for now, then in zip(self._memory(), before, strict=True)
@@ -89,7 +90,7 @@ class Trial:
         for side in self._decoder, self._prefiller:
             side.call("close")
         seconds = statistics.median(offering) + statistics.median(loading) + collecting
-        return self._row(backend, measure, limit, seconds, exact, *taken)
+        return self._row(backend, measure, limit, seconds, exact and right, *taken)
 
     def _memory(self) -> tuple[int, int]:
         host = self._prefiller.call("host_memory") + self._decoder.call("host_memory")

@@ -14,6 +14,7 @@ from kvconn.backends.tcp.compressor import Compressor
 from kvconn.backends.tcp.gauge import CEILINGS, Gauge, Insistence
 from kvconn.backends.tcp.stream import SLOTS, Stream
 from kvconn.cache.plan import Blocks, Route
+from kvconn.copy.codec.stream import TILE_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,8 @@ class TcpReader:
         self._gauges: Sequence[Gauge | Insistence] = ()  # for each leg, since dtypes may differ
         if not terms.codec_bytes:
             how = f"not compressed, as the {'prefiller' if compressor else 'decoder'} has that off"
+        elif terms.codec_bytes < TILE_BYTES:
+            how = "not compressed, as its chunks are too small; raise ring_size"
         elif terms.insists or rank.options.compress:
             how, self._gauges = "compressed", [Insistence(self._log) for _ in legs]
         else:

@@ -96,17 +96,16 @@ class _Trial:
 
     def _hand_off(self, relay: Child | None, setting: str) -> tuple[float, bool]:
         """The median seconds from offer to release, and exactness."""
-        prefiller, decoder, exact = self._prefiller, self._decoder, True
+        prefiller, decoder = self._prefiller, self._decoder
         for side in prefiller, decoder:
             side.call("open", {"backend": "tcp", "compress": setting})
         decoder.call("detour", relay and relay.call("open", prefiller.call("port")))
-        for count in WARM_UPS, self._repeat:
-            tickets, offering = prefiller.call("offer", count, 0)
-            _, loading, right = decoder.call("load", tickets, 0)
-            exact &= right
+        exact = decoder.call("check", prefiller.call("offer", WARM_UPS, 0)[0])
+        tickets, offering = prefiller.call("offer", self._repeat, 0)
+        _, loading, right = decoder.call("load", tickets, 0)
         for side in decoder, prefiller:
             side.call("close")
-        return statistics.median(offering) + statistics.median(loading), exact
+        return statistics.median(offering) + statistics.median(loading), exact and right
 
     def _row(self, what: str, measure: str, seconds: float, exact: bool) -> Row:
         speed = round(seconds * 1e3, 4), round(self._size / seconds / 1e9, 4)

@@ -36,7 +36,7 @@ def read_kv(path: str) -> np.ndarray:
     try:
         with open(path, "rb") as file:
             kv: np.ndarray = np.lib.format.read_array(file)
-    except (OSError, ValueError) as error:
+    except (MemoryError, OSError, ValueError) as error:
         raise ValueError(f"cannot read KV from {path!r}: {error}; {hint}") from None
     if kv.dtype != np.uint16 or kv.ndim != 4 or not kv.size or kv.shape[3] % 2:
         raise ValueError(f"{path!r} must hold uint16 [token, layer, head, K then V]; {hint}")
