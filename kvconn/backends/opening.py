@@ -13,6 +13,7 @@ class Open(NamedTuple):
     legs: Legs
     slot_bytes: int  # the most that the decoder takes in one chunk
     codec_bytes: int = 0  # the same for a compressed one, if it takes any
+    device: str = ""
 
 
 class Welcome(NamedTuple):
@@ -21,6 +22,7 @@ class Welcome(NamedTuple):
     codec_bytes: int = 0
     codec_device: str = ""
     insists: bool = False  # on compressing
+    hashed: bool = False  # raw chunks have XXH3 in place of the checksum
 
 
 def open_link(rank: Rank, address: str, request: Open, stack: ExitStack) -> tuple[Link, Welcome]:
@@ -34,4 +36,6 @@ def open_link(rank: Rank, address: str, request: Open, stack: ExitStack) -> tupl
     most = min(request.codec_bytes, welcome.slot_bytes)
     if welcome.slot_bytes > request.slot_bytes or not 0 <= welcome.codec_bytes <= most:
         raise TransferError("the prefiller would send larger chunks than were asked for")
+    if welcome.hashed and request.device != "cpu":
+        raise TransferError("the prefiller would send a hash that a GPU cannot check")
     return link, welcome

@@ -27,6 +27,8 @@ def attend(rank: Rank, compressor: Compressor | None, link: Link, request: Open)
     slot_bytes = min(request.slot_bytes, _slot_bytes(rank))
     codec_bytes = min(request.codec_bytes, slot_bytes, compressor.chunk_bytes if compressor else 0)
     terms = Welcome(slot_bytes, "", codec_bytes, rank.cache.device, bool(rank.options.compress))
+    # NumPy's sum costs as much as the socket. Only a GPU needs one that adds up in any order.
+    terms = terms._replace(hashed=request.device == rank.cache.device == "cpu")
     link.send(terms)
     with ExitStack() as stack:
         Stream(rank, compressor, link, request.legs, terms, stack).serve()
@@ -37,7 +39,8 @@ class TcpReader:
     in_place: Sequence[Route] | None = None
 
     def __init__(self, rank: Rank, compressor: Compressor | None, address: str, legs: Legs) -> None:
-        request = Open(NAME, legs, _slot_bytes(rank), compressor.chunk_bytes if compressor else 0)
+        codec_bytes = compressor.chunk_bytes if compressor else 0
+        request = Open(NAME, legs, _slot_bytes(rank), codec_bytes, rank.cache.device)
         sockets, self._streams = rank.options.tcp_sockets, []
         with ExitStack() as stack:
             for _ in range(sockets):

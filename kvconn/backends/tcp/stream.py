@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
 from kvconn.backends.base import Legs, Rank
 from kvconn.backends.link import Link
@@ -50,7 +51,7 @@ class Stream:
         terms: Welcome,
         stack: ExitStack,
     ) -> None:
-        self.link, self._legs = link, legs
+        self.link, self._legs, self._hashed = link, legs, terms.hashed
         self._compressor = compressor if terms.codec_bytes else None
         self._codec_rows = slot_rows(rank.cache, legs, terms.codec_bytes)
         self._codec_rings: dict[int, Ring] = {}
@@ -139,13 +140,17 @@ class Stream:
     def _bytes(self, chunk: Chunk) -> np.ndarray:
         return self._memory[chunk.slot, : chunk.size]
 
-    def _begin_sum(self, chunk: Chunk) -> Checksum:
+    def _begin_sum(self, chunk: Chunk) -> Checksum | None:
+        if self._hashed:
+            return None
         self._results[chunk.slot] = 0
         address = self._slots[chunk.slot]
         result = address + self._slots.step - RESULT_BYTES
         return Checksum(address, chunk.size, result)
 
     def _checksum(self, chunk: Chunk) -> int:
+        if self._hashed:
+            return xxhash.xxh3_64_intdigest(self._bytes(chunk).data)
         return int(self._results[chunk.slot].sum())
 
 
