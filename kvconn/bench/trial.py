@@ -18,6 +18,18 @@ MAX_LIMIT_BYTES = 512 << 20  # a link is no faster for more
 MAX_NCCL_RUNS = 5
 
 
+def plain_sockets(
+    prefiller: Child, decoder: Child, size: int, repeat: int, relay: Child | None = None
+) -> float:
+    """The median seconds for `size` bytes over as many sockets as `tcp` has."""
+    work, port = (Options().tcp_sockets, size), prefiller.call("listen")
+    prefiller.begin("send_sockets", *work)
+    port = relay.call("open", port) if relay else port
+    seconds: float = decoder.call("receive_sockets", port, *work, repeat)
+    prefiller.result()
+    return seconds
+
+
 class Trial:
     def __init__(self, prefiller: Child, decoder: Child, name: str, tokens: int, repeat: int):
         self._prefiller, self._decoder, self._name, self._repeat = prefiller, decoder, name, repeat
@@ -45,11 +57,7 @@ class Trial:
         yield self._row("shm-ring", "from host", from_host, drain, exact)
 
     def tcp(self) -> Row:
-        work = Options().tcp_sockets, self._limit_size
-        port = self._prefiller.call("listen")
-        self._prefiller.begin("send_sockets", *work)
-        seconds = self._decoder.call("receive_sockets", port, *work, self._repeat)
-        self._prefiller.result()
+        seconds = plain_sockets(self._prefiller, self._decoder, self._limit_size, self._repeat)
         limit = seconds * self._size / self._limit_size
         return self._hand_off("hand-off", limit, self._repeat, backend="tcp")
 

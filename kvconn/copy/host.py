@@ -24,8 +24,8 @@ def run_on_host(plan: Plan) -> None:
             _copy(like, tokens, runs)
     if plan.checksum:
         address, size, result = plan.checksum
-        total = _array(result, (8,), (1,)).view(np.uint64)
-        total += np.uint64(checksum.of_bytes(_array(address, (size,), (1,))))
+        total = array_at(result, (8,), (1,)).view(np.uint64)
+        total += np.uint64(checksum.of_bytes(array_at(address, (size,), (1,))))
 
 
 def _copy(like: Alike, tokens: int, runs: np.ndarray) -> None:
@@ -44,7 +44,7 @@ def _copy(like: Alike, tokens: int, runs: np.ndarray) -> None:
         for step, side in zip(steps or (0, 0), strip[:2], strict=True)
     )
     for source, dest in zip(sources.tolist(), dests.tolist(), strict=True):
-        np.copyto(_array(dest, shape, ours), _array(source, shape, theirs))
+        np.copyto(array_at(dest, shape, ours), array_at(source, shape, theirs))
 
 
 def _locate(side: Side, addresses: np.ndarray, slots: np.ndarray) -> np.ndarray:
@@ -60,13 +60,13 @@ def _copy_indexed(strip: Strip, tokens: int, sources: np.ndarray, dests: np.ndar
         addresses -= (base := int(addresses.min()))
         shape = int(addresses.max()) + 1, 1 if dense else tokens, strip.heads
         strides = 1, side.token_stride, side.head_stride
-        views.append(_array(base, shape, strides, f"|V{size if dense else strip.width}"))
+        views.append(array_at(base, shape, strides, f"|V{size if dense else strip.width}"))
     (source, dest), batch = views, BATCH_BYTES // size
     for first in range(0, len(sources), batch):
         dest[dests[first : first + batch]] = source[sources[first : first + batch]]
 
 
-def _array(
+def array_at(
     address: int, shape: tuple[int, ...], strides: tuple[int, ...], item: str = "|u1"
 ) -> np.ndarray:
     interface = {"version": 3, "typestr": item, "data": (address, False)}
@@ -84,12 +84,12 @@ class HostShuttle:
     def gather(self, plan: Plan, spans: Sequence[Span]) -> list[int]:
         run_on_host(plan)
         for slot, (address, size) in zip(self._bounce, spans, strict=False):
-            _array(address, (size,), (1,))[:] = slot[:size]
+            array_at(address, (size,), (1,))[:] = slot[:size]
         return self._sums(spans)
 
     def scatter(self, plan: Plan | None, spans: Sequence[Span]) -> Sums:
         for slot, (address, size) in zip(self._bounce, spans, strict=False):
-            slot[:size] = _array(address, (size,), (1,))
+            slot[:size] = array_at(address, (size,), (1,))
         if plan:
             run_on_host(plan)
         return self._sums(spans).copy

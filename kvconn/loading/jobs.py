@@ -65,7 +65,6 @@ class PeerJob(Job):
     def __init__(self, load: Load, fence: Fence, ticket: Ticket) -> None:
         super().__init__(load, fence)
         self.ticket, self.source = ticket, Tables(map(_unpacked, ticket.tables))
-        self.nbytes = 0  # once its copy is under way
 
 
 class StoreJob(Job):

@@ -61,9 +61,7 @@ class Source:
                 if start < stop
             ]
             with span("copy", job.request_id):
-                ended = self._rank.copier.start(plans, job.fence)
-        job.nbytes = self._size(job)  # while the GPU works
-        return ended
+                return self._rank.copier.start(plans, job.fence)
 
     def read(self, job: PeerJob) -> None:
         work = list(zip(self._legs, self._spans(job), strict=True))
@@ -75,7 +73,6 @@ class Source:
         with span("copy", job.request_id):
             for (reader, index, *_), rows in work:
                 reader.read(index, *rows)
-        job.nbytes = self._size(job)
 
     def holds(self, job: PeerJob) -> bool:
         """Whether the board confirms a copy that has ended."""
@@ -89,7 +86,8 @@ class Source:
             return self._open and (not self._board or self._board.alive()) and self._readers_alive()
 
     def result(self, job: PeerJob) -> Result:
-        return job.succeeded(self._backend, job.nbytes)
+        rows = ((leg.dest.rows(job.start, job.stop), size) for _, _, leg, size in self._legs)
+        return job.succeeded(self._backend, sum((b - a) * size for (a, b), size in rows))
 
     def close(self) -> None:
         with self._lock:
@@ -97,10 +95,6 @@ class Source:
         if self.mapped:
             self._rank.copier.drain()
         self._stack.close()
-
-    def _size(self, job: PeerJob) -> int:
-        rows = [(leg.dest.rows(job.start, job.stop), size) for _, _, leg, size in self._legs]
-        return sum((stop - start) * size for (start, stop), size in rows)
 
     def _spans(self, job: PeerJob) -> Iterator[tuple[Blocks, Blocks, int, int]]:
         for _, _, leg, _ in self._legs:

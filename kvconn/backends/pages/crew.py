@@ -10,10 +10,11 @@ import queue
 import threading
 from collections.abc import Iterator
 from concurrent.futures import CancelledError
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from kvconn.backends.pages.keys import ENTRY_BYTES
 from kvconn.backends.store.calls import Calls
+from kvconn.backends.store.slots import make_slots
 from kvconn.stores.base import Store
 
 SLOT_BYTES = ENTRY_BYTES + mmap.PAGESIZE  # with room for a header
@@ -29,14 +30,9 @@ class Crew(Calls):
     def __init__(self, store: Store, memory_bytes: int) -> None:
         count = max(1, min(memory_bytes // ENTRY_BYTES, thread_count()))
         super().__init__(count)
-        # Never closed: it goes with the last call that has a view of it.
-        memory = mmap.mmap(-1, count * SLOT_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        with suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        store.pin(view := memoryview(memory))
         self._free: queue.LifoQueue[memoryview] = queue.LifoQueue()  # the last is still in cache
-        for first in range(0, len(view), SLOT_BYTES):
-            self._free.put(view[first : first + SLOT_BYTES])
+        for slot in make_slots(store, count, SLOT_BYTES):
+            self._free.put(slot)
 
     @contextmanager
     def slot(self) -> Iterator[memoryview]:

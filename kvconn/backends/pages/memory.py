@@ -1,9 +1,10 @@
 """A page as it lies in an engine's host memory."""
 
-import ctypes
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+
+from kvconn.copy.host import array_at
 
 Page = Sequence[np.ndarray]  # its bytes in order, as arrays [row, byte]
 
@@ -13,8 +14,9 @@ def page_at(addresses: Sequence[int], sizes: Sequence[int]) -> Page:
     if len(addresses) > 2 and len(set(sizes)) == 1:
         first, step = addresses[0], addresses[1] - addresses[0]
         if step > 0 and list(addresses) == list(range(first, first + step * len(sizes), step)):
-            return [_rows(first, len(sizes), sizes[0], step)]
-    return [_rows(at, 1, size, size) for at, size in zip(addresses, sizes, strict=True) if size]
+            return [array_at(first, (len(sizes), sizes[0]), (step, 1))]
+    runs = zip(addresses, sizes, strict=True)
+    return [array_at(at, (1, size), (size, 1)) for at, size in runs if size]
 
 
 def gather(page: Page, start: int, out: np.ndarray) -> None:
@@ -36,11 +38,6 @@ def in_one_run(page: Page, start: int, size: int) -> np.ndarray | None:
             return run if len(run) == size else None
         start -= rows.size
     return None
-
-
-def _rows(address: int, count: int, width: int, step: int) -> np.ndarray:
-    memory = (ctypes.c_char * ((count - 1) * step + width)).from_address(address)
-    return np.ndarray((count, width), np.uint8, memoryview(memory), strides=(step, 1))
 
 
 def _pairs(page: Page, start: int, flat: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:

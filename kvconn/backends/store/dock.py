@@ -8,7 +8,7 @@ import mmap
 import queue
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ import numpy as np
 from kvconn.backends.base import Rank
 from kvconn.backends.ring import packed_slots
 from kvconn.backends.store.calls import Calls
+from kvconn.backends.store.slots import make_slots
 from kvconn.cache.parts import Part, parts
 from kvconn.cache.spec import CacheSpec
 from kvconn.copy.base import Span
@@ -66,13 +67,8 @@ class Dock:
         self.parts, self._rank, self._batched = parts(rank.cache), rank, store.batched
         size, step = kv_bytes(rank.cache), slot_bytes(rank.cache)
         count = max(2, min(rank.options.ring_size // size, MAX_SLOTS))
-        # Never closed: it goes with the last call that has a view of it.
-        memory = mmap.mmap(-1, count * step, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        with suppress(OSError):
-            memory.madvise(mmap.MADV_HUGEPAGE)
-        view, first = memoryview(memory), np.frombuffer(memory, np.uint8).ctypes.data
-        store.pin(view)
-        self.views = [view[slot * step : (slot + 1) * step] for slot in range(count)]
+        self.views = make_slots(store, count, step)
+        first = np.frombuffer(self.views[0], np.uint8).ctypes.data
         self.addresses = range(first, first + count * step, step)
         with ExitStack() as stack:
             stack.enter_context(rank.copier.reach(first, count * step))

@@ -13,8 +13,8 @@ from kvconn.bench.compression.captured import (
     shape_of,
 )
 from kvconn.bench.compression.relay import Relay
+from kvconn.bench.trial import plain_sockets
 from kvconn.child import Child
-from kvconn.options import Options
 
 REQUEST_BYTES = {"cuda": 512 << 20, "cpu": 32 << 20}
 LINK_GBITS = {"cuda": 10.0, "cpu": 0.5}
@@ -77,11 +77,7 @@ class _Trial:
                 yield row._replace(smaller=round(self._size / stored, 3))
 
     def link(self, name: str, relay: Child | None, settings: Sequence[str]) -> Iterator[Row]:
-        work, port = (Options().tcp_sockets, self._size), self._prefiller.call("listen")
-        self._prefiller.begin("send_sockets", *work)
-        port = relay.call("open", port) if relay else port
-        seconds = self._decoder.call("receive_sockets", port, *work, self._repeat)
-        self._prefiller.result()
+        seconds = plain_sockets(self._prefiller, self._decoder, self._size, self._repeat, relay)
         yield self._row(name, "plain sockets", seconds, True)
         rows = [self._row(name, f"compress={s}", *self._hand_off(relay, s)) for s in settings]
         yield from (row._replace(faster=round(rows[0].ms / row.ms, 3)) for row in rows)

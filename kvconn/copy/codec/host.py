@@ -1,6 +1,5 @@
 """The codec beside a shuttle in host memory."""
 
-import ctypes
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from kvconn.cache.plan import Plan
 from kvconn.copy.base import Shuttle, Span, Sums
 from kvconn.copy.codec import stream
+from kvconn.copy.host import array_at
 
 NO_SUM = -1  # matches no checksum
 
@@ -41,4 +41,4 @@ class HostCodec:
 
 
 def _bytes(address: int, size: int) -> np.ndarray:
-    return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), np.uint8)
+    return array_at(address, (size,), (1,))
