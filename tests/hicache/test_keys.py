@@ -1,8 +1,12 @@
 """What is shared and what is not, the options, and the format that later releases must read."""
 
 import hashlib
+import importlib
 import json
 import struct
+import sys
+import threading
+from types import ModuleType
 
 import msgpack
 import pytest
@@ -12,7 +16,7 @@ from sglang.srt.runtime_context import get_context
 
 from kvconn.copy import checksum
 from kvconn.copy.codec import stream
-from kvconn.engines.sglang import identity
+from kvconn.engines.sglang import identity, updates
 from kvconn.stores import entry
 from kvconn.stores.names import key_of, name_of
 from tests.hicache import cpu  # noqa: F401
@@ -182,6 +186,25 @@ def test_new_weights_neither_take_nor_give(attach, tmp_path, change):
         get_context().override("an update", **change)
         assert not backend.exists(KEY) and backend.batch_get_v1([KEY], slots(pool, [1])) == [False]
         assert backend.batch_set_v1(["new"], slots(pool, [1])) == [False]
+
+
+@pytest.mark.parametrize(
+    "update", ["begin_weight_update", "update_weights_from_disk", "update_weights_from_ipc"]
+)
+def test_an_update_counts_even_if_it_fails(attach, monkeypatch, caplog, update):
+    importlib.import_module(updates.RUNNER)
+    monkeypatch.setattr(updates, "_begun", threading.Event())
+    backend = saved(attach(pool := make("mha")), pool)
+    assert backend.exists(KEY) and "to watch" not in caplog.text
+    with pytest.raises(AttributeError, match="weight_scope"):
+        getattr(sys.modules[updates.RUNNER].WeightUpdater, update)(None)
+    assert not backend.exists(KEY) and not attach(pool).exists(KEY)
+
+
+def test_an_sglang_whose_updates_cannot_be_watched_gets_a_warning(attach, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, updates.RUNNER, ModuleType("moved"))
+    saved(attach(pool := make("mha")), pool)
+    assert "Send a new weight_version" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,15 @@
 """Whole SGLang servers on the CPU, started with the flags that docs/sglang.md gives."""
 
+import base64
 import json
 import os
+import pickle
 import re
 import shlex
 import subprocess
 import sys
+import urllib.error
+import urllib.request
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -36,6 +40,7 @@ class Server(server.Server):
     def __init__(self, model, log, store):
         documented = re.search(r"^sglang serve MODEL (.*?)\n```", _manual(), re.M | re.S)[1]
         flags = shlex.split(documented.replace("\\\n", "").replace("/dev/shm/kv", str(store)))
+        self.extra_config = json.loads(flags[-1])
         env = {
             "SGLANG_USE_CPU_ENGINE": "1",
             "SGLANG_HOST_IP": "127.0.0.1",
@@ -76,6 +81,29 @@ class Server(server.Server):
 
         wait_until(flushed)
 
+    def take_tensors(self, model):
+        """As a trainer sends them. With no `weight_version`, SGLang keeps no record of it."""
+        tensors = base64.b64encode(pickle.dumps(list(model.state_dict().items()))).decode()
+        self.call("/begin_weight_update", {})
+        self.call("/update_weights_from_tensor", {"serialized_named_tensors": [tensors]})
+        self.call("/end_weight_update", {})
+
+    def attach_anew(self, **options):
+        """SGLang's answer, whether it is a yes or a no."""
+        body = {
+            "hicache_storage_backend": "dynamic",
+            "hicache_storage_backend_extra_config_json": json.dumps(self.extra_config | options),
+        }
+        url, data = f"{self.url}/hicache/storage-backend", json.dumps(body).encode()
+        headers = {"Content-Type": "application/json", **self.headers}
+        self._opener.open(urllib.request.Request(url, None, headers, method="DELETE")).close()
+        try:
+            answer = self._opener.open(urllib.request.Request(url, data, headers, method="PUT"))
+        except urllib.error.HTTPError as refusal:
+            answer = refusal
+        with answer:
+            return answer.read().decode()
+
 
 def _manual():
     return (ROOT / "docs/sglang.md").read_text()
@@ -85,10 +113,10 @@ def test_one_server_loads_what_another_has_saved(tmp_path):
     def entries():
         return [file for file in (tmp_path / "store").glob("*/kvconn-*") if not file.suffix]
 
-    def check(engine, judge, loaded):
+    def check(engine, judge, loaded, files=10):
         output, stored = engine.generate(prompt)
         assert stored == loaded and len(output) == 8 and shortfall(judge, prompt, output) < 1e-3
-        wait_until(lambda: len(entries()) == 10)
+        wait_until(lambda: len(entries()) == files)
         engine.forget()
 
     model, prompt = make_model("olmo2", tmp_path / "model"), random_prompt(10 * PAGE + 9, 0)
@@ -108,9 +136,16 @@ def test_one_server_loads_what_another_has_saved(tmp_path):
         check(second, model, 0)
         check(first, model, 10 * PAGE)  # they were saved anew
 
+        assert "store_namespace" in second.attach_anew()
+        assert "backend attached" in second.attach_anew(store_namespace="late")
+        check(second, model, 0, files=20)
+        check(second, model, 10 * PAGE, files=20)
+
         newer = make_model("olmo2", tmp_path / "newer", seed=1)
         second.call("/update_weights_from_disk", {"model_path": str(tmp_path / "newer")})
-        check(second, newer, 0)
+        check(second, newer, 0, files=20)
+        first.take_tensors(newer)
+        check(first, newer, 0, files=20)
 
         first.call("/hicache/storage-backend/clear", {})
-        assert not entries()
+        assert len(entries()) == 10  # of the other namespace

@@ -78,6 +78,12 @@ def engine_identity(model_name: str | None, namespace: str) -> dict[str, str]:
     if not get_context().is_config_namespace_published("model"):
         return model_identity({}, "", model=_without_server(name), **known)
     args = get_context().resolved_server_args_dict()
+    if args["enable_hierarchical_cache"] and not args["hicache_storage_backend"] and not namespace:
+        raise ValueError(
+            "kvconn is being attached to a running server, whose weights may no longer be those "
+            "in its model's files. Start the server with kvconn, or set the option "
+            "store_namespace to a name for exactly these weights."
+        )
     fields = {key: args.get(key) or None for key in SETTINGS} | _checkpoints(args, namespace)
     fields["overrides"] = _canonical(args["json_model_override_args"] or "{}")
     fields["device"] = None if args["device"] == "cuda" else args["device"]
@@ -87,12 +93,6 @@ def engine_identity(model_name: str | None, namespace: str) -> dict[str, str]:
     if "longrope" in str(fields):  # it picks its factors by the engine's length limit
         fields["context_length"] = args["context_length"]
     return model_identity({}, "", **fields, **known)
-
-
-def weights_replaced() -> bool:
-    """SGLang tells a back end of no update, but records one from disk or with a version."""
-    changes = get_context().overrides_log()
-    return any("weight_version" in fields or "model_path" in fields for _, fields in changes)
 
 
 def _checkpoints(args: Mapping[str, Any], namespace: str) -> dict[str, Any]:

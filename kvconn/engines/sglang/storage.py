@@ -15,9 +15,10 @@ from sglang.srt.mem_cache.hicache_storage import (
 )
 
 from kvconn.backends.pages import Mover, Page, Shelf, model_root
-from kvconn.engines.sglang.identity import engine_identity, weights_replaced
+from kvconn.engines.sglang.identity import engine_identity
 from kvconn.engines.sglang.pools import HostPool, page_of
 from kvconn.engines.sglang.settings import read_options
+from kvconn.engines.sglang.updates import watch_weights, weights_replaced
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ class KVConnStorage(HiCacheStorage):
         self._root = model_root(identity, options.store_namespace)
         self._pools: dict[str, HostPool] = {}
         self._retired = False
+        watch_weights()
         self._loads, self._saves = (deque[tuple[int, float]](maxlen=MAX_SAMPLES) for _ in range(2))
         self._mover = Mover(options)
         log.info("kvconn: SGLang's pages go to the store %s", options.store)
