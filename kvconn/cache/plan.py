@@ -9,6 +9,7 @@ import math
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 from numbers import Integral
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from kvconn.cache.shards import Share, check_same_format
 from kvconn.cache.spec import CacheSpec, Field, LayerSpec
 
 MAX_RUN_TOKENS = 256
+FEW_RUNS = 8  # as in a ring's chunk: Python finds so many sooner than NumPy does
 
 Blocks = Sequence[int] | np.ndarray
 
@@ -123,6 +125,14 @@ def plan(
     grids |= {(page, -dest_start % page) for page in route.dest_pages}
     if min(grids)[0] > MAX_RUN_TOKENS:
         grids.add((MAX_RUN_TOKENS, 0))
+    if 0 < tokens <= FEW_RUNS * min(grids)[0]:
+        points = sorted({0, tokens}.union(*(range(first, tokens, page) for page, first in grids)))
+        ends = (source, route.source.block_size, source_start), (dest, size, dest_start)
+        flat = []
+        for begin, end in pairwise(points):
+            flat += _slot(*ends[0], begin), _slot(*ends[1], begin), end - begin
+        few = np.ndarray((len(points) - 1, 3), np.uint32, array("I", flat))
+        return Plan(route, few, max(flat[2::3]))
     edges = [np.arange(first, tokens, page) for page, first in grids]
     cuts = np.sort(np.concatenate([(0, tokens), *edges]))
     lengths = cuts[1:] - cuts[:-1]
@@ -166,6 +176,11 @@ def used_blocks(
 
 def listed(blocks: Blocks) -> list[int]:
     return blocks.tolist() if hasattr(blocks, "tolist") else list(blocks)
+
+
+def _slot(used: list[int], block_size: int, start: int, offset: int) -> int:
+    index, token = divmod(offset + start % block_size, block_size)
+    return used[index] * block_size + token
 
 
 def _slots(used: list[int], block_size: int, start: int, offsets: np.ndarray) -> np.ndarray:

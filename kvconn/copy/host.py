@@ -1,5 +1,6 @@
 """Plans in host memory, where NumPy copies a run of all like strips in one call."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
@@ -7,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kvconn.cache.plan import Alike, Plan, Side, Strip
+from kvconn.cache.plan import Alike, Plan, Side
 from kvconn.copy import checksum
 from kvconn.copy.base import Span, Sums
 
@@ -16,44 +17,56 @@ BATCH_BYTES = 512 << 10
 # So much is worth a call of its own, which needs no temporary. Each call also gives up the GIL.
 DIRECT_BYTES = 128 << 10
 
+Slots = Sequence[tuple[int, int]]  # where each run begins, in the source and the destination
+
 
 def run_on_host(plan: Plan) -> None:
-    for tokens in set(plan.runs[:, 2].tolist()):
-        runs = plan.runs[plan.runs[:, 2] == tokens].astype(np.int64)
+    by_length = defaultdict(list)
+    for source, dest, tokens in plan.runs.tolist():
+        by_length[tokens].append((source, dest))
+    for tokens, slots in by_length.items():
         for like in plan.route.alike:
-            _copy(like, tokens, runs)
+            layers = len(like.addresses) if like.steps else 1
+            if layers * tokens * like.strip.heads * like.strip.width >= DIRECT_BYTES:
+                _copy_direct(like, layers, tokens, slots)
+            else:
+                _copy_indexed(like, tokens, slots)
     if plan.checksum:
         address, size, result = plan.checksum
         total = array_at(result, (8,), (1,)).view(np.uint64)
         total += np.uint64(checksum.of_bytes(array_at(address, (size,), (1,))))
 
 
-def _copy(like: Alike, tokens: int, runs: np.ndarray) -> None:
+def _copy_direct(like: Alike, layers: int, tokens: int, slots: Slots) -> None:
+    """A copy leaves the CPU's caches cold, where any other call of NumPy's costs 10 us."""
     strip, addresses, steps = like
-    size, layers = tokens * strip.heads * strip.width, len(addresses) if steps else 1
-    direct = size * layers >= DIRECT_BYTES
-    firsts = addresses[:: layers if direct else 1]
-    sources = _locate(strip.source, firsts[:, 0], runs[:, 0])
-    dests = _locate(strip.dest, firsts[:, 1], runs[:, 1])
-    if not direct:
-        _copy_indexed(strip, tokens, sources, dests)
-        return
     shape = layers, tokens, strip.heads, strip.width
     theirs, ours = (
         (step, side.token_stride, side.head_stride, 1)
         for step, side in zip(steps or (0, 0), strip[:2], strict=True)
     )
-    for source, dest in zip(sources.tolist(), dests.tolist(), strict=True):
-        np.copyto(array_at(dest, shape, ours), array_at(source, shape, theirs))
+    firsts = addresses[::layers].tolist()
+    for source_slot, dest_slot in slots:
+        here, there = _offset(strip.source, source_slot), _offset(strip.dest, dest_slot)
+        for source, dest in firsts:
+            np.copyto(array_at(dest + there, shape, ours), array_at(source + here, shape, theirs))
 
 
-def _locate(side: Side, addresses: np.ndarray, slots: np.ndarray) -> np.ndarray:
-    pages, tokens = np.divmod(slots, side.page_tokens)
-    return np.add.outer(pages * side.page_stride + tokens * side.token_stride, addresses).ravel()
+def _offset(side: Side, slot: Any) -> Any:
+    """Of one slot, or of an array of them."""
+    page, token = divmod(slot, side.page_tokens)
+    return page * side.page_stride + token * side.token_stride
 
 
-def _copy_indexed(strip: Strip, tokens: int, sources: np.ndarray, dests: np.ndarray) -> None:
+def _copy_indexed(like: Alike, tokens: int, slots: Slots) -> None:
     """Through arrays in which a run begins at every byte, so that an offset is an index."""
+    strip = like.strip
+    sources, dests = (
+        np.add.outer(_offset(side, column), addresses).ravel()
+        for side, column, addresses in zip(
+            strip[:2], np.array(slots, np.int64).T, like.addresses.T, strict=True
+        )
+    )
     size, views = tokens * strip.heads * strip.width, []
     dense = strip.heads == 1 and strip.source.token_stride == strip.dest.token_stride == strip.width
     for addresses, side in (sources, strip.source), (dests, strip.dest):

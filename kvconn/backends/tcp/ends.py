@@ -20,15 +20,18 @@ log = logging.getLogger(__name__)
 
 NAME = "tcp"
 MIN_SOCKET_BYTES = 1 << 20  # less is not worth waking another thread for
+CPU_SLOT_BYTES = 2 << 20  # a chunk is then still in the CPU's cache for its checksum and its copy
 
 
 def attend(rank: Rank, compressor: Compressor | None, link: Link, request: Open) -> None:
     """The prefiller's side of one socket."""
     slot_bytes = min(request.slot_bytes, _slot_bytes(rank))
+    if cpus := request.device == rank.cache.device == "cpu":
+        slot_bytes = min(slot_bytes, CPU_SLOT_BYTES)
     codec_bytes = min(request.codec_bytes, slot_bytes, compressor.chunk_bytes if compressor else 0)
     terms = Welcome(slot_bytes, "", codec_bytes, rank.cache.device, bool(rank.options.compress))
     # NumPy's sum costs as much as the socket. Only a GPU needs one that adds up in any order.
-    terms = terms._replace(hashed=request.device == rank.cache.device == "cpu")
+    terms = terms._replace(hashed=cpus)
     link.send(terms)
     with ExitStack() as stack:
         Stream(rank, compressor, link, request.legs, terms, stack).serve()

@@ -1,4 +1,4 @@
-"""One socket, with two pinned slots at either end.
+"""One socket, with two pinned slots at an end that is a GPU, and one at a CPU.
 
 While one slot is on the wire, the GPU fills or empties the other. The copy that reads the
 prefiller's cache and the one that writes the decoder's each work out the chunk's checksum.
@@ -58,11 +58,12 @@ class Stream:
         shapes = list(zip(legs, slot_rows(rank.cache, legs, terms.slot_bytes), strict=True))
         stride = max(rows * token_bytes(rank.cache, s) for s, rows in shapes) + RESULT_BYTES
         stride += -stride % mmap.PAGESIZE
-        self._memory = _private_memory(SLOTS * stride).reshape(SLOTS, stride)
+        slots = 1 if rank.cache.device == "cpu" else SLOTS  # one thread copies and sends in turn
+        self._memory = _private_memory(slots * stride).reshape(slots, stride)
         self._results = self._memory[:, -RESULT_BYTES:].view(np.uint64)
         stack.callback(self._free)  # only after it is unpinned
-        base = stack.enter_context(rank.copier.reach(self._memory.ctypes.data, SLOTS * stride))
-        self._slots = range(base, base + SLOTS * stride, stride)
+        base = stack.enter_context(rank.copier.reach(self._memory.ctypes.data, slots * stride))
+        self._slots = range(base, base + slots * stride, stride)
         self.rings = [
             Ring(rank, s, packed_slots(rank.cache, s, "cpu", self._slots, rows), self._begin_sum)
             for s, rows in shapes
