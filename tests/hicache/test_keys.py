@@ -2,10 +2,12 @@
 
 import hashlib
 import importlib
+import inspect
 import json
+import re
 import struct
 import sys
-import threading
+from operator import attrgetter
 from types import ModuleType
 
 import msgpack
@@ -188,17 +190,23 @@ def test_new_weights_neither_take_nor_give(attach, tmp_path, change):
         assert backend.batch_set_v1(["new"], slots(pool, [1])) == [False]
 
 
-@pytest.mark.parametrize(
-    "update", ["begin_weight_update", "update_weights_from_disk", "update_weights_from_ipc"]
-)
-def test_an_update_counts_even_if_it_fails(attach, monkeypatch, caplog, update):
-    importlib.import_module(updates.RUNNER)
-    monkeypatch.setattr(updates, "_begun", threading.Event())
+@pytest.mark.parametrize("writer", updates.WRITERS)
+def test_an_update_counts_even_if_it_fails(attach, monkeypatch, caplog, writer):
+    runner = importlib.import_module(updates.RUNNER)
+    monkeypatch.setattr(updates, "_writes", 0)
     backend = saved(attach(pool := make("mha")), pool)
     assert backend.exists(KEY) and "to watch" not in caplog.text
-    with pytest.raises(AttributeError, match="weight_scope"):
-        getattr(sys.modules[updates.RUNNER].WeightUpdater, update)(None)
-    assert not backend.exists(KEY) and not attach(pool).exists(KEY)
+    with server(), pytest.raises(AttributeError, match="NoneType"):
+        attrgetter(writer)(runner)(None)
+    assert not backend.exists(KEY)
+    with pytest.raises(ValueError, match="earlier weights"):
+        attach(pool)
+
+
+def test_every_method_that_sglang_marks_as_changing_weights_is_watched():
+    source = inspect.getsource(importlib.import_module(updates.RUNNER).WeightUpdater)
+    marked = re.findall(r"@_in_weight_scope\s+def (\w+)", source)
+    assert marked and {f"WeightUpdater.{name}" for name in marked} <= set(updates.WRITERS)
 
 
 def test_an_sglang_whose_updates_cannot_be_watched_gets_a_warning(attach, monkeypatch, caplog):

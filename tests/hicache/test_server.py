@@ -139,7 +139,6 @@ def test_one_server_loads_what_another_has_saved(tmp_path):
         assert "store_namespace" in second.attach_anew()
         assert "backend attached" in second.attach_anew(store_namespace="late")
         check(second, model, 0, files=20)
-        check(second, model, 10 * PAGE, files=20)
 
         newer = make_model("olmo2", tmp_path / "newer", seed=1)
         second.call("/update_weights_from_disk", {"model_path": str(tmp_path / "newer")})
@@ -147,5 +146,11 @@ def test_one_server_loads_what_another_has_saved(tmp_path):
         first.take_tensors(newer)
         check(first, newer, 0, files=20)
 
-        first.call("/hicache/storage-backend/clear", {})
-        assert len(entries()) == 10  # of the other namespace
+        assert "backend attached" in first.attach_anew(store_namespace="newer")
+        check(first, newer, 0, files=30)
+        check(first, newer, 10 * PAGE, files=30)
+        first.take_tensors(model)
+        assert "earlier weights" in first.attach_anew(store_namespace="newer")
+
+        second.call("/hicache/storage-backend/clear", {})
+        assert len(entries()) == 20  # of the other namespaces

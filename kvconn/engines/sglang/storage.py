@@ -18,7 +18,7 @@ from kvconn.backends.pages import Mover, Page, Shelf, model_root
 from kvconn.engines.sglang.identity import engine_identity
 from kvconn.engines.sglang.pools import HostPool, page_of
 from kvconn.engines.sglang.settings import read_options
-from kvconn.engines.sglang.updates import watch_weights, weights_replaced
+from kvconn.engines.sglang.updates import watch_weights, weights_edition
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +39,7 @@ class KVConnStorage(HiCacheStorage):
         identity = engine_identity(storage_config.model_name, options.store_namespace)
         self._root = model_root(identity, options.store_namespace)
         self._pools: dict[str, HostPool] = {}
-        self._retired = False
-        watch_weights()
+        self._edition, self._retired = watch_weights(self._root), False
         self._loads, self._saves = (deque[tuple[int, float]](maxlen=MAX_SAMPLES) for _ in range(2))
         self._mover = Mover(options)
         log.info("kvconn: SGLang's pages go to the store %s", options.store)
@@ -165,9 +164,12 @@ class KVConnStorage(HiCacheStorage):
         return self._pools[name]
 
     def _in_use(self) -> bool:
-        if not self._retired and weights_replaced():
+        if not self._retired and weights_edition() != self._edition:
             self._retired = True
-            log.warning("kvconn: the weights have changed, so the store is unused until a restart")
+            log.warning(
+                "kvconn: the weights have changed, so the store is unused. Restart, or attach "
+                "kvconn anew with a store_namespace for the new weights."
+            )
         return not self._retired
 
     def _find(self, name: str, keys: Keys, leading: bool) -> list[bool]:
