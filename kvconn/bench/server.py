@@ -29,10 +29,12 @@ class Client:
         self.headers: dict[str, str] = {}
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
-    def call(self, path: str, body: Any = None, timeout: float = 90) -> str:
+    def call(
+        self, path: str, body: Any = None, timeout: float = 90, method: str | None = None
+    ) -> str:
         data = None if body is None else json.dumps(body).encode()
         headers = {"Content-Type": "application/json", **self.headers}
-        request = urllib.request.Request(self.url + path, data, headers)
+        request = urllib.request.Request(self.url + path, data, headers, method=method)
         with self._opener.open(request, timeout=timeout) as response:
             return str(response.read().decode())
 

@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 from numbers import Integral
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -138,8 +138,8 @@ def plan(
     lengths = cuts[1:] - cuts[:-1]
     starts = cuts[:-1][lengths > 0]
     runs = np.empty((len(starts), 3), np.uint32)
-    runs[:, 0] = _slots(source, route.source.block_size, source_start, starts)
-    runs[:, 1] = _slots(dest, size, dest_start, starts)
+    runs[:, 0] = _slot(np.array(source, np.int64), route.source.block_size, source_start, starts)
+    runs[:, 1] = _slot(np.array(dest, np.int64), size, dest_start, starts)
     runs[:, 2] = lengths[lengths > 0]
     return Plan(route, runs, int(lengths.max()))
 
@@ -178,14 +178,10 @@ def listed(blocks: Blocks) -> list[int]:
     return blocks.tolist() if hasattr(blocks, "tolist") else list(blocks)
 
 
-def _slot(used: list[int], block_size: int, start: int, offset: int) -> int:
+def _slot(used: list[int] | np.ndarray, block_size: int, start: int, offset: Any) -> Any:
+    """Of one offset, or of an array of them if `used` is an array too."""
     index, token = divmod(offset + start % block_size, block_size)
     return used[index] * block_size + token
-
-
-def _slots(used: list[int], block_size: int, start: int, offsets: np.ndarray) -> np.ndarray:
-    index, token = np.divmod(offsets + start % block_size, block_size)
-    return np.array(used, np.int64)[index] * block_size + token
 
 
 def _strips(source: LayerSpec, dest: LayerSpec, share: Share) -> list[Strip]:

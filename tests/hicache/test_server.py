@@ -9,7 +9,6 @@ import shlex
 import subprocess
 import sys
 import urllib.error
-import urllib.request
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -94,15 +93,12 @@ class Server(server.Server):
             "hicache_storage_backend": "dynamic",
             "hicache_storage_backend_extra_config_json": json.dumps(self.extra_config | options),
         }
-        url, data = f"{self.url}/hicache/storage-backend", json.dumps(body).encode()
-        headers = {"Content-Type": "application/json", **self.headers}
-        self._opener.open(urllib.request.Request(url, None, headers, method="DELETE")).close()
+        self.call("/hicache/storage-backend", method="DELETE")
         try:
-            answer = self._opener.open(urllib.request.Request(url, data, headers, method="PUT"))
+            return self.call("/hicache/storage-backend", body, method="PUT")
         except urllib.error.HTTPError as refusal:
-            answer = refusal
-        with answer:
-            return answer.read().decode()
+            with refusal:
+                return refusal.read().decode()
 
 
 def _manual():
