@@ -49,8 +49,8 @@ def mutated_fields(rng, fields):
 
 
 def forged(kind, fields):
-    """`wire.seal` takes this for a `kind`."""
-    return type(kind.__name__, (tuple,), {})(fields)
+    """Return a message of class `kind` with any fields at all, which `wire.seal` will sign."""
+    return tuple.__new__(kind, fields)
 
 
 def signed(secret, kind, body):

@@ -45,6 +45,8 @@ from tests.caches import Geometry
 from tests.mangling import forged, mangled, mutated, mutated_fields, plain, signed
 from tests.peers import MODEL, Decoder, Prefiller, until
 
+wire.message("CacheSpec")(CacheSpec)  # One test sends a description of a cache by itself.
+
 SECRET, KEY, TOKENS, BLOCKS = b"s" * 16, b"k" * 32, 40, [5, 1, 9]
 GEOMETRY, SMALL = Geometry(blocks=16), {"ring_size": "64KiB", "tcp_sockets": 1}
 _SPEC = GEOMETRY.build(0)[0]._spec

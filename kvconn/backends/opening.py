@@ -6,8 +6,10 @@ from typing import NamedTuple
 from kvconn.backends.base import Legs, Rank
 from kvconn.backends.link import Link
 from kvconn.errors import TransferError
+from kvconn.protocol import wire
 
 
+@wire.message("Open")
 class Open(NamedTuple):
     backend: str
     legs: Legs
@@ -16,6 +18,7 @@ class Open(NamedTuple):
     device: str = ""
 
 
+@wire.message("Welcome")
 class Welcome(NamedTuple):
     slot_bytes: int = 0
     refusal: str = ""

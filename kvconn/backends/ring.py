@@ -12,6 +12,7 @@ from kvconn.cache.shards import Share
 from kvconn.cache.spec import CacheSpec, Field, LayerSpec
 from kvconn.cache.tracks import track_of
 from kvconn.errors import TransferError
+from kvconn.protocol import wire
 
 MAX_PROBE_TOKENS = 1 << 16  # a trial of speed reads one block over and over
 
@@ -23,6 +24,7 @@ class Chunk(NamedTuple):
     size: int
 
 
+@wire.message("Read")
 class Read(NamedTuple):
     """Asks the prefiller to send a leg's rows `start` to `stop` through the ring."""
 

@@ -16,16 +16,19 @@ class Versions(NamedTuple):
     package: str
 
 
+@wire.message("Welcome")
 class Welcome(NamedTuple):
     network: str
     places: tuple[str, ...]  # every `ip:port` that must be within reach
     digest: bytes
 
 
+@wire.message("WantTicket")
 class WantTicket(NamedTuple):
     pass
 
 
+@wire.message("Offer")
 class Offer(NamedTuple):
     ticket: str
 

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from kvconn.cache.spec import CacheSpec
 from kvconn.options import BACKENDS
+from kvconn.protocol import wire
 from kvconn.protocol.tickets import Ticket
 
 CLAIM = "claim"  # take or renew a hold on the lease, named by the nonce
@@ -50,6 +51,7 @@ class Engine(NamedTuple):
     board: str
 
 
+@wire.message("Request")
 class Request(NamedTuple):
     op: str
     nonce: bytes
@@ -59,6 +61,7 @@ class Request(NamedTuple):
     prompt: bytes = b""
 
 
+@wire.message("Reply")
 class Reply(NamedTuple):
     nonce: bytes
     state: str

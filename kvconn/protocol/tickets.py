@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import msgpack
 
 from kvconn.errors import TransferError
+from kvconn.protocol import wire
 from kvconn.protocol.wire import T, seal, unseal
 
 MAX_CHARS = 1 << 20  # some 196,000 blocks
@@ -21,6 +22,7 @@ class Table(NamedTuple):
     blocks: bytes  # little-endian int32
 
 
+@wire.message("Ticket")
 class Ticket(NamedTuple):
     address: str
     engine: bytes  # new for every start, so that nothing known of an old engine is reused

@@ -3,11 +3,13 @@
 from typing import NamedTuple
 
 from kvconn.errors import TransferError
+from kvconn.protocol import wire
 from kvconn.protocol.tickets import read_signed, write_signed
 
 PREFIX = "store."  # no other ticket has a dot
 
 
+@wire.message("Voucher")
 class Voucher(NamedTuple):
     model: bytes
     layout: bytes  # of the engine's parts

@@ -19,6 +19,19 @@ _HARMLESS_BYTES = 1024
 T = TypeVar("T", bound=tuple[Any, ...])
 
 
+_TAGS: dict[type, str] = {}
+
+
+def message(tag: str) -> Callable[[type[T]], type[T]]:
+    """Declare a named tuple as a message. The tag is signed with it, so a tag never changes."""
+
+    def declare(kind: type[T]) -> type[T]:
+        _TAGS[kind] = tag
+        return kind
+
+    return declare
+
+
 def seal(secret: bytes, message: tuple[Any, ...]) -> bytes:
     body = msgpack.packb(message)
     return _HEAD + _signature(secret, type(message), body) + body
@@ -26,7 +39,7 @@ def seal(secret: bytes, message: tuple[Any, ...]) -> bytes:
 
 def unseal(secret: bytes, kind: type[T], data: bytes) -> T:
     """Nothing is parsed until the signature is known to be good."""
-    what = kind.__name__.lower()
+    what = _TAGS[kind].lower()
     if not _BODY < len(data) <= MAX_BYTES:
         raise TransferError(f"the {what} is mangled: it has {len(data)} bytes")
     if data[0] != VERSION:
@@ -53,8 +66,8 @@ def _unpack(body: bytes) -> Any:
 
 
 def _signature(secret: bytes, kind: type, body: bytes) -> bytes:
-    # Signing the class's name keeps one kind of message from passing as another.
-    return hmac.digest(secret, _HEAD + kind.__name__.encode() + b"\0" + body, "sha256")
+    # Signing the tag keeps one kind of message from passing as another.
+    return hmac.digest(secret, _HEAD + _TAGS[kind].encode() + b"\0" + body, "sha256")
 
 
 def _expect(kind: type, value: Any) -> Any:

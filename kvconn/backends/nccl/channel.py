@@ -18,6 +18,7 @@ from kvconn.backends.ring import Chunk, Read, Ring, packed_slots, reads, slot_ro
 from kvconn.cache.plan import Blocks, Route
 from kvconn.copy import driver
 from kvconn.errors import TransferError
+from kvconn.protocol import wire
 
 log = logging.getLogger(__name__)
 
@@ -29,15 +30,18 @@ _TOO_LARGE = "a token is too large for nccl_staging"
 _CONNECTING = "NCCL to connect; check NCCL_SOCKET_IFNAME, and any firewall"
 
 
+@wire.message("Introduction")
 class Introduction(NamedTuple):
     order: bytes
     evict: bool  # with no other back end to go to, an idle communicator may be closed for this
 
 
+@wire.message("Name")
 class Name(NamedTuple):
     unique_id: bytes
 
 
+@wire.message("Gathered")
 class Gathered(NamedTuple):
     """The first chunk is ready. Until then a receive would only spin on the decoder's GPU."""
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from kvconn.backends.link import Link
 from kvconn.errors import TransferError
+from kvconn.protocol import wire
 
 ROUND_SECONDS = 0.03  # well within the shortest timeout
 PATIENCE_SECONDS = 20  # with a peer that keeps answering
@@ -13,6 +14,7 @@ PATIENCE_SECONDS = 20  # with a peer that keeps answering
 Condition = Callable[[float], bool]  # waits at most that long; not asked again once it holds
 
 
+@wire.message("Round")
 class Round(NamedTuple):
     ready: bool
     error: str = ""

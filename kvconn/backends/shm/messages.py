@@ -3,8 +3,10 @@
 from typing import NamedTuple
 
 from kvconn.backends.base import Legs
+from kvconn.protocol import wire
 
 
+@wire.message("Hello")
 class Hello(NamedTuple):
     map_gpu: bool
 
@@ -15,11 +17,13 @@ class Allocation(NamedTuple):
     ipc_handle: bytes  # empty for VMM memory, whose descriptor comes with a Handle
 
 
+@wire.message("Export")
 class Export(NamedTuple):
     allocations: tuple[Allocation, ...]
     refusal: str = ""
 
 
+@wire.message("Handle")
 class Handle(NamedTuple):
     """Carries the descriptor of one VMM allocation, or asks for or carries the board's two."""
 
@@ -27,10 +31,12 @@ class Handle(NamedTuple):
 # A reader that has mapped the cache says no more. Any other goes on:
 
 
+@wire.message("WantRing")
 class WantRing(NamedTuple):
     legs: Legs
 
 
+@wire.message("RingShape")
 class RingShape(NamedTuple):
     """Carries the ring's descriptor."""
 
@@ -38,9 +44,11 @@ class RingShape(NamedTuple):
     slot_bytes: int
 
 
+@wire.message("Filled")
 class Filled(NamedTuple):
     """In answer to a Read: the next slot is ready."""
 
 
+@wire.message("Drained")
 class Drained(NamedTuple):
     """The oldest slot may be filled again."""

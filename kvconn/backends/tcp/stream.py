@@ -21,17 +21,20 @@ from kvconn.cache.plan import Blocks, Checksum
 from kvconn.copy.checksum import RESULT_BYTES
 from kvconn.copy.codec.stream import possible
 from kvconn.errors import TransferError
+from kvconn.protocol import wire
 
 SLOTS = 2
 DAMAGED = "the bytes were damaged on the way: a checksum differs"
 
 
+@wire.message("Sent")
 class Sent(NamedTuple):
     """Follows the bytes of each chunk."""
 
     checksum: int
 
 
+@wire.message("Coming")
 class Coming(NamedTuple):
     """Goes before each chunk of a read that asked for compression."""
 
