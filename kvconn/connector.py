@@ -10,17 +10,18 @@ from functools import partial
 from threading import TIMEOUT_MAX
 from typing import Any, Self
 
-from kvconn.backends.base import Rank
-from kvconn.backends.choice import Backends
-from kvconn.backends.store import Save
 from kvconn.cache.tensors import KVCache
+from kvconn.config.options import Options
 from kvconn.copy import make_copier
-from kvconn.loading import Load, Loader, Result, Source
-from kvconn.loading.jobs import STOPPED, PeerJob, StoreJob, make_job
-from kvconn.loading.stored import StoreWork, unsaved
-from kvconn.options import Options
-from kvconn.secret import load_secret
-from kvconn.spans import span
+from kvconn.errors import Failure
+from kvconn.handoff.session import PeerJob, Source
+from kvconn.handoff.transports.registry import Transports
+from kvconn.loader import Loader, make_job
+from kvconn.loads import STOPPED, Load, Result
+from kvconn.rank import Rank
+from kvconn.store.save import Save
+from kvconn.store.worker import StoreJob, StoreWork, unsaved
+from kvconn.tracing import span
 
 
 @dataclass(frozen=True)
@@ -38,15 +39,23 @@ class Connector:
     graph capture, the others start nothing, allocate nothing on the GPU and raise nothing.
     """
 
-    def __init__(self, cache: KVCache, *, rank: int = 0, serve: bool = True, **options: Any):
-        settings = Options.parse(options)
-        secret = load_secret(settings.secret_file)
+    def __init__(
+        self,
+        cache: KVCache,
+        parsed: Options | None = None,
+        *,
+        rank: int = 0,
+        serve: bool = True,
+        **options: Any,
+    ):
+        settings = parsed or Options.parse(options)
+        secret = settings.secret
         self.cache = cache
-        self._rank = Rank(cache._spec, make_copier(cache.device), secret, settings, cache)
+        self._rank = Rank(cache.spec, make_copier(cache.device), secret, settings, cache)
         self._store, name = None, os.urandom(16) if settings.store else b""
         with ExitStack() as stack:
             stack.callback(self._rank.copier.close)
-            self._backends = stack.enter_context(closing(Backends(self._rank, serve)))
+            self._backends = stack.enter_context(closing(Transports(self._rank, serve)))
             if settings.store:
                 self._store = stack.enter_context(closing(StoreWork(self._rank, name)))
             self._stack = stack.pop_all()
@@ -110,9 +119,15 @@ class Connector:
         """End the step. So that none goes unreported, loads that wait start, and saves fail."""
         self.start_loads()
         while self._saves:  # their KV may never have been computed
-            cause = "a step ended before its saves began" if self._loader.running else STOPPED
+            cause = (
+                Failure("a step ended before its saves began") if self._loader.running else STOPPED
+            )
             self._saved.put(unsaved(self._saves.pop(0), cause))
         self._jobs = None
+
+    def synchronize(self) -> None:
+        """Wait until the device has done the work that is now on the current stream."""
+        self._rank.copier.fence().synchronize()
 
     def suspend(self) -> None:
         """Stop touching and lending the cache. Call this before its memory is remapped."""

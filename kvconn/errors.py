@@ -1,9 +1,69 @@
-"""Bad arguments raise ValueError. Whatever a peer or a ticket causes raises TransferError."""
+"""kvconn's errors, and the causes by which code and metrics tell them apart.
+
+A bad argument raises ValueError. Whatever a peer, a ticket or a store causes raises TransferError.
+A message is for people and may be reworded, so no code may branch on its text.
+"""
+
+import enum
+import errno
+from typing import NamedTuple
+
+
+class Cause(enum.StrEnum):
+    """Why a transfer failed. The values are labels in metrics, so they never change."""
+
+    OTHER_MODEL = "other_model"
+    OTHER_CACHE = "other_cache"
+    OTHER_PROMPT = "other_prompt"
+    NO_TICKET = "no_ticket"
+    BAD_TICKET = "bad_ticket"
+    SECRET = "secret"
+    ROLE = "role"
+    LEASE_OVER = "lease_over"
+    NO_TRANSPORT = "no_backend"
+    CONNECTION = "connection"
+    TIMEOUT = "timeout"
+    DAMAGED = "damaged"
+    EVICTED = "evicted"
+    STORE_SLOW = "store_slow"
+    NO_ROOM = "no_room"
+    OTHER = "other"
 
 
 class TransferError(RuntimeError):
-    """A hand-off cannot happen, or did not. The message names the cause."""
+    """A hand-off cannot happen, or did not. `cause` classifies what the message explains."""
+
+    def __init__(self, *args: object, cause: Cause = Cause.OTHER) -> None:
+        super().__init__(*args)
+        self.cause = cause
 
 
 class StoreError(TransferError):
-    """A store is out of reach, full, or refuses. The message names the cause, never a password."""
+    """A store is unreachable, is full, or refuses a call. The message never holds a password."""
+
+
+class Failure(NamedTuple):
+    """A failure as plain data, for code that records or reports it and does not raise it."""
+
+    message: str
+    cause: Cause = Cause.OTHER
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        """Describe any exception, taking its cause from its type."""
+        return cls(str(error) or repr(error), _cause_of(error))
+
+    def as_error(self) -> TransferError:
+        return TransferError(self.message, cause=self.cause)
+
+
+def _cause_of(error: BaseException) -> Cause:
+    if isinstance(error, TransferError):
+        return error.cause
+    if isinstance(error, TimeoutError):
+        return Cause.TIMEOUT
+    if isinstance(error, ConnectionError):
+        return Cause.CONNECTION
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return Cause.NO_ROOM
+    return Cause.OTHER

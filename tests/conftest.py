@@ -1,7 +1,10 @@
 import os
+from contextlib import ExitStack
 
 import pytest
 import torch
+
+from tests.helpers.store.engines import Engine
 
 
 def pytest_collection_modifyitems(items):
@@ -21,3 +24,19 @@ def private_secret(tmp_path_factory):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Makes engines that share a store, by default in `tmp_path`."""
+    with ExitStack() as stack:
+
+        def start(*geometries, **options):
+            options = {
+                "store": f"file://{tmp_path}",
+                "backend": "store",
+                "ring_size": "1MiB",
+            } | options
+            return stack.enter_context(Engine(geometries, **options))
+
+        yield start

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import kvconn
-from kvconn.child import Child
+from kvconn.cli.child import Child
 from kvconn.copy import driver
-from tests.caches import Geometry
-from tests.peers import Decoder, Prefiller, call_hooks, until
+from tests.helpers.caches import Geometry
+from tests.helpers.peers import Decoder, Prefiller, call_hooks, until
 
 
 @pytest.mark.gpu

@@ -10,14 +10,14 @@ import pytest
 import zmq
 
 import kvconn
-from kvconn.backends.link import Link
-from kvconn.backends.shm.board import MAX_NOTES
-from kvconn.backends.shm.messages import Export, Hello
-from kvconn.control import ControlClient
-from kvconn.protocol.claims import Claims
-from kvconn.protocol.messages import RELEASE, Request
-from tests.caches import Geometry
-from tests.peers import Decoder, Prefiller, call_hooks, until
+from kvconn.handoff.control import ControlClient
+from kvconn.handoff.lease_table import MAX_NOTES
+from kvconn.handoff.protocol.claims import Claims
+from kvconn.handoff.protocol.messages import RELEASE, LeaseRequest
+from kvconn.handoff.transports.shm.messages import Export, Hello
+from kvconn.net.connection import Connection
+from tests.helpers.caches import Geometry
+from tests.helpers.peers import Decoder, Prefiller, call_hooks, until
 
 SHAPE = Geometry()
 
@@ -32,8 +32,8 @@ def way(request, monkeypatch):
             link.receive(Export)
             return source
 
-        monkeypatch.setattr("kvconn.backends.shm.readers._map", same_address_space)
-        monkeypatch.setattr("kvconn.consumer._mappable", lambda ranks: True)
+        monkeypatch.setattr("kvconn.handoff.transports.shm.transport._map", same_address_space)
+        monkeypatch.setattr("kvconn.handoff.consumer._mappable", lambda ranks: True)
     return request.param
 
 
@@ -156,8 +156,8 @@ def test_notes_with_no_room_go_as_messages(prefiller, decoder):
     (board,) = decoder.consumer._boards.values()
     ticket = prefiller.offer("p", 9, [3])
     for _ in range(MAX_NOTES):
-        board.tell(Request(RELEASE, bytes(16), bytes(16)))
-    assert not board.tell(Request(RELEASE, bytes(16), bytes(16)))
+        board.tell(LeaseRequest(RELEASE, bytes(16), bytes(16)))
+    assert not board.tell(LeaseRequest(RELEASE, bytes(16), bytes(16)))
     with prefiller.producer._lock:  # so that the notes stay unread
         assert not decoder.load("d", ticket, 9, [2]).error
     assert until(prefiller.ended, 5) == ["p"]
@@ -198,7 +198,7 @@ def test_another_secret_reads_nothing(prefiller, tmp_path):
         stranger.claim("d", ticket, 9, [2])
     for address in prefiller.connectors[0].endpoint.addresses.values():
         with pytest.raises(kvconn.TransferError, match="has another secret"):
-            Link.dial(address, b"x" * 16, 5)
+            Connection.dial(address, b"x" * 16, 5)
     assert prefiller.ended() == []
 
 

@@ -3,24 +3,24 @@
 import hashlib
 import shutil
 import tempfile
-from pathlib import Path
 
 import pytest
 import torch
 
 import kvconn
-from kvconn.cache.grouped import GroupedCache, Pages
+from kvconn.cache.groups import NULL_BLOCK, BlockTables
 from kvconn.cache.spec import Group
-from kvconn.cache.tracks import HOLE, Tables
-from kvconn.child import Child
-from tests.caches import vmm_bytes
-from tests.peers import MODEL, Decoder, Prefiller
-from tests.stores.engines import entry_files
-from tests.test_handoff import WAYS, released, ways
+from kvconn.cache.tensors import GroupedCache, Pages
+from kvconn.cli.child import Child
+from tests.helpers import SAMPLES
+from tests.helpers.caches import vmm_bytes
+from tests.helpers.peers import MODEL, Decoder, Prefiller
+from tests.helpers.store.engines import entry_files
+from tests.helpers.transports import WAYS, released, ways
 
 BLOCKS, PAGE, STATE = 96, 4608, 4100  # every group lies over the same bytes, as in vLLM
 TOKENS = 300
-FIXTURE = Path(__file__).parent / "stores/format-1-groups"
+FIXTURE = SAMPLES / "store-format-1-groups"
 
 
 class Mixed:
@@ -45,8 +45,12 @@ class Mixed:
 
 
 def tables(first):
-    return Tables(
-        [range(first, first + 19), [HOLE] * 16 + [first + 22, first + 21, first + 20], [first + 30]]
+    return BlockTables(
+        [
+            range(first, first + 19),
+            [NULL_BLOCK] * 16 + [first + 22, first + 21, first + 20],
+            [first + 30],
+        ]
     )
 
 
@@ -92,7 +96,7 @@ def save(root, device="cpu", **options):
     ):
         prefixes.look_up("r", range(TOKENS))
         chunks = prefixes.save("r", tables(40), TOKENS, hand_off=True)
-        for one in chunks, prefixes._save_point("r", tables(40), TOKENS, True):
+        for one in chunks, prefixes.save_checkpoint("r", tables(40), TOKENS, True):
             rank.bind(kvconn.Step(saves=[one]))
             rank.start_saves()
             rank.clear()

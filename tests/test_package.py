@@ -5,15 +5,14 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
-from kvconn import cli, demo
+from kvconn import cli
+from kvconn.cli import demo
 from kvconn.copy import make_copier
-
-ROOT = Path(__file__).parents[1]
+from tests.helpers import ROOT
 
 
 def python(*args, **kwargs):

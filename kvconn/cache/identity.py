@@ -3,9 +3,13 @@
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+import struct
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import msgpack
 
 SAMPLE_BYTES = 4096
 MAX_SAMPLES = 4096
@@ -97,3 +101,22 @@ def _sample(file: Path, start: int, stop: int, count: int) -> bytes:
         step = (stop - start - SAMPLE_BYTES) // max(count - 1, 1)
         offsets = (start + i * step for i in range(count))
         return b"".join(os.pread(stream.fileno(), SAMPLE_BYTES, offset) for offset in offsets)
+
+
+def pack_tokens(tokens: Sequence[int]) -> bytes:
+    if isinstance(tokens, array) and tokens.typecode == "i":  # as vLLM keeps them
+        return tokens.tobytes()
+    try:
+        return struct.Struct(f"{len(tokens)}i").pack(*tokens)
+    except struct.error:
+        raise ValueError("tokens must be a flat list of 32-bit integers") from None
+
+
+def model_digest(model: Mapping[str, str]) -> bytes:
+    if not (
+        isinstance(model, Mapping)
+        and model
+        and all(isinstance(text, str) for item in model.items() for text in item)
+    ):
+        raise ValueError("a model's identity maps strings to strings; see kvconn.model_identity")
+    return hashlib.sha256(msgpack.packb(sorted(model.items()))).digest()

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from kvconn.cache.shards import Share, check_same_format
+from kvconn.cache.sharding import HeadSlice, check_same_format
 from kvconn.cache.spec import CacheSpec, Field, LayerSpec
 
 MAX_RUN_TOKENS = 256
@@ -24,7 +24,7 @@ FEW_RUNS = 8  # as in a ring's chunk: Python finds so many sooner than NumPy doe
 Blocks = Sequence[int] | np.ndarray
 
 
-class Side(NamedTuple):
+class Operand(NamedTuple):
     address: int
     page_stride: int
     head_stride: int
@@ -32,25 +32,25 @@ class Side(NamedTuple):
     page_tokens: int
 
 
-class Strip(NamedTuple):
+class CopyDescriptor(NamedTuple):
     """`heads` rows of `width` bytes for every token. Mirrored in kernels/copy.cu."""
 
-    source: Side
-    dest: Side
+    source: Operand
+    dest: Operand
     heads: int
     width: int
     unit: int  # the widest access that every row is aligned for
 
 
-class Alike(NamedTuple):
+class DescriptorBatch(NamedTuple):
     """Strips that differ only in address, which a CPU copies together."""
 
-    strip: Strip
+    strip: CopyDescriptor
     addresses: np.ndarray  # a source and a destination for each
     steps: tuple[int, int] | None  # between those, if they are evenly spaced
 
     @classmethod
-    def of(cls, strips: Sequence[Strip]) -> "Alike":
+    def of(cls, strips: Sequence[CopyDescriptor]) -> "DescriptorBatch":
         addresses = np.array(sorted((s.source.address, s.dest.address) for s in strips))
         steps = {(a, b) for a, b in np.diff(addresses, axis=0).tolist()}
         return cls(strips[0], addresses, steps.pop() if len(steps) == 1 else None)
@@ -59,30 +59,30 @@ class Alike(NamedTuple):
 class Route:
     """How `shares` lie in two caches that this process can address."""
 
-    def __init__(self, source: CacheSpec, dest: CacheSpec, shares: Sequence[Share]) -> None:
+    def __init__(self, source: CacheSpec, dest: CacheSpec, shares: Sequence[HeadSlice]) -> None:
         self.source, self.dest = source, dest
         sources, dests = ({layer.name: layer for layer in c.layers} for c in (source, dest))
-        self.strips = [
+        self.descriptors = [
             strip
             for share in shares
             for strip in _strips(sources[share.layer], dests[share.layer], share)
         ]
-        rows = [(*s.source, *s.dest, s.heads, s.width, s.unit) for s in self.strips]
+        rows = [(*s.source, *s.dest, s.heads, s.width, s.unit) for s in self.descriptors]
         self.table = np.array(rows, np.uint64).tobytes()
-        self.token_bytes = sum(s.heads * s.width for s in self.strips)
-        self.widest = max(s.heads * s.width for s in self.strips)
-        self.source_pages = {s.source.page_tokens for s in self.strips}
-        self.dest_pages = {s.dest.page_tokens for s in self.strips}
+        self.token_bytes = sum(s.heads * s.width for s in self.descriptors)
+        self.widest = max(s.heads * s.width for s in self.descriptors)
+        self.source_pages = {s.source.page_tokens for s in self.descriptors}
+        self.dest_pages = {s.dest.page_tokens for s in self.descriptors}
         sizes = self.source_pages | self.dest_pages | {source.block_size, dest.block_size}
         self.same_blocks = len(sizes) == 1 and dest.block_size <= MAX_RUN_TOKENS
 
     @functools.cached_property
-    def alike(self) -> list[Alike]:
+    def batches(self) -> list[DescriptorBatch]:
         found = defaultdict(list)
-        for strip in self.strips:
+        for strip in self.descriptors:
             near = strip.source.address >> 40, strip.dest.address >> 40  # for one array to span
             found[near, strip.source[1:], strip.dest[1:], strip.heads, strip.width].append(strip)
-        return [Alike.of(strips) for strips in found.values()]
+        return [DescriptorBatch.of(strips) for strips in found.values()]
 
 
 class Checksum(NamedTuple):
@@ -184,7 +184,7 @@ def _slot(used: list[int] | np.ndarray, block_size: int, start: int, offset: Any
     return used[index] * block_size + token
 
 
-def _strips(source: LayerSpec, dest: LayerSpec, share: Share) -> list[Strip]:
+def _strips(source: LayerSpec, dest: LayerSpec, share: HeadSlice) -> list[CopyDescriptor]:
     check_same_format(source, dest)
     strips = []
     for theirs, ours in _joined(source.fields, dest.fields):
@@ -193,7 +193,7 @@ def _strips(source: LayerSpec, dest: LayerSpec, share: Share) -> list[Strip]:
         if all(side.head_stride == width for side in sides):
             heads, width = 1, heads * width
         unit = math.gcd(16, width, *sides[0][:4], *sides[1][:4])
-        strips.append(Strip(*sides, heads, width, unit))
+        strips.append(CopyDescriptor(*sides, heads, width, unit))
     return strips
 
 
@@ -207,8 +207,8 @@ def _joined(source: Sequence[Field], dest: Sequence[Field]) -> list[tuple[Field,
     return list(zip(source, dest, strict=True))
 
 
-def _side(layer: LayerSpec, field: Field, share: Share) -> Side:
+def _side(layer: LayerSpec, field: Field, share: HeadSlice) -> Operand:
     skipped = share.first_head - layer.first_head
     if share.heads < 1 or not 0 <= skipped <= layer.heads - share.heads:
         raise ValueError(f"this rank does not hold {share}")
-    return Side(field.address + skipped * field.head_stride, *field[2:], layer.page_tokens)
+    return Operand(field.address + skipped * field.head_stride, *field[2:], layer.page_tokens)

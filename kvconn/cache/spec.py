@@ -48,7 +48,7 @@ class Group(NamedTuple):
     stored: bool = True  # else the engine rebuilds it after a hit
 
     @property
-    def keeps_all(self) -> bool:
+    def full_attention(self) -> bool:
         return not (self.window or self.chunk or self.state)
 
     def first(self, stop: int) -> int:

@@ -17,7 +17,7 @@ Span = tuple[int, int]  # an address in host memory that is within `reach`, and 
 Sums = Callable[[], list[int]]  # waits for a copy, and gives the checksum of each span
 
 
-class Shuttle(Protocol):
+class BounceBuffer(Protocol):
     """Moves spans of host memory through a bounce buffer, where plans and checksums meet them.
 
     One thread uses it, while its copier is `active`, with at most MAX_IN_FLIGHT unawaited calls.
@@ -56,13 +56,13 @@ class Copier(Protocol):
     def drain(self) -> None:
         """Wait for all that `start` has queued."""
 
-    def reach(self, address: int, size: int) -> AbstractContextManager[int]:
+    def pin(self, address: int, size: int) -> AbstractContextManager[int]:
         """Let plans use a range of host memory, and give the address to use for it."""
 
-    def shuttle(self, size: int, batch: int) -> Shuttle:
+    def bounce_buffer(self, size: int, batch: int) -> BounceBuffer:
         """With at most `batch` slots, of `size` bytes."""
 
-    def active(self) -> AbstractContextManager[None]:
+    def device_context(self) -> AbstractContextManager[None]:
         """Let the calling thread use the device, without disturbing a graph capture."""
 
     def close(self) -> None: ...

@@ -7,8 +7,8 @@ import torch
 
 from kvconn.cache.plan import Plan
 from kvconn.copy import driver, kernel
-from kvconn.copy.bounce import BounceShuttle
-from kvconn.copy.lane import Lane
+from kvconn.copy.bounce import CudaBounceBuffer
+from kvconn.copy.stream import CopyStream
 
 _HOST_PORTABLE_MAPPED = 3
 
@@ -52,9 +52,9 @@ class CudaCopier:
         functions = kernel.load(device.index)
         self._index: int = device.index
         self._spare_fences: list[int] = []
-        with self.active():
+        with self.device_context():
             # Two, so that a ring never stands behind a load that waits for the engine.
-            self._free, self._fenced = Lane(functions), Lane(functions)
+            self._free, self._fenced = CopyStream(functions), CopyStream(functions)
 
     def run(self, plans: Iterable[Plan], done: Callable[[], object] | None = None) -> None:
         events: list[int] = []
@@ -65,7 +65,7 @@ class CudaCopier:
             if done:
                 done()
 
-        with self.active():
+        with self.device_context():
             try:
                 for plan in plans:
                     events.append(self._free.launch([plan]))
@@ -84,7 +84,7 @@ class CudaCopier:
         return _Fence(self._index, self._spare_fences)
 
     def start(self, plans: Iterable[Plan], after: _Fence) -> Callable[[], bool]:
-        with self.active():
+        with self.device_context():
             try:
                 driver.call("cuStreamWaitEvent", self._fenced.stream, after.event, 0)
                 event = self._fenced.launch(plans)
@@ -93,7 +93,7 @@ class CudaCopier:
                 raise
 
         def ended() -> bool:
-            with self.active():
+            with self.device_context():
                 if not driver.event_done(event):
                     return False
                 driver.call("cuEventDestroy_v2", event)
@@ -102,28 +102,28 @@ class CudaCopier:
         return ended
 
     def drain(self) -> None:
-        with self.active():
+        with self.device_context():
             self._fenced.drain()
 
     @contextmanager
-    def reach(self, address: int, size: int) -> Iterator[int]:
-        with self.active():
+    def pin(self, address: int, size: int) -> Iterator[int]:
+        with self.device_context():
             driver.call("cuMemHostRegister_v2", address, size, _HOST_PORTABLE_MAPPED)
             mapped = driver.get("cuMemHostGetDevicePointer_v2", address, 0)
         try:
             yield mapped
         finally:
-            with self.active():
+            with self.device_context():
                 driver.call("cuMemHostUnregister", address)
 
-    def shuttle(self, size: int, batch: int) -> BounceShuttle:
-        return BounceShuttle(self, kernel.load(self._index), size, batch)
+    def bounce_buffer(self, size: int, batch: int) -> CudaBounceBuffer:
+        return CudaBounceBuffer(self, kernel.load(self._index), size, batch)
 
-    def active(self) -> AbstractContextManager[None]:
+    def device_context(self) -> AbstractContextManager[None]:
         return driver.on_device(self._index)
 
     def close(self) -> None:
-        with self.active():
+        with self.device_context():
             self._free.close()
             self._fenced.close()
             while self._spare_fences:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from kvconn.cache.plan import Alike, Plan, Side
+from kvconn.cache.plan import DescriptorBatch, Operand, Plan
 from kvconn.copy import checksum
 from kvconn.copy.base import Span, Sums
 
@@ -25,7 +25,7 @@ def run_on_host(plan: Plan) -> None:
     for source, dest, tokens in plan.runs.tolist():
         by_length[tokens].append((source, dest))
     for tokens, slots in by_length.items():
-        for like in plan.route.alike:
+        for like in plan.route.batches:
             layers = len(like.addresses) if like.steps else 1
             if layers * tokens * like.strip.heads * like.strip.width >= DIRECT_BYTES:
                 _copy_direct(like, layers, tokens, slots)
@@ -37,7 +37,7 @@ def run_on_host(plan: Plan) -> None:
         total += np.uint64(checksum.of_bytes(array_at(address, (size,), (1,))))
 
 
-def _copy_direct(like: Alike, layers: int, tokens: int, slots: Slots) -> None:
+def _copy_direct(like: DescriptorBatch, layers: int, tokens: int, slots: Slots) -> None:
     """A copy leaves the CPU's caches cold, where any other call of NumPy's costs 10 us."""
     strip, addresses, steps = like
     shape = layers, tokens, strip.heads, strip.width
@@ -52,13 +52,13 @@ def _copy_direct(like: Alike, layers: int, tokens: int, slots: Slots) -> None:
             np.copyto(array_at(dest + there, shape, ours), array_at(source + here, shape, theirs))
 
 
-def _offset(side: Side, slot: Any) -> Any:
+def _offset(side: Operand, slot: Any) -> Any:
     """Of one slot, or of an array of them."""
     page, token = divmod(slot, side.page_tokens)
     return page * side.page_stride + token * side.token_stride
 
 
-def _copy_indexed(like: Alike, tokens: int, slots: Slots) -> None:
+def _copy_indexed(like: DescriptorBatch, tokens: int, slots: Slots) -> None:
     """Through arrays in which a run begins at every byte, so that an offset is an index."""
     strip = like.strip
     sources, dests = (
@@ -87,7 +87,7 @@ def array_at(
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
-class HostShuttle:
+class HostBounceBuffer:
     device = "cpu"
 
     def __init__(self, size: int, batch: int) -> None:
@@ -135,11 +135,11 @@ class HostCopier:
 
     synchronize = close = drain
 
-    def reach(self, address: int, size: int) -> AbstractContextManager[int]:
+    def pin(self, address: int, size: int) -> AbstractContextManager[int]:
         return nullcontext(address)
 
-    def shuttle(self, size: int, batch: int) -> HostShuttle:
-        return HostShuttle(size, batch)
+    def bounce_buffer(self, size: int, batch: int) -> HostBounceBuffer:
+        return HostBounceBuffer(size, batch)
 
-    def active(self) -> AbstractContextManager[None]:
+    def device_context(self) -> AbstractContextManager[None]:
         return nullcontext()

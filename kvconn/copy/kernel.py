@@ -75,11 +75,11 @@ class Launcher:
         if not count:
             return
         tiles_per_run = -(-route.widest * plan.longest // TILE_BYTES)
-        tiles_across = tiles_per_run * len(route.strips)
+        tiles_across = tiles_per_run * len(route.descriptors)
         # One launch, unless a plan has some 170,000 runs.
         batch = min((TABLE_BYTES - len(route.table)) // _RUN_BYTES, MAX_TILES // tiles_across)
         if batch < 1:
-            raise ValueError(f"a cache of {len(route.strips)} tensors is too large to copy")
+            raise ValueError(f"a cache of {len(route.descriptors)} tensors is too large to copy")
         if route.table != self._resident:
             self._resident = b""
             self._upload(self._table, route.table)
@@ -89,7 +89,7 @@ class Launcher:
 
     def _launch(self, plan: Plan, runs: bytes, tiles_per_run: int) -> None:
         route, count, uploaded = plan.route, len(runs) // _RUN_BYTES, 0
-        tiles = tiles_per_run * len(route.strips) * count
+        tiles = tiles_per_run * len(route.descriptors) * count
         blocks = -(-tiles * 32 // THREADS)
         if route.source.device != route.dest.device:
             blocks = min(blocks, PCIE_BLOCKS)

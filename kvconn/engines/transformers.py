@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from transformers import DynamicCache, DynamicLayer
 
-from kvconn.access import get_kv, put_kv
 from kvconn.cache.identity import model_identity
 from kvconn.cache.tensors import KVCache, Layer
+from kvconn.copy.dense import get_kv, put_kv
 
 __all__ = ["allocate_cache", "get_past", "identity", "put_past"]
 

@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import AsyncIterator
 
-from kvconn.membership import PREFILL
+from kvconn.net.registration import PREFILL
 from kvconn.proxy.affinity import Seen
 
 log = logging.getLogger(__name__)

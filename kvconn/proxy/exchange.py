@@ -10,7 +10,7 @@ import aiohttp
 from aiohttp import web
 from msgspec import Raw
 
-from kvconn.membership import DECODE
+from kvconn.net.registration import DECODE
 from kvconn.proxy import affinity, events
 from kvconn.proxy.bodies import Body, params_in
 from kvconn.proxy.client import FAILURES, Client, cause, unaborted

@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from kvconn.membership import DECODE, JOIN, PREFILL, ROLES, Notice
+from kvconn.net.registration import DECODE, JOIN, PREFILL, ROLES, Notice
 from kvconn.proxy.affinity import Marks
 from kvconn.proxy.client import Client
 from kvconn.proxy.engine import Engine

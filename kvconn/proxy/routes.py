@@ -6,7 +6,7 @@ import os
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from kvconn import membership
+from kvconn.net import registration
 from kvconn.proxy import intake, profiling
 from kvconn.proxy.bodies import CHAT, COMPLETIONS, Body
 from kvconn.proxy.client import Client
@@ -27,7 +27,7 @@ class Routes:
         self._fleet, self._leases = Fleet(self._client, settings), Leases(self._client)
         self._metrics = Metrics(self._fleet)
         self._services = Services(self._client, self._fleet, self._leases, self._metrics)
-        self._gate = membership.Gate(settings.secret) if settings.secret else None
+        self._gate = registration.Authenticator(settings.secret) if settings.secret else None
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[_as_openai])
@@ -38,8 +38,8 @@ class Routes:
                 web.get(MODELS, self._models),
                 web.get("/health", self._health),
                 web.get("/metrics", self._report),
-                web.get(membership.PATH, self._members),
-                web.post(membership.PATH, self._members),
+                web.get(registration.PATH, self._members),
+                web.post(registration.PATH, self._members),
             ]
         )
         return app
@@ -79,7 +79,7 @@ class Routes:
     async def _health(self, _: web.Request) -> web.Response:
         counts = {
             name: {"healthy": self._fleet.healthy(role), "known": len(self._fleet.serving[role])}
-            for name, role in zip(("prefillers", "decoders"), membership.ROLES, strict=True)
+            for name, role in zip(("prefillers", "decoders"), registration.ROLES, strict=True)
         }
         return web.json_response(counts, status=200 if counts["decoders"]["healthy"] else 503)
 
@@ -99,7 +99,7 @@ class Routes:
             raise Refusal(403, "it was started without a secret")
         if request.method != "POST":
             return web.Response(text=self._gate.challenge(), headers={"Cache-Control": "no-store"})
-        signed = await intake.read_body(request, membership.MAX_BYTES)
+        signed = await intake.read_body(request, registration.MAX_BYTES)
         try:
             self._fleet.apply(self._gate.admit(signed))
         except (PermissionError, ValueError) as error:

@@ -3,7 +3,7 @@ import inspect
 
 import pytest
 
-from tests.proxy.fakes import Site
+from tests.helpers.proxy import Site
 
 
 @pytest.fixture

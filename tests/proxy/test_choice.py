@@ -4,7 +4,7 @@ import asyncio
 import random
 
 from kvconn.proxy import affinity
-from tests.proxy.fakes import EVENT, until, waits
+from tests.helpers.proxy import EVENT, until, waits
 
 CHAT = "/v1/chat/completions"
 

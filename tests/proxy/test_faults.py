@@ -6,7 +6,7 @@ import json
 import aiohttp
 import pytest
 
-from tests.proxy.fakes import DONE, EVENT, PARAMS, answers, drops, stream, until, waits
+from tests.helpers.proxy import DONE, EVENT, PARAMS, answers, drops, stream, until, waits
 
 ERROR = b'data: {"error": {"message": "the core died", "code": %d}}\n\n'
 ABORTED = '{"choices":[{"text":"","finish_reason":"abort"}]}'

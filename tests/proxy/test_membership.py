@@ -8,21 +8,23 @@ from contextlib import closing
 
 import pytest
 
-from kvconn import cli, membership
-from kvconn.membership import JOIN, PATH, Gate, Member, Notice, read_url, sign
+from kvconn import cli
+from kvconn.config.urls import read_url
+from kvconn.net import registration
+from kvconn.net.registration import JOIN, PATH, Authenticator, Notice, Registration, sign
 from kvconn.proxy import fleet
-from tests.proxy.fakes import DONE, EVENT, SECRET, answers, until, waits
+from tests.helpers.proxy import DONE, EVENT, SECRET, answers, until, waits
 
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(membership, "REPEAT_SECONDS", 0.05)
+    monkeypatch.setattr(registration, "REPEAT_SECONDS", 0.05)
     monkeypatch.setattr(fleet, "TIDY_SECONDS", 0.05)
     monkeypatch.setenv("KVCONN_SECRET", SECRET.decode())
 
 
 def member(site, url, secret=SECRET, proxy=None):
-    one = Member(proxy or site.url, url, "decode", secret)
+    one = Registration(proxy or site.url, url, "decode", secret)
     site.push_async_callback(asyncio.to_thread, one.close)
     return one
 
@@ -56,7 +58,7 @@ def test_bad_urls(typed):
 
 
 def test_forgeries_and_replays_are_refused(monkeypatch):
-    gate, notice = Gate(SECRET), Notice(JOIN, "decode", "http://127.0.0.1:8200")
+    gate, notice = Authenticator(SECRET), Notice(JOIN, "decode", "http://127.0.0.1:8200")
     signed = sign(SECRET, gate.challenge(), notice)
     assert SECRET not in signed
     for forged in b"", signed.replace(b"8200", b"8201"), sign(b"x" * 16, gate.challenge(), notice):
@@ -65,11 +67,11 @@ def test_forgeries_and_replays_are_refused(monkeypatch):
     with pytest.raises(ValueError, match="version"):
         gate.admit(sign(SECRET, gate.challenge(), notice._replace(role="both")))
     assert gate.admit(signed) == notice
-    for target in gate, Gate(SECRET):
+    for target in gate, Authenticator(SECRET):
         with pytest.raises(PermissionError, match="challenge"):
             target.admit(signed)
     late = sign(SECRET, gate.challenge(), notice)
-    monkeypatch.setattr(membership, "CHALLENGE_SECONDS", -1)
+    monkeypatch.setattr(registration, "CHALLENGE_SECONDS", -1)
     with pytest.raises(PermissionError, match="challenge"):
         gate.admit(late)
 
@@ -108,7 +110,7 @@ async def test_an_engine_that_falls_silent_is_forgotten_and_a_named_one_is_not(s
 
     async def join(engine):
         notice = Notice(JOIN, "decode", engine.url, "killed")
-        await asyncio.to_thread(membership.announce, site.url, notice, SECRET)
+        await asyncio.to_thread(registration.announce, site.url, notice, SECRET)
 
     await join(named)
     await join(other)
@@ -155,10 +157,10 @@ async def test_a_member_logs_each_cause_once(site, caplog):
 
 
 def test_a_frozen_proxy_does_not_hold_an_engine(monkeypatch):
-    monkeypatch.setattr(membership, "CALL_SECONDS", 60)
+    monkeypatch.setattr(registration, "CALL_SECONDS", 60)
     with socket.create_server(("127.0.0.1", 0)) as frozen:
         port, began = str(frozen.getsockname()[1]), time.monotonic()
-        with closing(Member(port, port, "prefill", SECRET)):
+        with closing(Registration(port, port, "prefill", SECRET)):
             link, _ = frozen.accept()
         assert time.monotonic() - began < 30
         link.close()

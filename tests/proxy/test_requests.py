@@ -7,7 +7,7 @@ import json
 
 import pytest
 
-from tests.proxy.fakes import DONE, EVENT, JSON, PARAMS, answers, stream, until, waits
+from tests.helpers.proxy import DONE, EVENT, JSON, PARAMS, answers, stream, until, waits
 
 
 async def test_the_two_legs(site, monkeypatch):

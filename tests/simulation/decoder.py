@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, field
 from functools import partial
 
-from kvconn.consumer import BOARD_MARGIN_SECONDS, TICK_SECONDS
-from kvconn.protocol.claims import Claims
+from kvconn.handoff.consumer import BOARD_MARGIN_SECONDS, TICK_SECONDS
+from kvconn.handoff.protocol.claims import Claims
 from tests.simulation.clock import Process, promise
 from tests.simulation.prefiller import endpoints, kv
 from tests.simulation.rank import Rank
@@ -121,7 +121,7 @@ class Decoder(Process):
         else:
             request.state = "loading"
             for rank in self.ranks:
-                rank.load(claim.grant._source, partial(self._report, name, request))
+                rank.load(claim.grant.source, partial(self._report, name, request))
 
     def _recomputed(self, name):
         if name in self._requests:

@@ -1,7 +1,8 @@
 """Carries control messages late, twice, out of order or not at all."""
 
-from kvconn.protocol import wire
-from kvconn.protocol.tickets import Ticket, read_signed, write_signed
+from kvconn.handoff.protocol.tickets import Ticket
+from kvconn.net import wire
+from kvconn.net.wire import read_signed, write_signed
 from tests.simulation.clock import Process
 
 SECRET = b"s" * 16

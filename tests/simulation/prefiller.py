@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from functools import cache
 from types import SimpleNamespace
 
-from kvconn.backends.shm.board import _ENTRY, Board, BoardView
+from kvconn.cache.identity import model_digest
 from kvconn.cache.spec import KV, CacheSpec, Field, LayerSpec
-from kvconn.protocol.leases import Leases
-from kvconn.protocol.messages import CLAIM, GONE, HELD, RELEASE, Endpoint, Engine
-from kvconn.protocol.tickets import Table, Ticket, model_digest
+from kvconn.handoff.lease_table import _ENTRY, LeaseTable, LeaseTableView
+from kvconn.handoff.protocol.leases import Leases
+from kvconn.handoff.protocol.messages import CLAIM, GONE, HELD, RELEASE, EngineDescription
+from kvconn.handoff.protocol.tickets import Table, Ticket
+from kvconn.rank import Endpoint
 from tests.simulation.clock import Process, promise
 
 HEADS, BLOCKS = 6, 24
@@ -63,12 +65,14 @@ class Prefiller(Process):
         self.id, self.host = world.unique(), world.rng.random() < 0.25
         self.ranks = [Process(world.clock) for _ in range(world.rng.choice([1, 2, 2, 3]))]
         self.memory = [[GARBAGE] * BLOCKS for _ in self.ranks]
-        board, self.view = Board.__new__(Board), BoardView.__new__(BoardView)
+        board, self.view = LeaseTable.__new__(LeaseTable), LeaseTableView.__new__(LeaseTableView)
         board._memory = self.view._memory = bytearray(SLOTS * _ENTRY.size)
         board._notes = self.view._notes = _Notes()
         self._board = board
         self.view._link = SimpleNamespace(alive=lambda: self.alive)
-        self._leases = Leases(Engine(model, endpoints(len(self.ranks)), ""), world.lease, board)
+        self._leases = Leases(
+            EngineDescription(model, endpoints(len(self.ranks)), ""), world.lease, board
+        )
         self._digest, self._free = model_digest(model), list(range(BLOCKS))
         self._offers, self._by_lease, self._stepping = {}, {}, False
         world.network.listeners[address] = world.engines[self.id] = self

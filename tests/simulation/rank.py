@@ -4,9 +4,9 @@ cannot run here itself. A change to that order belongs here too."""
 from array import array
 from functools import cache
 
-from kvconn.cache.shards import assign
+from kvconn.cache.sharding import assign
 from kvconn.errors import TransferError
-from kvconn.protocol.messages import CHECK, HELD, Request
+from kvconn.handoff.protocol.messages import CHECK, HELD, LeaseRequest
 from tests.simulation.clock import Process, Thread
 from tests.simulation.prefiller import endpoints
 
@@ -86,7 +86,7 @@ class Rank(Process):
 
     def _check(self, thread, ticket, describe=False):
         """ControlClient.check."""
-        request = Request(CHECK, self._world.unique(), ticket.lease, describe)
+        request = LeaseRequest(CHECK, self._world.unique(), ticket.lease, describe)
         for _ in range(4):
             self._world.network.request(ticket.address, request, self, thread.receive)
             resend = self.clock.now + self._world.timeout / 4

@@ -11,7 +11,7 @@ from tests.soak.settings import parse
 
 def main():
     began, settings = time.monotonic(), parse()
-    from tests.soak.report import table  # slow, so after --help and within --seconds
+    from tests.soak.report import table
     from tests.soak.run import MAX_FAILURES, Soak
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # or the engines would outlive us

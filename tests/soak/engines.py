@@ -8,7 +8,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.engine.servers import FIXED_CACHE, GPU, Server
+from tests.helpers.vllm.servers import FIXED_CACHE, GPU, Server
 
 PREFILLER, DECODER = ROLES = "prefiller", "decoder"
 KEPT, MORTAL = PLACES = 0, 1

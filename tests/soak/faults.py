@@ -3,7 +3,7 @@
 import time
 from dataclasses import replace
 
-from tests.models import random_prompt
+from tests.helpers.models import random_prompt
 from tests.soak.engines import DECODER, LEASE, MORTAL, PLACES, PREFILLER
 
 

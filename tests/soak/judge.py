@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from tests.engine.pairs import Case
-from tests.engine.servers import GPU
-from tests.models import shortfall
+from tests.helpers.models import shortfall
+from tests.helpers.vllm.pairs import Case
+from tests.helpers.vllm.servers import GPU
 
 DEVICE = "cuda" if GPU else "cpu"
 

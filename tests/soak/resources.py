@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import psutil
 
-from tests.engine.servers import GPU
+from tests.helpers.vllm.servers import GPU
 
 MEMORY_SLACK = 0.1 if GPU else 0.05  # CUDA loads each kernel at its first use
 

@@ -9,9 +9,9 @@ import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from kvconn.control import IDLE_SECONDS
-from tests.engine.servers import GPU
-from tests.models import make_model, random_prompt
+from kvconn.handoff.control import IDLE_SECONDS
+from tests.helpers.models import make_model, random_prompt
+from tests.helpers.vllm.servers import GPU
 from tests.soak import faults, loads, resources
 from tests.soak.calls import HANG_SECONDS, Failure
 from tests.soak.engines import BLOCK, DECODER, KEPT, LEASE, MORTAL, PREFILLER, Engines

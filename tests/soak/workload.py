@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass
 
-from tests.models import random_prompt
+from tests.helpers.models import random_prompt
 from tests.soak import faults
 from tests.soak.engines import BLOCK, LONGEST
 

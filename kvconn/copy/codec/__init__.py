@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from kvconn.cache.plan import Plan
-from kvconn.copy.base import Shuttle, Span, Sums
-from kvconn.copy.bounce import BounceShuttle
+from kvconn.copy.base import BounceBuffer, Span, Sums
+from kvconn.copy.bounce import CudaBounceBuffer
 from kvconn.copy.codec.cuda import CudaCodec
 from kvconn.copy.codec.host import HostCodec
 
@@ -26,5 +26,5 @@ class Codec(Protocol):
     def close(self) -> None: ...
 
 
-def make_codec(shuttle: Shuttle) -> Codec:
-    return CudaCodec(shuttle) if isinstance(shuttle, BounceShuttle) else HostCodec(shuttle)
+def make_codec(shuttle: BounceBuffer) -> Codec:
+    return CudaCodec(shuttle) if isinstance(shuttle, CudaBounceBuffer) else HostCodec(shuttle)

@@ -12,8 +12,8 @@ from typing import Any
 from kvconn.cache.plan import Plan
 from kvconn.copy import driver, kernel
 from kvconn.copy.base import Span, Sums
-from kvconn.copy.bounce import BounceShuttle
-from kvconn.copy.codec import stream
+from kvconn.copy.bounce import CudaBounceBuffer
+from kvconn.copy.codec import format as stream
 
 THREADS, SLOTS = 256, 32
 MAX_BLOCKS = THREADS  # for one slot: a thread reads each block's notes
@@ -35,10 +35,10 @@ def load(index: int) -> Any:
 class CudaCodec:
     """Takes all the GPU memory it will ever need when it is made."""
 
-    def __init__(self, shuttle: BounceShuttle) -> None:
-        self._shuttle, self._stream = shuttle, shuttle.lane.stream
+    def __init__(self, shuttle: CudaBounceBuffer) -> None:
+        self._shuttle, self._stream = shuttle, shuttle.copy_stream.stream
         count, step = len(shuttle.slots), shuttle.slots.step
-        with shuttle.copier.active(), ExitStack() as stack:
+        with shuttle.copier.device_context(), ExitStack() as stack:
             functions = load(driver.get("cuCtxGetDevice"))
             self._rank, self._count, self._write, self._read = functions
             first = driver.get("cuMemAlloc_v2", count * (step + NOTES_BYTES))
@@ -67,7 +67,7 @@ class CudaCodec:
 
     def encode(self, plan: Plan, sizes: Sequence[int]) -> Callable[[], tuple[list[int], list[int]]]:
         """From the cache to `streams`. Call the result, which waits, before the next use."""
-        self._shuttle.lane.queue(plan)
+        self._shuttle.copy_stream.queue(plan)
         limits, blocks = [stream.most_bytes(size) for size in sizes], _blocks(sizes)
         self._launch(sizes, limits, (self._rank, 1), (self._count, blocks), (self._write, blocks))
         sums = self._shuttle.finish(None, sizes)
@@ -80,7 +80,7 @@ class CudaCodec:
         return self._shuttle.finish(plan, sizes)
 
     def close(self) -> None:
-        with self._shuttle.copier.active():
+        with self._shuttle.copier.device_context():
             self._stack.close()
 
     def _places(self, spans: Sequence[Span], stored: Sequence[int]) -> list[int]:

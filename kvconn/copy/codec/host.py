@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 
 from kvconn.cache.plan import Plan
-from kvconn.copy.base import Shuttle, Span, Sums
-from kvconn.copy.codec import stream
+from kvconn.copy.base import BounceBuffer, Span, Sums
+from kvconn.copy.codec import format as stream
 from kvconn.copy.host import array_at
 
 NO_SUM = -1  # matches no checksum
 
 
 class HostCodec:
-    def __init__(self, shuttle: Shuttle) -> None:
+    def __init__(self, shuttle: BounceBuffer) -> None:
         self._shuttle = shuttle
 
     def gather(self, plan: Plan, spans: Sequence[Span]) -> tuple[list[int], list[int]]:

@@ -14,7 +14,7 @@ from sglang.srt.runtime_context import get_context
 from sglang.version import __version__
 
 from kvconn.cache.identity import INCIDENTAL, fingerprint, model_identity
-from kvconn.engines.hub import local_folder
+from kvconn.engines.hf_hub import local_folder
 
 log = logging.getLogger(__name__)
 

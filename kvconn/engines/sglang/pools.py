@@ -8,7 +8,8 @@ import torch
 from sglang.srt.mem_cache.hicache_storage import PoolName, l3_page_span
 from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost
 
-from kvconn.backends.pages import Page, Shelf, page_at
+from kvconn.store.host_pages.keys import KeySpace
+from kvconn.store.host_pages.memory import Page, page_at
 
 # Those that a pool has are in its keys. Stored keys depend on this list.
 TRAITS = (
@@ -41,7 +42,7 @@ class HostPool:
         traits = {trait: getattr(pool, trait, None) for trait in TRAITS}
         form = {trait: str(value) for trait, value in traits.items() if value is not None}
         form |= {"pool": name, "span": str(self.span), "shard": self._shard(name, config)}
-        self.shelf = Shelf(root, form, size)
+        self.shelf = KeySpace(root, form, size)
 
     def pages(self, indices: torch.Tensor) -> list[Page]:
         addresses, sizes = self.pool.get_page_buffer_meta(indices)

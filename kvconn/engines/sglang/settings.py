@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Mapping
 from typing import Any
 
-from kvconn.options import Options
+from kvconn.config.options import Options
 
 OURS = "store", "store_size", "store_namespace", "timeout", "lease", "ring_size", "host"
 SGLANGS = (

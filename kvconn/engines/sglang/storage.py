@@ -14,11 +14,13 @@ from sglang.srt.mem_cache.hicache_storage import (
     PoolTransferResult,
 )
 
-from kvconn.backends.pages import Mover, Page, Shelf, model_root
 from kvconn.engines.sglang.identity import engine_identity
 from kvconn.engines.sglang.pools import HostPool, page_of
 from kvconn.engines.sglang.settings import read_options
 from kvconn.engines.sglang.updates import watch_weights, weights_edition
+from kvconn.store.host_pages.keys import KeySpace, model_root
+from kvconn.store.host_pages.memory import Page
+from kvconn.store.host_pages.page_store import PageStore
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +28,7 @@ KV = str(PoolName.KV)
 MAX_SAMPLES = 4096
 
 Keys = Sequence[str]
-Move = Callable[[Shelf, Keys, Sequence[Page]], list[bool]]
+Move = Callable[[KeySpace, Keys, Sequence[Page]], list[bool]]
 
 
 class KVConnStorage(HiCacheStorage):
@@ -41,7 +43,7 @@ class KVConnStorage(HiCacheStorage):
         self._pools: dict[str, HostPool] = {}
         self._edition, self._retired = watch_weights(self._root), False
         self._loads, self._saves = (deque[tuple[int, float]](maxlen=MAX_SAMPLES) for _ in range(2))
-        self._mover = Mover(options)
+        self._mover = PageStore(options)
         log.info("kvconn: SGLang's pages go to the store %s", options.store)
         if not storage_config.extra_config.get("interface_v1"):
             log.warning('kvconn: SGLang copies every page once more; set "interface_v1":1')
@@ -199,17 +201,17 @@ class KVConnStorage(HiCacheStorage):
         flat = (pool.pool.get_data_page(start).contiguous() for start in pool.starts(indices))
         return self._save(pool.shelf, keys, list(map(page_of, flat)))
 
-    def _load(self, shelf: Shelf, keys: Keys, pages: Sequence[Page]) -> list[bool]:
+    def _load(self, shelf: KeySpace, keys: Keys, pages: Sequence[Page]) -> list[bool]:
         return self._timed(self._mover.load, self._loads, shelf, keys, pages)
 
-    def _save(self, shelf: Shelf, keys: Keys, pages: Sequence[Page]) -> list[bool]:
+    def _save(self, shelf: KeySpace, keys: Keys, pages: Sequence[Page]) -> list[bool]:
         return self._timed(self._mover.save, self._saves, shelf, keys, pages)
 
     def _timed(
         self,
         move: Move,
         samples: deque[tuple[int, float]],
-        shelf: Shelf,
+        shelf: KeySpace,
         keys: Keys,
         pages: Sequence[Page],
     ) -> list[bool]:

@@ -4,8 +4,8 @@ import logging
 from importlib.metadata import entry_points
 from typing import Any
 
-from kvconn import retired
-from kvconn.engines.vllm import versions
+from kvconn.config import retired
+from kvconn.engines.vllm import compat
 from kvconn.engines.vllm.logs import hide_passwords
 
 log = logging.getLogger(__name__)
@@ -45,6 +45,6 @@ def __getattr__(name: str) -> Any:
     if name not in (NAME, CLASS):
         raise AttributeError(name)
     register()  # plugins may be off
-    connector = versions.load_connector()
-    versions.warn_if_untested()
+    connector = compat.load_connector()
+    compat.warn_if_untested()
     return connector

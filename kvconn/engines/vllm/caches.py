@@ -8,9 +8,8 @@ from vllm.distributed.parallel_state import get_tensor_model_parallel_rank
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MambaSpec, MLAAttentionSpec
 
-from kvconn.cache.grouped import GroupedCache, Pages
 from kvconn.cache.spec import Group
-from kvconn.cache.tensors import KVCache, Layer
+from kvconn.cache.tensors import GroupedCache, KVCache, Layer, Pages
 from kvconn.engines.vllm.identity import has_drafter
 
 # These order the bytes of a page in their own way, which the tensor's strides do not show.

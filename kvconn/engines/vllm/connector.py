@@ -18,7 +18,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.distributed.parallel_state import get_tensor_model_parallel_rank
 from vllm.v1.metrics.cache_hit_source import CacheHitSource
 
-from kvconn import network, spans
+from kvconn import tracing
+from kvconn.config.options import STORE, Options
+from kvconn.config.secret import load_secret
 from kvconn.connector import Connector, Step
 from kvconn.engines.vllm import caches, tally
 from kvconn.engines.vllm.identity import has_drafter
@@ -26,11 +28,10 @@ from kvconn.engines.vllm.logs import log_through_vllm
 from kvconn.engines.vllm.metrics import Prometheus, Stats
 from kvconn.engines.vllm.profiling import can_profile, profile_all_threads
 from kvconn.engines.vllm.scheduler import Scheduler
-from kvconn.loading import Result
-from kvconn.options import STORE, Options
-from kvconn.protocol.messages import Endpoint
-from kvconn.secret import load_secret
-from kvconn.stores import check_store
+from kvconn.loads import Result
+from kvconn.net import sockets
+from kvconn.rank import Endpoint
+from kvconn.store.backends import check_store
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ class Metadata(KVConnectorMetadata):
     step: Step
     idle: bool
     settle: bool  # its output must not leave before the drafter has written its KV
-    past: list[spans.Past]
+    past: list[tracing.RecordedSpan]
 
 
 @dataclass
@@ -82,7 +83,7 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         serves = kv_transfer_config.is_kv_producer and options.backend != STORE
         config = get_current_vllm_config_or_none()
         if config is None and serves:
-            network.check_prefiller(options)
+            sockets.check_prefiller(options)
         # vLLM refuses EXPORTS_FD unless the cache is VMM, and asks before it has settled that.
         # It asks again, with its config current, when it allocates.
         cache = config.cache_config if config else None
@@ -209,7 +210,7 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         self._loading += len(connector_metadata.step.loads)
         self._idle, self._settle = connector_metadata.idle, connector_metadata.settle
         if self._replays:
-            spans.replay(connector_metadata.past)
+            tracing.replay(connector_metadata.past)
         if self._worker:
             self._worker.clear()  # a step that vLLM cut short is still bound
             self._worker.bind(connector_metadata.step)
@@ -245,7 +246,7 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         if self._worker:
             self._worker.start_saves()
             if self._settle:
-                self._worker._rank.copier.fence().synchronize()
+                self._worker.synchronize()
 
     def build_connector_worker_meta(self) -> StoreResults | None:
         results, self._store_results = self._store_results, []

@@ -5,10 +5,10 @@ from typing import Any
 from vllm.distributed.kv_events import MEDIUM_STORAGE, BlockRemoved
 from vllm.v1.core.kv_cache_utils import maybe_convert_block_hash
 
-from kvconn.backends.store import Save
 from kvconn.engines.vllm.blocks import Blocks
-from kvconn.prefixes import Prefixes
-from kvconn.protocol.chains import CHUNK_TOKENS
+from kvconn.store.keys import CHUNK_TOKENS
+from kvconn.store.prefixes import Prefixes
+from kvconn.store.save import Save
 
 MAX_CHUNKS = 1 << 16
 
@@ -20,7 +20,7 @@ class Events:
         self._pool, (group, *others) = blocks.pool, blocks.groups
         self._block_size = group.block_size
         # A point has no hashes of vLLM's to name it.
-        self._wanted = self._pool.enable_kv_cache_events and group.keeps_all and not others
+        self._wanted = self._pool.enable_kv_cache_events and group.full_attention and not others
         self._announced: dict[bytes, list[Any]] = {}  # block hashes, by their chunk's link
         self._events: list[Any] = []
 
@@ -35,7 +35,7 @@ class Events:
             span = block * size, (block + 1) * size
             keys, image = self._pool.generate_event_extra_keys(request, *span, image)
             extra_keys.append(keys)
-            link = save._prefix.links[(span[1] - 1) // CHUNK_TOKENS]
+            link = save.prefix.hashes[(span[1] - 1) // CHUNK_TOKENS]
             if hashes[block + 1] not in (known := self._announced.setdefault(link, [])):
                 known.append(hashes[block + 1])
         event = self._pool._build_block_stored_event(
@@ -49,7 +49,7 @@ class Events:
 
     def looked_up(self, prefixes: Prefixes, request_id: str, found: int) -> None:
         if self._announced:
-            for link in prefixes._links_beyond(request_id, found):
+            for link in prefixes.missing_chunks(request_id, found):
                 self._remove(link)
 
     def forget(self) -> None:

@@ -10,10 +10,10 @@ import torch
 from vllm.transformers_utils.config import get_config
 
 from kvconn.cache.identity import fingerprint, model_identity
-from kvconn.engines.hub import local_folder
+from kvconn.config.options import Options
+from kvconn.engines.hf_hub import local_folder
 from kvconn.engines.vllm.adapters import adapter_identity, lasting_identity
 from kvconn.engines.vllm.prompts import Prompt
-from kvconn.options import Options
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ import logging
 from contextlib import suppress
 from typing import Any
 
-from kvconn.locations import without_passwords
+from kvconn.config.urls import without_passwords
 
 
 def log_through_vllm() -> None:

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from kvconn.cache.tracks import HOLE, Tables
+from kvconn.cache.groups import NULL_BLOCK, BlockTables
 from kvconn.engines.vllm import tally
 from kvconn.engines.vllm.blocks import Blocks
 from kvconn.engines.vllm.identity import handed_off
 from kvconn.engines.vllm.profiling import Stages
 from kvconn.engines.vllm.prompts import Prompt, call_id
-from kvconn.producer import Producer
-from kvconn.spans import span
+from kvconn.handoff.producer import Producer
+from kvconn.tracing import span
 
 SPARE_TOKENS = 256  # of a window, for a decoder whose blocks are larger
 
@@ -21,9 +21,9 @@ class Offers:
     def __init__(self, producer: Producer, blocks: Blocks, stages: Stages) -> None:
         self._producer, self._blocks, self._stages = producer, blocks, stages
         self._expired = 0
-        self._early = not all(group.keeps_all for group in blocks.groups)
+        self._early = not all(group.full_attention for group in blocks.groups)
         self._wanted: dict[str, Prompt] = {}
-        self._taken: dict[str, tuple[Tables, list[Any]]] = {}
+        self._taken: dict[str, tuple[BlockTables, list[Any]]] = {}
         self.leased: dict[str, list[Any]] = {}
 
     def arrived(self, prompt: Prompt) -> None:
@@ -70,7 +70,7 @@ class Offers:
             self._blocks.let_go(self.leased.pop(request_id))
         self._stages.enter(request_id, None)
         tally.observe("leases", len(self.leased))
-        if expired := self._producer._leases.expired - self._expired:
+        if expired := self._producer.expired_leases - self._expired:
             self._expired += expired
             tally.observe("leases_expired", expired)
 
@@ -82,9 +82,9 @@ class Offers:
             return
         for group, table in zip(self._blocks.groups, tables, strict=True):
             holes = group.first(stop) // SPARE_TOKENS * SPARE_TOKENS // group.block_size
-            kept.append([HOLE] * holes + list(table[holes:]))
+            kept.append([NULL_BLOCK] * holes + list(table[holes:]))
         held = self._blocks.hold(block for table in kept for block in table)
-        self._taken[request_id] = Tables(kept), held
+        self._taken[request_id] = BlockTables(kept), held
 
     def _drop(self, request_ids: Iterable[str]) -> None:
         for request_id in request_ids:

@@ -5,14 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from kvconn.consumer import Consumer
 from kvconn.engines.vllm import tally
 from kvconn.engines.vllm.blocks import Blocks
 from kvconn.engines.vllm.identity import handed_off
 from kvconn.engines.vllm.prompts import Prompt
 from kvconn.errors import TransferError
-from kvconn.loading import Load
-from kvconn.protocol.claims import Grant
+from kvconn.handoff.consumer import Consumer
+from kvconn.loads import Grant, Load
 
 # A prefiller on this host answers well within this, and asking again costs a whole step.
 CLAIM_WAIT_SECONDS = 0.002

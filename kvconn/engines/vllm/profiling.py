@@ -6,7 +6,7 @@ import time
 from collections import deque
 from typing import Any
 
-from kvconn import spans
+from kvconn import tracing
 from kvconn.engines.vllm.prompts import call_id
 
 log = logging.getLogger(__name__)
@@ -41,9 +41,9 @@ class Stages:
     def __init__(self, config: Any) -> None:
         self._on = can_profile(config)
         self._open: dict[str, tuple[str, int]] = {}
-        self._ended: deque[spans.Past] = deque(maxlen=MAX_KEPT)
+        self._ended: deque[tracing.RecordedSpan] = deque(maxlen=MAX_KEPT)
         if self._on and config.parallel_config.distributed_executor_backend != "uni":
-            spans.kept = self._ended
+            tracing.kept = self._ended
 
     def enter(self, request_id: str, stage: str | None) -> None:
         """None ends its last."""
@@ -52,9 +52,9 @@ class Stages:
         now = time.time_ns()
         if last := self._open.pop(request_id, None):
             ids = request_id[:128], call_id(request_id)[:128] or "?"
-            self._ended.append(spans.Past(last[0], ids[0], last[1], now, call=ids[1]))
+            self._ended.append(tracing.RecordedSpan(last[0], ids[0], last[1], now, call=ids[1]))
         if stage:
             self._open[request_id] = stage, now
 
-    def take(self) -> list[spans.Past]:
+    def take(self) -> list[tracing.RecordedSpan]:
         return [self._ended.popleft() for _ in range(len(self._ended))]

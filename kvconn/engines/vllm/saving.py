@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from kvconn.backends.store import Save
-from kvconn.cache.tracks import Tables
+from kvconn.cache.groups import BlockTables
 from kvconn.engines.vllm.blocks import Blocks
 from kvconn.engines.vllm.events import Events
 from kvconn.engines.vllm.prompts import Prompt
-from kvconn.prefixes import Prefixes
+from kvconn.store.prefixes import Prefixes
+from kvconn.store.save import Save
 
 
 class Saving:
@@ -30,14 +30,14 @@ class Saving:
             if computed >= prompt.request.num_prompt_tokens:
                 del self.unsaved[request_id]
             for save in self._saves(prompt, hand_off, computed, output.kv_connector_block_state):
-                blocks = self._blocks.hold(self._prefixes._saves.blocks(save))
-                self.held[save._number] = prompt.request, blocks
+                blocks = self._blocks.hold(self._prefixes.blocks_read(save))
+                self.held[save.number] = prompt.request, blocks
                 saves.append(save)
         return saves
 
     def collect(self) -> None:
         for save, error in self._prefixes.ended():
-            request, blocks = self.held.pop(save._number)
+            request, blocks = self.held.pop(save.number)
             self._blocks.let_go(blocks)
             if not error:
                 self._events.saved(request, save)
@@ -48,19 +48,23 @@ class Saving:
         tables = self._blocks.tables(ids, computed)
         if save := prefixes.save(request_id, tables, computed, hand_off=hand_off):
             yield save
-        if not self._blocks.pointed:
+        if not self._blocks.needs_checkpoints:
             return
         if self._states:
             points = self._left_states(offered.boundary_state_offloads.get(request_id, ()))
             if hand_off and computed >= prompt.limit:  # its last state stays as it is
                 points.setdefault(prompt.limit, {})
         else:
-            points = {p: {} for p in prefixes._wanted_points(request_id, hand_off) if p <= computed}
+            points = {
+                p: {} for p in prefixes.wanted_checkpoints(request_id, hand_off) if p <= computed
+            }
         for position, states in points.items():
             tables = self._blocks.tables(ids, position)
-            tables = Tables(states.get(group, table) for group, table in enumerate(tables))
+            tables = BlockTables(states.get(group, table) for group, table in enumerate(tables))
             covered = self._blocks.cover(tables, position, stored_only=True)
-            if covered and (save := prefixes._save_point(request_id, tables, position, hand_off)):
+            if covered and (
+                save := prefixes.save_checkpoint(request_id, tables, position, hand_off)
+            ):
                 yield save
 
     def _left_states(self, offered: Any) -> dict[int, dict[int, list[int]]]:

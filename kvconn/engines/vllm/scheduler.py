@@ -8,8 +8,9 @@ from typing import Any
 
 from vllm.v1.request import RequestStatus
 
+from kvconn.config.options import STORE, Options
+from kvconn.config.secret import load_secret
 from kvconn.connector import Step
-from kvconn.consumer import Consumer
 from kvconn.engines.vllm import tally
 from kvconn.engines.vllm.adapters import adapter_identity
 from kvconn.engines.vllm.blocks import Blocks
@@ -20,13 +21,13 @@ from kvconn.engines.vllm.peers import Peers
 from kvconn.engines.vllm.profiling import Stages
 from kvconn.engines.vllm.prompts import Prompt
 from kvconn.engines.vllm.store import StoreScheduler
-from kvconn.loading import Load, Result
-from kvconn.membership import DECODE, PREFILL, Member
-from kvconn.options import STORE, Options
-from kvconn.producer import Producer
-from kvconn.protocol.messages import Endpoint
-from kvconn.protocol.vouchers import is_voucher, unequal_resets
-from kvconn.secret import load_secret
+from kvconn.handoff.consumer import Consumer
+from kvconn.handoff.producer import Producer
+from kvconn.loads import Load, Result
+from kvconn.net.registration import DECODE, PREFILL, Registration
+from kvconn.net.wire import is_store_ticket
+from kvconn.rank import Endpoint
+from kvconn.store.ticket import unequal_resets
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +84,7 @@ class Scheduler:
             tally.missed(
                 request.request_id, "a recurrent model cannot both take and give a hand-off"
             )
-        elif self.store and is_voucher(params[TICKET_KEY]):
+        elif self.store and is_store_ticket(params[TICKET_KEY]):
             voucher = params[TICKET_KEY]
         else:
             self._claim(prompt, params)
@@ -186,12 +187,12 @@ class Scheduler:
         self._peers.arrived(prompt, params[TICKET_KEY], resets, refusal)
 
 
-def _join_proxy(options: Options, transfer: Any) -> list[Member]:
+def _join_proxy(options: Options, transfer: Any) -> list[Registration]:
     if not (options.proxy and options.url):
         return []
     roles = [PREFILL] * transfer.is_kv_producer + [DECODE] * transfer.is_kv_consumer
     secret = load_secret(options.secret_file)
-    return [Member(options.proxy, options.url, role, secret) for role in roles]
+    return [Registration(options.proxy, options.url, role, secret) for role in roles]
 
 
 def _computing(request: Any) -> str:

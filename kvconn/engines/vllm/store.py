@@ -9,6 +9,7 @@ from typing import Any
 import vllm
 from vllm import envs
 
+from kvconn.config.options import Options
 from kvconn.engines.vllm import tally
 from kvconn.engines.vllm.blocks import Blocks
 from kvconn.engines.vllm.events import Events
@@ -16,12 +17,10 @@ from kvconn.engines.vllm.identity import lookahead, store_identity, stored_input
 from kvconn.engines.vllm.prompts import Prompt
 from kvconn.engines.vllm.saving import Saving
 from kvconn.errors import TransferError
-from kvconn.loading import Load, Result
-from kvconn.options import Options
-from kvconn.prefixes import Prefixes
-from kvconn.protocol.chains import CHUNK_TOKENS
-from kvconn.protocol.claims import Grant
-from kvconn.protocol.messages import Endpoint
+from kvconn.loads import Grant, Load, Result
+from kvconn.rank import Endpoint
+from kvconn.store.keys import CHUNK_TOKENS
+from kvconn.store.prefixes import Prefixes
 
 log = logging.getLogger(__name__)
 
@@ -53,9 +52,11 @@ class StoreScheduler:
         self._options = Options.parse(options)
         model = store_identity(model, config, self._options, vllm.__version__)
         self._prefixes = Prefixes(model, ranks, **options)
-        self._prefixes._saves.allow_lag(LAG_STEPS * config.scheduler_config.max_num_batched_tokens)
+        self._prefixes.allow_lag(LAG_STEPS * config.scheduler_config.max_num_batched_tokens)
         if config.weight_transfer_config and not self._options.store_namespace:
-            self._prefixes._withdraw(0)  # one update without a reset would mislead every engine
+            self._prefixes.use_private_keys(
+                0
+            )  # one update without a reset would mislead every engine
             log.info("kvconn: these weights can change; to share prefixes, set store_namespace")
         self._blocks, self._lookahead = blocks, lookahead(config)
         self._least = min(CHUNK_TOKENS, *(group.block_size for group in blocks.groups))
@@ -89,9 +90,9 @@ class StoreScheduler:
         grant = self._prefixes.grant(request.request_id, left if left > 0 and idle() else 0)
         if grant is None:
             return None
-        if not state.troubled and (trouble := self._prefixes._lookups.trouble()):
+        if not state.troubled and (trouble := self._prefixes.outage()):
             state.troubled = True
-            tally.failed("lookup", trouble)
+            tally.failed("lookup", trouble.message)
         if state.ticket and grant.tokens < state.tokens:
             tally.missed(
                 request.request_id, f"the prefiller's KV did not all reach {self._options.store}"
@@ -100,9 +101,9 @@ class StoreScheduler:
             return None
         self.events.looked_up(self._prefixes, request.request_id, grant.tokens)
         stop = min(grant.tokens, last)
-        if self._blocks.pointed and stop < grant.tokens:
+        if self._blocks.needs_checkpoints and stop < grant.tokens:
             return 0  # a prefiller that was cut short at this point
-        tokens = stop - stop % self._prefixes._unit - computed
+        tokens = stop - stop % self._prefixes.alignment - computed
         state.grant, state.start = grant, computed
         return tokens if tokens >= least else 0
 
@@ -138,7 +139,7 @@ class StoreScheduler:
 
     def reset(self, resets: int) -> bool:
         """False if a load that began before the reset is still on its way."""
-        self._prefixes._withdraw(resets)
+        self._prefixes.use_private_keys(resets)
         self.events.forget()
         self.saving.unsaved.clear()
         for state in self._requests.values():
@@ -155,11 +156,13 @@ class StoreScheduler:
         request = state.prompt.request
         prompt, unit, late = (
             state.prompt,
-            self._prefixes._unit,
+            self._prefixes.alignment,
             envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING,
         )
         count = max(prompt.original.num_prompt_tokens - self._lookahead, 0)
-        if self._blocks.pointed or unit > 1:  # they cannot be loaded but for their last token
+        if (
+            self._blocks.needs_checkpoints or unit > 1
+        ):  # they cannot be loaded but for their last token
             count = prompt.limit - prompt.limit % unit
         state.tokens, inputs = count, stored_inputs(prompt.original, late, self._lookahead, count)
         if inputs is None:

@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from kvconn.engines.vllm.causes import cause_of
-from kvconn.loading import Result
+from kvconn.loads import Result
 
 log = logging.getLogger(__name__)
 

@@ -1,1 +1,0 @@
-"""The ways in which bytes get from one rank to another."""

@@ -1,0 +1,1 @@
+"""What users set: options, URLs and the shared secret."""

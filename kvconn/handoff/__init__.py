@@ -1,0 +1,1 @@
+"""The hand-off: a decoder pulls a prompt's KV from a prefiller, under a lease."""

@@ -1,0 +1,1 @@
+"""Authenticated connections between processes, and the format of their messages."""

@@ -1,0 +1,28 @@
+"""A rank is one worker process of an engine, which holds one cache on one device."""
+
+from typing import NamedTuple
+
+from kvconn.cache.spec import CacheSpec
+from kvconn.config.options import Options
+from kvconn.copy.base import Copier
+
+
+class Rank(NamedTuple):
+    """What every transfer needs of its own process. It never changes, and threads share it."""
+
+    cache: CacheSpec
+    copier: Copier
+    secret: bytes
+    options: Options
+    tensors: object = None  # Threads know only addresses, so this keeps the memory alive.
+
+
+class Endpoint(NamedTuple):
+    """A rank as other processes know it. It goes on the wire, so fields may only be appended."""
+
+    cache: CacheSpec
+    addresses: dict[str, str]  # The address of each transport that the rank serves.
+    absent: dict[str, str]  # The reason for each transport that the rank cannot use.
+    machine: str = ""
+    rdma: bool = False
+    store_name: bytes = b""  # Tells apart ranks that hold the same heads. Empty with no store.

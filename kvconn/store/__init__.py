@@ -1,0 +1,1 @@
+"""The store: engines save the KV of prompts as entries, and load each other's prefixes."""

@@ -1,0 +1,69 @@
+"""The contract between kvconn and a store.
+
+A store only keeps bytes under keys. It may lose or damage them: entries check themselves.
+"""
+
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+KEY_BYTES = 32
+
+
+class StorageBackend(Protocol):
+    """Thread-safe, and shared with other processes. Making one waits for no server.
+
+    A call that fails raises StoreError, and later calls work again once the store does. A call
+    may hang, so callers keep their own deadlines; it touches no buffer once it has ended.
+
+    A stamp says when an entry was wanted, in nanoseconds of the wall clock. A store that chooses
+    what to evict takes the lowest stamp first. Keys come with falling stamps, heads before tails.
+    """
+
+    batched: bool  # whether one call for many entries beats a thread for each
+
+    def find(self, keys: Sequence[bytes], stamps: Sequence[int]) -> list[bool]:
+        """Which keys are there. Those count as used."""
+
+    def get(self, keys: Sequence[bytes], buffers: Sequence[memoryview]) -> list[int | None]:
+        """Read each entry into its buffer, and give its size, or None if it is not there.
+
+        A size beyond the buffer's means that it did not fit.
+        """
+
+    def put(
+        self, keys: Sequence[bytes], values: Sequence[memoryview], stamps: Sequence[int]
+    ) -> None:
+        """Each entry appears whole or not at all. A key that is taken keeps one of its values."""
+
+    def delete(self, keys: Sequence[bytes]) -> None:
+        """Keys that are not there are passed over."""
+
+    def entries(self) -> Iterator[tuple[bytes, int]]:
+        """The key and size of all that kvconn has put there, and of nothing else."""
+
+    def pin(self, memory: memoryview) -> None:
+        """Say where buffers and values will lie, until `close`. It waits for no server."""
+
+    def close(self) -> None:
+        """Returns promptly, even while a call hangs."""
+
+
+def silent(seconds: float) -> str:
+    return f"it did not answer within {seconds:g} s"
+
+
+PREFIX = "kvconn-"
+
+_NAME = re.compile(PREFIX + "([0-9a-f]{64})[0-9a-f]{8}")
+
+
+def name_of(key: bytes) -> str:
+    return f"{PREFIX}{key.hex()}{zlib.crc32(key):08x}"
+
+
+def key_of(name: str) -> bytes | None:
+    match = _NAME.fullmatch(name)
+    key = bytes.fromhex(match[1]) if match else None
+    return key if key and name_of(key) == name else None

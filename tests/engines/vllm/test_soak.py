@@ -1,0 +1,19 @@
+import pytest
+
+from tests.helpers.vllm.servers import GPU
+from tests.soak import faults
+from tests.soak.report import table
+from tests.soak.run import Soak
+from tests.soak.settings import parse
+
+pytestmark = pytest.mark.engine
+
+
+def test_a_short_soak_with_every_fault(tmp_path):
+    # Among thousands of tokens, bfloat16 alone can exceed the usual tolerance.
+    flags = ["--spares=2", "--tolerance=0.3"] if GPU else []
+    soak = Soak(parse(["--requests=150", *flags]), tmp_path)
+    soak.run()
+    print(table(soak))
+    assert not soak.failures
+    assert soak.faults().keys() == set(faults.KINDS)

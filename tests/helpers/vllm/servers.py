@@ -1,0 +1,84 @@
+"""`vllm serve` on loopback, and a router's part in a hand-off."""
+
+import contextlib
+import json
+import os
+import re
+from pathlib import Path
+
+import psutil
+import torch
+
+from kvconn.cli import vllm_process
+from tests.helpers.vllm.forks import Fork
+
+GPU = torch.cuda.is_available()
+CHUNK = 128
+
+ENVIRONMENT = {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""}
+FLAGS = ["--max-model-len=2048", "--max-num-seqs=8", f"--max-num-batched-tokens={CHUNK}"]
+FIXED_CACHE = [f"--kv-cache-memory-bytes={256 << 20}"]
+if GPU:
+    FIXED_CACHE = [f"--kv-cache-memory-bytes={1 << 30}", "--gpu-memory-utilization=0.03"]
+else:
+    ENVIRONMENT |= {
+        "CPUSHIM": "1",
+        "TORCH_COMPILE_DISABLE": "1",  # TP would compile a small function, for many seconds
+        "VLLM_CPU_SIM_MULTI_NUMA": "0",  # set at all, it lets data-parallel ranks share a node
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # saves importing everything twice
+    }
+    FLAGS += ["--enforce-eager", "--block-size=16", '--kernel-config={"enable_jit_warmup":false}']
+    FLAGS += ["--dtype=float32", "--async-scheduling"]
+
+
+class Server(vllm_process.Server):
+    def __init__(self, model, log, role, flags=FIXED_CACHE, env=None, place=None, **transfer):
+        self._place = place or contextlib.nullcontext  # its network namespace
+        self._fresh = place or "PYTHONHASHSEED" in (env or ())
+        # NCCL takes two ranks on one GPU only if they pass for two hosts.
+        env = {"NCCL_HOSTID": f"test-{os.urandom(4).hex()}", **ENVIRONMENT, **(env or {})}
+        config = json.dumps({"kv_connector": "kvconn", "kv_role": role, **transfer})
+        with self._place():
+            super().__init__(model, log, [*FLAGS, f"--kv-transfer-config={config}", *flags], env)
+
+    def _launch(self, arguments, env):
+        if GPU or self._fresh:
+            return super()._launch(arguments, env)
+        return Fork(arguments, self.log, env, vllm_process.ENVIRONMENT | ENVIRONMENT)
+
+    def call(self, *args):
+        with self._place():
+            return super().call(*args)
+
+    def prefill(self, prompt, **extra):
+        params = {"do_remote_decode": True, "do_remote_prefill": False}
+        params |= dict.fromkeys(
+            f"remote_{key}" for key in ("engine_id", "block_ids", "host", "port")
+        )
+        return self.complete(prompt, 1, kv_transfer_params=params, **extra)["kv_transfer_params"]
+
+    def decode(self, prompt, params, **extra):
+        reply = self.complete(prompt, 12, kv_transfer_params=params, **extra)
+        return reply["choices"][0]["token_ids"]
+
+    @contextlib.contextmanager
+    def worker_frozen(self):
+        """Its scheduler still grants claims, and any other ranks still send."""
+        _, pid = max(re.findall(r"\((Worker\w*) pid=(\d+)\)", self.log.read_text()))
+        worker = psutil.Process(int(pid))
+        worker.suspend()
+        try:
+            yield
+        finally:
+            worker.resume()
+
+    def cpu_seconds(self):
+        """Of every thread but Gloo's, which vLLM keeps polling with or without a connector."""
+        root = psutil.Process(self.process.pid)
+        return sum(
+            thread.user_time + thread.system_time
+            for process in [root, *root.children(recursive=True)]
+            for thread in process.threads()
+            if "gloo" not in Path(f"/proc/{thread.id}/comm").read_text()
+        )
