@@ -10,7 +10,7 @@ from kvconn.errors import StoreError
 from kvconn.store import entry
 from kvconn.store.backends import open_store
 from kvconn.store.backends.base import StorageBackend, name_of
-from kvconn.store.backends.file import FOLDER, FileStore
+from kvconn.store.backends.file import FOLDER
 
 ACTIONS = {
     "stats": "count the entries and their bytes",
@@ -37,9 +37,7 @@ def run(action: str, options: Options, repair: bool, as_json: bool) -> int:
             elif action == "clear":
                 _delete(store, list(sizes))
                 facts |= {"deleted": len(sizes)}
-                if isinstance(store, FileStore):
-                    store.sweep()
-                    store.release_pools()
+                store.release_storage()
     except StoreError as error:
         raise ValueError(f"cannot use {location}: {error}") from None
     if as_json:

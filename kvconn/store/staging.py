@@ -18,7 +18,6 @@ from kvconn.copy.driver import CudaError
 from kvconn.executor import Executor
 from kvconn.rank import Rank
 from kvconn.store.backends.base import StorageBackend
-from kvconn.store.backends.file import FileStore
 from kvconn.store.backends.file.pinned import PinnedFiles
 from kvconn.store.entry import HEADER_BYTES, MAX_PAYLOAD_BYTES
 from kvconn.store.keys import (
@@ -151,13 +150,13 @@ log = logging.getLogger(__name__)
 def pin_store(rank: Rank, store: StorageBackend) -> PinnedFiles | None:
     wanted, where = rank.options.store_pin, rank.options.store
     level, why = logging.INFO, "store_pin is false"
-    if not (isinstance(store, FileStore) and store.in_memory):
+    if not store.direct:
         why = "only a folder on tmpfs can be pinned"
     elif wanted is None and rank.cache.device != "cuda":
         why = "the cache is not on a GPU"
     elif wanted is not False:
         try:
-            pool = store.pool(slot_bytes(rank.cache), rank.copier.pin)
+            pool = store.direct.pin_files(slot_bytes(rank.cache), rank.copier.pin)
         except (CudaError, OSError, ValueError) as error:
             level, why = logging.WARNING, f"it cannot be pinned: {error}"
         else:

@@ -5,10 +5,26 @@ A store only keeps bytes under keys. It may lose or damage them: entries check t
 
 import re
 import zlib
-from collections.abc import Iterator, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from kvconn.store.backends.file.pinned import Pin, PinnedFiles
 
 KEY_BYTES = 32
+
+
+class DirectAccess(Protocol):
+    """The extra calls of a store whose entries lie in this host's memory. None of them can hang."""
+
+    def get_split(self, key: bytes, head: memoryview, rest: memoryview) -> int | None:
+        """Read one entry as `get` does, with its first bytes into `head`."""
+
+    def put_with(self, key: bytes, fill: Callable[[int], None], size: int, stamp: int) -> None:
+        """Store one entry that `fill` writes to a descriptor. `fill` may be called twice."""
+
+    def pin_files(self, size: int, pin: "Pin") -> "PinnedFiles":
+        """Keep entries of up to `size` bytes in files that a GPU can read and write by DMA."""
 
 
 class StorageBackend(Protocol):
@@ -22,6 +38,8 @@ class StorageBackend(Protocol):
     """
 
     batched: bool  # whether one call for many entries beats a thread for each
+
+    direct: DirectAccess | None  # Set if the entries lie in this host's memory.
 
     def find(self, keys: Sequence[bytes], stamps: Sequence[int]) -> list[bool]:
         """Which keys are there. Those count as used."""
@@ -45,6 +63,9 @@ class StorageBackend(Protocol):
 
     def pin(self, memory: memoryview) -> None:
         """Say where buffers and values will lie, until `close`. It waits for no server."""
+
+    def release_storage(self) -> None:
+        """Free whatever the store takes beyond its entries. `kvconn store clear` calls this."""
 
     def close(self) -> None:
         """Returns promptly, even while a call hangs."""

@@ -23,7 +23,7 @@ from kvconn.errors import StoreError
 from kvconn.executor import Executor
 from kvconn.store import entry
 from kvconn.store.backends.base import StorageBackend
-from kvconn.store.backends.file import FileStore, write_all
+from kvconn.store.backends.file import write_all
 from kvconn.store.client import Health
 from kvconn.store.entry import HEADER_BYTES
 from kvconn.store.host_pages.keys import ENTRY_BYTES, KeySpace
@@ -122,7 +122,7 @@ class Entries:
     def __init__(self, store: StorageBackend, health: Health) -> None:
         self._store, self._health = store, health
         # Reading or writing a file on tmpfs is a plain copy, which cannot hang and needs no slot.
-        self._tmpfs = store if isinstance(store, FileStore) and store.in_memory else None
+        self._tmpfs = store.direct
         self.shunned: set[bytes] = set()  # entries of no use, which cannot be deleted
 
     def load(self, task: Task, crew: Crew, gate: CancellationGuard) -> Task:
@@ -132,7 +132,7 @@ class Entries:
             head = memoryview(bytearray(HEADER_BYTES))
             for piece, kv in zip(task, runs, strict=True):
                 with gate:
-                    size = self._tmpfs.get_in_two(piece.key, head, kv.data)
+                    size = self._tmpfs.get_split(piece.key, head, kv.data)
                     if self._sound(piece, head, kv, size, damaged):
                         loaded.append(piece)
         else:
@@ -157,7 +157,7 @@ class Entries:
         if self._tmpfs and (runs := _runs(new)):
             for piece, kv in zip(new, runs, strict=True):
                 fill = partial(_write_in_place, piece, kv, gate)
-                self._tmpfs.put_by(piece.key, fill, HEADER_BYTES + piece.size, piece.stamp)
+                self._tmpfs.put_with(piece.key, fill, HEADER_BYTES + piece.size, piece.stamp)
         elif new:
             with crew.slot() as slot:
                 views = _places(slot, new)

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from kvconn.errors import StoreError
-from kvconn.store.backends.base import key_of, name_of
+from kvconn.store.backends.base import DirectAccess, key_of, name_of
 from kvconn.store.backends.file.eviction import Draft, Space, listing
 from kvconn.store.backends.file.pinned import Pin, PinnedFiles, release
 
@@ -41,6 +41,7 @@ class FileStore:
                 ) from None
             system = os.statvfs(os.path.dirname(error.filename))
         self.in_memory = _is_tmpfs(root)
+        self.direct: DirectAccess | None = self if self.in_memory else None
         quarter = system.f_blocks * system.f_frsize // 4 or IN_MEMORY_BYTES
         limit = limit or (min(quarter, IN_MEMORY_BYTES) if self.in_memory else quarter)
         self._space = Space(self._folder, limit, timeout)
@@ -56,7 +57,7 @@ class FileStore:
         with reported():
             return [_read(self._path(k), buffer) for k, buffer in zip(keys, buffers, strict=True)]
 
-    def get_in_two(self, key: bytes, head: memoryview, rest: memoryview) -> int | None:
+    def get_split(self, key: bytes, head: memoryview, rest: memoryview) -> int | None:
         """As `get`, for an entry whose beginning belongs elsewhere."""
         with reported():
             return _read(self._path(key), head, rest)
@@ -65,9 +66,9 @@ class FileStore:
         self, keys: Sequence[bytes], values: Sequence[memoryview], stamps: Sequence[int]
     ) -> None:
         for key, value, stamp in zip(keys, values, stamps, strict=True):
-            self.put_by(key, partial(write_all, value), len(value), stamp)
+            self.put_with(key, partial(write_all, value), len(value), stamp)
 
-    def put_by(self, key: bytes, fill: Callable[[int], None], size: int, stamp: int) -> None:
+    def put_with(self, key: bytes, fill: Callable[[int], None], size: int, stamp: int) -> None:
         """As `put`, for an entry that `fill` writes to a descriptor. It may be called twice."""
         with reported():
             if not self._swept:
@@ -106,10 +107,11 @@ class FileStore:
                         if status.st_size or time.time() - status.st_ctime > UNLOCKED_DRAFT_SECONDS:
                             os.unlink(self._folder + name)
 
-    def pool(self, size: int, pin: Pin) -> PinnedFiles:
+    def pin_files(self, size: int, pin: Pin) -> PinnedFiles:
         return PinnedFiles(self._folder, self._space, size, pin)
 
-    def release_pools(self) -> None:
+    def release_storage(self) -> None:
+        self.sweep()
         with reported():
             release(self._folder)
 

@@ -18,7 +18,7 @@ import numpy as np
 from kvconn.config.options import Options
 from kvconn.config.urls import Location
 from kvconn.errors import StoreError
-from kvconn.store.backends.base import name_of
+from kvconn.store.backends.base import DirectAccess, name_of
 from kvconn.store.backends.mooncake.settings import (
     METRICS_PORT,
     PEER_TO_PEER,
@@ -61,6 +61,7 @@ class MooncakeStore:
     """The master evicts by its own clock, so stamps go unused."""
 
     batched = True
+    direct: DirectAccess | None = None
 
     def __init__(self, location: Location, options: Options, *, lends: bool) -> None:
         self._location, self._options = location, options
@@ -127,6 +128,9 @@ class MooncakeStore:
         if (sample := list(sizes)[-BATCH:]) and not any(self.find(sample, [0] * len(sample))):
             raise StoreError(f"port {port} belongs to another master; {fix}")
         yield from sizes.items()
+
+    def release_storage(self) -> None:
+        """The server keeps nothing but the entries."""
 
     def pin(self, memory: memoryview) -> None:
         self._pins.append(memory)

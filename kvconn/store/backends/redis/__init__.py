@@ -15,7 +15,7 @@ from redis.crc import key_slot
 
 from kvconn.config.urls import Location
 from kvconn.errors import StoreError
-from kvconn.store.backends.base import PREFIX, key_of, name_of
+from kvconn.store.backends.base import PREFIX, DirectAccess, key_of, name_of
 from kvconn.store.backends.redis.connections import Failure, Links, Node, Request, reply_of
 from kvconn.store.backends.redis.errors import cause_of, check_certificates
 
@@ -27,6 +27,7 @@ class RedisStore:
     """Stamps go unused, as the server keeps its own clock. Every command is safe to repeat."""
 
     batched = False
+    direct: DirectAccess | None = None
 
     def __init__(self, location: Location, timeout: float) -> None:
         self._location, self._timeout = location, timeout
@@ -61,6 +62,9 @@ class RedisStore:
                     if key not in seen:
                         seen.add(key)
                         yield key, size
+
+    def release_storage(self) -> None:
+        """The server keeps nothing but the entries."""
 
     def pin(self, memory: memoryview) -> None:
         """Any memory will do."""
