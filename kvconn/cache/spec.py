@@ -76,3 +76,8 @@ class CacheSpec(NamedTuple):
             return layer._replace(fields=fields)
 
         return self._replace(layers=tuple(map(move, self.layers)))
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    """Divide and round up, as when counting the blocks that hold some tokens."""
+    return (dividend + divisor - 1) // divisor
