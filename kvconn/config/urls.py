@@ -24,6 +24,13 @@ _SERVER = re.compile(
 _SECRETS = re.compile(r"""(?i)((?:rediss?|valkeys?)://)(?![\w.-]+(?::\d+)?(?:/\d*)?["'][,}])(.*)""")
 
 
+def join_host_port(host: str, port: int) -> str:
+    """Return "host:port", with brackets around a host that is an IPv6 address."""
+    if ":" in host:
+        return f"[{host}]:{port}"
+    return f"{host}:{port}"
+
+
 @dataclass(frozen=True)
 class Location:
     scheme: str
@@ -37,7 +44,7 @@ class Location:
 
     @property
     def address(self) -> str:
-        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+        return join_host_port(self.host, self.port)
 
     def __str__(self) -> str:
         if self.folder:
