@@ -1,18 +1,26 @@
-"""Types of argument that several commands take."""
+"""The kinds of command-line argument that several commands take.
+
+Every command's parser is built before any command runs, so importing this module must not import
+torch.
+"""
 
 import argparse
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
-import torch
+T = TypeVar("T")
 
-from kvconn.copy.kernel import import_cupy
+MAX_PORT = 65535
 
 
-def typed(read: Callable[[str], Any]) -> Callable[[str], Any]:
-    """argparse hides the message of a ValueError."""
+def typed(read: Callable[[str], T]) -> Callable[[str], T]:
+    """Turn `read` into an argparse `type` that shows the user why a value was refused.
 
-    def convert(text: str) -> Any:
+    argparse replaces the message of a ValueError with a generic one, but prints that of an
+    ArgumentTypeError.
+    """
+
+    def convert(text: str) -> T:
         try:
             return read(text.strip())
         except ValueError as error:
@@ -21,7 +29,9 @@ def typed(read: Callable[[str], Any]) -> Callable[[str], Any]:
     return convert
 
 
-def count(most: int = 1 << 20) -> Callable[[str], Any]:
+def count(most: int = 1 << 20) -> Callable[[str], int]:
+    """Return an argparse `type` for a whole number from 1 to `most`."""
+
     def read(text: str) -> int:
         if not (text.isdecimal() and 1 <= int(text) <= most):
             raise ValueError(f"use a whole number from 1 to {most}")
@@ -31,8 +41,8 @@ def count(most: int = 1 << 20) -> Callable[[str], Any]:
 
 
 def read_port(text: str) -> int:
-    if not (text.isdecimal() and int(text) < 65536):
-        raise ValueError("use 0 to 65535")
+    if not (text.isdecimal() and int(text) <= MAX_PORT):
+        raise ValueError(f"use 0 to {MAX_PORT}")
     return int(text)
 
 
@@ -43,9 +53,17 @@ def add_device(parser: argparse.ArgumentParser) -> None:
 
 
 def pick_device(choice: str | None) -> str:
-    if choice == "cpu" or (choice is None and not torch.cuda.is_available()):
+    """Resolve the value of --device to "cpu" or "cuda". A GPU without CuPy is an ImportError."""
+    if choice == "cpu":
         return "cpu"
-    if not torch.cuda.is_available():
-        raise ValueError("torch finds no CUDA GPU; use --device cpu")
-    import_cupy()
-    return "cuda"
+
+    import torch
+
+    from kvconn.copy.kernel import import_cupy
+
+    if torch.cuda.is_available():
+        import_cupy()
+        return "cuda"
+    if choice is None:
+        return "cpu"
+    raise ValueError("torch finds no CUDA GPU; use --device cpu")
