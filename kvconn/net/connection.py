@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from kvconn.errors import TransferError
+from kvconn.errors import Cause, TransferError
 from kvconn.net import sockets, wire
 
 NONCE_BYTES = 16
@@ -18,9 +18,26 @@ PROGRESS_BYTES = 64 << 10  # a peer that moves less than this within the timeout
 KEEPALIVE_SECONDS = 5
 
 
-class HungUp(TransferError):
+class CannotConnect(TransferError):
+    """Nothing accepts connections at an address."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, cause=Cause.CONNECTION)
+
+
+class WrongSecret(TransferError):
+    """The peer gave no proof that it holds the secret and is the listener that was dialled."""
+
     def __init__(self) -> None:
-        super().__init__("the peer hung up")
+        message = "what answers there is another engine, or has another secret"
+        super().__init__(message, cause=Cause.SECRET)
+
+
+class HungUp(TransferError):
+    """The peer closed the connection, or its process ended."""
+
+    def __init__(self) -> None:
+        super().__init__("the peer hung up", cause=Cause.CONNECTION)
 
 
 class Connection:
@@ -44,7 +61,7 @@ class Connection:
         )
         self.write(_next(self._send_key, b"proof"))
         if not hmac.compare_digest(self._read(32), _next(self._receive_key, b"proof")):
-            raise TransferError("what answers there is another engine, or has another secret")
+            raise WrongSecret
 
     @classmethod
     def dial(cls, address: str, secret: bytes, timeout: float) -> "Connection":
@@ -60,7 +77,7 @@ class Connection:
             except TimeoutError:
                 raise TimeoutError(f"{place or name} takes no connection") from None
             except OSError as error:
-                raise TransferError(
+                raise CannotConnect(
                     f"cannot connect to {place}: {error.strerror}"
                     if place
                     else "the prefiller is on another host or network namespace, or is gone"

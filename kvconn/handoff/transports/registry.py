@@ -6,6 +6,7 @@ import os
 import time
 from contextlib import ExitStack, closing
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,10 +31,28 @@ RETRY_SECONDS = 600  # after NCCL has stalled on the way to a machine
 PROBE_BYTES = 32 << 20
 
 
+MAX_CHOICES = 64
+
+
+class Choice(NamedTuple):
+    """The transport that was chosen for one rank of a prefiller, and why."""
+
+    peer: str
+    transport: str
+    explanation: str
+    passed_over: dict[str, str]  # The reason against each transport that is usually faster.
+    slow: bool  # The bytes pass through host memory, though the GPU's could have been mapped.
+
+    def describe(self) -> str:
+        passed_over = "".join(f"; not {name}: {why}" for name, why in self.passed_over.items())
+        return f"{self.transport}: {self.explanation}{passed_over}"
+
+
 class Transports:
     def __init__(self, rank: Rank, serve: bool) -> None:
         self._rank, chosen = rank, rank.options.backend
         absent = {n: f"backend is {chosen}" for n in TRANSPORTS if chosen not in (n, "auto")}
+        self.choices: list[Choice] = []  # The latest, oldest first.
         self._listeners: list[Listener] = []
         self._stalls: dict[str, tuple[float, str]] = {}
         addresses: dict[str, str] = {}
@@ -143,13 +162,18 @@ class Transports:
     def _log(self, reader: Reader, name: str, reasons: dict[str, str]) -> None:
         options = self._rank.options
         faster = TRANSPORTS[: TRANSPORTS.index(reader.transport.removesuffix("-ring"))]
-        passed_over = "".join(f"; not {backend}: {reasons[backend]}" for backend in faster)
         slow = reader.transport == "shm-ring" and self._rank.cache.device == "cuda"
-        log.log(
-            logging.WARNING if slow and options.map_gpu else logging.INFO,
-            "kvconn: loading from %s over %s: %s%s",
-            *(name, reader.transport, reader.explanation, passed_over),
+        choice = Choice(
+            peer=name,
+            transport=reader.transport,
+            explanation=reader.explanation,
+            passed_over={backend: reasons[backend] for backend in faster},
+            slow=slow and options.map_gpu,
         )
+        self.choices.append(choice)
+        del self.choices[:-MAX_CHOICES]
+        level = logging.WARNING if choice.slow else logging.INFO
+        log.log(level, "kvconn: loading from %s over %s", name, choice.describe())
 
 
 def _slower(reader: Reader, other: Reader, width: int) -> str | None:
