@@ -58,7 +58,7 @@ def test_an_installed_copy_finds_its_kernel_and_runs_the_demo(source, tmp_path):
     assert re.search(r"moved +[1-9][\d,]+ bytes", report)
 
 
-class Spoiled(demo.Engine):
+class Spoiled(demo.DemoEngine):
     def load(self, ticket):
         outcome = super().load(ticket)
         self.past.layers[0].values.neg_()
@@ -67,7 +67,7 @@ class Spoiled(demo.Engine):
 
 @pytest.mark.network
 def test_the_demo_fails_when_the_tokens_differ(monkeypatch, capsys):
-    monkeypatch.setattr(demo, "Engine", Spoiled)
+    monkeypatch.setattr(demo, "DemoEngine", Spoiled)
     assert cli.main(["demo", "--tokens=8"]) == 1
     assert re.search(r"same tokens +NO", capsys.readouterr().out)
 

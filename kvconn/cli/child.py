@@ -1,4 +1,7 @@
-"""An object in a child process, for the commands that need two processes."""
+"""An object that lives in a child process and is called through a pipe.
+
+A hand-off needs two processes, so the commands that run one put each side in a Child.
+"""
 
 import contextlib
 import multiprocessing
@@ -6,68 +9,88 @@ import signal
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from kvconn.errors import TransferError
 
+CALL_SECONDS = 3600
+EXIT_SECONDS = 10
+
 
 class ChildError(RuntimeError):
-    pass
+    """A call raised in a child process, or the child died or did not answer in time."""
+
+
+class _Reply(NamedTuple):
+    value: object = None
+    error: str | None = None
 
 
 class Child:
-    """Builds `factory(*args)` in a new process, without waiting for it."""
+    """A process that holds the object `factory(*args)`. One thread at a time may call it.
 
-    def __init__(self, factory: Callable[..., Any], *args: Any) -> None:
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(theirs, factory, args), daemon=True)
+    The constructor does not wait for the object. If the factory raises, every call reports that.
+    """
+
+    def __init__(self, factory: Callable[..., object], *args: object) -> None:
+        context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
+        self._pipe, child_end = context.Pipe()
+        self.process = context.Process(target=_serve, args=(child_end, factory, args), daemon=True)
         self.process.start()
-        theirs.close()
+        child_end.close()
 
-    def call(self, method: str, *args: Any, timeout: float = 3600) -> Any:
+    def call(self, method: str, *args: object, timeout: float = CALL_SECONDS) -> Any:
+        """Call a method of the object, and return its result."""
         self.begin(method, *args)
         return self.result(timeout)
 
-    def begin(self, method: str, *args: Any) -> None:
-        with contextlib.suppress(OSError):  # `result` finds the child dead
+    def begin(self, method: str, *args: object) -> None:
+        """Start a call without waiting for it. `result` collects it."""
+        with contextlib.suppress(OSError):  # If the child is dead, `result` says so.
             self._pipe.send((method, args))
 
-    def result(self, timeout: float = 3600) -> Any:
+    def result(self, timeout: float = CALL_SECONDS) -> Any:
+        """Wait for the oldest call that has not been collected, and return its result."""
         try:
             if not self._pipe.poll(timeout):
                 raise ChildError(f"a child process did not answer within {timeout:g} s")
-            value, error = self._pipe.recv()
+            reply: _Reply = self._pipe.recv()
         except (EOFError, OSError):
             self.process.join(1)
             raise ChildError(f"a child process died with status {self.process.exitcode}") from None
-        if error:
-            raise ChildError(error)
-        return value
+        if reply.error:
+            raise ChildError(reply.error)
+        return reply.value
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, failure: object, *_: object) -> None:
-        self._pipe.close()
-        self.process.join(0 if failure else 10)
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self._pipe.close()  # An idle child then exits by itself.
+        self.process.join(0 if error_type else EXIT_SECONDS)
         self.process.kill()
         self.process.join()
 
 
-def _serve(pipe: Connection, factory: Callable[..., Any], args: tuple[Any, ...]) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its children
-    target, failure = _attempt(factory, args)
+def _serve(pipe: Connection, factory: Callable[..., object], args: tuple[object, ...]) -> None:
+    """Build the object and answer calls until the parent closes the pipe."""
+    # Ctrl-C reaches the whole process group, but it is the parent that ends its children.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    built = _attempt(factory, args)
     with contextlib.suppress(EOFError, OSError):
         while True:
             method, args = pipe.recv()
-            pipe.send((None, failure) if failure else _attempt(getattr(target, method), args))
+            if built.error:
+                pipe.send(built)
+            else:
+                pipe.send(_attempt(getattr(built.value, method), args))
 
 
-def _attempt(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[Any, str | None]:
+def _attempt(function: Callable[..., object], args: tuple[object, ...]) -> _Reply:
+    """Call a function. Only an error that suggests a bug is reported with its traceback."""
     try:
-        return function(*args), None
+        return _Reply(function(*args))
     except (ImportError, OSError, TransferError, ValueError) as error:
-        return None, str(error) or repr(error)
+        return _Reply(error=str(error) or repr(error))
     except Exception:
-        return None, traceback.format_exc()
+        return _Reply(error=traceback.format_exc())

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from kvconn import cli
-from kvconn.cli.doctor import command, engine, gpus, handoff, host, isolation, meeting
+from kvconn.cli.doctor import checks, command, engine, gpus, handoff, host, isolation, meeting
 from kvconn.cli.doctor.findings import Finding, Report
 from kvconn.cli.doctor.listening import Listening
 from kvconn.cli.doctor.peer import check_peer
@@ -44,7 +44,7 @@ def only(findings):
 @pytest.fixture
 def doctor(monkeypatch, capsys):
     """The command without its slowest check. Gives the status, and the findings by name."""
-    monkeypatch.delitem(command.CHECKS, "vllm")
+    monkeypatch.delitem(checks.CHECKS, "vllm")
 
     def run(*flags):
         status = cli.main(["doctor", "--json", *flags])

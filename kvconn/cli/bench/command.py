@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 from kvconn.cli.arguments import add_device, count, pick_device
-from kvconn.cli.bench import compression, engines, sweep
 from kvconn.cli.bench.shapes import SHAPES
 from kvconn.cli.proxy import require_extra
 from kvconn.config.options import STORE, TRANSPORTS
@@ -28,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print only a list of rows")
     add_device(parser)
     instead("--plot", type=Path, metavar="FILE", help="draw bandwidth against size, up to --tokens")
-    instead("--engines", type=str.lower, choices=engines.PARTS, help="time this in vLLM")
+    instead("--engines", type=str.lower, choices=("handoff", "store"), help="time this in vLLM")
     instead("--compression", metavar="FILE", help="time it, on KV from examples/capture_kv.py")
     instead("--proxy", action="store_true", help="time `kvconn proxy`")
     instead("--sglang", action="store_true", help="time the store against SGLang's own")
@@ -52,6 +51,8 @@ def run(args: argparse.Namespace) -> int:
         from kvconn.cli.bench import sglang
 
         return sglang.run(*how, progress)
+    from kvconn.cli.bench import compression, engines, sweep
+
     device = pick_device(args.device)
     if args.engines:
         if device != "cuda" or not importlib.util.find_spec("vllm"):

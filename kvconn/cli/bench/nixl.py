@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from kvconn.cli.bench.shapes import QUICK_SECONDS, Sample, Shape, quick_runs, time_in_turn
+from kvconn.cli.bench.sample import QUICK_SECONDS, Sample, quick_runs, time_in_turn
+from kvconn.cli.bench.shapes import Shape
 from kvconn.cli.bench.sides import DEST_SEED, SOURCE_SEED
 
 DEADLINE_SECONDS = 60

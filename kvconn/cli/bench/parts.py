@@ -7,7 +7,7 @@ import torch
 
 from kvconn.cache.plan import Route, plan
 from kvconn.cache.sharding import assign
-from kvconn.cli.bench.shapes import Sample, time_in_turn
+from kvconn.cli.bench.sample import Sample, time_in_turn
 from kvconn.config.options import Options
 from kvconn.copy import make_copier
 from kvconn.handoff.transports.shm.host_ring import create_memory, map_rings

@@ -14,7 +14,8 @@ import torch
 
 import kvconn
 from kvconn.cli.bench import links, parts
-from kvconn.cli.bench.shapes import Sample, Shape
+from kvconn.cli.bench.sample import Sample
+from kvconn.cli.bench.shapes import Shape
 from kvconn.handoff.transports.nccl.bindings import unique_id
 
 MODEL = {"weights": "random"}

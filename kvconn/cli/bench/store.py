@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 import kvconn
-from kvconn.cli.bench.shapes import Sample, Shape, time_in_turn
+from kvconn.cli.bench.sample import Sample, time_in_turn
+from kvconn.cli.bench.shapes import Shape
 from kvconn.config.options import Options
 from kvconn.store.backends import open_store
 

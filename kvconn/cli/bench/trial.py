@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvconn.cli.bench.report import Row
-from kvconn.cli.bench.shapes import CONVERSIONS, SHAPES, quick_runs
+from kvconn.cli.bench.sample import quick_runs
+from kvconn.cli.bench.shapes import CONVERSIONS, SHAPES
 from kvconn.cli.bench.store import StoreSide
 from kvconn.cli.child import Child
 from kvconn.config.options import STORE, Options

@@ -9,7 +9,8 @@ from collections.abc import Mapping
 from logging.handlers import BufferingHandler
 
 import kvconn
-from kvconn.cli.bench.shapes import SHAPES, Sample
+from kvconn.cli.bench.sample import Sample
+from kvconn.cli.bench.shapes import SHAPES
 from kvconn.cli.doctor.settings import Settings
 from kvconn.config.secret import load_secret
 from kvconn.handoff.protocol.tickets import Ticket

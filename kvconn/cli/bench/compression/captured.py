@@ -13,7 +13,8 @@ from kvconn.cache.plan import Plan, Route, plan
 from kvconn.cache.sharding import HeadSlice
 from kvconn.cache.slots import packed_slots, token_bytes
 from kvconn.cli.bench.compression.relay import LOOPBACK
-from kvconn.cli.bench.shapes import Sample, Shape
+from kvconn.cli.bench.sample import Sample
+from kvconn.cli.bench.shapes import Shape
 from kvconn.cli.bench.sides import Decoder, Prefiller
 from kvconn.cli.bench.store import StoreSide
 from kvconn.copy import make_copier
