@@ -1,3 +1,5 @@
+"""Which tests run where, and the fixtures that several packages' tests use."""
+
 import os
 from contextlib import ExitStack
 
@@ -6,17 +8,38 @@ import torch
 
 from tests.helpers.store.engines import Engine
 
+SLOW_MARKERS = {"slow", "engine", "network"}
+COSTLY_FIXTURES = "pair", "fleet", "way"  # Each of their parameters starts processes of its own.
 
-def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="skip the tests that take long")
+
+
+@pytest.hookimpl(tryfirst=True)  # pytest-xdist reads the groups in its own hook.
+def pytest_collection_modifyitems(config, items):
+    has_gpu = torch.cuda.is_available()
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
+        markers = {marker.name for marker in item.iter_markers()}
+        if "gpu" in markers and not has_gpu:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+        elif config.getoption("quick") and markers & SLOW_MARKERS and "quick" not in markers:
+            item.add_marker(pytest.mark.skip(reason="takes long; run scripts/test --all"))
+
+
+def group_of(item):
+    """Name the tests that share processes with `item`, which a parallel run keeps in one worker."""
+    if "shared_pair" in item.fixturenames:
+        return "shared_pair"
+    indices = item.callspec.indices if hasattr(item, "callspec") else {}
+    variants = [str(indices[name]) for name in COSTLY_FIXTURES if name in indices]
+    return "-".join([item.module.__name__, *variants])
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_secret(tmp_path_factory):
-    """Tests, and the processes that they start, leave the user's own secret alone."""
+    """Keep tests, and the processes that they start, away from the user's own secret."""
     os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("config"))
     os.environ.pop("KVCONN_SECRET", None)
 
@@ -28,15 +51,11 @@ def device(request):
 
 @pytest.fixture
 def start(tmp_path):
-    """Makes engines that share a store, by default in `tmp_path`."""
+    """Return a function that makes engines on the public API, with a store in `tmp_path`."""
+    defaults = {"store": f"file://{tmp_path}", "backend": "store", "ring_size": "1MiB"}
     with ExitStack() as stack:
 
         def start(*geometries, **options):
-            options = {
-                "store": f"file://{tmp_path}",
-                "backend": "store",
-                "ring_size": "1MiB",
-            } | options
-            return stack.enter_context(Engine(geometries, **options))
+            return stack.enter_context(Engine(geometries, **defaults | options))
 
         yield start

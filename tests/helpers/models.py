@@ -110,7 +110,9 @@ def make_model(kind, folder, gpu=False, seed=0):
 
 def make_adapter(model, folder, seed):
     """Save a random LoRA adapter, and return a copy of `model` with it merged in."""
-    merged, tensors, rank = copy.deepcopy(model), {}, 8
+    merged = copy.deepcopy(model)
+    tensors = {}
+    rank = 8
     torch.manual_seed(seed)
     for name, module in merged.named_modules():
         if name.endswith(("k_proj", "v_proj")):
@@ -133,7 +135,7 @@ def random_prompt(length, seed):
 
 @torch.no_grad()
 def shortfall(model, prompt, output):
-    """How far the worst output token's logit trails the best. Zero if the output is greedy."""
+    """Return how far the worst output token's logit trails the best. It is 0 if all are greedy."""
     logits = model(torch.tensor([prompt + output[:-1]])).logits[0, len(prompt) - 1 :]
     return float((logits.max(-1).values - logits[range(len(output)), output]).max())
 
@@ -143,7 +145,7 @@ def words(tokens):
 
 
 def save_tokenizer(folder):
-    """Token n is the word `wn`, and a chat is its messages' words."""
+    """Save a tokenizer in which token n is the word `wn`, and a chat is its messages' words."""
     vocabulary = {f"w{token}": token for token in range(VOCAB)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "w0"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()

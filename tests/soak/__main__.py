@@ -10,7 +10,8 @@ from tests.soak.settings import parse
 
 
 def main():
-    began, settings = time.monotonic(), parse()
+    began = time.monotonic()
+    settings = parse()
     from tests.soak.report import table
     from tests.soak.run import MAX_FAILURES, Soak
 

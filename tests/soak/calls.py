@@ -10,19 +10,23 @@ HANG_SECONDS = 30  # not counting the time that its own engine is frozen
 
 
 class Failure(Exception):
-    """What no injected fault explains."""
+    """A broken promise, which no injected fault excuses."""
 
 
 class Call:
     def __init__(self, engine, prompt, tokens, params):
-        self.engine, self.id, self._began = engine, uuid.uuid4().hex, engine.clock()
+        self.engine = engine
+        self.id = uuid.uuid4().hex
+        self._began = engine.clock()
         self._connection = http.client.HTTPConnection(
             engine.url.removeprefix("http://"), timeout=HANG_SECONDS
         )
         body = {"model": "m", "prompt": prompt, "max_tokens": tokens, "temperature": 0}
         body |= {"ignore_eos": True, "return_token_ids": True, "kv_transfer_params": params}
         headers = {"Content-Type": "application/json", "X-Request-Id": self.id}
-        self.prompt, self.tokens, self.params = prompt, tokens, params
+        self.prompt = prompt
+        self.tokens = tokens
+        self.params = params
         with suppress(OSError):  # `reply` meets it again
             self._connection.request("POST", "/v1/completions", json.dumps(body), headers)
 
@@ -43,7 +47,7 @@ class Call:
         self._connection.close()
 
     def reply(self):
-        """None if its engine was killed."""
+        """Wait for the reply and return it, or None if the engine was killed."""
         with closing(self._connection):
             while not self.ended(0.5):
                 if self.seconds > HANG_SECONDS:

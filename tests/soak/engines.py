@@ -11,22 +11,26 @@ from pathlib import Path
 from tests.helpers.vllm.servers import FIXED_CACHE, GPU, Server
 
 PREFILLER, DECODER = ROLES = "prefiller", "decoder"
-KEPT, MORTAL = PLACES = 0, 1
+KEPT, KILLABLE = PLACES = 0, 1
 BLOCK = 64 if GPU else 16
 LONGEST = 22 * BLOCK
-LEASE, TIMEOUT = 3, 2
+LEASE = 3
+TIMEOUT = 2
 # Only kvconn's debug lines say which loads succeeded.
 LOGGING = {"pylogging_config_file": str(Path(__file__).resolve().with_name("logging.json"))}
 
 
 class Engine(Server):
     def __init__(self, role, number, settings, folder):
-        self.role, self.name = role, f"{role}-{number}"
-        self.killed = None  # when
+        self.role = role
+        self.name = f"{role}-{number}"
+        self.killed = None  # The time at which it was killed.
         self.counts = {}
         self._pauses = []
 
-        blocks = {PREFILLER: 64, DECODER: 26}[role] + 16 * (settings.model == "gemma3_text")
+        blocks = {PREFILLER: 64, DECODER: 26}[role]
+        if settings.model == "gemma3_text":
+            blocks += 16
         flags = [f"--num-gpu-blocks-override={blocks}", f"--max-model-len={LONGEST}"]
         flags += [f"--logging-config={json.dumps(LOGGING)}"]
         flags += [] if settings.graphs else ["--enforce-eager"]
@@ -48,7 +52,7 @@ class Engine(Server):
         return not (self.killed or (self._pauses and self._pauses[-1][1] is None))
 
     def clock(self):
-        """Seconds, which stand still while it is frozen."""
+        """Return a time in seconds that stands still while the engine is frozen."""
         now = time.monotonic()
         return now - sum((end or now) - start for start, end in self._pauses)
 
@@ -63,7 +67,7 @@ class Engine(Server):
             pause[1] = time.monotonic()
 
     def count(self):
-        """Keep vLLM's counters, which die with it."""
+        """Copy vLLM's counters, which would be lost when the engine is killed."""
         self.counts = {
             "preemptions": self.metric("num_preemptions_total"),
             "prompt": self.metric("prompt_tokens_total"),
@@ -78,12 +82,15 @@ class Engine(Server):
 
 
 class Engines:
-    """The first of each role is never killed, so that its leaks add up."""
+    """All engines of a soak. The first of each role is never killed, so its leaks add up."""
 
     def __init__(self, settings, folder):
-        self._settings, self._folder = settings, folder
-        self._lock, self._closed = threading.Lock(), False
-        self.all, self.serving = [], {}
+        self._settings = settings
+        self._folder = folder
+        self._lock = threading.Lock()
+        self._closed = False
+        self.all = []
+        self.serving = {}
         self._victims = {(role, place): threading.Lock() for role in ROLES for place in PLACES}
         self._spares = {role: [] for role in ROLES}
 
@@ -98,13 +105,13 @@ class Engines:
 
     @contextmanager
     def victim(self, role, place):
-        """An engine has one fault at a time."""
+        """Reserve an engine for a fault, so that it suffers only one at a time."""
         with self._victims[role, place]:
             yield self.serving[role][place]
 
     def replace(self, role):
         engine = self._spares[role].pop() if self._spares[role] else self._start(role)
-        self.serving[role][MORTAL] = engine.wait_ready()
+        self.serving[role][KILLABLE] = engine.wait_ready()
 
     def close(self):
         with self._lock:

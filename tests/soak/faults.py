@@ -1,10 +1,10 @@
-"""What can befall a request. Each returns whether it really happened."""
+"""The faults that a request can meet. Each function returns whether its fault happened."""
 
 import time
 from dataclasses import replace
 
 from tests.helpers.models import random_prompt
-from tests.soak.engines import DECODER, LEASE, MORTAL, PLACES, PREFILLER
+from tests.soak.engines import DECODER, KILLABLE, LEASE, PLACES, PREFILLER
 
 
 def none(router, request):
@@ -19,13 +19,13 @@ def abort_prefill(router, request):
 def abort_decode(router, request):
     ticket = router.prefill(request)
     aborted = _abort(router, request, router.start_decode(request, ticket))
-    if request.dice.random() < 0.5:
+    if request.rng.random() < 0.5:
         router.decode(request, ticket)
     return aborted
 
 
 def retried_ticket(router, request):
-    """Anywhere from beside the first use to after it."""
+    """Use a ticket a second time, during its first use or after it."""
     ticket = router.prefill(request)
     first = router.start_decode(request, ticket)
     first.ended(_moment(router, request, DECODER) * 3)
@@ -37,9 +37,9 @@ def retried_ticket(router, request):
 
 def foreign_ticket(router, request):
     ticket = router.prefill(request)
-    other = random_prompt(len(request.prompt), request.dice.random())
+    other = random_prompt(len(request.prompt), request.rng.random())
     router.decode(replace(request, prompt=other), ticket)
-    if request.dice.random() < 0.5:
+    if request.rng.random() < 0.5:
         router.decode(request, ticket)
     return True
 
@@ -51,14 +51,14 @@ def abandoned_ticket(router, request):
 
 def late_ticket(router, request):
     ticket = router.prefill(request)
-    time.sleep(LEASE * request.dice.uniform(0.8, 1.2))
+    time.sleep(LEASE * request.rng.uniform(0.8, 1.2))
     router.decode(request, ticket)
     return True
 
 
 def freeze_prefiller(router, request):
-    """It thaws only once the decoder has answered, so a decoder that waits for it hangs."""
-    with router.engines.victim(PREFILLER, request.dice.choice(PLACES)) as engine:
+    """Freeze a prefiller until the decoder has answered, so a decoder that waits for it hangs."""
+    with router.engines.victim(PREFILLER, request.rng.choice(PLACES)) as engine:
         call = router.start_decode(request, router.prefill(request, engine))
         call.ended(_moment(router, request, DECODER))
         with engine.frozen():
@@ -68,7 +68,7 @@ def freeze_prefiller(router, request):
 
 
 def freeze_decoder(router, request):
-    with router.engines.victim(DECODER, request.dice.choice(PLACES)) as engine:
+    with router.engines.victim(DECODER, request.rng.choice(PLACES)) as engine:
         call = router.start_decode(request, router.prefill(request), engine)
         call.ended(_moment(router, request, DECODER))
         with engine.frozen():
@@ -78,7 +78,7 @@ def freeze_decoder(router, request):
 
 
 def kill_prefiller(router, request):
-    with router.engines.victim(PREFILLER, MORTAL) as engine:
+    with router.engines.victim(PREFILLER, KILLABLE) as engine:
         ticket = router.prefill(request, engine)
         engine.count()
         _kill(router, request, engine, router.start_decode(request, ticket))
@@ -86,7 +86,7 @@ def kill_prefiller(router, request):
 
 
 def kill_decoder(router, request):
-    with router.engines.victim(DECODER, MORTAL) as engine:
+    with router.engines.victim(DECODER, KILLABLE) as engine:
         ticket = router.prefill(request)
         engine.count()
         _kill(router, request, engine, router.start_decode(request, ticket, engine))
@@ -109,14 +109,14 @@ def _abort(router, request, call):
 
 
 def _moment(router, request, role):
-    """Within a call's life on this machine, and mostly early, where the hand-off is."""
+    """Pick a delay within a typical call, and mostly early in it, where the hand-off is."""
     recent = sorted(router.seconds[role][-15:])
-    return recent[len(recent) // 2] * request.dice.random() ** 2
+    return recent[len(recent) // 2] * request.rng.random() ** 2
 
 
 def _pause(request):
-    """Some pass unnoticed, some outlast the timeout, and some the lease."""
-    return request.dice.uniform(0, 1.5 * LEASE)
+    """Pick a pause that may pass unnoticed, outlast the timeout or outlast the lease."""
+    return request.rng.uniform(0, 1.5 * LEASE)
 
 
 # One request in so many. Kills are spaced by the plan.

@@ -1,4 +1,4 @@
-"""Transformers' verdict on every answer, from a thread of its own."""
+"""Checks every answer against the model in transformers, on a thread of its own."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,7 +14,8 @@ DEVICE = "cuda" if GPU else "cpu"
 class Judge:
     def __init__(self, reference, failures, tolerance):
         self.tolerance = Case.tolerance if tolerance is None else tolerance
-        self._reference, self._failures = reference.to(DEVICE), failures
+        self._reference = reference.to(DEVICE)
+        self._failures = failures
         self._pool = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,))
         self._verdicts = []
 
@@ -22,7 +23,7 @@ class Judge:
         self._verdicts.append(self._pool.submit(self._judge, call, output))
 
     def gaps(self):
-        """Waits for them all."""
+        """Wait for all checks, and return each answer's shortfall in logits."""
         return [verdict.result() for verdict in self._verdicts]
 
     def _judge(self, call, output):

@@ -6,6 +6,6 @@ _RESULT = re.compile(r"kvconn: Result\(request_id='cmpl-(\w+)-[^']*', error=(Non
 
 
 def outcomes(engine):
-    """The ids of the calls with a load that succeeded, and of those with one that failed."""
+    """Return the ids of the calls with a load that succeeded, and of those with one that failed."""
     found = _RESULT.findall(engine.log.read_text(errors="replace"))
     return {call for call, good in found if good}, {call for call, good in found if not good}

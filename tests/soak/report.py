@@ -15,7 +15,9 @@ def table(soak):
 
 
 def _rows(soak):
-    gaps, happened, seconds = soak.judge.gaps(), soak.faults(), soak.router.seconds.values()
+    gaps = soak.judge.gaps()
+    happened = soak.faults()
+    seconds = soak.router.seconds.values()
     yield "requests", f"{len(soak.happened)} of {soak.settings.requests} in {soak.seconds:.0f} s"
     worst = f"worst shortfall {max(gaps, default=0):.2g}, limit {soak.judge.tolerance:g}"
     yield "answers judged", f"{len(gaps)} ({worst})"
@@ -31,7 +33,10 @@ def _rows(soak):
 
 
 def _loaded(soak):
-    answered, counts, loaded, failed = soak.router.answered, Counter(), set(), set()
+    answered = soak.router.answered
+    counts = Counter()
+    loaded = set()
+    failed = set()
     for engine in soak.engines.all:
         if engine.role == DECODER:
             good, bad = loads.outcomes(engine)

@@ -21,7 +21,7 @@ class Held(NamedTuple):
 
 
 def measure(engine):
-    """Without the HTTP server, which runs no connector and whose pools grow with the traffic."""
+    """Measure all but the HTTP server, which runs no connector and grows with the traffic."""
     descriptors = threads = memory = 0
     for process in psutil.Process(engine.process.pid).children(recursive=True):
         with suppress(psutil.NoSuchProcess):
@@ -32,7 +32,7 @@ def measure(engine):
 
 
 def excess(before, after, spare_descriptors):
-    """The names of what has leaked."""
+    """Return the names of the resources that have leaked."""
     memory = before.memory * (1 + MEMORY_SLACK)
     limits = Held(0, before.descriptors + spare_descriptors, before.threads, memory)
     return [name for name, a, b in zip(Held._fields, after, limits, strict=True) if a > b]

@@ -11,7 +11,8 @@ ASK = {"do_remote_decode": True, "do_remote_prefill": False}
 
 class Router:
     def __init__(self, engines, judge):
-        self.engines, self._judge = engines, judge
+        self.engines = engines
+        self._judge = judge
         self.answered = {}  # the length of each decoder call's prompt, by its id
         self.seconds = {role: [0.0] for role in ROLES}
 
@@ -33,7 +34,7 @@ class Router:
         return self.finish(self.start_decode(request, ticket, engine))
 
     def finish(self, call):
-        """A prefiller's ticket, or the id of the decoder's call that was answered."""
+        """Return a prefiller's ticket, or the id of the decoder's call that was answered."""
         role = call.engine.role
         while not (reply := call.reply()):
             call = Call(self.pick(role), call.prompt, call.tokens, call.params)

@@ -14,7 +14,7 @@ from tests.helpers.models import make_model, random_prompt
 from tests.helpers.vllm.servers import GPU
 from tests.soak import faults, loads, resources
 from tests.soak.calls import HANG_SECONDS, Failure
-from tests.soak.engines import BLOCK, DECODER, KEPT, LEASE, MORTAL, PREFILLER, Engines
+from tests.soak.engines import BLOCK, DECODER, KEPT, KILLABLE, LEASE, PREFILLER, Engines
 from tests.soak.judge import Judge
 from tests.soak.router import Router
 from tests.soak.workload import MAX_PROMPT, Request, make_request, plan
@@ -27,8 +27,12 @@ SETTLE_SECONDS = LEASE + 10
 
 class Soak:
     def __init__(self, settings, folder):
-        self.settings, self.failures, self.happened = settings, [], []
-        self.before, self.after, self.seconds = {}, {}, 0
+        self.settings = settings
+        self.failures = []
+        self.happened = []
+        self.before = {}
+        self.after = {}
+        self.seconds = 0
         reference = make_model(settings.model, folder / "model", GPU)
         self.engines = Engines(settings, folder)
         self.judge = Judge(reference, self.failures, settings.tolerance)
@@ -62,7 +66,9 @@ class Soak:
         self.before = self._settle(lambda _, held: not held.cache)
 
     def _send(self, deadline):
-        settings, work, began = self.settings, queue.SimpleQueue(), time.monotonic()
+        settings = self.settings
+        work = queue.SimpleQueue()
+        began = time.monotonic()
         for item in enumerate(plan(settings.requests, settings.seed, settings.spares)):
             work.put(item)
         for _ in range(CLIENTS):
@@ -102,7 +108,7 @@ class Soak:
             self.failures.append("no request was preempted, so the caches are too large")
 
     def _connect(self, name):
-        """Every pair loads, so both measurements count the same connections."""
+        """Make every pair hand off, so that both measurements count the same connections."""
         serving = self.engines.serving
         for prefiller, decoder in itertools.product(serving[PREFILLER], serving[DECODER]):
             for attempt in range(3):
@@ -116,7 +122,7 @@ class Soak:
 
     def _settle(self, settled):
         deadline = time.monotonic() + SETTLE_SECONDS
-        engines = self.engines.at(KEPT) + self.engines.at(MORTAL)
+        engines = self.engines.at(KEPT) + self.engines.at(KILLABLE)
         while True:
             time.sleep(0.5)
             found = {engine: resources.measure(engine) for engine in engines}

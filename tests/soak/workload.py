@@ -16,24 +16,25 @@ PREFIXES = 6
 class Request:
     prompt: list
     tokens: int
-    dice: random.Random
+    rng: random.Random
 
 
 def make_request(name, seed):
-    dice = random.Random(f"{seed} {name}")
-    blocks = dice.choice([1, 2, 2, 3, 4, 4, 6, 8, 12, 20])
+    rng = random.Random(f"{seed} {name}")
+    blocks = rng.choice([1, 2, 2, 3, 4, 4, 6, 8, 12, 20])
     # Near a block's end, the output needs another block, and that is what preempts.
-    length = blocks * BLOCK - dice.choice([dice.randint(-2, 8), dice.randrange(BLOCK)])
+    length = blocks * BLOCK - rng.choice([rng.randint(-2, 8), rng.randrange(BLOCK)])
     length = min(length, MAX_PROMPT)
-    shared = dice.choice([0, 0, 0, dice.randint(0, length), dice.randint(0, length), length])
-    prefix = random_prompt(MAX_PROMPT, f"{seed} prefix {dice.randrange(PREFIXES)}")[:shared]
+    shared = rng.choice([0, 0, 0, rng.randint(0, length), rng.randint(0, length), length])
+    prefix = random_prompt(MAX_PROMPT, f"{seed} prefix {rng.randrange(PREFIXES)}")[:shared]
     prompt = prefix + random_prompt(length - shared, f"{seed} {name}")
-    return Request(prompt, dice.randint(1, MAX_OUTPUT), dice)
+    return Request(prompt, rng.randint(1, MAX_OUTPUT), rng)
 
 
 def plan(count, seed, spares):
-    """Each request's fault. Every kind comes at least once, if there are requests enough."""
-    dice, found = random.Random(seed), [faults.none] * count
+    """Return each request's fault. With enough requests, every kind comes at least once."""
+    rng = random.Random(seed)
+    found = [faults.none] * count
     kills = spares or max(2, count // 400)
     placed = [(faults.kill_prefiller, faults.kill_decoder)[i % 2] for i in range(kills)]
     # Early enough that traffic meets the replacement, and evenly, so that none waits for another.
@@ -41,6 +42,6 @@ def plan(count, seed, spares):
         found[count * (2 * i + 1) // (2 * kills + 2)] = fault
     others = [f for f, every in faults.EVERY.items() for _ in range(max(1, count // every))]
     free = [i for i, fault in enumerate(found) if fault is faults.none]
-    for i, fault in zip(dice.sample(free, len(free)), others, strict=False):
+    for i, fault in zip(rng.sample(free, len(free)), others, strict=False):
         found[i] = fault
     return found

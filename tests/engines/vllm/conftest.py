@@ -4,13 +4,41 @@ from contextlib import ExitStack, closing
 import pytest
 import torch
 
-# scripts/test installs vLLM. Without it, the rest of the suite still runs.
-collect_ignore_glob = [] if importlib.util.find_spec("vllm") else ["test_*.py"]
+from tests.helpers.vllm.fleets import Fleet
+from tests.helpers.vllm.servers import GPU
+
+
+@pytest.fixture(scope="session", autouse=True)
+def needs_vllm():
+    if not importlib.util.find_spec("vllm"):
+        pytest.skip("needs vLLM, which scripts/test installs")
+
+
+@pytest.fixture(scope="session")
+def shared_fleet(tmp_path_factory):
+    """A Llama with no store. Tests may add engines, which they stop themselves."""
+    with Fleet(None, "llama", tmp_path_factory.mktemp("shared")) as fleet:
+        yield fleet
+
+
+@pytest.fixture(scope="session")
+def shared_pair(shared_fleet):
+    """A prefiller and a decoder with default settings, for every test that leaves them working.
+
+    Starting an engine takes far longer than most tests, so use these two wherever they will do.
+    Under vLLM's default policy, a load that fails is an HTTP error.
+    """
+    flags = ["--no-skip-tokenizer-init"]
+    if GPU:
+        flags.append("--enable-sleep-mode")
+    prefiller = shared_fleet.start("prefiller", "kv_producer", *flags)
+    decoder = shared_fleet.start("decoder", "kv_consumer", *flags)
+    return shared_fleet.pair(prefiller, decoder)
 
 
 @pytest.fixture
 def rig(tmp_path, monkeypatch):
-    """Makes engines without a model, which may share a store."""
+    """Return a function that makes engines without a model, which may share a store."""
     from tests.helpers.vllm.rig import Rig
 
     monkeypatch.setattr("kvconn.engines.vllm.connector.log_through_vllm", lambda: None)

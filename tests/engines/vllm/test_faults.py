@@ -6,7 +6,6 @@ import re
 import signal
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import pytest
 
@@ -14,45 +13,15 @@ from kvconn.cli.vllm_process import free_port
 from tests.helpers.models import make_model, random_prompt
 from tests.helpers.peers import until
 from tests.helpers.vllm.fleets import settle
-from tests.helpers.vllm.pairs import Pair
-from tests.helpers.vllm.servers import FIXED_CACHE, GPU, Server
+from tests.helpers.vllm.servers import cpu_only
 
 pytestmark = pytest.mark.engine
-cpu_only = pytest.mark.skipif(GPU, reason="the same on any device")
-
-
-class Site(ExitStack):
-    def __init__(self, folder):
-        super().__init__()
-        self.folder, self.reference = folder, make_model("llama", folder / "model", GPU)
-
-    def start(self, name, role, flags=FIXED_CACHE, env=None, **transfer):
-        env = {"VLLM_SERVER_DEV_MODE": "1", **(env or {})}
-        log, flags = self.folder / f"{name}.log", [*flags, *["--enable-sleep-mode"] * GPU]
-        server = Server(self.folder / "model", log, role, flags, env, **transfer)
-        self.callback(server.stop)
-        return server
-
-    def pair(self, prefiller, decoder):
-        return Pair(self.reference, prefiller.wait_ready(), decoder.wait_ready())
-
-
-@pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    with Site(tmp_path_factory.mktemp("site")) as site:
-        yield site
-
-
-@pytest.fixture(scope="module")
-def running(site):
-    """Under vLLM's default policy, where a load that fails is an HTTP error."""
-    return site.pair(site.start("prefiller", "kv_producer"), site.start("decoder", "kv_consumer"))
 
 
 @pytest.fixture
-def pair(running):
-    yield running
-    running.wait_free()
+def pair(shared_pair):
+    yield shared_pair
+    shared_pair.wait_free()
 
 
 @pytest.mark.parametrize(("prompts", "samples"), [(1, 3), (3, 1), (2, 2)])
@@ -95,14 +64,14 @@ def test_sleep_and_wake(pair):
 
 
 @cpu_only
-def test_other_weights_under_the_same_path_are_a_miss(site, pair, tmp_path):
-    (site.folder / "model").rename(tmp_path / "ours")
+def test_other_weights_under_the_same_path_are_a_miss(shared_fleet, pair, tmp_path):
+    (shared_fleet.folder / "model").rename(tmp_path / "ours")
     try:
-        make_model("llama", site.folder / "model", seed=1)
-        other = site.start("other", "kv_producer").wait_ready()
+        make_model("llama", shared_fleet.folder / "model", seed=1)
+        other = shared_fleet.start("other", "kv_producer").wait_ready()
     finally:
-        (site.folder / "model").rename(tmp_path / "theirs")
-        (tmp_path / "ours").rename(site.folder / "model")
+        (shared_fleet.folder / "model").rename(tmp_path / "theirs")
+        (tmp_path / "ours").rename(shared_fleet.folder / "model")
     pair.decode(prompt := random_prompt(60, "weights"), other.prefill(prompt), 0)
     assert "runs another model: weights is" in pair.decoder.log.read_text()
     until(lambda: not other.holds_blocks())
@@ -110,25 +79,28 @@ def test_other_weights_under_the_same_path_are_a_miss(site, pair, tmp_path):
 
 
 @cpu_only
-def test_a_prefiller_that_is_killed_and_restarted_on_the_same_ports(site, pair):
+def test_a_prefiller_that_is_killed_and_restarted_on_the_same_ports(shared_fleet, pair):
     port = free_port()
-    same = {"kv_connector_extra_config": {"ports": f"{port}-{port + 3}", "backend": "tcp"}}
-    first = site.pair(site.start("first", "kv_producer", **same), pair.decoder)
+    same = {"ports": f"{port}-{port + 3}", "backend": "tcp"}
+    first = shared_fleet.pair(shared_fleet.start("first", "kv_producer", **same), pair.decoder)
     first.hand_off(random_prompt(60, "first"))
     stale = first.prefiller.prefill(prompt := random_prompt(60, "stale"))
     first.prefiller.stop()
-    second = site.pair(site.start("second", "kv_producer", **same), pair.decoder)
+    second = shared_fleet.pair(shared_fleet.start("second", "kv_producer", **same), pair.decoder)
     second.hand_off(random_prompt(60, "second"))
     second.decode(prompt, stale, 0)
     second.prefiller.stop()
 
 
 @cpu_only
-def test_engines_shut_down_with_transfers_in_flight(site, running):
-    flags = [*FIXED_CACHE, "--shutdown-timeout=60"]
-    pair = site.pair(
-        site.start("lender", "kv_producer", [*flags, "--distributed-executor-backend=mp"]),
-        site.start("loader", "kv_consumer", flags, kv_load_failure_policy="recompute"),
+def test_engines_shut_down_with_transfers_in_flight(shared_fleet, shared_pair):
+    drain = "--shutdown-timeout=60"
+    recompute = {"kv_load_failure_policy": "recompute"}
+    pair = shared_fleet.pair(
+        shared_fleet.start(
+            "draining prefiller", "kv_producer", drain, "--distributed-executor-backend=mp"
+        ),
+        shared_fleet.start("draining decoder", "kv_consumer", drain, transfer=recompute),
     )
     pair.hand_off(random_prompt(60, "connected"))
     params = pair.prefiller.prefill(prompt := random_prompt(60, "in flight"))
@@ -142,35 +114,35 @@ def test_engines_shut_down_with_transfers_in_flight(site, running):
     params = pair.prefiller.prefill(prompt := random_prompt(60, "held"))
     os.kill(pair.prefiller.process.pid, signal.SIGTERM)
     until(lambda: "mode=drain" in pair.prefiller.log.read_text())
-    running.decode(prompt, params, 59)
+    shared_pair.decode(prompt, params, 59)
     assert pair.prefiller.process.wait(30) == 0
     for server in pair.prefiller, pair.decoder:
         log = server.log.read_text()
         assert "starting resource teardown" in log and "force killing" not in log
-        assert not re.search(r'File ".*/kvconn/(engines|loading|backends)/', log)
+        assert not re.search(r'File ".*/kvconn/(engines|handoff|store|net)/', log)
 
 
 @cpu_only
 @pytest.mark.parametrize("other", ["kvconn", "NixlConnector"])
-def test_a_store_beside_a_hand_off_in_a_multi_connector(site, other, tmp_path):
+def test_a_store_beside_a_hand_off_in_a_multi_connector(shared_fleet, other, tmp_path):
     def start(role):
         stored = {"kv_connector": "kvconn", "kv_role": "kv_consumer"}
         stored["kv_connector_extra_config"] = {"store": f"file://{tmp_path}"}
         children = [{"kv_connector": other, "kv_role": role}, stored]
-        env = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()), "UCX_NET_DEVICES": "lo"}
-        return site.start(
-            *(
-                f"multi {role}",
-                role,
-                FIXED_CACHE,
-                env | {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1"},
-            ),
-            kv_connector="MultiConnector",
-            kv_connector_extra_config={"connectors": children},
-            kv_load_failure_policy="recompute",
-        )
+        env = {
+            "VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1",
+            "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
+            "UCX_NET_DEVICES": "lo",
+        }
+        transfer = {
+            "kv_connector": "MultiConnector",
+            "kv_connector_extra_config": {"connectors": children},
+            "kv_load_failure_policy": "recompute",
+        }
+        return shared_fleet.start(f"multi {role}", role, env=env, transfer=transfer)
 
-    pair, prompt = site.pair(start("kv_producer"), start("kv_consumer")), random_prompt(300, other)
+    pair = shared_fleet.pair(start("kv_producer"), start("kv_consumer"))
+    prompt = random_prompt(300, other)
     pair.hand_off(prompt, loads=299 if other == "kvconn" else 300)
     pair.wait_free()
     settle(pair.decoder)

@@ -10,7 +10,6 @@ from pathlib import Path
 import msgspec
 import pytest
 import zmq
-from vllm.distributed.kv_events import BlockRemoved, BlockStored, KVEventBatch
 
 from kvconn import cli
 from tests.helpers.models import make_adapter, make_model, random_prompt
@@ -18,14 +17,14 @@ from tests.helpers.peers import until
 from tests.helpers.store.engines import entry_files, flip, small_disk
 from tests.helpers.vllm.fleets import Fleet, settle, warnings
 from tests.helpers.vllm.pairs import Pair
-from tests.helpers.vllm.servers import GPU
+from tests.helpers.vllm.servers import cpu_only
 
-pytestmark = [pytest.mark.engine, pytest.mark.skipif(GPU, reason="the same on any device")]
+pytestmark = [pytest.mark.engine, cpu_only]
 
 
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
-    """Its writer has a tiny cache, adapters and events. Its reader has TP 2 and other blocks."""
+    """The writer has a tiny cache, LoRA and events. The reader has TP 2 and another block size."""
     folder = tmp_path_factory.mktemp("file")
     events = {"enable_kv_cache_events": True, "publisher": "zmq"}
     events["endpoint"] = f"ipc://{folder}/events"
@@ -33,7 +32,10 @@ def fleet(tmp_path_factory):
         shutil.copytree(folder / "model", folder / "copy")
         fleet.root = Path(fleet.options["store"].removeprefix("file://"))
         fleet.writer = fleet.start(
-            *("writer", "kv_both", "--num-gpu-blocks-override=140", "--enable-lora"),
+            "writer",
+            "kv_both",
+            "--num-gpu-blocks-override=140",
+            "--enable-lora",
             f"--kv-events-config={json.dumps(events)}",
             model="copy",
             env={"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"},
@@ -41,18 +43,22 @@ def fleet(tmp_path_factory):
             timeout=60,
         )
         fleet.reader = fleet.start(
-            *("a reader", "kv_both", "-tp=2", "--block-size=32"),
+            "a reader",
+            "kv_both",
+            "-tp=2",
+            "--block-size=32",
             env={"VLLM_KV_CACHE_LAYOUT": "LBHNC", "PYTHONHASHSEED": "7"},
         )
-        fleet.writer.wait_ready(), fleet.reader.wait_ready()
+        fleet.writer.wait_ready()
+        fleet.reader.wait_ready()
         yield fleet
 
 
 @contextmanager
 def writes_held(fleet):
-    """A write then stops with its draft on the disk."""
-    with open(fleet.root / "kvconn-store/tally", "a") as tally:
-        fcntl.flock(tally, fcntl.LOCK_EX)
+    """Hold the store's lock, so that each write stops with its temporary file on the disk."""
+    with open(fleet.root / "kvconn-store/tally", "a") as usage:
+        fcntl.flock(usage, fcntl.LOCK_EX)
         yield
 
 
@@ -71,7 +77,8 @@ def test_beside_a_direct_hand_off(fleet):
     prompt = random_prompt(400, "beside")
     fleet.hand_off(prompt)
     assert "over shm-ring" in fleet.reader.log.read_text()
-    settle(fleet.reader), settle(fleet.writer)
+    settle(fleet.reader)
+    settle(fleet.writer)
     pair = Pair(fleet.reference, fleet.writer, fleet.reader)
     pair.decode(prompt, {"do_remote_prefill": True, "kvconn_ticket": "mangled"}, 399)
     pair.decode(other := prompt[::-1], {"do_remote_prefill": True, "kvconn_ticket": "store.x"}, 0)
@@ -80,12 +87,14 @@ def test_beside_a_direct_hand_off(fleet):
 
 
 def test_two_writers_of_the_same_prompts(fleet):
-    servers, before = (fleet.writer, fleet.reader), len(entry_files(fleet.root))
+    servers = (fleet.writer, fleet.reader)
+    before = len(entry_files(fleet.root))
     prompts = [random_prompt(513, f"both {i}") for i in range(4)]
     with ThreadPoolExecutor(2) as pool:
         for prompt in prompts:
             list(pool.map(lambda server, prompt=prompt: server.decode(prompt, None), servers))
-    settle(fleet.reader), settle(fleet.writer)
+    settle(fleet.reader)
+    settle(fleet.writer)
     assert len(entry_files(fleet.root)) - before == 4 * 2 * 2 and verify(fleet)
     for prompt, server in zip(prompts, servers * 2, strict=True):
         fleet.ask(server, prompt, 512)
@@ -131,7 +140,10 @@ def test_blocks_under_a_save_survive_preemption_and_reuse(fleet):
 
 
 def test_events_name_vllms_own_hashes(fleet):
-    events, prompt = [], random_prompt(300, "events")
+    from vllm.distributed.kv_events import BlockRemoved, BlockStored, KVEventBatch
+
+    events = []
+    prompt = random_prompt(300, "events")
 
     def received(kind, medium):
         while socket.poll(0):
@@ -162,10 +174,8 @@ def test_an_adapter_is_known_by_its_content(fleet):
     prompt = random_prompt(64, "adapters")
 
     def ask(name, folder, seed, loads):
-        merged, path = (
-            make_adapter(fleet.reference, fleet.folder / folder, seed),
-            fleet.folder / folder,
-        )
+        merged = make_adapter(fleet.reference, fleet.folder / folder, seed)
+        path = fleet.folder / folder
         body = {"lora_name": name, "lora_path": str(path), "load_inplace": True}
         fleet.writer.call("/v1/load_lora_adapter", body)
         fleet.ask(fleet.writer, prompt, loads, merged, model=name)
@@ -181,7 +191,8 @@ def test_an_adapter_is_known_by_its_content(fleet):
 
 
 def test_nothing_stale_is_served_after_a_weight_update(fleet):
-    old, new = random_prompt(300, "old"), random_prompt(300, "new")
+    old = random_prompt(300, "old")
+    new = random_prompt(300, "new")
     fleet.ask(fleet.writer, old, 0)
     updated = make_model("llama", fleet.folder / "copy", seed=1)
     fleet.writer.call("/collective_rpc", {"method": "reload_weights"})
@@ -194,7 +205,8 @@ def test_nothing_stale_is_served_after_a_weight_update(fleet):
 
 def test_an_updated_prefiller_cannot_reach_the_store_through_a_decoder(fleet):
     assert "true" in fleet.writer.call("/reset_prefix_cache?reset_external=true", {})
-    pair, prompt = Pair(fleet.reference, fleet.writer, fleet.reader), random_prompt(300, "through")
+    pair = Pair(fleet.reference, fleet.writer, fleet.reader)
+    prompt = random_prompt(300, "through")
     params = fleet.writer.prefill(prompt)
     pair.decode(prompt, params, 0)
     assert "times and this one 0, so their weights may differ" in fleet.reader.log.read_text()
@@ -204,13 +216,14 @@ def test_an_updated_prefiller_cannot_reach_the_store_through_a_decoder(fleet):
 
 
 def test_a_writer_that_is_killed_in_mid_write(fleet):
-    whole, torn = random_prompt(300, "whole"), random_prompt(300, "torn")
+    whole = random_prompt(300, "whole")
+    torn = random_prompt(300, "torn")
     fleet.ask(fleet.reader, whole, 0)
     with writes_held(fleet):
         fleet.reader.complete(torn, 1)
-        drafts = until(lambda: [f for f in fleet.root.glob("*/*.part-*") if f.stat().st_size])
+        unfinished = until(lambda: [f for f in fleet.root.glob("*/*.part-*") if f.stat().st_size])
         fleet.reader.stop()
-    assert all(draft.exists() for draft in drafts) and verify(fleet)
+    assert all(file.exists() for file in unfinished) and verify(fleet)
     successor = fleet.start("successor", "kv_both").wait_ready()
     fleet.ask(successor, whole, 288)
     fleet.ask(successor, torn, 0)
@@ -233,7 +246,8 @@ def test_a_request_that_asks_for_both_roles(fleet, relay, length):
 
 
 def test_the_tries_of_one_reset_count_once(fleet, relay):
-    reset, prompt = "/reset_prefix_cache?reset_external=true", random_prompt(300, "tries")
+    reset = "/reset_prefix_cache?reset_external=true"
+    prompt = random_prompt(300, "tries")
     with writes_held(fleet):
         relay.complete(prompt, 1)
         assert "false" in relay.call(reset, {}) and "false" in relay.call(reset, {})

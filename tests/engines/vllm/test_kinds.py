@@ -9,7 +9,7 @@ import pytest
 from tests.helpers.models import make_model, random_prompt
 from tests.helpers.vllm.fleets import Fleet, settle, warnings
 from tests.helpers.vllm.pairs import Case, Pair
-from tests.helpers.vllm.servers import CHUNK, GPU
+from tests.helpers.vllm.servers import CHUNK, GPU, MEASURED_CACHE
 
 pytestmark = pytest.mark.engine
 
@@ -23,35 +23,39 @@ class Kind:
     drafter: bool = False
 
 
+FP8_PER_TOKEN = "--kv-cache-dtype=fp8_per_token_head", "--attention-backend=TRITON_ATTN"
 KINDS = {
     "window": Kind("gemma3_text"),
     "shared-layers": Kind("gemma4_text"),
-    "mamba": Kind("falcon_h1", ("--enable-prefix-caching",), 1.5 * GPU, state=True),
+    "mamba": Kind("falcon_h1", ("--enable-prefix-caching",), 1.5 if GPU else 0, state=True),
     "linear": Kind("qwen3_next", ("--enable-prefix-caching", "--dtype=bfloat16"), 0.4, state=True),
+    "fp8-per-token": Kind("llama", FP8_PER_TOKEN, tolerance=1.5),
+    "drafter": Kind("llama", drafter=True),
 }
-if GPU:
-    PER_TOKEN = "--kv-cache-dtype=fp8_per_token_head", "--attention-backend=TRITON_ATTN"
-    del KINDS["shared-layers"]
-    KINDS |= {
-        "fp8-per-token": Kind("llama", PER_TOKEN, tolerance=1.5),
-        "drafter": Kind("llama", drafter=True),
-    }
+MARKS = {
+    "shared-layers": pytest.mark.skipif(GPU, reason="its test model has only a CPU's head sizes"),
+    "fp8-per-token": pytest.mark.gpu,
+    "drafter": pytest.mark.gpu,
+}
+PARAMS = [pytest.param(kind, id=name, marks=MARKS.get(name, ())) for name, kind in KINDS.items()]
 
 
-@pytest.fixture(scope="module", params=KINDS)
+@pytest.fixture(scope="module", params=PARAMS)
 def fleet(request, tmp_path_factory):
-    """Its `writer` hands off directly, and its `relay` through the store."""
-    kind = KINDS[request.param]
+    """The `writer` hands off to the `reader` directly, and the `relay` through the store."""
+    kind = request.param
     with Fleet("file", kind.model, tmp_path_factory.mktemp("kind")) as fleet:
-        flags, fleet.cache = list(kind.flags), kind
+        fleet.cache = kind
+        flags = list(kind.flags)
         if kind.drafter:
             make_model(kind.model, fleet.folder / "draft", GPU, seed=1)
             drafter = {"model": str(fleet.folder / "draft"), "num_speculative_tokens": 3}
             flags.append(f"--speculative-config={json.dumps(drafter | {'method': 'draft_model'})}")
-        fleet.flags = flags
         fleet.writer = fleet.start("writer", "kv_producer", *flags)
         fleet.relay = fleet.start("relay", "kv_producer", *flags, backend="store")
         fleet.reader = fleet.start("reader", "kv_consumer", *flags)
+        if GPU:
+            fleet.measured = fleet.start("measured", "kv_producer", *flags, memory=MEASURED_CACHE)
         servers = [server.wait_ready() for server in (fleet.writer, fleet.relay, fleet.reader)]
         yield fleet
         assert not any(map(warnings, servers))
@@ -63,7 +67,7 @@ def pair(fleet, prefiller, decoder=None):
 
 
 def loaded(fleet, server, prompt):
-    """After a right answer, and the end of its saves."""
+    """Assert a right answer, wait for its saves, and return how many tokens were loaded."""
     before = server.loaded_tokens()
     pair(fleet, None, server).judge(prompt, server.decode(prompt, None))
     settle(server)
@@ -82,7 +86,8 @@ def test_hand_off(fleet, way):
 
 
 def test_many_hand_offs_at_once_with_shared_prefixes(fleet):
-    engines, shared = pair(fleet, fleet.writer), random_prompt(150, "shared")
+    engines = pair(fleet, fleet.writer)
+    shared = random_prompt(150, "shared")
     prompts = [shared[: 50 * (i % 4)] + random_prompt(20 + 13 * i, "many") for i in range(12)]
     with ThreadPoolExecutor(6) as pool:
         outputs = list(pool.map(lambda p: fleet.reader.decode(p, fleet.writer.prefill(p)), prompts))
@@ -93,7 +98,8 @@ def test_many_hand_offs_at_once_with_shared_prefixes(fleet):
 
 
 def test_what_was_loaded_serves_the_decoders_own_prefix_cache(fleet):
-    engines, prompt = pair(fleet, fleet.writer), random_prompt(420, "cached")
+    engines = pair(fleet, fleet.writer)
+    prompt = random_prompt(420, "cached")
     engines.hand_off(prompt)
     for length in 419, 401, 390, 385:
         branch = prompt[:length] + random_prompt(3, length)
@@ -118,10 +124,9 @@ def test_a_shared_beginning_is_loaded_by_the_third_prompt(fleet):
 
 @pytest.mark.gpu
 def test_a_cache_of_measured_size_is_read_in_place(fleet):
-    """vLLM's default, which it maps through VMM."""
-    memory = ["--gpu-memory-utilization=0.1"]
-    prefiller = fleet.start("measured", "kv_producer", *fleet.flags, memory=memory).wait_ready()
-    engines = pair(fleet, prefiller)
+    """vLLM sizes its cache by measuring unless told otherwise, and then maps it through VMM."""
+    engines = pair(fleet, fleet.measured.wait_ready())
+    assert "Extended KV cache" in fleet.measured.log.read_text()
     for length in 47, CHUNK + 1, 700:
         engines.hand_off(random_prompt(length, "measured"))
     engines.wait_free()
@@ -140,10 +145,9 @@ def test_a_cache_of_measured_size_is_read_in_place(fleet):
 )
 def test_several_ranks(tmp_path, name, theirs, ours, loads):
     """A state is not cut across ranks, so another TP is a miss."""
-    with Fleet("file", KINDS[name].model, tmp_path) as fleet:
-        fleet.options = {}
-        servers = fleet.start("p", "kv_producer", theirs), fleet.start("d", "kv_consumer", ours)
-        engines = Pair(fleet.reference, *(server.wait_ready() for server in servers))
+    with Fleet(None, KINDS[name].model, tmp_path) as fleet:
+        prefiller = fleet.start("prefiller", "kv_producer", theirs)
+        engines = fleet.pair(prefiller, fleet.start("decoder", "kv_consumer", ours))
         engines.hand_off(random_prompt(200, "ranks"), loads)
         engines.wait_free()
         assert loads or "cache does not fit" in engines.decoder.log.read_text()

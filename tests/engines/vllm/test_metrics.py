@@ -8,9 +8,6 @@ from contextlib import ExitStack, suppress
 import pytest
 
 from kvconn.cli.vllm_process import Client, free_port
-from kvconn.engines.vllm.causes import cause_of
-from kvconn.handoff.protocol import messages
-from kvconn.store import ticket
 from tests.helpers.models import make_model, random_prompt
 from tests.helpers.peers import until
 from tests.helpers.vllm.pairs import Pair
@@ -21,7 +18,9 @@ pytestmark = pytest.mark.engine
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
-    folder, front, servers = tmp_path_factory.mktemp("metrics"), free_port(), []
+    folder = tmp_path_factory.mktemp("metrics")
+    front = free_port()
+    servers = []
     reference = make_model("llama", folder / "model", GPU)
     with ExitStack() as stack:
         for role in "kv_producer", "kv_consumer":
@@ -29,7 +28,10 @@ def pair(tmp_path_factory):
             options = {"lease": 2, "proxy": front, "url": f"localhost:{port}"}
             servers.append(
                 server := Server(
-                    *(folder / "model", folder / role, role, [*FIXED_CACHE, f"--port={port}"]),
+                    folder / "model",
+                    folder / role,
+                    role,
+                    [*FIXED_CACHE, f"--port={port}"],
                     env={"VLLM_LOG_STATS_INTERVAL": "1"},
                     kv_connector_extra_config=options,
                 )
@@ -47,7 +49,8 @@ def count(server, name, label=""):
 
 
 def test_a_hand_off_is_counted(pair):
-    prompt, config = random_prompt(100, "counted"), pair.reference.config
+    prompt = random_prompt(100, "counted")
+    config = pair.reference.config
     params = pair.prefiller.prefill(prompt)
     until(lambda: count(pair.prefiller, "leases") == 1)
     pair.decode(prompt, params, 99)
@@ -81,16 +84,6 @@ def test_failures_are_counted_by_cause(pair):
         assert count(pair.decoder, "failures_total", f'cause="{cause}"') == 1, cause
 
 
-def test_the_causes_of_messages_that_quote_others():
-    assert cause_of(messages.silent("tcp://a:1", 4)) == "timeout"
-    assert cause_of(ticket.unequal_resets(1, 0)) == "other_model"
-    assert (
-        cause_of(messages.no_backend(dict.fromkeys(("shm", "nccl", "tcp"), "refused")))
-        == "no_backend"
-    )
-    assert cause_of("something new") == "other"
-
-
 def test_engines_join_a_proxy_that_starts_after_them(pair):
     command = [sys.executable, "-m", "kvconn", "proxy", f"--port={pair.front}"]
     proxy = Client(f"http://127.0.0.1:{pair.front}")
@@ -102,7 +95,8 @@ def test_engines_join_a_proxy_that_starts_after_them(pair):
     with subprocess.Popen(command) as process:
         try:
             until(lambda: healthy() == [1, 1], 60)
-            prompt, before = random_prompt(50, "joined"), pair.decoder.loaded_tokens()
+            prompt = random_prompt(50, "joined")
+            before = pair.decoder.loaded_tokens()
             pair.judge(prompt, proxy.complete(prompt, 12)["choices"][0]["token_ids"])
             until(lambda: pair.decoder.loaded_tokens() - before == 49)
         finally:

@@ -1,3 +1,5 @@
+"""A real decoder loading over NCCL from a prefiller that dies."""
+
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -25,7 +27,8 @@ def test_the_decoder_survives_a_prefiller_killed_in_mid_transfer(tmp_path):
         pair.hand_off(random_prompt(2000, "warm"))
 
         prompt = random_prompt(2000, "timed")
-        params, began = killed.prefill(prompt), time.monotonic()
+        params = killed.prefill(prompt)
+        began = time.monotonic()
         decoder.complete(prompt, 1, kv_transfer_params=params)
         seconds = time.monotonic() - began
 

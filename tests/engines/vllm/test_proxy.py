@@ -23,21 +23,23 @@ from kvconn.config.secret import load_secret
 from kvconn.net.registration import Registration
 from tests.helpers.models import make_model, random_prompt, save_tokenizer, shortfall, words
 from tests.helpers.peers import until
-from tests.helpers.vllm.pairs import CASES
+from tests.helpers.vllm.pairs import LLAMA
 from tests.helpers.vllm.servers import FIXED_CACHE, GPU, Server
 
 pytestmark = [pytest.mark.engine, pytest.mark.filterwarnings("ignore:deprecated")]
 
 KEY = "the-key"
 GREEDY = {"model": "m", "max_tokens": 12, "temperature": 0}
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
 
 
 class Site(contextlib.ExitStack):
-    """Its decoders have vLLM's default policy, under which a load that fails is an HTTP error."""
+    """A proxy and four engines. Under vLLM's default policy, a failed load is an HTTP error."""
 
     def start(self, folder):
-        self.folder, self.reference = folder, make_model("llama", folder / "model", GPU)
+        self.folder = folder
+        self.reference = make_model("llama", folder / "model", GPU)
         save_tokenizer(folder / "model")
         self.prefillers = [self._engine(f"prefiller{i}", "kv_producer") for i in range(2)]
         self.decoders = [self._engine(f"decoder{i}", "kv_consumer") for i in range(2)]
@@ -62,7 +64,8 @@ class Site(contextlib.ExitStack):
         profiler |= {"torch_profiler_with_stack": False, "ignore_frontend": True}
         flags = [*FIXED_CACHE, "--no-skip-tokenizer-init", f"--api-key={KEY}"]
         flags.append(f"--profiler-config={json.dumps(profiler)}")
-        flags += ["--worker-extension-cls=tests.engine.logprobs.Extension"] * (not GPU)
+        if not GPU:
+            flags.append("--worker-extension-cls=tests.helpers.vllm.logprobs.Extension")
         # Longer than the tests, so that blocks which come back were given back.
         options = {"kv_connector_extra_config": {"lease": "1h"}}
         server = Server(self.folder / "model", self.folder / f"{name}.log", role, flags, **options)
@@ -71,16 +74,18 @@ class Site(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def send(self, path, body=None):
-        """Hangs up at the end."""
+        """Send a request, and hang up when the block ends."""
         headers = {"Content-Type": "application/json", "Authorization": f"Bearer {KEY}"}
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port, 90)) as link:
+        with contextlib.closing(
+            http.client.HTTPConnection("127.0.0.1", self.port, 90)
+        ) as connection:
             method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
-            link.request(method, path, data, headers)
-            yield link
+            connection.request(method, path, data, headers)
+            yield connection
 
     def call(self, path, body=None):
-        with self.send(path, body) as link:
-            return link.getresponse().read().decode()
+        with self.send(path, body) as connection:
+            return connection.getresponse().read().decode()
 
     def wait_healthy(self, *counts):
         def healthy():
@@ -97,7 +102,7 @@ class Site(contextlib.ExitStack):
     def judge(self, prompt, text):
         output = [int(word) for word in text.replace("w", " ").split()]
         assert len(output) == 12
-        assert shortfall(self.reference, prompt, output) <= CASES["llama"].tolerance
+        assert shortfall(self.reference, prompt, output) <= LLAMA.tolerance
 
     def ask(self, prompt, chat=False, stream=False, **extra):
         options = GREEDY | {"stream": stream, "extra_body": {"ignore_eos": True} | extra}
@@ -205,7 +210,8 @@ def test_prompt_logprobs_are_whole(site):
 
 def test_errors_and_keys_pass_through(site):
     assert [model.id for model in site.client.models.list()] == ["m"]
-    stranger, prompt = site.client.with_options(api_key="wrong"), random_prompt(60, "errors")
+    stranger = site.client.with_options(api_key="wrong")
+    prompt = random_prompt(60, "errors")
     with pytest.raises(openai.AuthenticationError):
         stranger.models.list()
     with pytest.raises(openai.AuthenticationError):
@@ -253,7 +259,7 @@ def test_a_hang_up_in_mid_stream_stops_the_work(site):
 
     before = generated()
     body = long_body(CHAT, "mid-stream", stream=True)
-    with site.send(CHAT, body) as link, link.getresponse() as response:
+    with site.send(CHAT, body) as connection, connection.getresponse() as response:
         assert response.readline().startswith(b"data:")
         until(lambda: any(engine.holds_blocks() for engine in site.decoders))
     site.wait_free()
@@ -305,7 +311,10 @@ def test_frozen_engines_are_passed_over(running):
 
 
 def test_no_new_request_is_lost_when_one_engine_of_each_kind_is_killed(running):
-    site, numbers, answered, stop = running, itertools.count(), [], threading.Event()
+    site = running
+    numbers = itertools.count()
+    answered = []
+    stop = threading.Event()
     site.wait_healthy(2, 2)
 
     def client():

@@ -29,7 +29,8 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 class Launch(ExitStack):
     def __init__(self, folder, model, *flags):
         super().__init__()
-        self.folder, self.output = folder, folder / "output"
+        self.folder = folder
+        self.output = folder / "output"
         command = [sys.executable, "-m", "kvconn", "serve", model, "--port=0", *FLAGS, *flags]
         self.process = subprocess.Popen(
             [*command, f"--logs={folder}"],
@@ -38,21 +39,23 @@ class Launch(ExitStack):
             stderr=self.enter_context(self.output.open("w")),
             text=True,
         )
-        self.family = []
+        self.descendants = []
         self.enter_context(self.process)
         self.callback(self._end)
 
     def wait_ready(self):
         self.url = self.process.stdout.readline().strip()
         assert self.url, self.output.read_text()
-        self.family = psutil.Process(self.process.pid).children(recursive=True)
+        self.descendants = psutil.Process(self.process.pid).children(recursive=True)
         found = re.findall(r"(\S+): starting on .* at (\S+), pid (\d+)", self.output.read_text())
         self.engines = {name: Client(url) for name, url, _ in found}
         self.pids = {name: int(pid) for name, _, pid in found}
         return self
 
     def left(self):
-        return [p for p in self.family if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+        return [
+            p for p in self.descendants if p.is_running() and p.status() != psutil.STATUS_ZOMBIE
+        ]
 
     def total(self, role, *metric):
         count = 0
@@ -69,7 +72,9 @@ class Launch(ExitStack):
 
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
-    folder, model, memory = tmp_path_factory.mktemp("serve"), SMOL, FIXED_CACHE
+    folder = tmp_path_factory.mktemp("serve")
+    model = SMOL
+    memory = FIXED_CACHE
     if GPU:  # whose host may have no hub
         make_model("llama", model := folder / "model", GPU)
         save_tokenizer(model)
@@ -154,7 +159,7 @@ def test_an_engine_that_fails_is_reported_by_its_cause(tmp_path):
     flags = "--skip-tokenizer-init", *FIXED_CACHE, "--decode-flags=--max-model-len=9999999"
     with Launch(tmp_path, str(tmp_path / "model"), *flags) as launch:
         until(lambda: "decoder-0: starting" in launch.output.read_text(), 60)
-        launch.family = psutil.Process(launch.process.pid).children(recursive=True)
-        assert launch.process.wait(300) == 1 and launch.family
+        launch.descendants = psutil.Process(launch.process.pid).children(recursive=True)
+        assert launch.process.wait(300) == 1 and launch.descendants
         until(lambda: not launch.left())
     assert re.search(r"decoder-0 has stopped: .*max_model_len", launch.output.read_text())

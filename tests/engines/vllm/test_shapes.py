@@ -36,7 +36,9 @@ PAIRS = [
 @pytest.fixture(scope="module")
 def pair_of(tmp_path_factory):
     """Each engine starts when it is first wanted, and serves in both roles."""
-    folder, models, servers = tmp_path_factory.mktemp("shapes"), {}, {}
+    folder = tmp_path_factory.mktemp("shapes")
+    models = {}
+    servers = {}
 
     def start(name):
         kind, flags, layout = SHAPES[name]
@@ -44,7 +46,10 @@ def pair_of(tmp_path_factory):
             models[kind] = make_model(kind, folder / kind)
         if name not in servers:
             servers[name] = Server(
-                *(folder / kind, folder / f"{name}.log", "kv_both", [*FIXED_CACHE, *flags]),
+                folder / kind,
+                folder / f"{name}.log",
+                "kv_both",
+                [*FIXED_CACHE, *flags],
                 {"VLLM_KV_CACHE_LAYOUT": layout} if layout else {},
                 kv_connector_extra_config={"backend": "tcp", "timeout": 2},
                 kv_load_failure_policy="recompute",
@@ -77,7 +82,8 @@ def test_hand_off(pair_of, names):
 
 
 def test_a_load_that_fails_halfway_is_recomputed(pair_of):
-    pair, prompt = pair_of("tp2-block32", "plain"), random_prompt(100, "halfway")
+    pair = pair_of("tp2-block32", "plain")
+    prompt = random_prompt(100, "halfway")
     params = pair.prefiller.prefill(prompt)
     with pair.prefiller.worker_frozen():
         pair.judge(prompt, pair.decoder.decode(prompt, params))
@@ -87,8 +93,10 @@ def test_a_load_that_fails_halfway_is_recomputed(pair_of):
 
 
 def test_a_request_aborted_during_its_load_frees_both_sides(pair_of):
-    pair, prompt = pair_of("tp2-block32", "plain"), random_prompt(100, "aborted")
-    params, failures = pair.prefiller.prefill(prompt), pair.decoder.log.read_text().count("failed:")
+    pair = pair_of("tp2-block32", "plain")
+    prompt = random_prompt(100, "aborted")
+    params = pair.prefiller.prefill(prompt)
+    failures = pair.decoder.log.read_text().count("failed:")
     with pair.prefiller.worker_frozen():
         with pytest.raises(TimeoutError):
             pair.decoder.decode(prompt, params, timeout=0.7)
@@ -131,7 +139,9 @@ def test_across_two_hosts_with_only_a_host_and_a_secret(tmp_path):
         servers = []
         for host, role, ending in zip(hosts, ("producer", "consumer"), ("", "\r\n"), strict=True):
             server = Server(
-                *(tmp_path / "model", tmp_path / f"{role}.log", f"kv_{role}"),
+                tmp_path / "model",
+                tmp_path / f"{role}.log",
+                f"kv_{role}",
                 env={"KVCONN_SECRET": "what the two hosts share" + ending},
                 place=host.entered,
                 kv_connector_extra_config={"host": host.address},

@@ -1,3 +1,5 @@
+"""A short soak. `python -m tests.soak` runs longer ones."""
+
 import pytest
 
 from tests.helpers.vllm.servers import GPU

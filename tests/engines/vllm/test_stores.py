@@ -1,4 +1,4 @@
-"""Each store, with K/V and with MLA."""
+"""Real engines share prefixes and hand off through each kind of store, with K/V and MLA."""
 
 import re
 from urllib.parse import quote
@@ -22,7 +22,8 @@ def fleet(request, tmp_path_factory):
     with Fleet(*request.param, tmp_path_factory.mktemp("fleet")) as fleet:
         fleet.writer = fleet.start("writer", "kv_producer", backend="store")
         fleet.reader = fleet.start("a reader", "kv_consumer", backend="store")
-        fleet.writer.wait_ready(), fleet.reader.wait_ready()
+        fleet.writer.wait_ready()
+        fleet.reader.wait_ready()
         yield fleet
 
 
@@ -79,7 +80,8 @@ def test_an_outage_costs_misses_and_one_warning(fleet):
     prompts = (random_prompt(100, f"back {i}") for i in range(1000))
 
     def shared():
-        prompt, before = next(prompts), fleet.reader.loaded_tokens()
+        prompt = next(prompts)
+        before = fleet.reader.loaded_tokens()
         for server in fleet.writer, fleet.reader:
             server.decode(prompt, None)
             settle(server)

@@ -1,3 +1,5 @@
+"""Hand-offs between two real engines, for several models, graph modes and transports."""
+
 import copy
 import os
 import re
@@ -5,50 +7,56 @@ import signal
 import time
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import pytest
 
 from examples import vllm_request
 from tests.helpers.models import make_model, random_prompt, shortfall
 from tests.helpers.peers import until
-from tests.helpers.vllm.pairs import CASES, Pair
-from tests.helpers.vllm.servers import CHUNK, GPU, Server
+from tests.helpers.vllm.pairs import LLAMA, Case, Pair, forced
+from tests.helpers.vllm.servers import CHUNK, Server, cpu_only
 
 pytestmark = pytest.mark.engine
 
 
-@pytest.fixture(scope="module")
-def start_pair(request, tmp_path_factory):
-    pairs = {}
+BY_PATH = {"kv_connector_module_path": "kvconn.engines.vllm"}
+PIECEWISE = ('--compilation-config={"cudagraph_mode":"PIECEWISE"}',)
+CASES = {
+    "llama": LLAMA,
+    "mla": Case("deepseek_v3", env={"VLLM_MLA_DISABLE": "0"}),
+    "mla-off": Case("deepseek_v3", env={"VLLM_MLA_DISABLE": "1"}),
+    "olmo2": Case("olmo2", transfer=BY_PATH, roles=("kv_both", "kv_both")),
+}
+GPU_CASES = {
+    "llama-piecewise": Case("llama", PIECEWISE, graphs="PIECEWISE"),
+    "llama-fp8-ring": Case(
+        "llama",
+        ("--kv-cache-dtype=fp8",),
+        transfer={"kv_connector_extra_config": {"map_gpu": "false"}},
+        backend="shm-ring",
+        tolerance=1.5,
+    ),
+    "llama-tcp": Case("llama", transfer=forced("tcp"), backend="tcp"),
+    "mla-nccl": Case("deepseek_v3", transfer=forced("nccl"), backend="nccl"),
+}
+PARAMS = [pytest.param(case, id=name) for name, case in CASES.items()]
+PARAMS += [pytest.param(case, id=name, marks=pytest.mark.gpu) for name, case in GPU_CASES.items()]
 
-    def start(name):
-        if name not in pairs:
-            pairs[name] = Pair.start(CASES[name], tmp_path_factory.mktemp(name))
-            stack.callback(pairs[name].stop)
-        return pairs[name]
 
-    with ExitStack() as stack:
-        if GPU:  # compiling takes minutes, so all that will be needed start side by side
-            specs = [getattr(item, "callspec", None) for item in request.session.items]
-            wanted = {spec.params.get("pair") for spec in specs if spec}
-            for name in filter(wanted.__contains__, CASES):
-                start(name)
-        yield start
-
-
-@pytest.fixture(scope="module", params=CASES)
-def pair(request, start_pair):
-    pair = start_pair(request.param)
-    pair.prefiller.wait_ready()
-    pair.decoder.wait_ready()
-    yield pair
-    pair.stop()
+@pytest.fixture(scope="module", params=PARAMS)
+def pair(request, tmp_path_factory):
+    pair = Pair.start(request.param, tmp_path_factory.mktemp("pair"))
+    try:
+        pair.prefiller.wait_ready()
+        pair.decoder.wait_ready()
+        yield pair
+    finally:
+        pair.stop()
 
 
 @pytest.fixture
 def engines(pair):
-    """The pair, which must hold no blocks after the test."""
+    """Give a test the pair, and assert afterwards that it holds no blocks."""
     yield pair
     pair.wait_free()
 
@@ -62,7 +70,8 @@ def test_hand_off(engines, length):
 
 
 def test_the_judge_notices_the_kv_of_another_prompt(engines):
-    prompt, other = random_prompt(100, "judge"), random_prompt(99, "judge")
+    prompt = random_prompt(100, "judge")
+    other = random_prompt(99, "judge")
     output = engines.decoder.decode([*other, prompt[-1]], None)
     assert shortfall(engines.reference, prompt, output) > max(1, engines.case.tolerance)
 
@@ -87,7 +96,8 @@ def test_many_requests_at_once(engines):
 
 
 def test_the_router_example(engines):
-    prompt, before = random_prompt(40, "example"), engines.decoder.loaded_tokens()
+    prompt = random_prompt(40, "example")
+    before = engines.decoder.loaded_tokens()
     body = {"prompt": prompt, "max_tokens": 12, "temperature": 0}
     body |= {"ignore_eos": True, "return_token_ids": True}
     reply = vllm_request.hand_off(engines.prefiller.url, engines.decoder.url, body)
@@ -142,7 +152,8 @@ def test_only_kv_both_swaps_roles(engines):
     prompt = random_prompt(40, "swapped")
     if engines.case.roles[0] == "kv_both":
         swapped = copy.copy(engines)
-        swapped.prefiller, swapped.decoder = engines.decoder, engines.prefiller
+        swapped.prefiller = engines.decoder
+        swapped.decoder = engines.prefiller
         swapped.hand_off(prompt)
     else:
         assert engines.decoder.prefill(prompt) is None
@@ -170,7 +181,7 @@ def test_graphs_and_the_cache_stay_as_vllm_chose_them(engines):
     assert ("Extended KV cache" in engines.prefiller.log.read_text()) == engines.case.vmm
 
 
-@pytest.mark.skipif(GPU, reason="the same on any device")
+@cpu_only
 @pytest.mark.parametrize(
     ("kind", "extra", "message"),
     [

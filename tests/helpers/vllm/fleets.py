@@ -1,8 +1,8 @@
-"""Real vLLM servers that share a store."""
+"""Any number of real engines of one model, which may share a store."""
 
 from contextlib import ExitStack
 
-from tests.helpers.models import make_model
+from tests.helpers.models import make_model, save_tokenizer
 from tests.helpers.peers import until
 from tests.helpers.store.places import place
 from tests.helpers.vllm.pairs import Pair
@@ -10,25 +10,46 @@ from tests.helpers.vllm.servers import FIXED_CACHE, GPU, Server
 
 
 class Fleet(ExitStack):
-    """Its user starts a `writer` and a `reader`."""
+    """A model on disk, a store of the given kind if there is one, and the engines started so far.
 
-    def __init__(self, kind, model, folder):
+    A test of a store keeps the engines that it starts as `writer` and `reader`.
+    """
+
+    def __init__(self, store_kind, model, folder):
         super().__init__()
-        self.kind, self.folder = kind, folder
+        self.folder = folder
         self.reference = make_model(model, folder / "model", GPU)
-        self.options, self.server = self.enter_context(place(kind, folder))
+        save_tokenizer(folder / "model")
+        self.options = {}
+        self.server = None
+        if store_kind:
+            self.options, self.server = self.enter_context(place(store_kind, folder))
 
-    def start(self, name, role, *flags, model="model", env=None, memory=FIXED_CACHE, **options):
+    def start(
+        self,
+        name,
+        role,
+        *flags,
+        model="model",
+        env=None,
+        memory=FIXED_CACHE,
+        transfer=None,
+        **options,
+    ):
+        """Start an engine without waiting for it. `options` are kvconn's."""
         env = {"VLLM_SERVER_DEV_MODE": "1", **(env or {})}
-        server = Server(
-            *(self.folder / model, self.folder / f"{name}.log", role, [*memory, *flags], env),
-            kv_connector_extra_config=self.options | options,
-        )
+        transfer = {"kv_connector_extra_config": self.options | options, **(transfer or {})}
+        log = self.folder / f"{name}.log"
+        server = Server(self.folder / model, log, role, [*memory, *flags], env, **transfer)
         self.callback(server.stop)
         return server
 
+    def pair(self, prefiller, decoder):
+        """Wait for two engines, and return them as a pair."""
+        return Pair(self.reference, prefiller.wait_ready(), decoder.wait_ready())
+
     def ask(self, server, prompt, loads, reference=None, **extra):
-        """A right answer with exactly `loads` tokens from the store, and then its saves' end."""
+        """Assert a right answer with exactly `loads` tokens from the store, and await its saves."""
         Pair(reference or self.reference, server, server).decode(prompt, None, loads, **extra)
         settle(server)
 
@@ -44,4 +65,6 @@ def settle(server):
 
 
 def warnings(server):
-    return [line for line in server.log.read_text().splitlines() if "is costing hits" in line]
+    """Return the engine's warnings about its store."""
+    lines = server.log.read_text().splitlines()
+    return [line for line in lines if "WARNING" in line and "kvconn: the store" in line]

@@ -17,7 +17,10 @@ PRELOADED = [
 
 
 class Fork:
-    """As much of a Popen as a server needs. `shared` is the environment of the imports."""
+    """A forked server, with the methods of Popen that a Server uses.
+
+    The modules are imported once, under the variables in `shared`.
+    """
 
     def __init__(self, arguments, log, env, shared):
         context = multiprocessing.get_context("forkserver")
@@ -27,7 +30,8 @@ class Fork:
         log.touch()
         self._process = context.Process(target=_serve, args=(arguments, log, env))
         self._process.start()
-        self.pid, self.kill = self._process.pid, self._process.kill
+        self.pid = self._process.pid
+        self.kill = self._process.kill
         self.terminate = self._process.terminate
 
     def poll(self):

@@ -1,4 +1,4 @@
-"""Named as a worker's extension, this lets a CPU engine give logprobs with no compiled code."""
+"""A worker extension that lets a CPU engine give logprobs with no compiled code."""
 
 import torch
 from vllm import _cpu_ops
@@ -17,4 +17,4 @@ torch.compiler.set_stance("force_eager")
 
 
 class Extension:
-    pass
+    """vLLM imports this module to find this class, and the import does the work."""

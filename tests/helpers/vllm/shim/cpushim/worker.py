@@ -35,7 +35,8 @@ def compute_slot_mapping_cpu(table, out, states, bounds, pos, n, enabled, pad):
 @stand_in
 def prepare_prefill_inputs_cpu(ids, lookahead, states, bounds, tokens, prefill_len, done):
     for _, s, lo, hi in spans(states, bounds):
-        start, end = int(done[s]), int(done[s]) + hi - lo
+        start = int(done[s])
+        end = int(done[s]) + hi - lo
         if start < prefill_len[s]:
             ids[lo:hi] = tokens[s, start:end]
             lookahead[0, s] = tokens[s, end] if end < prefill_len[s] else 0

@@ -1,0 +1,49 @@
+"""An engine with the released kvconn beside an engine with this one."""
+
+import pytest
+
+from tests.helpers import released
+from tests.helpers.models import random_prompt
+from tests.helpers.vllm.fleets import Fleet, settle
+from tests.helpers.vllm.pairs import Case
+from tests.helpers.vllm.servers import GPU
+
+pytestmark = [pytest.mark.engine, pytest.mark.network]
+
+WINDOWS = Case("gemma3_text", tolerance=0.4 if GPU else 0)
+
+
+@pytest.fixture(scope="module", params=["llama", "gemma3_text"])
+def fleet(request, tmp_path_factory):
+    """Both engines take both roles and share a store. Gemma adds windows and their checkpoints."""
+    with Fleet("file", request.param, tmp_path_factory.mktemp("released")) as fleet:
+        old = fleet.start("released", "kv_both", env=released.environment("released"))
+        new = fleet.start("new", "kv_both")
+        fleet.pairs = [fleet.pair(old, new), fleet.pair(new, old)]
+        if request.param == "gemma3_text":
+            for pair in fleet.pairs:
+                pair.case = WINDOWS
+        # vLLM's log names the file of each line, and only the release has this one.
+        assert "[pinning.py:" in old.log.read_text()
+        assert "[pinning.py:" not in new.log.read_text()
+        yield fleet
+
+
+def test_hand_offs_in_both_directions(fleet):
+    for pair in fleet.pairs:
+        peer_tokens = 0
+        for length in 17, 129, 700:
+            pair.hand_off(random_prompt(length, pair.prefiller.url))
+            peer_tokens += length - 1
+        pair.wait_free()
+        assert pair.backends() == {pair.case.backend}
+        assert pair.decoder.metric("kvconn_hit_tokens_total", 'source="peer"') == peer_tokens
+
+
+def test_each_loads_what_the_other_stored(fleet):
+    for pair in fleet.pairs:
+        prompt = random_prompt(600, ("stored", pair.prefiller.url))
+        pair.judge(prompt, pair.prefiller.decode(prompt, None))
+        settle(pair.prefiller)
+        pair.decode(prompt, None, 592)
+        assert pair.decoder.metric("kvconn_hit_tokens_total", 'source="store"') == 592

@@ -1,0 +1,121 @@
+"""This kvconn beside the released one: programs, stores and hand-offs work across the two.
+
+tests/engines/vllm/test_released.py does the same with real engines.
+"""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+from tests.helpers import ROOT, released
+
+pytestmark = pytest.mark.network
+
+
+class Peer:
+    """tests/helpers/public_peer.py in a child process, under one version of kvconn."""
+
+    def __init__(self, stack, version, device, block_size, options):
+        program = ROOT / "tests/helpers/public_peer.py"
+        # NCCL takes two ranks on one GPU only if they pass for two hosts.
+        nccl = {"NCCL_HOSTID": version, "NCCL_SOCKET_IFNAME": "lo"}
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", program, device, str(block_size), json.dumps(options)],
+            env=os.environ | released.environment(version) | nccl,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        stack.enter_context(self._process)
+        stack.callback(self._process.kill)
+
+    def call(self, *method_and_args):
+        print(json.dumps(method_and_args), file=self._process.stdin, flush=True)
+        for line in self._process.stdout:  # NCCL may print lines of its own.
+            if line.startswith("result "):
+                return json.loads(line.removeprefix("result "))
+        pytest.fail(f"the peer died in {method_and_args[0]}")
+
+
+@pytest.fixture
+def start_peers():
+    """Return a function that starts a released peer and a new one, with different block sizes."""
+    with ExitStack() as stack:
+
+        def start(device="cpu", **options):
+            old = Peer(stack, "released", device, 16, options)
+            new = Peer(stack, "new", device, 64, options)
+            assert old.call("location") == str(released.FOLDER / "site/kvconn/__init__.py")
+            assert new.call("location") == str(ROOT / "kvconn/__init__.py")
+            return old, new
+
+        yield start
+
+
+@pytest.mark.parametrize(
+    ("device", "options", "backend"),
+    [
+        pytest.param("cpu", {}, "shm-ring", id="ring"),
+        pytest.param("cpu", {"backend": "tcp"}, "tcp", id="tcp"),
+        pytest.param("cpu", {"backend": "tcp", "compress": True}, "tcp", id="compressed"),
+        pytest.param("cuda", {}, "shm", id="gpu-ipc", marks=pytest.mark.gpu),
+        pytest.param("cuda", {"map_gpu": False}, "shm-ring", id="gpu-ring", marks=pytest.mark.gpu),
+        pytest.param("cuda", {"backend": "tcp"}, "tcp", id="gpu-tcp", marks=pytest.mark.gpu),
+        pytest.param("cuda", {"backend": "nccl"}, "nccl", id="gpu-nccl", marks=pytest.mark.gpu),
+    ],
+)
+def test_hand_offs_in_both_directions(start_peers, device, options, backend):
+    old, new = start_peers(device, **options)
+    # A later round meets open connections, and between GPUs it claims through the lease table.
+    for seed, (prefiller, decoder) in enumerate([(old, new), (new, old)] * 5):
+        ticket = prefiller.call("offer", seed)
+        assert decoder.call("load", seed, ticket) == backend
+        assert prefiller.call("ended") == ["request"]
+
+
+@pytest.mark.parametrize("compress", [False, True])
+def test_each_loads_what_the_other_stored(start_peers, device, compress, tmp_path):
+    old, new = start_peers(device, store=f"file://{tmp_path}", compress=compress)
+    for seed, (writer, reader) in enumerate([(old, new), (new, old)]):
+        ticket = writer.call("save", seed)
+        assert reader.call("load_stored", seed, ticket) == "store"
+
+
+def test_every_released_call_and_flag_still_exists(start_peers):
+    old, new = start_peers()
+    assert "store verify --repair" in old.call("flags")
+    assert set(old.call("flags")) <= set(new.call("flags"))
+
+    signatures = new.call("signatures")
+    for name, released_parameters in old.call("signatures").items():
+        if name in ("Grant", "Save"):  # Only kvconn makes these.
+            continue
+        parameters = signatures[name]
+        assert [p for p in parameters if p in released_parameters] == released_parameters, name
+        added = [p for p in parameters if p not in released_parameters]
+        assert all(has_default or "VAR" in kind for _, kind, has_default in added), name
+        positional = [p for p in released_parameters if p[1] == "POSITIONAL_OR_KEYWORD"]
+        assert parameters[: len(positional)] == positional, name
+
+
+@pytest.mark.parametrize(
+    ("example", "expected"),
+    [
+        ("handoff.py", "133120 bytes arrived exactly"),
+        ("store.py", "327680 bytes arrived exactly, over store"),
+        ("round_trip.py", "every bit came back"),
+    ],
+)
+def test_the_released_examples_run_on_the_new_code(example, expected):
+    run = subprocess.run(
+        [sys.executable, released.install() / "source/examples" / example],
+        env=os.environ | released.environment("new"),
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stderr
+    assert expected in run.stdout
