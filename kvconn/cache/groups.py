@@ -1,7 +1,11 @@
-"""A cache of several kinds, cut into tracks that are each a plain cache of rows.
+"""Cutting a hybrid cache into uniform groups, each of which is a plain cache.
 
-A track is the layers that share a block table and a number of rows in a block. A row is a token,
-or a slice of a page that moves only whole. Plans, rings and entries know nothing but rows.
+A hybrid model mixes full attention, sliding windows and recurrent states, and a request has one
+block table for each Group of its layers. A *uniform group* is the layers that share a block table
+and also have the same number of rows in a block. A *row* is a token, or a slice of an opaque page.
+
+Plans, rings and store entries work on one uniform group at a time and treat each row as a token,
+so none of them knows about hybrid models. An ordinary cache is a single uniform group.
 """
 
 from collections import defaultdict
@@ -10,94 +14,127 @@ from typing import NamedTuple
 
 from kvconn.cache.plan import Blocks
 from kvconn.cache.sharding import HeadSlice
-from kvconn.cache.spec import CacheSpec, Group, LayerSpec
+from kvconn.cache.spec import CacheSpec, Group, LayerSpec, ceil_div
 
-NULL_BLOCK = -1  # in a table: a block that has left its window. No plan accepts it.
+# In a block table, this stands for a block that has left its window. No plan accepts it.
+NULL_BLOCK = -1
+
+# The `slices` of each GroupPair that two ranks have.
+SlicesByPair = tuple[tuple[HeadSlice, ...], ...]
 
 
 class BlockTables(tuple[Blocks, ...]):
-    """A request's block table in each group. A state's has one block."""
+    """A request's block table in each group. The table of a recurrent state has one block."""
 
     @classmethod
     def of(cls, blocks: "Blocks | BlockTables") -> "BlockTables":
+        """Accept either the one table of an ordinary cache or the tables of a hybrid one."""
         return blocks if isinstance(blocks, BlockTables) else cls([blocks])
 
 
 class UniformGroup(NamedTuple):
-    cache: CacheSpec
-    table: int  # which of a request's
+    """Some layers of a cache, described as a plain cache of rows."""
+
+    cache: CacheSpec  # Its `block_size` counts rows.
+    table: int  # An index into a request's BlockTables.
     group: Group
 
     def rows(self, start: int, stop: int) -> tuple[int, int]:
-        """What a request that has `start` tokens needs in order to go on from `stop`."""
+        """Return the first row and the end of the rows that a load of these positions needs.
+
+        The request already has `start` tokens, and is to continue from `stop`.
+        """
         if self.group.state:
-            return 0, self.cache.block_size * (start < stop)
-        start, layer = max(start, self.group.first(stop)), self.cache.layers[0]
-        if not layer.page_span or start >= stop:
-            return (start, stop) if start < stop else (0, 0)
-        return (
-            start // layer.page_span * layer.page_tokens,
-            -(-stop // layer.page_span) * layer.page_tokens,
-        )
+            return (0, self.cache.block_size) if start < stop else (0, 0)
+        start = max(start, self.group.first(stop))
+        if start >= stop:
+            return 0, 0
+        layer = self.cache.layers[0]
+        if not layer.page_span:
+            return start, stop
+        # Opaque pages move only whole, so the range grows outward to their edges.
+        first_page = start // layer.page_span
+        stop_page = ceil_div(stop, layer.page_span)
+        return first_page * layer.page_tokens, stop_page * layer.page_tokens
 
 
 class GroupPair(NamedTuple):
-    """Shares that lie in one track at either end."""
+    """Head slices that lie in one uniform group at each end, so that one plan can copy them."""
 
     source: UniformGroup
     dest: UniformGroup
     slices: tuple[HeadSlice, ...]
 
 
+class _GroupKey(NamedTuple):
+    """What the layers of a uniform group have in common."""
+
+    table: int
+    page_span: int  # This and `page_rows` are 0 unless the pages are opaque.
+    page_rows: int
+
+
 def uniform_groups(cache: CacheSpec) -> list[UniformGroup]:
+    """Cut `cache` into its uniform groups, in an order that is the same in every process."""
     if not cache.groups:
         return [UniformGroup(cache, 0, Group(cache.block_size))]
-    alike: dict[tuple[int, int, int], list[LayerSpec]] = defaultdict(list)
+    layers_by_key: dict[_GroupKey, list[LayerSpec]] = defaultdict(list)
     for layer in cache.layers:
-        alike[layer.group, layer.page_span, layer.page_span and layer.page_tokens].append(layer)
+        page_rows = layer.page_tokens if layer.page_span else 0
+        layers_by_key[_GroupKey(layer.group, layer.page_span, page_rows)].append(layer)
     found = []
-    for (table, span, page_rows), layers in sorted(alike.items()):
-        group = cache.groups[table]
-        rows = group.block_size // span * page_rows if span else group.block_size
-        plain = cache._replace(block_size=rows, layers=tuple(layers), groups=())
-        found.append(UniformGroup(plain, table, group))
+    for key, layers in sorted(layers_by_key.items()):
+        group = cache.groups[key.table]
+        block_rows = group.block_size
+        if key.page_span:
+            block_rows = group.block_size // key.page_span * key.page_rows
+        plain = cache._replace(block_size=block_rows, layers=tuple(layers), groups=())
+        found.append(UniformGroup(plain, key.table, group))
     return found
 
 
-def uniform_group_of(cache: CacheSpec, shares: Sequence[HeadSlice]) -> UniformGroup:
-    """`shares` may come from a peer."""
-    names = {share.layer for share in shares}
-    for track in uniform_groups(cache):
-        if names and names <= {layer.name for layer in track.cache.layers}:
-            return track
+def uniform_group_of(cache: CacheSpec, slices: Sequence[HeadSlice]) -> UniformGroup:
+    """Return the uniform group that holds all of `slices`, which a peer may have chosen."""
+    wanted = {head_slice.layer for head_slice in slices}
+    for group in uniform_groups(cache):
+        held = {layer.name for layer in group.cache.layers}
+        if wanted and wanted <= held:
+            return group
     raise ValueError("the peer asked for layers that this rank lacks, or does not keep together")
 
 
-def group_pairs(source: CacheSpec, dest: CacheSpec, shares: Sequence[HeadSlice]) -> list[GroupPair]:
-    theirs, ours = uniform_groups(source), uniform_groups(dest)
-    source_of, dest_of = (
-        {layer.name: i for i, track in enumerate(side) for layer in track.cache.layers}
-        for side in (theirs, ours)
-    )
-    together = defaultdict(list)
-    for share in shares:
-        together[source_of[share.layer], dest_of[share.layer]].append(share)
-    return [GroupPair(theirs[i], ours[j], tuple(some)) for (i, j), some in together.items()]
+def group_pairs(source: CacheSpec, dest: CacheSpec, slices: Sequence[HeadSlice]) -> list[GroupPair]:
+    """Sort `slices` by the uniform groups that hold them, which may differ at the two ends."""
+    source_groups = uniform_groups(source)
+    dest_groups = uniform_groups(dest)
+    source_index = _index_by_layer(source_groups)
+    dest_index = _index_by_layer(dest_groups)
+    slices_by_pair = defaultdict(list)
+    for head_slice in slices:
+        indices = source_index[head_slice.layer], dest_index[head_slice.layer]
+        slices_by_pair[indices].append(head_slice)
+    return [
+        GroupPair(source_groups[in_source], dest_groups[in_dest], tuple(pair_slices))
+        for (in_source, in_dest), pair_slices in slices_by_pair.items()
+    ]
+
+
+def _index_by_layer(groups: Sequence[UniformGroup]) -> dict[str, int]:
+    return {layer.name: index for index, group in enumerate(groups) for layer in group.cache.layers}
 
 
 def extents(cache: CacheSpec) -> list[tuple[int, int]]:
-    """The first address of each field, and the one after its last."""
+    """Return the first address of each field, and the address after its last byte."""
     found = []
-    for track in uniform_groups(cache):
-        for layer in track.cache.layers:
-            pages = cache.num_blocks * track.cache.block_size // layer.page_tokens
+    for group in uniform_groups(cache):
+        for layer in group.cache.layers:
+            pages = cache.num_blocks * group.cache.block_size // layer.page_tokens
             for field in layer.fields:
-                last = (pages - 1) * field.page_stride + (layer.heads - 1) * field.head_stride
-                last += (layer.page_tokens - 1) * field.token_stride
-                found.append((field.address, field.address + last + field.width))
+                last_row = (
+                    field.address
+                    + (pages - 1) * field.page_stride
+                    + (layer.heads - 1) * field.head_stride
+                    + (layer.page_tokens - 1) * field.token_stride
+                )
+                found.append((field.address, last_row + field.width))
     return found
-
-
-SlicesByPair = tuple[
-    tuple[HeadSlice, ...], ...
-]  # the shares of each lie in one track at either end

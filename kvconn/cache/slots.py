@@ -1,3 +1,10 @@
+"""Describing the slots of a ring or of a bounce buffer as a cache.
+
+KV that cannot go straight from one cache to another passes through buffers of a fixed size, which
+are called slots. Described as a cache with one block for each slot, they are filled and emptied by
+ordinary plans.
+"""
+
 from collections.abc import Sequence
 
 from kvconn.cache.groups import SlicesByPair
@@ -5,52 +12,72 @@ from kvconn.cache.sharding import HeadSlice
 from kvconn.cache.spec import CacheSpec, Field, LayerSpec
 from kvconn.errors import TransferError
 
-
-def token_bytes(cache: CacheSpec, shares: Sequence[HeadSlice]) -> int:
-    """The size of one token of `shares`, which a peer may have chosen."""
-    layers = {layer.name: layer for layer in cache.layers}
-    names = {share.layer for share in shares}
-    if not 0 < len(names & layers.keys()) == len(shares) or not all(
-        0 < share.heads <= layers[share.layer].heads for share in shares
-    ):
-        raise TransferError("the decoder asked for heads that this rank lacks, or for some twice")
-    return sum(share.heads * layers[share.layer].head_bytes for share in shares)
+_BAD_HEADS = "the decoder asked for heads that this rank lacks, or for some twice"
 
 
-def slot_rows(cache: CacheSpec, legs: SlicesByPair, slot_bytes: int) -> tuple[int, ...]:
-    """For each leg, the rows that fit a slot, though never under one."""
-    names = [share.layer for shares in legs for share in shares]
-    if not 0 < len(names) == len(set(names)):
+def token_bytes(cache: CacheSpec, slices: Sequence[HeadSlice]) -> int:
+    """Return the size of one token of `slices`, which a peer may have chosen."""
+    unused_layers = {layer.name: layer for layer in cache.layers}
+    if not slices:
+        raise TransferError(_BAD_HEADS)
+    total = 0
+    for head_slice in slices:
+        layer = unused_layers.pop(head_slice.layer, None)
+        if layer is None or not 0 < head_slice.heads <= layer.heads:
+            raise TransferError(_BAD_HEADS)
+        total += head_slice.heads * layer.head_bytes
+    return total
+
+
+def slot_rows(cache: CacheSpec, pairs: SlicesByPair, slot_bytes: int) -> tuple[int, ...]:
+    """Return, for each group pair, how many rows fit in a slot. A slot holds at least one."""
+    names = [head_slice.layer for slices in pairs for head_slice in slices]
+    if not names or len(set(names)) < len(names):
         raise TransferError("the decoder asked for no layers, or for some twice")
-    return tuple(max(1, slot_bytes // token_bytes(cache, shares)) for shares in legs)
+    return tuple(max(1, slot_bytes // token_bytes(cache, slices)) for slices in pairs)
 
 
 def packed_slots(
-    cache: CacheSpec, shares: Sequence[HeadSlice], device: str, slots: range, slot_tokens: int
+    cache: CacheSpec, slices: Sequence[HeadSlice], device: str, slots: range, slot_tokens: int
 ) -> CacheSpec:
-    """Slots at the given addresses, each [token, share, head, K|V]: a chunk has no gaps."""
-    by_name = {layer.name: layer for layer in cache.layers}
-    layers, address, stride = [], slots.start, token_bytes(cache, shares)
-    for share in shares:
-        layer = by_name[share.layer]
-        layers.append(slot_layer(layer, share, address, slots.step, stride, slot_tokens))
-        address += share.heads * layer.head_bytes
-    return CacheSpec(device, len(slots), slot_tokens, tuple(layers))
+    """Describe slots at the addresses in `slots`, each laid out [token, layer, head, K then V].
+
+    Tokens come first, so a slot that is only partly filled still has no gaps.
+    """
+    layers = {layer.name: layer for layer in cache.layers}
+    token_stride = token_bytes(cache, slices)
+    address = slots.start
+    packed = []
+    for head_slice in slices:
+        layer = layers[head_slice.layer]
+        packed.append(slot_layer(layer, head_slice, address, slots.step, token_stride, slot_tokens))
+        address += head_slice.heads * layer.head_bytes
+    return CacheSpec(device, num_blocks=len(slots), block_size=slot_tokens, layers=tuple(packed))
 
 
 def slot_layer(
     layer: LayerSpec,
-    share: HeadSlice,
+    head_slice: HeadSlice,
     address: int,
     slot_stride: int,
     token_stride: int,
     tokens: int,
 ) -> LayerSpec:
-    """A share of `layer` as it lies in a ring, with each token's heads side by side."""
+    """Describe a slice of `layer` as it lies in slots, with each token's heads side by side."""
     fields = []
     for field in layer.fields:
-        fields.append(Field(address, field.width, slot_stride, layer.head_bytes, token_stride))
+        in_slot = Field(
+            address=address,
+            width=field.width,
+            page_stride=slot_stride,
+            head_stride=layer.head_bytes,
+            token_stride=token_stride,
+        )
+        fields.append(in_slot)
         address += field.width
     return layer._replace(
-        first_head=share.first_head, heads=share.heads, page_tokens=tokens, fields=tuple(fields)
+        first_head=head_slice.first_head,
+        heads=head_slice.heads,
+        page_tokens=tokens,
+        fields=tuple(fields),
     )

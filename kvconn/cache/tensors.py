@@ -1,4 +1,8 @@
-"""Describing an engine's tensors as a cache."""
+"""Describing an engine's tensors as a cache.
+
+An engine wraps each layer's tensors in a Layer, and gives them all to a KVCache. That checks them
+and makes the CacheSpec with which the rest of kvconn works. A hybrid model needs a GroupedCache.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +22,10 @@ from kvconn.cache.spec import (
     Group,
     LayerSpec,
 )
+
+# An opaque page can be megabytes, and has to stream through small slots. It is therefore cut into
+# rows of at most this size.
+MAX_ROW_BYTES = 2048
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +52,12 @@ class Layer:
         total_heads: int | None = None,
         scales: Sequence[float] = (),
     ) -> "Layer":
-        """Keys and values. Under TP, say which of the model's KV heads this rank holds."""
-        return cls(KV, (k, v), first_head, total_heads, scales)
+        """Describe separate keys and values.
+
+        Under tensor parallelism, `first_head` and `total_heads` say which of the model's KV heads
+        this rank holds.
+        """
+        return cls(KV, (k, v), first_head=first_head, total_heads=total_heads, scales=scales)
 
     @classmethod
     def packed_kv(
@@ -57,35 +69,42 @@ class Layer:
         total_heads: int | None = None,
         scales: Sequence[float] = (),
     ) -> "Layer":
-        """Keys and then values in the last dimension, split at `k_width` or else in half."""
+        """Describe keys and then values in the last dimension, split at `k_width` or in half."""
         width = kv.shape[-1]
         if k_width is None and width % 2 == 0:
             k_width = width // 2
         if k_width is None or not 0 < k_width < width:
             raise ValueError(f"a packed width of {width} needs a k_width from 1 to {width - 1}")
-        return cls(KV, (kv[..., :k_width], kv[..., k_width:]), first_head, total_heads, scales)
+        k = kv[..., :k_width]
+        v = kv[..., k_width:]
+        return cls.kv(k, v, first_head=first_head, total_heads=total_heads, scales=scales)
 
     @classmethod
     def mla(cls, latent: torch.Tensor, *, scales: Sequence[float] = ()) -> "Layer":
-        """An MLA latent, the same on every rank. The head dimension may be left out."""
-        return cls(MLA, (latent.unsqueeze(1) if latent.dim() == 3 else latent,), scales=scales)
+        """Describe an MLA latent, which is the same on every rank. It needs no head dimension."""
+        if latent.dim() == 3:
+            latent = latent.unsqueeze(1)
+        return cls(MLA, (latent,), scales=scales)
 
 
 class KVCache:
     """The paged cache of one rank: its layers by name, all on one device.
 
-    Give `block_size` if block ids count blocks that span several rows of the tensors.
+    Give `block_size` if one block id stands for several indices of the tensors' first dimension.
+    The description never changes, and any thread may use it.
     """
 
     def __init__(self, layers: Mapping[str, Layer], block_size: int | None = None) -> None:
         if not layers:
             raise ValueError("a cache needs at least one layer")
         self.layers: Mapping[str, Layer] = MappingProxyType(dict(layers))
-        specs = tuple(_describe(name, layer) for name, layer in layers.items())
-        first = next(iter(layers.values())).tensors[0]
-        self.device = first.device
-        self.block_size = first.shape[2] if block_size is None else block_size
-        slots = first.shape[0] * first.shape[2]
+        specs = tuple(_describe_layer(name, layer) for name, layer in layers.items())
+
+        first_tensor = next(iter(layers.values())).tensors[0]
+        pages, _, page_tokens, _ = first_tensor.shape
+        slots = pages * page_tokens
+        self.device = first_tensor.device
+        self.block_size = page_tokens if block_size is None else block_size
         if self.device.type not in ("cpu", "cuda"):
             raise ValueError(f"a cache must be on a CPU or a CUDA GPU, not on {self.device}")
         if self.block_size < 1 or slots % self.block_size or slots >= MAX_SLOTS:
@@ -93,112 +112,173 @@ class KVCache:
                 f"a cache of {slots} tokens must be whole blocks of {self.block_size}, "
                 f"and hold fewer than {MAX_SLOTS}"
             )
-        for name, layer in layers.items():
-            rows, _, tokens, _ = layer.tensors[0].shape
-            if rows * tokens != slots or self.block_size % tokens:
-                raise ValueError(
-                    f"layer {name!r} has {rows} rows of {tokens} tokens, which do not make "
-                    f"{slots // self.block_size} blocks of {self.block_size}"
-                )
-            if any(tensor.device != self.device for tensor in layer.tensors):
-                raise ValueError(f"layer {name!r} is not on {self.device}, as the first layer is")
         self.num_blocks = slots // self.block_size
-        self.spec = CacheSpec(
-            self.device.type, self.num_blocks, self.block_size, specs, self.device.index or 0
+        for name, layer in layers.items():
+            self._check_matches_first(name, layer)
+        self.spec = self._make_spec(specs)
+
+    def _check_matches_first(self, name: str, layer: Layer) -> None:
+        pages, _, page_tokens, _ = layer.tensors[0].shape
+        slots = self.num_blocks * self.block_size
+        if pages * page_tokens != slots or self.block_size % page_tokens:
+            raise ValueError(
+                f"layer {name!r} has {pages} rows of {page_tokens} tokens, which do not make "
+                f"{self.num_blocks} blocks of {self.block_size}"
+            )
+        if any(tensor.device != self.device for tensor in layer.tensors):
+            raise ValueError(f"layer {name!r} is not on {self.device}, as the first layer is")
+
+    def _make_spec(self, layers: Sequence[LayerSpec], groups: Sequence[Group] = ()) -> CacheSpec:
+        return CacheSpec(
+            device=self.device.type,
+            num_blocks=self.num_blocks,
+            block_size=self.block_size,
+            layers=tuple(layers),
+            gpu=self.device.index or 0,
+            groups=tuple(groups),
         )
 
 
-def _describe(name: str, layer: Layer) -> LayerSpec:
+def _describe_layer(name: str, layer: Layer) -> LayerSpec:
     if not isinstance(name, str) or not isinstance(layer, Layer):
         raise ValueError(f"layer {name!r}: map a string to Layer.kv, Layer.packed_kv or Layer.mla")
     try:
-        fields = tuple(map(_field, layer.tensors))
-        first, last = layer.tensors[0], layer.tensors[-1]
-        if first.shape[:3] != last.shape[:3] or first.dtype != last.dtype:
-            raise ValueError(
-                f"K is {first.dtype} {list(first.shape)} and V is {last.dtype} "
-                f"{list(last.shape)}; only their widths may differ"
-            )
-        _, heads, tokens, _ = first.shape
-        total = heads if layer.total_heads is None else layer.total_heads
+        fields = tuple(_describe_tensor(tensor) for tensor in layer.tensors)
+        _check_k_matches_v(layer.tensors[0], layer.tensors[-1])
+        _, heads, page_tokens, _ = layer.tensors[0].shape
+        total_heads = heads if layer.total_heads is None else layer.total_heads
         if layer.kind == MLA and heads != 1:
             raise ValueError(f"an MLA latent has one head, not {heads}; for K/V use Layer.kv")
-        if not 0 <= layer.first_head <= total - heads:
-            raise ValueError(f"{heads} heads from {layer.first_head} exceed total_heads={total}")
+        if not 0 <= layer.first_head <= total_heads - heads:
+            raise ValueError(
+                f"{heads} heads from {layer.first_head} exceed total_heads={total_heads}"
+            )
         if heads * sum(field.width for field in fields) > MAX_TOKEN_BYTES:
             raise ValueError(f"one token takes more than {MAX_TOKEN_BYTES} bytes")
     except ValueError as error:
         raise ValueError(f"layer {name!r}: {error}") from None
-    dtype, scales = str(first.dtype).removeprefix("torch."), tuple(map(float, layer.scales))
     return LayerSpec(
-        name, layer.kind, dtype, scales, layer.first_head, heads, total, tokens, fields
+        name=name,
+        kind=layer.kind,
+        dtype=str(layer.tensors[0].dtype).removeprefix("torch."),
+        scales=tuple(float(scale) for scale in layer.scales),
+        first_head=layer.first_head,
+        heads=heads,
+        total_heads=total_heads,
+        page_tokens=page_tokens,
+        fields=fields,
     )
 
 
-def _field(tensor: torch.Tensor) -> Field:
+def _check_k_matches_v(k: torch.Tensor, v: torch.Tensor) -> None:
+    if k.shape[:3] != v.shape[:3] or k.dtype != v.dtype:
+        raise ValueError(
+            f"K is {k.dtype} {list(k.shape)} and V is {v.dtype} {list(v.shape)}; "
+            "only their widths may differ"
+        )
+
+
+def _describe_tensor(tensor: torch.Tensor) -> Field:
     if tensor.dim() != 4 or not tensor.numel():
         raise ValueError(f"expected [block, head, token, width], got {list(tensor.shape)}")
-    # A dimension of one element has an arbitrary stride.
-    strides = [s if n > 1 else 0 for n, s in zip(tensor.shape, tensor.stride(), strict=True)]
-    if tensor.shape[3] > 1 and strides[3] != 1:
+    # torch gives an arbitrary stride to a dimension of one element, so that counts as 0.
+    strides = [
+        stride if count > 1 else 0
+        for count, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    ]
+    page_stride, head_stride, token_stride, element_stride = strides
+    width = tensor.shape[3]
+    if width > 1 and element_stride != 1:
         raise ValueError("the last dimension must be dense")
-    reach = 1
-    for stride, count in sorted(zip(strides, tensor.shape, strict=True)):
-        if count > 1 and stride < reach:
+    _check_no_overlap(tensor.shape, strides)
+    element_bytes = tensor.element_size()
+    return Field(
+        address=tensor.data_ptr(),
+        width=width * element_bytes,
+        page_stride=page_stride * element_bytes,
+        head_stride=head_stride * element_bytes,
+        token_stride=token_stride * element_bytes,
+    )
+
+
+def _check_no_overlap(shape: Sequence[int], strides: Sequence[int]) -> None:
+    """Check that each dimension steps over everything that the smaller strides cover."""
+    covered = 1
+    for stride, count in sorted(zip(strides, shape, strict=True)):
+        if count > 1 and stride < covered:
             raise ValueError("elements overlap in memory, as in an expanded tensor")
-        reach += stride * (count - 1)
-    size = tensor.element_size()
-    return Field(tensor.data_ptr(), tensor.shape[3] * size, *(s * size for s in strides[:3]))
-
-
-MAX_ROW_BYTES = 2048  # of a state, which can be megabytes, and has to stream through small slots
+        covered += stride * (count - 1)
 
 
 class Pages(NamedTuple):
-    """A layer whose bytes are ordered in a way of its own. Peers must agree on `form`."""
+    """A layer of opaque pages, such as a recurrent state or KV that is packed with its scales.
 
-    tensor: torch.Tensor  # [page, ...], with each page in one piece
-    tokens: int  # that a page covers
-    form: str
+    kvconn does not know how the bytes of a page are ordered, so it moves a page only whole, and
+    only between ranks that hold the same shard.
+    """
+
+    tensor: torch.Tensor  # It is indexed [page, ...], and each page is contiguous.
+    tokens: int  # The number of tokens that one page covers.
+    form: str  # A description of the bytes' order, on which peers must agree.
     shard: int = 0
     shards: int = 1
-    size: int = 0  # of a page, if that is more than the tensor shows
+    size: int = 0  # The bytes in a page, if there are more than the tensor shows.
 
 
 class GroupedCache(KVCache):
-    """For a Connector alone. Its requests have a table for each group."""
+    """The cache of a hybrid model, in which a request has one block table for each group.
+
+    Only a Connector takes it. `put_kv` and `get_kv` do not.
+    """
 
     def __init__(self, groups: Sequence[tuple[Group, Mapping[str, Layer | Pages]]]) -> None:
-        specs: list[LayerSpec] = []
+        # Groups differ in block size, so each layer is checked as a cache of its own.
         caches = []
+        specs = []
         for index, (group, layers) in enumerate(groups):
             for name, layer in layers.items():
-                caches.append(_single(name, layer, group.block_size))
-                spec = caches[-1].spec.layers[0]._replace(group=index)
-                if isinstance(layer, Pages):
+                if isinstance(layer, Layer):
+                    cache = KVCache({name: layer}, group.block_size)
+                    spec = cache.spec.layers[0]
+                else:
+                    cache = _pages_as_rows(name, layer, group.block_size)
+                    spec = cache.spec.layers[0]
                     form = f"{layer.form}, {spec.page_tokens} rows for {layer.tokens} tokens"
                     spec = spec._replace(dtype=form, page_span=layer.tokens)
-                specs.append(spec)
+                caches.append(cache)
+                specs.append(spec._replace(group=index))
         if len({(cache.device, cache.num_blocks) for cache in caches}) != 1:
             raise ValueError("a cache needs layers, all on one device and with as many blocks")
+
+        rules = [group for group, _ in groups]
         self.layers = {name: layer for cache in caches for name, layer in cache.layers.items()}
-        self.device, self.num_blocks = caches[0].device, caches[0].num_blocks
-        self.block_size, rules = groups[0][0].block_size, tuple(group for group, _ in groups)
-        where = self.device.type, self.num_blocks, self.block_size
-        self.spec = CacheSpec(*where, tuple(specs), self.device.index or 0, rules)
+        self.device = caches[0].device
+        self.num_blocks = caches[0].num_blocks
+        self.block_size = rules[0].block_size
+        self.spec = self._make_spec(specs, rules)
 
 
-def _single(name: str, layer: Layer | Pages, block_size: int) -> KVCache:
-    if isinstance(layer, Layer):
-        return KVCache({name: layer}, block_size)
-    raw = layer.tensor.view(torch.uint8)
-    size = raw[0].numel()
-    if size != 1 + sum((n - 1) * s for n, s in zip(raw.shape[1:], raw.stride()[1:], strict=True)):
+def _pages_as_rows(name: str, pages: Pages, block_size: int) -> KVCache:
+    """Describe opaque pages as a layer whose tokens are rows of bytes and whose head is a shard."""
+    raw = pages.tensor.view(torch.uint8)
+    page = raw[0]
+    last_offset = sum(
+        (count - 1) * stride for count, stride in zip(page.shape, page.stride(), strict=True)
+    )
+    if page.numel() != last_offset + 1:
         raise ValueError(f"the pages of layer {name!r} are not in one piece; use another layout")
-    size = layer.size or size
-    widths = (width for width in range(1, MAX_ROW_BYTES + 1) if size % width == 0)
-    width = max(widths, key=lambda width: (width % 16 == 0, width))
-    rows = size // width
-    view = raw.as_strided((len(raw), 1, rows, width), (raw.stride(0), size, width, 1))
-    as_rows = Layer(PAGES, (view,), layer.shard, layer.shards)
-    return KVCache({name: as_rows}, block_size // layer.tokens * rows)
+    page_bytes = pages.size or page.numel()
+    width = _row_width(page_bytes)
+    page_rows = page_bytes // width
+    view = raw.as_strided(
+        size=(len(raw), 1, page_rows, width), stride=(raw.stride(0), page_bytes, width, 1)
+    )
+    layer = Layer(PAGES, (view,), first_head=pages.shard, total_heads=pages.shards)
+    return KVCache({name: layer}, block_size // pages.tokens * page_rows)
+
+
+def _row_width(page_bytes: int) -> int:
+    """Return the widest row that divides a page, preferring one that 16-byte accesses can copy."""
+    widths = [width for width in range(1, MAX_ROW_BYTES + 1) if page_bytes % width == 0]
+    aligned = [width for width in widths if width % 16 == 0]
+    return max(aligned or widths)
