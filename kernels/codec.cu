@@ -1,6 +1,10 @@
-// The codec of docs/format.md, between two sets of slots on this GPU: KV, and its streams.
-// kvconn/copy/codec/stream.py writes the same bytes. A row of the grid works on one slot, and a block on
-// one tile at a time. THREADS and SLOTS come from the launcher.
+// The codec of docs/format.md. It works between two sets of slots on this GPU: one holds KV, and
+// the other holds the compressed streams. kvconn/copy/codec/format.py explains the terms, and
+// writes the same bytes with NumPy.
+//
+// Each row of the grid works on one slot, and each block on one tile at a time. Encoding takes
+// three launches, because a block can place its output only once it knows how much the blocks
+// before it will write. kvconn/copy/codec/cuda.py launches them, and defines THREADS and SLOTS.
 
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -8,44 +12,49 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 
 constexpr u32 WARP = 32, WARPS = THREADS / WARP;
-constexpr u32 TILE = 4096, HELD = TILE / THREADS;  // values in a tile, and in a thread
-constexpr u32 HEAD_BYTES = 32, ESCAPE = 7, RARE = ESCAPE + 15;  // ranks from RARE on have no code
-static_assert(THREADS == 256, "a thread for each exponent, and 16 bytes of a plane for each");
+constexpr u32 TILE = 4096, HELD = TILE / THREADS;  // The values in a tile, and in one thread.
+constexpr u32 HEAD_BYTES = 32, ESCAPE = 7, RARE = ESCAPE + 15;  // Ranks from RARE on have no code.
+static_assert(THREADS == 256, "one thread for each exponent, and 16 bits of a plane for each");
 
-// What the three steps of encoding pass on.
-struct Notes {
-  u8 ranks[256];
-  u32 nibble_bytes[THREADS], rare[THREADS];  // for each block
+// What the three steps of encoding pass on to each other, for one slot.
+struct Scratch {
+  u8 ranks[256];  // The rank of each exponent.
+  u32 nibble_bytes[THREADS], rare[THREADS];  // The bytes that each block will write.
 };
 
-// To encode, `stored` is the most that a stream may take. To decode, it is what the stream has.
+// The parameter of every kernel here. For encoding, `stored` is the most bytes that a stream may
+// take. For decoding, it is the bytes that the stream has.
 struct Slots {
-  u64 kv, streams, stride, notes, results, sizes[SLOTS], stored[SLOTS];
+  u64 kv, streams, stride, scratch, results, sizes[SLOTS], stored[SLOTS];
 };
 
+// The slot that this block works on, and the places of its stream's sections.
 struct Slot {
   u8 *kv, *stream;
-  Notes* notes;
+  Scratch* scratch;
   u32 size, stored, tiles;
-  u32 first, stop;  // this block's tiles
+  u32 first, stop;  // The tiles of this block.
 
   __device__ explicit Slot(const Slots& slots)
       : kv((u8*)slots.kv + blockIdx.y * slots.stride),
         stream((u8*)slots.streams + blockIdx.y * slots.stride),
-        notes((Notes*)slots.notes + blockIdx.y),
+        scratch((Scratch*)slots.scratch + blockIdx.y),
         size(slots.sizes[blockIdx.y]),
         stored(slots.stored[blockIdx.y]),
         tiles(size / (2 * TILE)),
         first(tiles * blockIdx.x / gridDim.x),
         stop(tiles * (blockIdx.x + 1) / gridDim.x) {}
 
-  // This thread's part of a tile.
-  __device__ uint4* values(u32 tile) const { return (uint4*)kv + 2 * (tile * THREADS + threadIdx.x); }
+  // These three return this thread's part of a tile.
+  __device__ uint4* values(u32 tile) const {
+    return (uint4*)kv + 2 * (tile * THREADS + threadIdx.x);
+  }
   __device__ uint4* fractions(u32 tile) const {
     return (uint4*)(stream + HEAD_BYTES) + tile * THREADS + threadIdx.x;
   }
   __device__ u16* plane(u32 bit, u32 tile) const {
-    return (u16*)(stream + HEAD_BYTES + tiles * TILE) + (bit * tiles + tile) * THREADS + threadIdx.x;
+    return (u16*)(stream + HEAD_BYTES + tiles * TILE) + (bit * tiles + tile) * THREADS +
+           threadIdx.x;
   }
 
   __device__ u32 directory() const { return HEAD_BYTES + tiles * (TILE + 3 * TILE / 8); }
@@ -54,7 +63,7 @@ struct Slot {
   __device__ u32 tail_bytes() const { return size % (2 * TILE); }
   __device__ u32 fixed_bytes() const { return tail() + tail_bytes(); }
 
-  // The only way in which an offset from a stream is followed.
+  // An offset that was read from a stream may be damaged, so it is followed only through this.
   __device__ u32 byte(u32 offset) const { return offset < stored ? stream[offset] : 0; }
 };
 
@@ -62,7 +71,8 @@ struct Scan {
   u32 before, total;
 };
 
-// Sums over the block's threads. It is also a barrier.
+// Returns the sum of `value` over the threads before this one, and over the whole block.
+// It is also a barrier.
 __device__ __forceinline__ Scan scan(u32 value) {
   __shared__ u32 warps[WARPS];
   const u32 lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
@@ -85,7 +95,7 @@ __device__ __forceinline__ Scan scan(u32 value) {
 // A thread's values, and the ranks of their exponents.
 struct Held {
   u32 pairs[HELD / 2], ranks[HELD];
-  u32 counts = 0;  // of escapes, and in the upper half of rare ones
+  u32 counts = 0;  // The low half counts escapes, and the high half counts rare exponents.
 
   __device__ __forceinline__ Held(const uint4* values, const u8* rank_of) {
     const uint4 a = values[0], b = values[1];
@@ -97,8 +107,10 @@ struct Held {
       counts += (ranks[i] >= ESCAPE) + ((ranks[i] == RARE) << 16);
     }
   }
-  __device__ __forceinline__ u32 exponent(u32 i) const { return pairs[i / 2] >> (i % 2 * 16 + 7) & 255; }
-  // Of values 4i to 4i + 3.
+  __device__ __forceinline__ u32 exponent(u32 i) const {
+    return pairs[i / 2] >> (i % 2 * 16 + 7) & 255;
+  }
+  // Returns the signs and fractions of values 4i to 4i + 3, a byte for each.
   __device__ __forceinline__ u32 fractions(u32 i) const {
     const u32 low = __byte_perm(pairs[2 * i], pairs[2 * i + 1], 0x6420);
     const u32 high = __byte_perm(pairs[2 * i], pairs[2 * i + 1], 0x7531);
@@ -106,7 +118,7 @@ struct Held {
   }
 };
 
-// Step 1, with one block for each slot: rank the exponents of a sample, commonest first.
+// Step 1 of encoding ranks the exponents of a sample, most common first. A slot has one block.
 extern "C" __global__ void __launch_bounds__(THREADS) rank_exponents(const Slots slots) {
   const Slot slot(slots);
   if (!slot.tiles) return;
@@ -122,16 +134,16 @@ extern "C" __global__ void __launch_bounds__(THREADS) rank_exponents(const Slots
   const u32 own = seen[threadIdx.x];
   u32 rank = 0;
   for (u32 other = 0; other < 256; ++other) rank += seen[other] + (other < threadIdx.x) > own;
-  slot.notes->ranks[threadIdx.x] = min(rank, RARE);
+  slot.scratch->ranks[threadIdx.x] = min(rank, RARE);
   if (rank < HEAD_BYTES) slot.stream[rank] = rank < RARE ? threadIdx.x : 0;
 }
 
-// Step 2: how much room each block's escapes take.
+// Step 2 counts the bytes that each block's nibbles and rare exponents will take.
 extern "C" __global__ void __launch_bounds__(THREADS) count_escapes(const Slots slots) {
   const Slot slot(slots);
   if (!slot.tiles) return;
   __shared__ u8 rank_of[256];
-  rank_of[threadIdx.x] = slot.notes->ranks[threadIdx.x];
+  rank_of[threadIdx.x] = slot.scratch->ranks[threadIdx.x];
   __syncthreads();
   u32 nibble_bytes = 0, rare = 0;
   for (u32 tile = slot.first; tile < slot.stop; ++tile) {
@@ -140,25 +152,27 @@ extern "C" __global__ void __launch_bounds__(THREADS) count_escapes(const Slots 
     rare += counts >> 16;
   }
   if (threadIdx.x == 0) {
-    slot.notes->nibble_bytes[blockIdx.x] = nibble_bytes;
-    slot.notes->rare[blockIdx.x] = rare;
+    slot.scratch->nibble_bytes[blockIdx.x] = nibble_bytes;
+    slot.scratch->rare[blockIdx.x] = rare;
   }
 }
 
-// Step 3, on the same grid. The result is the stream's size, or the KV's if none was written.
+// Step 3 writes the streams, on the same grid as step 2. A slot's result is the size of its stream,
+// or the size of its KV if the stream would be too long and was not written.
 extern "C" __global__ void __launch_bounds__(THREADS) write_streams(const Slots slots) {
   const Slot slot(slots);
   __shared__ u8 rank_of[256], nibbles[TILE];
   __shared__ u32 starts[2];
-  const bool noted = slot.tiles && threadIdx.x < gridDim.x;
-  const Scan all_nibbles = scan(noted ? slot.notes->nibble_bytes[threadIdx.x] : 0);
-  const Scan all_rare = scan(noted ? slot.notes->rare[threadIdx.x] : 0);
+  const bool has_counts = slot.tiles && threadIdx.x < gridDim.x;
+  const Scan all_nibbles = scan(has_counts ? slot.scratch->nibble_bytes[threadIdx.x] : 0);
+  const Scan all_rare = scan(has_counts ? slot.scratch->rare[threadIdx.x] : 0);
   const u32 total = slot.fixed_bytes() + all_nibbles.total + all_rare.total;
   const bool fits = slot.tiles && total <= slot.stored;
-  if (blockIdx.x == 0 && threadIdx.x == 0) ((u32*)slots.results)[blockIdx.y] = fits ? total : slot.size;
+  if (blockIdx.x == 0 && threadIdx.x == 0)
+    ((u32*)slots.results)[blockIdx.y] = fits ? total : slot.size;
   if (!fits) return;
 
-  rank_of[threadIdx.x] = slot.notes->ranks[threadIdx.x];
+  rank_of[threadIdx.x] = slot.scratch->ranks[threadIdx.x];
   if (threadIdx.x == blockIdx.x) {
     starts[0] = slot.fixed_bytes() + all_nibbles.before;
     starts[1] = slot.fixed_bytes() + all_nibbles.total + all_rare.before;
@@ -193,7 +207,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) write_streams(const Slots 
     slot.stream[slot.tail() + i] = slot.kv[slot.tiles * 2 * TILE + i];
 }
 
-// Where it writes depends only on `sizes`. A damaged stream gives wrong KV, for the checksum to find.
+// Decodes the streams. Where it writes depends only on `sizes`, so a damaged stream can do no more
+// than give wrong KV, which the checksum then finds.
 extern "C" __global__ void __launch_bounds__(THREADS) read_streams(const Slots slots) {
   const Slot slot(slots);
   if (slot.stored >= slot.size || slot.stored < slot.fixed_bytes()) return;
@@ -220,7 +235,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) read_streams(const Slots s
       u32 rank = (planes[0] >> i & 1) | (planes[1] >> i & 1) << 1 | (planes[2] >> i & 1) << 2;
       if (rank == ESCAPE) rank += nibbles & 15, nibbles >>= 4;
       const u32 exponent = rank == RARE ? slot.byte(rare++) : table[rank];
-      if (i % 2 == 0) pairs[i / 2] = __byte_perm(fractions[i / 4], 0, i % 4 ? 0x3322 : 0x1100) & 0x807F807F;
+      if (i % 2 == 0)
+        pairs[i / 2] = __byte_perm(fractions[i / 4], 0, i % 4 ? 0x3322 : 0x1100) & 0x807F807F;
       pairs[i / 2] |= exponent << (i % 2 * 16 + 7);
     }
     slot.values(tile)[0] = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);

@@ -1,55 +1,64 @@
-// Runs a plan (kvconn/cache/plan.py): every strip of a route, for every run of tokens.
-// One warp moves one tile at a time, so small pages keep all lanes as busy as large ones.
-// TILE_BYTES, THREADS, SLOTS and INLINE_RUNS come from the launcher.
+// Runs a plan (kvconn/cache/plan.py): every descriptor of a route, for every run of tokens.
+//
+// Each run of each descriptor is cut into tiles of TILE_BYTES. One warp moves one tile at a time,
+// so small pages keep the GPU as busy as large ones do.
+//
+// kvconn/copy/kernel.py launches these kernels, and defines TILE_BYTES, THREADS, SLOTS and
+// INLINE_RUNS.
 
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
-struct Side {
+// Operand and CopyDescriptor mirror the records of the same names in kvconn/cache/plan.py.
+struct Operand {
   u64 address, page_stride, head_stride, token_stride, page_tokens;
 };
 
-struct Strip {
-  Side source, dest;
+struct CopyDescriptor {
+  Operand source, dest;
   u64 heads, width, unit;
 };
 
+// Consecutive tokens that lie within one page at both ends. `source` and `dest` are slots.
 struct Run {
   u32 source, dest, tokens;
 };
 
+// The parameter of one launch, which Launcher in kvconn/copy/kernel.py packs.
 struct Job {
-  const Strip* strips;
-  const Run* uploaded;  // null if the runs are few enough for `runs`
-  u64 chunk, chunk_size, *sums;
+  const CopyDescriptor* descriptors;
+  const Run* uploaded;  // This is null if the runs are few enough to be in `runs`.
+  u64 chunk, chunk_size, *sums;  // The buffer that copy_and_sum checksums, and its results.
   u32 num_runs, tiles_per_run, num_tiles, unused;
   Run runs[INLINE_RUNS];
 };
 
 constexpr u32 WARP = 32, WARPS = THREADS / WARP;
 
-__device__ __forceinline__ char* locate(const Side& side, u32 slot) {
-  const u32 page_tokens = side.page_tokens;
-  return (char*)side.address + slot / page_tokens * side.page_stride +
-         slot % page_tokens * side.token_stride;
+// Returns the address of a slot's first head.
+__device__ __forceinline__ char* locate(const Operand& operand, u32 slot) {
+  const u32 page_tokens = operand.page_tokens;
+  return (char*)operand.address + slot / page_tokens * operand.page_stride +
+         slot % page_tokens * operand.token_stride;
 }
 
-// Where element i of a run lies, when the run is one stretch of memory.
+// Finds element i of a run that has no gaps at either end.
 struct Flat {
   template <class T>
-  __device__ __forceinline__ u64 offset(const Side&, u32 i) const {
+  __device__ __forceinline__ u64 offset(const Operand&, u32 i) const {
     return i * sizeof(T);
   }
 };
 
-// The same when it is rows of `row_bytes`, ordered by token and then by head.
+// Finds element i of a run that is rows of `row_bytes`, ordered by token and then by head.
 struct Rows {
   u32 row_bytes, heads;
 
   template <class T>
-  __device__ __forceinline__ u64 offset(const Side& side, u32 i) const {
+  __device__ __forceinline__ u64 offset(const Operand& operand, u32 i) const {
     const u32 byte = i * (u32)sizeof(T), row = byte / row_bytes;
-    return row / heads * side.token_stride + row % heads * side.head_stride + byte % row_bytes;
+    return row / heads * operand.token_stride + row % heads * operand.head_stride +
+           byte % row_bytes;
   }
 };
 
@@ -58,8 +67,8 @@ struct NoChecksum {
   __device__ __forceinline__ void add(T, const char*, const char*) {}
 };
 
-// One thread's part of the checksum of a chunk (kvconn/copy/checksum.py), from the very values
-// that it moves. The chunk is either the source or the destination.
+// One thread's part of the checksum of a chunk (kvconn/copy/checksum.py). It is taken from the very
+// values that the thread moves. The chunk is either the source or the destination of the copy.
 struct Checksum {
   u64 chunk, size, total;
 
@@ -68,7 +77,7 @@ struct Checksum {
     x = (x ^ x >> 32) * 0xD6E8FEB86659FD93ull;
     return (x ^ x >> 32) | 1;
   }
-  // What a value at `byte` of a row adds to that row.
+  // Returns what a value at offset `byte` of a row adds to that row's sum.
   static __device__ __forceinline__ u64 weigh(u32 value, u32 byte) {
     return (value << byte % 4 * 8) * key(byte / 4);
   }
@@ -76,7 +85,8 @@ struct Checksum {
     return weigh(value.x, byte & ~3) + weigh(value.y, (byte & ~3) + 4);
   }
   static __device__ __forceinline__ u64 weigh(uint4 value, u32 byte) {
-    return weigh(make_uint2(value.x, value.y), byte) + weigh(make_uint2(value.z, value.w), byte + 8);
+    return weigh(make_uint2(value.x, value.y), byte) +
+           weigh(make_uint2(value.z, value.w), byte + 8);
   }
 
   template <class T>
@@ -87,65 +97,70 @@ struct Checksum {
   }
 };
 
-// Issues DEPTH loads before the first store: bytes in flight are what set the speed.
+// Moves bytes `begin` to `end` of a run, in accesses of type T.
+// It issues DEPTH loads before the first store, because the bytes in flight set the speed.
 // The streaming hints keep the copy from pushing the model's data out of L2.
 template <class T, u32 DEPTH, class Shape, class Sum>
-__device__ __forceinline__ void move(const Strip& strip, const Run& run, Shape shape, u32 begin,
-                                     u32 end, Sum& sum) {
-  const char* source = locate(strip.source, run.source);
-  char* dest = locate(strip.dest, run.dest);
+__device__ __forceinline__ void move(const CopyDescriptor& descriptor, const Run& run, Shape shape,
+                                     u32 begin, u32 end, Sum& sum) {
+  const char* source = locate(descriptor.source, run.source);
+  char* dest = locate(descriptor.dest, run.dest);
   const u32 stop = end / sizeof(T);
   for (u32 first = begin / sizeof(T) + threadIdx.x % WARP; first < stop; first += WARP * DEPTH) {
     T held[DEPTH];
 #pragma unroll
     for (u32 n = 0; n < DEPTH; ++n) {
       const u32 i = first + n * WARP;
-      if (i < stop) held[n] = __ldcs((const T*)(source + shape.template offset<T>(strip.source, i)));
+      if (i < stop)
+        held[n] = __ldcs((const T*)(source + shape.template offset<T>(descriptor.source, i)));
     }
 #pragma unroll
     for (u32 n = 0; n < DEPTH; ++n) {
       const u32 i = first + n * WARP;
       if (i < stop) {
-        char* to = dest + shape.template offset<T>(strip.dest, i);
+        char* to = dest + shape.template offset<T>(descriptor.dest, i);
         __stcs((T*)to, held[n]);
-        sum.add(held[n], source + shape.template offset<T>(strip.source, i), to);
+        sum.add(held[n], source + shape.template offset<T>(descriptor.source, i), to);
       }
     }
   }
 }
 
+// Each warp takes its share of the job's tiles, and moves them with the widest access that fits.
 template <class Sum>
 __device__ __forceinline__ void move_tiles(const Job& job, Sum& sum) {
   const u32 num_runs = job.num_runs, tiles_per_run = job.tiles_per_run;
   for (u32 tile = blockIdx.x * WARPS + threadIdx.x / WARP; tile < job.num_tiles;
        tile += gridDim.x * WARPS) {
-    const u32 piece = tile / tiles_per_run;
-    const Strip strip = job.strips[piece / num_runs];
+    const u32 run_index = tile / tiles_per_run;  // This counts the runs of all descriptors.
+    const CopyDescriptor descriptor = job.descriptors[run_index / num_runs];
     Run run;
     if (job.uploaded)
-      run = job.uploaded[piece % num_runs];
+      run = job.uploaded[run_index % num_runs];
     else
-      run = job.runs[piece % num_runs];
-    const u32 bytes = (u32)strip.heads * (u32)strip.width * run.tokens;
+      run = job.runs[run_index % num_runs];
+    const u32 bytes = (u32)descriptor.heads * (u32)descriptor.width * run.tokens;
     const u32 begin = tile % tiles_per_run * TILE_BYTES, end = min(begin + TILE_BYTES, bytes);
-    if (begin >= end) continue;
+    if (begin >= end) continue;  // Every run gets as many tiles as the largest one needs.
 
-    Rows rows = {(u32)strip.width, (u32)strip.heads};
-    if (strip.source.token_stride == strip.width && strip.dest.token_stride == strip.width)
+    // Tokens that adjoin at both ends count as one long row.
+    Rows rows = {(u32)descriptor.width, (u32)descriptor.heads};
+    if (descriptor.source.token_stride == descriptor.width &&
+        descriptor.dest.token_stride == descriptor.width)
       rows.row_bytes *= run.tokens;
 
-    if (strip.unit == 16 && rows.row_bytes == bytes)
-      move<uint4, TILE_BYTES / WARP / 16>(strip, run, Flat{}, begin, end, sum);
-    else if (strip.unit == 16)
-      move<uint4, 4>(strip, run, rows, begin, end, sum);
-    else if (strip.unit == 8)
-      move<uint2, 4>(strip, run, rows, begin, end, sum);
-    else if (strip.unit == 4)
-      move<u32, 4>(strip, run, rows, begin, end, sum);
-    else if (strip.unit == 2)
-      move<unsigned short, 4>(strip, run, rows, begin, end, sum);
+    if (descriptor.unit == 16 && rows.row_bytes == bytes)
+      move<uint4, TILE_BYTES / WARP / 16>(descriptor, run, Flat{}, begin, end, sum);
+    else if (descriptor.unit == 16)
+      move<uint4, 4>(descriptor, run, rows, begin, end, sum);
+    else if (descriptor.unit == 8)
+      move<uint2, 4>(descriptor, run, rows, begin, end, sum);
+    else if (descriptor.unit == 4)
+      move<u32, 4>(descriptor, run, rows, begin, end, sum);
+    else if (descriptor.unit == 2)
+      move<unsigned short, 4>(descriptor, run, rows, begin, end, sum);
     else
-      move<unsigned char, 4>(strip, run, rows, begin, end, sum);
+      move<unsigned char, 4>(descriptor, run, rows, begin, end, sum);
   }
 }
 
@@ -154,7 +169,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) copy_plan(const __grid_con
   move_tiles(job, none);
 }
 
-// Each warp adds its part of the checksum to its own word of `sums`, in host memory.
+// Copies as copy_plan does. Each warp also adds its part of the checksum to its own word of `sums`,
+// which is in host memory.
 extern "C" __global__ void __launch_bounds__(THREADS)
     copy_and_sum(const __grid_constant__ Job job) {
   Checksum sum = {job.chunk, job.chunk_size, 0};
@@ -163,12 +179,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   if (threadIdx.x % WARP == 0) job.sums[blockIdx.x * WARPS + threadIdx.x / WARP] += sum.total;
 }
 
+// The parameter of sum_slots, which launch_sum in kvconn/copy/kernel.py fills in.
 struct Slots {
   u64 address, stride, results, sizes[SLOTS];
 };
 
-// The same checksum of slots on this GPU, a row of the grid for each. A block reads whole rows of
-// the checksum, so a thread's column keys never change, and writes one word of `results`.
+// Computes the same checksum of a bounce buffer's slots, with one row of the grid for each slot.
+// A block reads whole rows of the checksum, so a thread's column keys never change. Each block
+// writes one word of `results`, and the host adds up a slot's words.
 extern "C" __global__ void __launch_bounds__(THREADS) sum_slots(const Slots slots) {
   constexpr u32 COLUMNS = 1024, ROW_BYTES = 4 * COLUMNS;
   static_assert(THREADS * sizeof(uint4) == ROW_BYTES);

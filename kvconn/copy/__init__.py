@@ -1,4 +1,7 @@
-"""Running plans, on a GPU or in host memory."""
+"""Running the plans that kvconn/cache/ makes, on a GPU or in host memory.
+
+Transports and stores use the interfaces in base.py, which cuda.py and host.py implement.
+"""
 
 import torch
 

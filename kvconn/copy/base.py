@@ -1,4 +1,7 @@
-"""What back ends may ask of a device."""
+"""What a transport or a store may ask of the device that holds the cache.
+
+The code above this package is the same for a GPU and a CPU, because it uses only these interfaces.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -6,63 +9,82 @@ from typing import Any, Protocol
 
 from kvconn.cache.plan import Plan
 
+# The most calls of a bounce buffer that may be unfinished. The queue is this deep so that DMA
+# goes on while another thread holds the GIL.
+MAX_IN_FLIGHT = 32
+
+# The address and the size of some host memory, which should be pinned with `Copier.pin`.
+Span = tuple[int, int]
+
+# Call this once. It waits for a copy to finish, and returns the checksum of each span.
+Sums = Callable[[], list[int]]
+
 
 class Fence(Protocol):
-    def synchronize(self) -> None: ...
+    """A point in the work that the engine has queued on its device."""
 
-
-MAX_IN_FLIGHT = 32  # deep, so that DMA goes on while another thread has the GIL
-
-Span = tuple[int, int]  # an address in host memory that is within `reach`, and a size
-Sums = Callable[[], list[int]]  # waits for a copy, and gives the checksum of each span
+    def synchronize(self) -> None:
+        """Wait until all the work before the fence has finished."""
 
 
 class BounceBuffer(Protocol):
-    """Moves spans of host memory through a bounce buffer, where plans and checksums meet them.
+    """Slots on the cache's device, through which KV passes between the cache and host memory.
 
-    One thread uses it, while its copier is `active`, with at most MAX_IN_FLIGHT unawaited calls.
+    A plan copies between the cache and the slots, and span i is copied whole to or from slot i.
+    Each span is checksummed in its slot, where no other process can change it.
+
+    One thread at a time uses it, within its copier's `device_context`. At most MAX_IN_FLIGHT
+    calls may be unfinished.
     """
 
     device: str
-    slots: range  # of the buffer: span i passes through the one at address slots[i]
+    slots: range  # The address of each slot.
 
-    def gather(self, plan: Plan, spans: Sequence[Span]) -> list[int]: ...
+    def gather(self, plan: Plan, spans: Sequence[Span]) -> list[int]:
+        """Run `plan` into the slots and copy them to `spans`. Wait, and return the checksums."""
 
-    def scatter(self, plan: Plan | None, spans: Sequence[Span]) -> Sums: ...
+    def scatter(self, plan: Plan | None, spans: Sequence[Span]) -> Sums:
+        """Start to copy `spans` into the slots, and then to run `plan` out of them.
 
-    def drain(self) -> None: ...
+        The plan runs whatever the checksums are. With no plan, the spans are only checksummed.
+        """
+
+    def drain(self) -> None:
+        """Wait until no copy is in flight."""
 
     def close(self) -> None: ...
 
 
 class Copier(Protocol):
-    """Runs plans beside the engine's work. Thread-safe."""
+    """Runs plans on one device, beside the engine's own work. Any thread may use it."""
 
     def run(self, plans: Iterable[Plan], done: Callable[[], object] | None = None) -> None:
         """Run the plans in order, calling `done` after each has finished.
 
-        It takes at most one plan ahead. It returns or raises only once no copy is in flight.
+        It takes at most one plan ahead from `plans`. It returns or raises only once no copy is
+        in flight.
         """
 
     def fence(self) -> Fence:
-        """Mark the work that the calling thread has queued on the device."""
+        """Return a fence after the work that the calling thread has queued on the device."""
 
     def start(self, plans: Iterable[Plan], after: Any) -> Callable[[], bool]:
-        """Queue the plans behind one of this copier's fences, without waiting.
+        """Queue the plans behind `after`, which is one of this copier's fences, and do not wait.
 
-        Call the result until it says that they have finished. Starts finish in order.
+        Call the result until it returns true, which means that the plans have finished. Plans
+        finish in the order in which they were started.
         """
 
     def drain(self) -> None:
-        """Wait for all that `start` has queued."""
+        """Wait for everything that `start` has queued."""
 
     def pin(self, address: int, size: int) -> AbstractContextManager[int]:
-        """Let plans use a range of host memory, and give the address to use for it."""
+        """Let the device reach a range of host memory, and give the address for plans to use."""
 
     def bounce_buffer(self, size: int, batch: int) -> BounceBuffer:
-        """With at most `batch` slots, of `size` bytes."""
+        """Allocate a bounce buffer with at most `batch` slots of `size` bytes."""
 
     def device_context(self) -> AbstractContextManager[None]:
-        """Let the calling thread use the device, without disturbing a graph capture."""
+        """Let the calling thread use the device without disturbing a graph capture."""
 
     def close(self) -> None: ...

@@ -1,145 +1,214 @@
-"""Plans in host memory, where NumPy copies a run of all like strips in one call."""
+"""Running plans in host memory, with NumPy.
+
+A call of NumPy is costly beside a short copy, so each call moves as much as it can: one run of a
+whole batch of descriptors, or many short runs at once. Everything is done when a call returns.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 
-from kvconn.cache.plan import DescriptorBatch, Operand, Plan
+from kvconn.cache.plan import Checksum, DescriptorBatch, Operand, Plan
 from kvconn.copy import checksum
-from kvconn.copy.base import Span, Sums
+from kvconn.copy.base import Fence, Span, Sums
 
-# NumPy gathers into a temporary; this keeps it in the CPU's cache.
+# An indexed copy goes through a temporary array. This size keeps that in the CPU's cache.
 BATCH_BYTES = 512 << 10
-# So much is worth a call of its own, which needs no temporary. Each call also gives up the GIL.
+
+# A run of this size is worth a call of its own, which needs no temporary array. Smaller ones are
+# not, partly because every call gives up the GIL.
 DIRECT_BYTES = 128 << 10
 
-Slots = Sequence[tuple[int, int]]  # where each run begins, in the source and the destination
+RunStarts = Sequence[tuple[int, int]]  # The source slot and the destination slot of each run.
+SlotOrSlots = TypeVar("SlotOrSlots", int, np.ndarray)
 
 
 def run_on_host(plan: Plan) -> None:
-    by_length = defaultdict(list)
-    for source, dest, tokens in plan.runs.tolist():
-        by_length[tokens].append((source, dest))
-    for tokens, slots in by_length.items():
-        for like in plan.route.batches:
-            layers = len(like.addresses) if like.steps else 1
-            if layers * tokens * like.strip.heads * like.strip.width >= DIRECT_BYTES:
-                _copy_direct(like, layers, tokens, slots)
+    starts_by_length = defaultdict(list)
+    for source_slot, dest_slot, tokens in plan.runs.tolist():
+        starts_by_length[tokens].append((source_slot, dest_slot))
+    for tokens, starts in starts_by_length.items():
+        for batch in plan.route.batches:
+            # One strided array can cover all of a batch's layers only if they are evenly spaced.
+            layers_per_call = len(batch.addresses) if batch.steps else 1
+            call_bytes = layers_per_call * tokens * batch.descriptor.heads * batch.descriptor.width
+            if call_bytes >= DIRECT_BYTES:
+                _copy_direct(batch, layers_per_call, tokens, starts)
             else:
-                _copy_indexed(like, tokens, slots)
+                _copy_indexed(batch, tokens, starts)
     if plan.checksum:
-        address, size, result = plan.checksum
-        total = array_at(result, (8,), (1,)).view(np.uint64)
-        total += np.uint64(checksum.of_bytes(array_at(address, (size,), (1,))))
+        _add_checksum(plan.checksum)
 
 
-def _copy_direct(like: DescriptorBatch, layers: int, tokens: int, slots: Slots) -> None:
-    """A copy leaves the CPU's caches cold, where any other call of NumPy's costs 10 us."""
-    strip, addresses, steps = like
-    shape = layers, tokens, strip.heads, strip.width
-    theirs, ours = (
-        (step, side.token_stride, side.head_stride, 1)
-        for step, side in zip(steps or (0, 0), strip[:2], strict=True)
+def _copy_direct(batch: DescriptorBatch, layers: int, tokens: int, starts: RunStarts) -> None:
+    """Copy each run straight from one strided array to another.
+
+    The offsets are computed in Python. A copy leaves the CPU's caches cold, and any other NumPy
+    call then costs 10 us.
+    """
+    descriptor = batch.descriptor
+    source = descriptor.source
+    dest = descriptor.dest
+    source_step, dest_step = batch.steps or (0, 0)
+    shape = (layers, tokens, descriptor.heads, descriptor.width)
+    source_strides = (source_step, source.token_stride, source.head_stride, 1)
+    dest_strides = (dest_step, dest.token_stride, dest.head_stride, 1)
+    addresses = batch.addresses[::layers].tolist()
+    for source_slot, dest_slot in starts:
+        source_offset = _offset(source, source_slot)
+        dest_offset = _offset(dest, dest_slot)
+        for source_address, dest_address in addresses:
+            np.copyto(
+                array_at(dest_address + dest_offset, shape, dest_strides),
+                array_at(source_address + source_offset, shape, source_strides),
+            )
+
+
+def _copy_indexed(batch: DescriptorBatch, tokens: int, starts: RunStarts) -> None:
+    """Copy many short runs, of all of a batch's layers, with each indexed assignment."""
+    descriptor = batch.descriptor
+    source = descriptor.source
+    dest = descriptor.dest
+    heads = descriptor.heads
+    run_bytes = tokens * heads * descriptor.width
+    if heads == 1 and source.token_stride == dest.token_stride == descriptor.width:
+        run_shape = (1, 1)  # A run has no gaps at either end, so it is a single item.
+        item_bytes = run_bytes
+    else:
+        run_shape = (tokens, heads)
+        item_bytes = descriptor.width
+
+    source_slots, dest_slots = np.array(starts, np.int64).T
+    source_layers, dest_layers = batch.addresses.T
+    sources, source_indices = _index_runs(
+        source, source_slots, source_layers, run_shape, item_bytes
     )
-    firsts = addresses[::layers].tolist()
-    for source_slot, dest_slot in slots:
-        here, there = _offset(strip.source, source_slot), _offset(strip.dest, dest_slot)
-        for source, dest in firsts:
-            np.copyto(array_at(dest + there, shape, ours), array_at(source + here, shape, theirs))
+    dests, dest_indices = _index_runs(dest, dest_slots, dest_layers, run_shape, item_bytes)
+    runs_per_call = BATCH_BYTES // run_bytes
+    for first in range(0, len(source_indices), runs_per_call):
+        stop = first + runs_per_call
+        dests[dest_indices[first:stop]] = sources[source_indices[first:stop]]
 
 
-def _offset(side: Operand, slot: Any) -> Any:
-    """Of one slot, or of an array of them."""
-    page, token = divmod(slot, side.page_tokens)
-    return page * side.page_stride + token * side.token_stride
+def _index_runs(
+    operand: Operand,
+    slots: np.ndarray,
+    layer_addresses: np.ndarray,
+    run_shape: tuple[int, int],
+    item_bytes: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return an array in which a run begins at every byte, and the indices of the real runs."""
+    indices = np.add.outer(_offset(operand, slots), layer_addresses).ravel()
+    lowest_address = int(indices.min())
+    indices -= lowest_address
+    shape = (int(indices.max()) + 1, *run_shape)
+    strides = (1, operand.token_stride, operand.head_stride)
+    return array_at(lowest_address, shape, strides, f"|V{item_bytes}"), indices
 
 
-def _copy_indexed(like: DescriptorBatch, tokens: int, slots: Slots) -> None:
-    """Through arrays in which a run begins at every byte, so that an offset is an index."""
-    strip = like.strip
-    sources, dests = (
-        np.add.outer(_offset(side, column), addresses).ravel()
-        for side, column, addresses in zip(
-            strip[:2], np.array(slots, np.int64).T, like.addresses.T, strict=True
-        )
-    )
-    size, views = tokens * strip.heads * strip.width, []
-    dense = strip.heads == 1 and strip.source.token_stride == strip.dest.token_stride == strip.width
-    for addresses, side in (sources, strip.source), (dests, strip.dest):
-        addresses -= (base := int(addresses.min()))
-        shape = int(addresses.max()) + 1, 1 if dense else tokens, strip.heads
-        strides = 1, side.token_stride, side.head_stride
-        views.append(array_at(base, shape, strides, f"|V{size if dense else strip.width}"))
-    (source, dest), batch = views, BATCH_BYTES // size
-    for first in range(0, len(sources), batch):
-        dest[dests[first : first + batch]] = source[sources[first : first + batch]]
+def _offset(operand: Operand, slot: SlotOrSlots) -> SlotOrSlots:
+    """Return how many bytes after the operand's address a slot begins."""
+    page, token = divmod(slot, operand.page_tokens)
+    return page * operand.page_stride + token * operand.token_stride
+
+
+def _add_checksum(order: Checksum) -> None:
+    first_word = bytes_at(order.result, 8).view(np.uint64)
+    first_word += np.uint64(checksum.of_bytes(bytes_at(order.address, order.size)))
 
 
 def array_at(
     address: int, shape: tuple[int, ...], strides: tuple[int, ...], item: str = "|u1"
 ) -> np.ndarray:
-    interface = {"version": 3, "typestr": item, "data": (address, False)}
-    interface |= {"shape": shape, "strides": strides}
+    """Return a writable view of the memory at `address`. The caller keeps that memory alive."""
+    interface = {
+        "version": 3,
+        "typestr": item,
+        "data": (address, False),
+        "shape": shape,
+        "strides": strides,
+    }
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
-class HostBounceBuffer:
-    device = "cpu"
-
-    def __init__(self, size: int, batch: int) -> None:
-        self._bounce = np.empty((batch, size), np.uint8)
-        self.slots = range(self._bounce.ctypes.data, self._bounce.ctypes.data + batch * size, size)
-
-    def gather(self, plan: Plan, spans: Sequence[Span]) -> list[int]:
-        run_on_host(plan)
-        for slot, (address, size) in zip(self._bounce, spans, strict=False):
-            array_at(address, (size,), (1,))[:] = slot[:size]
-        return self._sums(spans)
-
-    def scatter(self, plan: Plan | None, spans: Sequence[Span]) -> Sums:
-        for slot, (address, size) in zip(self._bounce, spans, strict=False):
-            slot[:size] = array_at(address, (size,), (1,))
-        if plan:
-            run_on_host(plan)
-        return self._sums(spans).copy
-
-    def _sums(self, spans: Sequence[Span]) -> list[int]:
-        return [checksum.of_bytes(self._bounce[i, :size]) for i, (_, size) in enumerate(spans)]
-
-    def drain(self) -> None:
-        """Nothing is ever in flight."""
-
-    close = drain
+def bytes_at(address: int, size: int) -> np.ndarray:
+    return array_at(address, (size,), (1,))
 
 
 class HostCopier:
+    """The Copier for a cache in host memory. It holds nothing, and any thread may use it.
+
+    Work on a CPU is over when its call returns, so there is never anything to wait for, and the
+    copier serves as its own Fence.
+    """
+
     def run(self, plans: Iterable[Plan], done: Callable[[], object] | None = None) -> None:
         for plan in plans:
             run_on_host(plan)
             if done:
                 done()
 
-    def fence(self) -> "HostCopier":
+    def fence(self) -> Fence:
         return self
 
-    def start(self, plans: Iterable[Plan], after: Any) -> Callable[[], bool]:
+    def synchronize(self) -> None:
+        pass
+
+    def start(self, plans: Iterable[Plan], after: Fence) -> Callable[[], bool]:
         self.run(plans)
         return lambda: True
 
     def drain(self) -> None:
-        """Work on a CPU is over when its call returns, so nothing is ever waited for or held."""
-
-    synchronize = close = drain
+        pass
 
     def pin(self, address: int, size: int) -> AbstractContextManager[int]:
         return nullcontext(address)
 
-    def bounce_buffer(self, size: int, batch: int) -> HostBounceBuffer:
+    def bounce_buffer(self, size: int, batch: int) -> "HostBounceBuffer":
         return HostBounceBuffer(size, batch)
 
     def device_context(self) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def close(self) -> None:
+        pass
+
+
+class HostBounceBuffer:
+    """A BounceBuffer whose slots are the rows of one array. One thread uses it."""
+
+    device = "cpu"
+
+    def __init__(self, size: int, batch: int) -> None:
+        self._memory = np.empty((batch, size), np.uint8)
+        first_slot = self._memory.ctypes.data
+        self.slots = range(first_slot, first_slot + batch * size, size)
+
+    def gather(self, plan: Plan, spans: Sequence[Span]) -> list[int]:
+        run_on_host(plan)
+        for slot, (address, size) in zip(self._memory, spans, strict=False):
+            bytes_at(address, size)[:] = slot[:size]
+        return self._checksums(spans)
+
+    def scatter(self, plan: Plan | None, spans: Sequence[Span]) -> Sums:
+        for slot, (address, size) in zip(self._memory, spans, strict=False):
+            slot[:size] = bytes_at(address, size)
+        if plan:
+            run_on_host(plan)
+        sums = self._checksums(spans)
+        return lambda: sums
+
+    def drain(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    def _checksums(self, spans: Sequence[Span]) -> list[int]:
+        return [
+            checksum.of_bytes(self._memory[index, :size]) for index, (_, size) in enumerate(spans)
+        ]

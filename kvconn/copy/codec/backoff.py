@@ -1,18 +1,31 @@
-"""Trying ever more rarely what keeps failing, such as compressing fp8."""
+"""Deciding when to try compression again on KV that did not shrink, such as fp8."""
 
 MAX_PAUSE = 256
 
 
 class Backoff:
+    """Counts the chances to skip after attempts that did not pay. Its owner serialises the calls.
+
+    Such attempts in a row are followed by pauses of 1, 4, 16, 64 and then MAX_PAUSE chances.
+    """
+
     def __init__(self) -> None:
-        self._pause = self._left = 0
+        self._pause = 0
+        self._left_to_skip = 0
 
     def due(self) -> bool:
-        """Whether to try this time."""
-        if self._left:
-            self._left -= 1
+        """Count one chance, and say whether to make an attempt at it."""
+        if self._left_to_skip:
+            self._left_to_skip -= 1
             return False
         return True
 
     def note(self, paid: bool) -> None:
-        self._pause = self._left = 0 if paid else min(4 * self._pause or 1, MAX_PAUSE)
+        """Record whether an attempt was worth its cost."""
+        if paid:
+            self._pause = 0
+        elif self._pause:
+            self._pause = min(4 * self._pause, MAX_PAUSE)
+        else:
+            self._pause = 1
+        self._left_to_skip = self._pause

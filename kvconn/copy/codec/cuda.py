@@ -1,103 +1,132 @@
-"""The codec beside a shuttle on a GPU: kernels/codec.cu, and a second set of slots for streams.
+"""The codec for a cache on a GPU, which launches the kernels of kernels/codec.cu.
 
-As with the shuttle's own work, the kernels never cross PCIe. DMA moves only what is stored.
+The kernels work between a bounce buffer's slots and a second set of slots for streams. As in the
+bounce buffer itself, they never cross PCIe. DMA does, and it moves only the bytes that are stored.
 """
 
 import ctypes
-import functools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import NamedTuple
 
 from kvconn.cache.plan import Plan
 from kvconn.copy import driver, kernel
 from kvconn.copy.base import Span, Sums
-from kvconn.copy.bounce import CudaBounceBuffer
-from kvconn.copy.codec import format as stream
+from kvconn.copy.codec.format import TILE_BYTES, most_bytes
+from kvconn.copy.cuda import CudaBounceBuffer, allocate_on_device, allocate_pinned
 
-THREADS, SLOTS = 256, 32
-MAX_BLOCKS = THREADS  # for one slot: a thread reads each block's notes
-GRID_BLOCKS = 1024  # enough to fill a GPU
-NOTES_BYTES = 256 + 2 * 4 * MAX_BLOCKS
-OPTIONS = "-std=c++17", f"-DTHREADS={THREADS}", f"-DSLOTS={SLOTS}"
-SOURCE = kernel.source_path().with_name("codec.cu")
+THREADS = 256  # In each thread block.
+SLOTS = 32  # The most slots in one launch.
+MAX_BLOCKS = THREADS  # The most for one slot, since each block's counts are read by one thread.
+GRID_BLOCKS = 1024  # This many fill a GPU.
+SCRATCH_BYTES = 256 + 2 * 4 * MAX_BLOCKS  # The size of the struct Scratch of codec.cu.
+OPTIONS = ("-std=c++17", f"-DTHREADS={THREADS}", f"-DSLOTS={SLOTS}")
+SOURCE = kernel.source_path("codec.cu")
 
 
-@functools.cache
-def load(index: int) -> Any:
-    cupy = kernel.import_cupy()
-    names = "rank_exponents", "count_escapes", "write_streams", "read_streams"
-    with cupy.cuda.Device(index):
-        source = SOURCE.read_text()
-        return [cupy.RawKernel(source, name, OPTIONS).kernel for name in names]
+class _CodecKernels(NamedTuple):
+    """The kernels of codec.cu on one GPU, by their names in that file."""
+
+    rank_exponents: kernel.Kernel
+    count_escapes: kernel.Kernel
+    write_streams: kernel.Kernel
+    read_streams: kernel.Kernel
 
 
 class CudaCodec:
-    """Takes all the GPU memory it will ever need when it is made."""
+    """A Codec that holds the GPU slots for streams. Its bounce buffer's thread uses it.
 
-    def __init__(self, shuttle: CudaBounceBuffer) -> None:
-        self._shuttle, self._stream = shuttle, shuttle.copy_stream.stream
-        count, step = len(shuttle.slots), shuttle.slots.step
-        with shuttle.copier.device_context(), ExitStack() as stack:
-            functions = load(driver.get("cuCtxGetDevice"))
-            self._rank, self._count, self._write, self._read = functions
-            first = driver.get("cuMemAlloc_v2", count * (step + NOTES_BYTES))
-            stack.callback(driver.call, "cuMemFree_v2", first)
-            results = driver.get("cuMemAllocHost_v2", 4 * SLOTS)
-            stack.callback(driver.call, "cuMemFreeHost", results)
-            self._stack = stack.pop_all()
-        self.streams = range(first, first + count * step, step)
-        self._results = (ctypes.c_uint32 * SLOTS).from_address(results)
+    It takes all the GPU memory that it needs when it is made.
+    """
+
+    def __init__(self, bounce_buffer: CudaBounceBuffer) -> None:
+        self._bounce_buffer = bounce_buffer
+        self._cuda_stream = bounce_buffer.copy_stream.stream
+        count = len(bounce_buffer.slots)
+        stride = bounce_buffer.slots.step
+        with bounce_buffer.copier.device_context(), ExitStack() as stack:
+            index = driver.get("cuCtxGetDevice")
+            compiled = kernel.compile_kernels(index, SOURCE, _CodecKernels._fields, OPTIONS)
+            first_slot = allocate_on_device(count * (stride + SCRATCH_BYTES), stack)
+            lengths_address = allocate_pinned(4 * SLOTS, stack)
+            self._resources = stack.pop_all()
+        self._kernels = _CodecKernels(*compiled)
+        self._stream_slots = range(first_slot, first_slot + count * stride, stride)
+        self._scratch = self._stream_slots.stop
+        # Encoding writes here how many bytes are to be stored of each slot.
+        self._lengths = (ctypes.c_uint32 * SLOTS).from_address(lengths_address)
 
     def gather(self, plan: Plan, spans: Sequence[Span]) -> tuple[list[int], list[int]]:
-        sums, stored = self.encode(plan, [size for _, size in spans])()
-        for (address, _), place, count in zip(
-            spans, self._places(spans, stored), stored, strict=True
-        ):
-            driver.call("cuMemcpyDtoHAsync_v2", address, place, count, self._stream)
-        self._shuttle.mark()()
+        # The size of each DMA depends on how well the KV shrank, so this has to wait twice.
+        wait_for_encoding = self.encode(plan, [size for _, size in spans])
+        sums, stored = wait_for_encoding()
+        for index, ((address, size), stored_bytes) in enumerate(zip(spans, stored, strict=True)):
+            slot = self._slot(index, size, stored_bytes)
+            driver.call("cuMemcpyDtoHAsync_v2", address, slot, stored_bytes, self._cuda_stream)
+        wait_for_dma = self._bounce_buffer.record_event()
+        wait_for_dma()
         return sums, stored
 
     def scatter(self, plan: Plan | None, spans: Sequence[Span], stored: Sequence[int]) -> Sums:
-        for (address, _), place, count in zip(
-            spans, self._places(spans, stored), stored, strict=True
-        ):
-            driver.call("cuMemcpyHtoDAsync_v2", place, address, count, self._stream)
+        for index, ((address, size), stored_bytes) in enumerate(zip(spans, stored, strict=True)):
+            slot = self._slot(index, size, stored_bytes)
+            driver.call("cuMemcpyHtoDAsync_v2", slot, address, stored_bytes, self._cuda_stream)
         return self.decode(plan, [size for _, size in spans], stored)
 
     def encode(self, plan: Plan, sizes: Sequence[int]) -> Callable[[], tuple[list[int], list[int]]]:
-        """From the cache to `streams`. Call the result, which waits, before the next use."""
-        self._shuttle.copy_stream.queue(plan)
-        limits, blocks = [stream.most_bytes(size) for size in sizes], _blocks(sizes)
-        self._launch(sizes, limits, (self._rank, 1), (self._count, blocks), (self._write, blocks))
-        sums = self._shuttle.finish(None, sizes)
-        return lambda: (sums(), self._results[: len(sizes)])
+        """Queue the part of `gather` that stays on the GPU: from the cache to the streams' slots.
+
+        Call the result before the codec is used again. It waits, and returns what `gather` does.
+        """
+        self._bounce_buffer.copy_stream.queue(plan)
+        parameter = self._parameter(sizes, [most_bytes(size) for size in sizes])
+        grid = _grid(sizes)
+        self._launch(self._kernels.rank_exponents, (1, len(sizes)), parameter)
+        self._launch(self._kernels.count_escapes, grid, parameter)
+        self._launch(self._kernels.write_streams, grid, parameter)
+        wait_for_sums = self._bounce_buffer.checksum_and_run(None, sizes)
+
+        def wait() -> tuple[list[int], list[int]]:
+            sums = wait_for_sums()
+            return sums, self._lengths[: len(sizes)]
+
+        return wait
 
     def decode(self, plan: Plan | None, sizes: Sequence[int], stored: Sequence[int]) -> Sums:
-        """From `streams` to the cache."""
-        if any(count < size for count, size in zip(stored, sizes, strict=True)):
-            self._launch(sizes, stored, (self._read, _blocks(sizes)))
-        return self._shuttle.finish(plan, sizes)
+        """Queue the part of `scatter` that stays on the GPU: from the slots to the cache."""
+        if any(stored_bytes < size for stored_bytes, size in zip(stored, sizes, strict=True)):
+            self._launch(self._kernels.read_streams, _grid(sizes), self._parameter(sizes, stored))
+        return self._bounce_buffer.checksum_and_run(plan, sizes)
 
     def close(self) -> None:
-        with self._shuttle.copier.device_context():
-            self._stack.close()
+        with self._bounce_buffer.copier.device_context():
+            self._resources.close()
 
-    def _places(self, spans: Sequence[Span], stored: Sequence[int]) -> list[int]:
-        """Where on the GPU the bytes that are stored lie."""
-        raw = [count == size for count, (_, size) in zip(stored, spans, strict=True)]
-        return [(self._shuttle.slots if r else self.streams)[i] for i, r in enumerate(raw)]
+    def _slot(self, index: int, size: int, stored_bytes: int) -> int:
+        """Return the GPU address of a span's stored bytes. Raw KV needs no slot for a stream."""
+        slots = self._bounce_buffer.slots if stored_bytes == size else self._stream_slots
+        return slots[index]
 
-    def _launch(self, sizes: Sequence[int], stored: Sequence[int], *steps: tuple[Any, int]) -> None:
-        memory = self._shuttle.slots.start, self.streams.start, self.streams.step, self.streams.stop
-        values = (ctypes.c_uint64 * (5 + 2 * SLOTS))(
-            *memory, ctypes.addressof(self._results), *sizes, *[0] * (SLOTS - len(sizes)), *stored
+    def _parameter(self, sizes: Sequence[int], stored: Sequence[int]) -> ctypes.Array:
+        """Fill in the struct Slots of codec.cu."""
+        unused_sizes = [0] * (SLOTS - len(sizes))
+        return (ctypes.c_uint64 * (5 + 2 * SLOTS))(
+            self._bounce_buffer.slots.start,
+            self._stream_slots.start,
+            self._stream_slots.step,
+            self._scratch,
+            ctypes.addressof(self._lengths),
+            *sizes,
+            *unused_sizes,
+            *stored,
         )
-        params = (ctypes.c_uint64 * 1)(ctypes.addressof(values))
-        for function, blocks in steps:
-            shape = blocks, len(sizes), 1, THREADS, 1, 1
-            driver.call("cuLaunchKernel", function.ptr, *shape, 0, self._stream, params, 0)
+
+    def _launch(self, step: kernel.Kernel, grid: tuple[int, int], parameter: ctypes.Array) -> None:
+        kernel.launch(step.ptr, grid, THREADS, parameter, self._cuda_stream)
 
 
-def _blocks(sizes: Sequence[int]) -> int:
-    return max(1, min(max(sizes) // stream.TILE_BYTES, GRID_BLOCKS // len(sizes), MAX_BLOCKS))
+def _grid(sizes: Sequence[int]) -> tuple[int, int]:
+    """Return the thread blocks for each slot, and the number of slots."""
+    most_tiles = max(sizes) // TILE_BYTES
+    blocks = min(most_tiles, GRID_BLOCKS // len(sizes), MAX_BLOCKS)
+    return max(1, blocks), len(sizes)

@@ -1,4 +1,4 @@
-"""The codec beside a shuttle in host memory."""
+"""The codec for a cache in host memory."""
 
 from collections.abc import Sequence
 
@@ -6,39 +6,50 @@ import numpy as np
 
 from kvconn.cache.plan import Plan
 from kvconn.copy.base import BounceBuffer, Span, Sums
-from kvconn.copy.codec import format as stream
-from kvconn.copy.host import array_at
+from kvconn.copy.codec.format import Malformed, decode, encode
+from kvconn.copy.host import bytes_at
 
-NO_SUM = -1  # matches no checksum
+NO_SUM = -1  # A malformed stream gets this, which matches no checksum.
 
 
 class HostCodec:
-    def __init__(self, shuttle: BounceBuffer) -> None:
-        self._shuttle = shuttle
+    """A Codec that holds no memory between calls. Its bounce buffer's thread uses it."""
+
+    def __init__(self, bounce_buffer: BounceBuffer) -> None:
+        self._bounce_buffer = bounce_buffer
 
     def gather(self, plan: Plan, spans: Sequence[Span]) -> tuple[list[int], list[int]]:
-        sums, stored = self._shuttle.gather(plan, spans), []
-        for kv in (_bytes(*span) for span in spans):
-            if (packed := stream.encode(kv)) is not None:
-                kv[: len(packed)] = packed
-            stored.append(len(kv if packed is None else packed))
+        sums = self._bounce_buffer.gather(plan, spans)
+        stored = []
+        for address, size in spans:
+            span = bytes_at(address, size)
+            stream = encode(span)
+            if stream is None:
+                stored.append(size)
+            else:
+                span[: len(stream)] = stream
+                stored.append(len(stream))
         return sums, stored
 
     def scatter(self, plan: Plan | None, spans: Sequence[Span], stored: Sequence[int]) -> Sums:
-        kvs, malformed = [_bytes(*span) for span in spans], set()
-        for index, (span, count) in enumerate(zip(kvs, stored, strict=True)):
-            if count < len(span):
-                kvs[index] = np.zeros_like(span)  # the span may be a store's own memory
-                try:
-                    stream.decode(span[:count], kvs[index])
-                except stream.Malformed:
-                    malformed.add(index)
-        sums = self._shuttle.scatter(plan, [(kv.ctypes.data, len(kv)) for kv in kvs])()
-        return [NO_SUM if index in malformed else total for index, total in enumerate(sums)].copy
+        kvs = []
+        malformed = []
+        for index, ((address, size), stored_bytes) in enumerate(zip(spans, stored, strict=True)):
+            if stored_bytes >= size:
+                kvs.append(bytes_at(address, size))
+                continue
+            # The span may be a store's own memory, so the stream is not decoded in place.
+            kv = np.zeros(size, np.uint8)
+            kvs.append(kv)
+            try:
+                decode(bytes_at(address, stored_bytes), kv)
+            except Malformed:
+                malformed.append(index)
+        wait_for_sums = self._bounce_buffer.scatter(plan, [(kv.ctypes.data, len(kv)) for kv in kvs])
+        sums = wait_for_sums()
+        for index in malformed:
+            sums[index] = NO_SUM
+        return lambda: sums
 
     def close(self) -> None:
-        """It holds no memory between calls."""
-
-
-def _bytes(address: int, size: int) -> np.ndarray:
-    return array_at(address, (size,), (1,))
+        pass
