@@ -1,4 +1,8 @@
-"""Settings, read as people type them."""
+"""The options that docs/configuration.md lists, read as people type them.
+
+Each option has a reader, which turns its text into a value or raises a ValueError that says what
+to type instead. The commands use some of the readers for their flags too.
+"""
 
 import difflib
 import functools
@@ -11,14 +15,29 @@ from typing import Any
 
 from kvconn.config.retired import refuse_retired
 from kvconn.config.secret import load_secret
-from kvconn.config.urls import Location, read_url, without_passwords
+from kvconn.config.urls import MAX_PORT, Location, read_url, without_passwords
 
-TRANSPORTS = ("shm", "nccl", "tcp")  # fastest first
-STORE = "store"
+TRANSPORTS = ("shm", "nccl", "tcp")  # The fastest comes first.
+STORE = "store"  # With this value of `backend`, a hand-off goes through the store.
+
+MAX_SECONDS = 3600
+MAX_NAMESPACE_LENGTH = 256
+
+_SECOND_UNITS = {"": 1, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_QUANTITY = re.compile(r"(?P<number>(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(?P<unit>[a-z]*)")
+_WHOLE_NUMBER = re.compile(r"\d{1,9}(\.0)?")  # JSON may have turned 8 into 8.0.
+_NAME_OR_IPV4 = re.compile(r"[\w.-]{1,253}")
+_IPV6 = re.compile(r"[\da-fA-F.]*:[\da-fA-F.]*:[\da-fA-F.:]*")
+_PORT_RANGE = re.compile(r"(?P<first>\d{1,5})(?:\s*(?:-|:|\.\.)\s*(?P<last>\d{1,5}))?")
 
 
 @dataclass(frozen=True)
 class Options:
+    """The checked value of every option. It never changes, and threads share it.
+
+    Times are in seconds and sizes in bytes. For `store_pin` and `compress`, None means "auto".
+    """
+
     backend: str = "auto"
     lease: float = 30.0
     timeout: float = 4.0
@@ -40,28 +59,16 @@ class Options:
 
     @classmethod
     def parse(cls, settings: Mapping[str, Any]) -> "Options":
+        """Read what a user gave. An option whose value is None keeps its default."""
         refuse_retired(settings)
         values = {}
         for key, value in settings.items():
-            if key not in _READERS:
-                (nearest,) = difflib.get_close_matches(str(key).lower(), _READERS, 1, 0)
-                raise ValueError(
-                    f"kvconn has no option {key!r}; the nearest is {nearest!r}. "
-                    f"The options are {', '.join(_READERS)}."
-                )
-            try:
-                if value is not None:
-                    values[key] = _READERS[key](str(value).strip())
-            except ValueError as error:
-                shown = key if key == STORE else without_passwords(f"{key}={value!r}")
-                raise ValueError(f"kvconn option {shown}: {error}") from None
+            _check_known(key)
+            if value is not None:
+                values[key] = _read_option(key, value)
         options = cls(**values)
         options._check_store()
-        if bool(options.proxy) != bool(options.url):
-            raise ValueError(
-                "kvconn options proxy and url go together: the proxy's address, and the one at "
-                'which it reaches this engine, such as "http://10.0.0.5:8100"'
-            )
+        options._check_proxy()
         return options
 
     @functools.cached_property
@@ -78,14 +85,80 @@ class Options:
         elif self.store_size == 0 and self.store.scheme == "file":
             raise ValueError("kvconn option store_size: a folder needs 1MiB or more")
 
+    def _check_proxy(self) -> None:
+        if bool(self.proxy) != bool(self.url):
+            raise ValueError(
+                "kvconn options proxy and url go together: the proxy's address, and the one at "
+                'which it reaches this engine, such as "http://10.0.0.5:8100"'
+            )
 
-def _backend(text: str) -> str:
-    if text.lower() not in ("auto", *TRANSPORTS, STORE):
-        raise ValueError(f"choose one of auto, {', '.join(TRANSPORTS)}, {STORE}")
+
+def _check_known(key: str) -> None:
+    if key not in _READERS:
+        nearest = difflib.get_close_matches(str(key).lower(), _READERS, n=1, cutoff=0)[0]
+        raise ValueError(
+            f"kvconn has no option {key!r}; the nearest is {nearest!r}. "
+            f"The options are {', '.join(_READERS)}."
+        )
+
+
+def _read_option(key: str, value: object) -> Any:
+    try:
+        return _READERS[key](str(value).strip())
+    except ValueError as error:
+        # In a store's URL that could not be parsed, the password could be anywhere.
+        shown = key if key == "store" else without_passwords(f"{key}={value!r}")
+        raise ValueError(f"kvconn option {shown}: {error}") from None
+
+
+def read_seconds(low: float) -> Callable[[str], float]:
+    """Return a reader for a duration of `low` seconds to an hour."""
+    hint = f'use {low:g} to {MAX_SECONDS} seconds, such as 30, "1.5s" or "2min"'
+    return lambda text: _read_quantity(text, _SECOND_UNITS, low, MAX_SECONDS, hint)
+
+
+def read_bytes(text: str, low: int, high: int, hint: str) -> int:
+    """Read a size such as "1.5GB" or "64MiB". A bad one raises ValueError with `hint`."""
+    units = {"": 1, "b": 1}
+    for power, letter in enumerate("kmgt", start=1):
+        units[letter] = units[f"{letter}b"] = 1000**power
+        units[f"{letter}i"] = units[f"{letter}ib"] = 1024**power
+    return int(_read_quantity(text, units, low, high, hint))
+
+
+def read_host(text: str) -> str:
+    """Read an IP address, a subnet or a host's name."""
+    host = text.removeprefix("[").removesuffix("]")
+    is_subnet = "/" in host and "//" not in host
+    if is_subnet:
+        return str(ipaddress.ip_network(host, strict=False))
+    if not (_NAME_OR_IPV4.fullmatch(host) or _IPV6.fullmatch(host)):
+        raise ValueError(
+            'give an IP address, a subnet or a name, with no scheme or port: "10.0.0.5"'
+        )
+    return host
+
+
+def _read_quantity(
+    text: str, units: Mapping[str, float], low: float, high: float, hint: str
+) -> float:
+    match = _QUANTITY.fullmatch(text.lower())
+    if not match or match["unit"] not in units:
+        raise ValueError(hint)
+    value = float(match["number"]) * units[match["unit"]]
+    if not low <= value <= high:
+        raise ValueError(hint)
+    return value
+
+
+def _read_backend(text: str) -> str:
+    choices = ("auto", *TRANSPORTS, STORE)
+    if text.lower() not in choices:
+        raise ValueError(f"choose one of {', '.join(choices)}")
     return text.lower()
 
 
-def _flag(text: str, hint: str = "use true or false") -> bool:
+def _read_flag(text: str, hint: str = "use true or false") -> bool:
     if text.lower() in ("true", "yes", "on", "1"):
         return True
     if text.lower() in ("false", "no", "off", "0"):
@@ -93,97 +166,67 @@ def _flag(text: str, hint: str = "use true or false") -> bool:
     raise ValueError(hint)
 
 
-def _flag_or_auto(text: str) -> bool | None:
-    return None if text.lower() == "auto" else _flag(text, "use auto, true or false")
+def _read_flag_or_auto(text: str) -> bool | None:
+    if text.lower() == "auto":
+        return None
+    return _read_flag(text, "use auto, true or false")
 
 
-def _quantity(text: str, units: Mapping[str, float], low: float, high: float, hint: str) -> float:
-    match = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z]*)", text.lower())
-    if match and match[2] in units and low <= (value := float(match[1]) * units[match[2]]) <= high:
-        return value
-    raise ValueError(hint)
-
-
-def read_seconds(low: float) -> Callable[[str], float]:
-    units = {"": 1, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
-    hint = f'use {low:g} to 3600 seconds, such as 30, "1.5s" or "2min"'
-    return lambda text: _quantity(text, units, low, 3600, hint)
-
-
-def read_bytes(text: str, low: int, high: int, hint: str) -> int:
-    units = {"": 1, "b": 1}
-    for power, letter in enumerate("kmgt", 1):
-        units |= {letter + suffix: 1000**power for suffix in ("", "b")}
-        units |= {letter + suffix: 1024**power for suffix in ("i", "ib")}
-    return int(_quantity(text, units, low, high, hint))
-
-
-def _size(text: str) -> int:
+def _read_buffer_size(text: str) -> int:
     return read_bytes(text, 64 << 10, 4 << 30, 'use 64KiB to 4GiB, such as "64MiB"')
 
 
-def _store_size(text: str) -> int:
-    hint = 'use 1MiB to 1024TiB, such as "64GiB"'
-    return 0 if text == "0" else read_bytes(text, 1 << 20, 1 << 50, hint)
+def _read_store_size(text: str) -> int:
+    if text == "0":  # A rank may use a Mooncake store without contributing memory to it.
+        return 0
+    return read_bytes(text, 1 << 20, 1 << 50, 'use 1MiB to 1024TiB, such as "64GiB"')
 
 
-def _namespace(text: str) -> str:
-    if len(text) > 256:
-        raise ValueError("use at most 256 characters")
+def _read_namespace(text: str) -> str:
+    if len(text) > MAX_NAMESPACE_LENGTH:
+        raise ValueError(f"use at most {MAX_NAMESPACE_LENGTH} characters")
     return text
 
 
-def _count(high: int) -> Callable[[str], int]:
-    def read(text: str) -> int:
-        if not (re.fullmatch(r"\d{1,9}(\.0)?", text) and 1 <= float(text) <= high):
-            raise ValueError(f"use a whole number from 1 to {high}")
-        return int(float(text))
-
-    return read
+def _read_count(text: str, high: int) -> int:
+    if not _WHOLE_NUMBER.fullmatch(text) or not 1 <= float(text) <= high:
+        raise ValueError(f"use a whole number from 1 to {high}")
+    return int(float(text))
 
 
-def read_host(text: str) -> str:
-    host = text.removeprefix("[").removesuffix("]")
-    if "/" in host and "//" not in host:
-        return str(ipaddress.ip_network(host, strict=False))
-    if not re.fullmatch(r"[\w.-]{1,253}|[\da-fA-F.]*:[\da-fA-F.]*:[\da-fA-F.:]*", host):
-        raise ValueError(
-            'give an IP address, a subnet or a name, with no scheme or port: "10.0.0.5"'
-        )
-    return host
-
-
-def _ports(text: str) -> range:
-    if match := re.fullmatch(r"(\d{1,5})(?:\s*(?:-|:|\.\.)\s*(\d{1,5}))?", text):
-        first, last = int(match[1]), int(match[2] or match[1])
-        if 0 < first <= last <= 65535:
+def _read_ports(text: str) -> range:
+    match = _PORT_RANGE.fullmatch(text)
+    if match:
+        first = int(match["first"])
+        last = int(match["last"] or first)
+        if 0 < first <= last <= MAX_PORT:
             return range(first, last + 1)
-    raise ValueError('give a range within 1 to 65535, such as "9000-9015"')
+    raise ValueError(f'give a range within 1 to {MAX_PORT}, such as "9000-9015"')
 
 
-def _path(text: str) -> Path:
+def _read_path(text: str) -> Path:
     if not text:
         raise ValueError("give the path of a file")
     return Path(text).expanduser()
 
 
-_READERS: dict[str, Callable[[str], Any]] = {
-    "backend": _backend,
+_READERS: dict[str, Callable[[str], object]] = {
+    "backend": _read_backend,
     "lease": read_seconds(1),
     "timeout": read_seconds(0.1),
-    "map_gpu": _flag,
-    "ring_size": _size,
-    "secret_file": _path,
+    "map_gpu": _read_flag,
+    "ring_size": _read_buffer_size,
+    "secret_file": _read_path,
     "host": read_host,
-    "ports": _ports,
-    "tcp_sockets": _count(64),
-    "nccl_staging": _size,
-    "nccl_peers": _count(256),
+    "ports": _read_ports,
+    "tcp_sockets": functools.partial(_read_count, high=64),
+    "nccl_staging": _read_buffer_size,
+    "nccl_peers": functools.partial(_read_count, high=256),
     "store": Location.parse,
-    "store_size": _store_size,
-    "store_namespace": _namespace,
-    "store_pin": _flag_or_auto,
-    "compress": _flag_or_auto,
+    "store_size": _read_store_size,
+    "store_namespace": _read_namespace,
+    "store_pin": _read_flag_or_auto,
+    "compress": _read_flag_or_auto,
     "proxy": read_url,
     "url": read_url,
 }

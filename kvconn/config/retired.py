@@ -1,4 +1,4 @@
-"""What to use in place of the settings of P2pNcclConnector, which vLLM has removed."""
+"""Advice for users who bring the settings of P2pNcclConnector, which vLLM has removed."""
 
 from collections.abc import Iterable
 
@@ -16,7 +16,8 @@ _ADVICE = {
     "send_type": "remove it; the decoder always pulls, in the background",
     "nccl_num_channels": "remove it; NCCL's own variables apply, such as NCCL_MAX_NCHANNELS",
     "mem_pool_size_gb": 'remove it; KV waits in the prefiller\'s cache, for as long as "lease"',
-    # These stood at the top level, from where a user may move them once vLLM has refused them.
+    # These keys stood at the top level of --kv-transfer-config. Once vLLM has refused them there,
+    # a user may well move them into kv_connector_extra_config.
     "kv_buffer_size": 'remove it; loads stream through "nccl_staging" or "ring_size"',
     "kv_ip": 'use "host" in kv_connector_extra_config',
     "kv_port": 'remove it, or give a range as "ports" in kv_connector_extra_config',
@@ -26,6 +27,7 @@ _ADVICE = {
 
 
 def refuse_retired(keys: Iterable[str]) -> None:
-    """Names all at once, since each try costs a start of vLLM."""
-    if advice := [f"{key}: {_ADVICE[key]}." for key in keys if key in _ADVICE]:
+    """Raise one ValueError for all the old keys, since each attempt costs a start of vLLM."""
+    advice = [f"{key}: {_ADVICE[key]}." for key in keys if key in _ADVICE]
+    if advice:
         raise ValueError(f"kvconn does not take {CONNECTOR}'s keys. {' '.join(advice)}")

@@ -1,4 +1,8 @@
-"""The secret that peers share."""
+"""Finding the secret with which peers sign their messages and tickets.
+
+Engines of one user on one machine need no set-up, because they share a file that the first of them
+makes. Code that has Options should use `Options.secret`, which reads the secret only once.
+"""
 
 import codecs
 import contextlib
@@ -7,18 +11,19 @@ import secrets
 import tempfile
 from pathlib import Path
 
-MIN_BYTES, MAX_BYTES = 16, 4096
+MIN_BYTES = 16
+MAX_BYTES = 4096
 VARIABLE = "KVCONN_SECRET"
 
 
 def load_secret(path: Path | None) -> bytes:
-    """From `path`, else the environment, else the user's own file, made on first use."""
+    """Read the secret from `path`, or else from the environment, or else from the default file."""
     if path is None and VARIABLE in os.environ:
         return _checked(os.fsencode(os.environ[VARIABLE]), f"in {VARIABLE}")
     try:
         if path is None:
             path = default_path()
-            _create(path)
+            _create_if_missing(path)
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
     except OSError as error:
@@ -30,11 +35,12 @@ def load_secret(path: Path | None) -> bytes:
 
 
 def default_path() -> Path:
-    return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "kvconn/secret"
+    config_home = os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"
+    return Path(config_home) / "kvconn/secret"
 
 
 def _checked(raw: bytes, where: str) -> bytes:
-    secret = _without_editor_marks(raw)
+    secret = _normalised(raw)
     if len(secret) < MIN_BYTES or len(raw) > MAX_BYTES:
         raise ValueError(
             f"the secret {where} must hold {MIN_BYTES} to {MAX_BYTES} bytes. "
@@ -43,20 +49,22 @@ def _checked(raw: bytes, where: str) -> bytes:
     return secret
 
 
-def _without_editor_marks(raw: bytes) -> bytes:
+def _normalised(raw: bytes) -> bytes:
+    """Undo what an editor may do to a file: UTF-16, a byte-order mark and white space."""
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         with contextlib.suppress(UnicodeError):
             raw = raw.decode("utf-16").encode()
     return raw.removeprefix(codecs.BOM_UTF8).strip()
 
 
-def _create(path: Path) -> None:
+def _create_if_missing(path: Path) -> None:
     if path.exists():
         return
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    # Linking a finished file lets engines that start together agree on one secret.
-    with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
-        print(secrets.token_hex(32), file=draft, flush=True)
-        os.fsync(draft.fileno())
+    # Engines may start together. A hard link appears whole and never replaces a file, so the
+    # first engine's secret wins and no engine reads half of one.
+    with tempfile.NamedTemporaryFile("w", dir=path.parent) as temp_file:
+        print(secrets.token_hex(32), file=temp_file, flush=True)
+        os.fsync(temp_file.fileno())
         with contextlib.suppress(FileExistsError):
-            os.link(draft.name, path)
+            os.link(temp_file.name, path)

@@ -1,4 +1,4 @@
-"""A store's URL, which is never shown with its password."""
+"""Reading the URL of a store or of an HTTP server, and keeping passwords out of messages."""
 
 import os
 import re
@@ -6,22 +6,50 @@ from dataclasses import dataclass, field
 from urllib.parse import unquote
 
 PASSWORD_VARIABLE = "KVCONN_STORE_PASSWORD"
+MAX_PORT = 65535
 
-_PORTS = {"redis": 6379, "rediss": 6379, "mooncake": 50051}
-_SETTINGS = {
+_DEFAULT_PORTS = {"redis": 6379, "rediss": 6379, "mooncake": 50051}
+_QUERY_KEYS = {
     "redis": (),
     "rediss": ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile"),
     "mooncake": ("metadata", "protocol", "device", "metrics_port"),
 }
-_SERVER = re.compile(
-    r"(?:(?P<user>[^:]*)(?::(?P<password>.*))?@)?"
-    r"(?:(?P<name>[\w.-]{1,253})|\[(?P<ipv6>[\da-fA-F:.]+)\])(?::(?P<port>\d{1,5}))?"
-    r"(?:/(?P<database>\d{0,5}))?(?:\?(?P<query>[^@]*))?",
-    re.ASCII | re.DOTALL,
+
+# What follows "scheme://" in a store's URL. Unlike urllib, this takes an unescaped password.
+_STORE_SERVER = re.compile(
+    r"""
+    (?: (?P<user>[^:]*) (?: :(?P<password>.*) )? @ )?
+    (?: (?P<name>[\w.-]{1,253}) | \[ (?P<ipv6>[\da-fA-F:.]+) \] )
+    (?: :(?P<port>\d{1,5}) )?
+    (?: /(?P<database>\d{0,5}) )?
+    (?: \?(?P<query>[^@]*) )?
+    """,
+    re.ASCII | re.DOTALL | re.VERBOSE,
 )
-# The rest of the line, since a password that was not escaped may hold any character,
-# unless the URL is plainly a quoted host.
-_SECRETS = re.compile(r"""(?i)((?:rediss?|valkeys?)://)(?![\w.-]+(?::\d+)?(?:/\d*)?["'][,}])(.*)""")
+
+# A password that was not escaped may hold any character, so this takes the rest of the line. It
+# skips a URL that is plainly just a host, and that ends a quoted value in a dictionary.
+_REDIS_URL_IN_TEXT = re.compile(
+    r"""
+    (?P<scheme> (?:rediss?|valkeys?):// )
+    (?! [\w.-]+ (?: :\d+ )? (?: /\d* )? ["'][,}] )
+    (?P<rest>.*)
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+
+_HTTP_URL = re.compile(
+    r"""
+    (?: (?P<scheme>https?):// )?
+    (?P<host> [\w.-]{1,253} | \[[\da-f:.]{2,45}\] )?
+    (?: :(?P<port>\d{1,5}) )?
+    (?P<path> /[\w.~/-]{0,255} )?
+    """,
+    re.ASCII | re.IGNORECASE | re.VERBOSE,
+)
+
+# People paste the URL that they give to an OpenAI client, which ends in one of these.
+_API_SUFFIX = re.compile(r"/v1(/(chat/)?completions)?$")
 
 
 def join_host_port(host: str, port: int) -> str:
@@ -33,6 +61,8 @@ def join_host_port(host: str, port: int) -> str:
 
 @dataclass(frozen=True)
 class Location:
+    """A store's parsed URL, which names a folder or a server. Printing it shows no password."""
+
     scheme: str
     folder: str = ""
     host: str = ""
@@ -40,7 +70,7 @@ class Location:
     database: int = 0
     user: str | None = field(default=None, repr=False)
     password: str | None = field(default=None, repr=False)
-    settings: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, str] = field(default_factory=dict)  # The keys and values after "?".
 
     @property
     def address(self) -> str:
@@ -49,72 +79,103 @@ class Location:
     def __str__(self) -> str:
         if self.folder:
             return f"file://{self.folder}"
-        return f"{self.scheme}://{self.address}" + f"/{self.database}" * bool(self.database)
+        if self.database:
+            return f"{self.scheme}://{self.address}/{self.database}"
+        return f"{self.scheme}://{self.address}"
 
     @classmethod
     def parse(cls, url: str) -> "Location":
-        """Its errors repeat no part of `url`."""
+        """Read a store's URL. An error repeats no part of it, since any part may be a password."""
         scheme, separator, rest = url.strip().partition("://")
         scheme = scheme.lower()
-        if not separator or scheme not in ("file", *_PORTS):
+        if not separator or scheme not in ("file", *_DEFAULT_PORTS):
             raise ValueError("use file:///folder, redis://host, rediss://host or mooncake://host")
-        return cls(scheme, _folder(rest)) if scheme == "file" else _server(scheme, rest)
+        if scheme == "file":
+            return cls(scheme, folder=_read_folder(rest))
+        return _read_server(scheme, rest)
 
 
-def without_passwords(text: str) -> str:
-    return _SECRETS.sub(_hide, text)
-
-
-def _hide(match: re.Match[str]) -> str:
-    _, at, rest = match[2].rpartition("@")
-    if "password=" in rest.lower():
-        return f"{match[1]}***@"
-    return f"{match[1]}***@{rest}" if at else match[0]
-
-
-def _folder(rest: str) -> str:
-    folder = os.path.expanduser(unquote(re.sub("^localhost/", "/", rest), errors="surrogateescape"))
+def _read_folder(text: str) -> str:
+    path = re.sub("^localhost/", "/", text)
+    folder = os.path.expanduser(unquote(path, errors="surrogateescape"))
     if not folder.startswith("/") or not folder.isprintable():
         raise ValueError("give an absolute path after file://, as in file:///dev/shm/kv")
     return folder
 
 
-def _server(scheme: str, rest: str) -> Location:
-    match = _SERVER.fullmatch(rest)
-    if not match or not 0 < (port := int(match["port"] or _PORTS[scheme])) < 65536:
-        raise ValueError(
-            f"give a host and, if need be, a port: {scheme}://10.0.0.5:{_PORTS[scheme]}"
-        )
-    pairs = [pair.partition("=") for pair in (match["query"] or "").split("&") if pair]
-    settings = {name: unquote(value) for name, _, value in pairs}
-    if settings.keys() - _SETTINGS[scheme]:
-        raise ValueError(f"after ?, {scheme}:// takes {', '.join(_SETTINGS[scheme]) or 'nothing'}")
-    user, password = (unquote(match[name] or "") or None for name in ("user", "password"))
-    if scheme == "mooncake" and (user or password or match["database"]):
-        raise ValueError("mooncake:// takes no user, password or path")
-    if scheme != "mooncake":
-        password = password or os.environ.get(PASSWORD_VARIABLE, "").strip("\r\n") or None
+def _read_server(scheme: str, text: str) -> Location:
+    default_port = _DEFAULT_PORTS[scheme]
+    match = _STORE_SERVER.fullmatch(text)
+    if not match or not _is_valid_port(match["port"]):
+        raise ValueError(f"give a host and, if need be, a port: {scheme}://10.0.0.5:{default_port}")
+    settings = _read_query(scheme, match["query"] or "")
+
+    user = unquote(match["user"] or "")
+    password = unquote(match["password"] or "")
+    if scheme == "mooncake":
+        if user or password or match["database"]:
+            raise ValueError("mooncake:// takes no user, password or path")
+    elif not password:
+        password = os.environ.get(PASSWORD_VARIABLE, "").strip("\r\n")
     if user and not password:
         raise ValueError(f"write {scheme}://:PASSWORD@host, or set {PASSWORD_VARIABLE}")
-    host, database = match["name"] or match["ipv6"], int(match["database"] or 0)
-    return Location(scheme, "", host, port, database, user, password, settings)
+
+    return Location(
+        scheme,
+        host=match["name"] or match["ipv6"],
+        port=int(match["port"] or default_port),
+        database=int(match["database"] or 0),
+        user=user or None,
+        password=password or None,
+        settings=settings,
+    )
 
 
-_URL = re.compile(
-    r"(?:(?P<scheme>https?)://)?(?P<host>[\w.-]{1,253}|\[[\da-f:.]{2,45}\])?(?::(?P<port>\d{1,5}))?"
-    r"(?P<path>/[\w.~/-]{0,255})?",
-    re.ASCII | re.IGNORECASE,
-)
+def _read_query(scheme: str, query: str) -> dict[str, str]:
+    allowed = _QUERY_KEYS[scheme]
+    settings = {}
+    for pair in filter(None, query.split("&")):
+        key, _, value = pair.partition("=")
+        if key not in allowed:
+            raise ValueError(f"after ?, {scheme}:// takes {', '.join(allowed) or 'nothing'}")
+        settings[key] = unquote(value)
+    return settings
+
+
+def _is_valid_port(digits: str | None) -> bool:
+    """Say whether a URL's port is in range or was left out."""
+    return digits is None or 0 < int(digits) <= MAX_PORT
+
+
+def without_passwords(text: str) -> str:
+    """Hide the credentials of every Redis URL in `text`, such as a line of a log."""
+    return _REDIS_URL_IN_TEXT.sub(_hide_password, text)
+
+
+def _hide_password(match: re.Match[str]) -> str:
+    _, at_sign, after_credentials = match["rest"].rpartition("@")
+    if "password=" in after_credentials.lower():  # Some clients take the password in the query.
+        return f"{match['scheme']}***@"
+    if at_sign:
+        return f"{match['scheme']}***@{after_credentials}"
+    return match[0]
 
 
 def read_url(text: str) -> str:
-    """One spelling for a server's address, however it was typed."""
+    """Return the one spelling of an HTTP server's address, however it was typed.
+
+    A bare port such as "8100" means this machine, and becomes "http://127.0.0.1:8100".
+    """
     text = text.strip()
-    found = _URL.fullmatch(f":{text}" if text.isdecimal() else text)
-    if not (found and (found["host"] or found["port"]) and 0 < int(found["port"] or 1) < 65536):
+    match = _HTTP_URL.fullmatch(f":{text}" if text.isdecimal() else text)
+    if not match or not (match["host"] or match["port"]) or not _is_valid_port(match["port"]):
         shown = "a URL with a password" if "@" in text else repr(text[:100])
         raise ValueError(f"{shown} is not a server's address; give one such as http://host:8100")
-    scheme, host = (found["scheme"] or "http").lower(), (found["host"] or "localhost").lower()
-    port = int(found["port"] or (443 if scheme == "https" else 80))
-    path = re.sub(r"/v1(/(chat/)?completions)?$", "", (found["path"] or "").rstrip("/"))
-    return f"{scheme}://{'127.0.0.1' if host == 'localhost' else host}:{port}{path}"
+    scheme = (match["scheme"] or "http").lower()
+    host = (match["host"] or "localhost").lower()
+    if host == "localhost":
+        host = "127.0.0.1"
+    default_port = 443 if scheme == "https" else 80
+    port = int(match["port"] or default_port)
+    path = _API_SUFFIX.sub("", (match["path"] or "").rstrip("/"))
+    return f"{scheme}://{host}:{port}{path}"
