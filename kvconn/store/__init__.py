@@ -1,1 +1,26 @@
-"""The store: engines save the KV of prompts as entries, and load each other's prefixes."""
+"""The store: engines save the KV of prompts as entries, and load each other's prefixes.
+
+The scheduler decides what moves, and touches no KV:
+
+    prefixes.py   Prefixes, which an engine adapter calls for each request
+    lookup.py     the search for a prompt's longest stored prefix
+    save.py       Save, and the account of the saves that have not ended
+    ticket.py     the ticket of a hand-off through a store
+
+Each rank moves the KV:
+
+    worker.py     StoreWork, which runs a rank's loads and saves and reports each once
+    reader.py     one load, from entries into the cache
+    writer.py     one save, from the cache into entries
+    staging.py    the host memory that entries pass through
+
+Both sides share the rest:
+
+    keys.py       how a prompt and a cache are cut into entries, and the entries' keys
+    entry.py      the bytes of one entry, and their checks
+    client.py     StoreClient, which makes every call to the storage backend
+    backends/     the storage backends: a folder, Redis and Mooncake
+
+`host_pages/` is a second copy path over the same client, for an engine such as SGLang that keeps
+pages of KV in host memory and names them itself.
+"""

@@ -1,51 +1,239 @@
-"""Whether a store is worth waiting for, and the log's few lines about it."""
+"""The one way to reach a store: calls, deadlines, health, the deny-list and warnings.
+
+A storage backend only keeps bytes, and any call to it may fail or hang. The client adds what every
+user of a store needs on top of that. The scheduler's Prefixes, each rank's StoreWork and a
+PageStore each have a client, and none of them sees the backend behind it.
+
+A client is in one of four states. In all but the first, `outage` gives the reason, and callers
+treat the store as empty without calling it.
+
+    State     Event                                          Next state
+    up        a caller reports a failure with `mark_down`    down
+    up        a watched call has run for `timeout` / 4       stalled
+    stalled   that call ends                                 up
+    stalled   a caller reports a failure with `mark_down`    down
+    down      a probe, sent twice a second, is answered      up
+    any       `close`                                        closed
+
+A rank never marks its client down. It reports each failure in a Result, and the scheduler's client
+gives the warning and keeps the deny-list.
+"""
 
 import logging
 import math
 import threading
 import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import TypeVar
 
-from kvconn.config.urls import Location
-from kvconn.errors import StoreError
-from kvconn.store.backends.base import KEY_BYTES, StorageBackend
+from kvconn.config.options import Options
+from kvconn.copy.memory import create_private_memory
+from kvconn.errors import Cause, Failure, StoreError
+from kvconn.executor import Executor
+from kvconn.store.backends import open_store
+from kvconn.store.backends.base import KEY_BYTES, silent
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
+KEYS_PER_CALL = 256  # Callers split longer lists, so that no one call takes long.
 PROBE_SECONDS = 0.5
 WARN_SECONDS = 600
+MAX_DENIED_KEYS = 1 << 16
+
+CLOSED = Failure("it is closed")
+
+# Each of these causes has a warning of its own. An outage shows as any of the other causes, often
+# as several in a row, so those share one warning.
+_WARNED_SEPARATELY = frozenset({Cause.DAMAGED, Cause.EVICTED, Cause.NO_ROOM, Cause.STORE_SLOW})
+_OUTAGE = Cause.CONNECTION
 
 
-class Health:
-    """While the store is `down`, callers leave it alone and one thread asks until it is back."""
+class StoreTimeout(StoreError):
+    """The caller gave up waiting for the store. The call may still be running."""
 
-    def __init__(self, store: StorageBackend, location: Location | None) -> None:
-        self._store, self._location = store, location
-        self._lock, self._closed = threading.Lock(), threading.Event()
-        self._warned: dict[str, float] = {}
-        self.down = False
+    def __init__(self, seconds: float) -> None:
+        super().__init__(silent(seconds), cause=Cause.TIMEOUT)
 
-    def warn(self, topic: str, cause: str) -> None:
-        if (now := time.monotonic()) - self._warned.get(topic, -math.inf) > WARN_SECONDS:
-            self._warned[topic] = now
-            log.warning("kvconn: the store %s is costing hits: %s", self._location, cause)
 
-    def lose(self, cause: str) -> None:
-        self.warn("down", cause)
-        with self._lock:
-            if not self.down:
-                self.down = True
-                threading.Thread(target=self._probe, name="kvconn-probe", daemon=True).start()
+class StoreClient:
+    """A storage backend, the threads that call it, and what is known of its health.
+
+    Any thread may use it. `moves_kv` says that this process loads and saves, and so may contribute
+    memory to the store. With `warn_each_outage`, an outage that follows a recovery gets a warning
+    at once. That suits only a caller whose outages are failures of `find`, the probe's own call:
+    for any other, a store that answers probes and refuses reads would flood the log.
+    """
+
+    def __init__(
+        self, options: Options, *, moves_kv: bool = False, warn_each_outage: bool = False
+    ) -> None:
+        self._options = options
+        self._warn_each_outage = warn_each_outage
+        self._backend = open_store(options, rank=moves_kv)
+        self.batched = self._backend.batched
+        self.direct = self._backend.direct
+        self._executors: list[Executor] = []
+        self._closed = threading.Event()
+        self._lock = threading.Lock()  # Guards changes to the failure and to the deny-list.
+        self._failure: Failure | None = None  # Set while the store is down.
+        self._watched_since = math.inf
+        self._denied: dict[bytes, None] = {}  # An ordered set, with the oldest key first.
+        self._warned_at: dict[Cause, float] = {}
 
     def close(self) -> None:
+        """Close the store. This does not wait for calls that hang."""
         self._closed.set()
-        self.down = True
+        for executor in self._executors:
+            executor.close()
+        self._backend.close()
 
-    def _probe(self) -> None:
+    # Calls to the store. Each runs on the calling thread, may hang, and may raise StoreError.
+
+    def find(self, keys: Sequence[bytes], access_times: Sequence[int]) -> list[bool]:
+        """Return which keys are in the store, and record that those were wanted."""
+        return self._backend.find(keys, access_times)
+
+    def find_usable(self, keys: Sequence[bytes], access_times: Sequence[int]) -> list[bool]:
+        """Like `find`, but a key on the deny-list counts as absent."""
+        found = self.find(keys, access_times)
+        return [there and key not in self._denied for key, there in zip(keys, found, strict=True)]
+
+    def get(self, keys: Sequence[bytes], buffers: Sequence[memoryview]) -> list[int | None]:
+        """Read each entry into its buffer, and return its size, or None if it is absent."""
+        return self._backend.get(keys, buffers)
+
+    def put(
+        self, keys: Sequence[bytes], values: Sequence[memoryview], access_times: Sequence[int]
+    ) -> None:
+        self._backend.put(keys, values, access_times)
+
+    def delete(self, keys: Sequence[bytes]) -> None:
+        self._backend.delete(keys)
+
+    def entries(self) -> Iterator[tuple[bytes, int]]:
+        """List the key and size of every entry. Each step of the iterator may hang."""
+        return self._backend.entries()
+
+    def probe(self) -> None:
+        """Make the cheapest call there is. It connects to the store if that is still to do."""
+        self.find([bytes(KEY_BYTES)], [0])
+
+    # Threads, memory and deadlines for those calls.
+
+    def add_executor(self, threads: int) -> Executor:
+        """Start threads for calls that may hang. They end when the client closes.
+
+        Lookups, loads and saves each take an executor, so that none waits behind another.
+        """
+        executor = Executor("kvconn-store", threads)
+        self._executors.append(executor)
+        return executor
+
+    def allocate_slots(self, count: int, size: int) -> list[memoryview]:
+        """Return `count` adjoining buffers of `size` bytes, for use with `get` and `put`.
+
+        Nothing frees them explicitly, since a call that was given up may still use one. The memory
+        goes when its last view does.
+        """
+        view = memoryview(create_private_memory(count * size))
+        self._backend.pin(view)
+        return [view[start : start + size] for start in range(0, count * size, size)]
+
+    def wait(self, future: Future[T]) -> T:
+        """Return the result of a call, or raise StoreTimeout once `timeout` has passed."""
+        try:
+            return future.result(self._options.timeout)
+        except TimeoutError:
+            raise StoreTimeout(self._options.timeout) from None
+
+    def call(self, executor: Executor, function: Callable[..., T], *args: object) -> T:
+        """Run one call on `executor` and `wait` for it. If it has not begun, it never will."""
+        future = executor.submit(function, *args)
+        try:
+            return self.wait(future)
+        finally:
+            future.cancel()
+
+    # Health.
+
+    @contextmanager
+    def watch(self) -> Iterator[None]:
+        """Let other threads see, through `outage`, if the call made inside hangs.
+
+        This is the deadline of a call that nobody waits for. One thread at a time may use it.
+        """
+        self._watched_since = time.monotonic()
+        try:
+            yield
+        finally:
+            self._watched_since = math.inf
+
+    def outage(self) -> Failure | None:
+        """Return why the store cannot be used just now, or None if it is up."""
+        if self._closed.is_set():
+            return CLOSED
+        if failure := self._failure:
+            return failure
+        # A hit saves only a prefill, so a request should not wait a whole timeout for one.
+        patience = self._options.timeout / 4
+        if time.monotonic() - self._watched_since > patience:
+            return Failure.of(StoreTimeout(patience))
+        return None
+
+    def mark_down(self, failure: Failure) -> None:
+        """Leave the store alone until it answers a probe."""
+        with self._lock:
+            if self._failure is None:
+                prober = threading.Thread(
+                    target=self._probe_until_up, name="kvconn-probe", daemon=True
+                )
+                try:
+                    prober.start()
+                except RuntimeError:
+                    return  # The process is out of threads, so the next call must be the probe.
+            self._failure = failure
+
+    def _probe_until_up(self) -> None:
         while not self._closed.wait(PROBE_SECONDS):
             try:
-                self._store.find([bytes(KEY_BYTES)], [0])
-            except StoreError:
-                continue
-            self.down = self._closed.is_set()
-            log.info("kvconn: the store %s answers again", self._location)
-            return
+                self.probe()
+            except Exception as error:
+                self.mark_down(Failure.of(error))
+            else:
+                self._mark_up()
+                return
+
+    def _mark_up(self) -> None:
+        with self._lock:
+            self._failure = None
+        if self._warn_each_outage:
+            self._warned_at.pop(_OUTAGE, None)
+        log.info("kvconn: the store %s is back", self._options.store)
+
+    def warn(self, failure: Failure) -> None:
+        """Log a failure, unless one of its kind was logged in the last ten minutes."""
+        kind = failure.cause if failure.cause in _WARNED_SEPARATELY else _OUTAGE
+        now = time.monotonic()
+        if now - self._warned_at.get(kind, -math.inf) > WARN_SECONDS:
+            self._warned_at[kind] = now
+            log.warning(
+                "kvconn: the store %s is costing hits: %s", self._options.store, failure.message
+            )
+
+    # The deny-list.
+
+    def deny(self, keys: Iterable[bytes]) -> None:
+        """Stop finding entries that cannot be loaded, and that have to stay in the store."""
+        with self._lock:
+            self._denied.update(dict.fromkeys(keys))
+            while len(self._denied) > MAX_DENIED_KEYS:
+                oldest = next(iter(self._denied))
+                del self._denied[oldest]
+
+    def clear_deny_list(self) -> None:
+        with self._lock:
+            self._denied.clear()

@@ -1,4 +1,8 @@
-"""An entry: a header that checks itself and names the key, then the KV. See docs/format.md."""
+"""The bytes of an entry: a header that checks itself and names the key, and then the KV.
+
+A store may lose, cut or mix up what it keeps, so nothing that comes from one is used before it has
+passed `read_header` and `check_sum`. docs/format.md specifies the format.
+"""
 
 import struct
 import zlib
@@ -7,72 +11,113 @@ from typing import NamedTuple
 import numpy as np
 
 from kvconn.copy import checksum
-from kvconn.copy.codec import format as stream
+from kvconn.copy.codec import format as codec_format
+from kvconn.errors import Cause, Failure
 
-MAGIC, VERSION = b"KVCONN\r\n", 1
-RAW, EXPONENTS = 0, 1  # codecs
+MAGIC = b"KVCONN\r\n"
+VERSION = 1
 HEADER_BYTES = 128
 MAX_PAYLOAD_BYTES = 256 << 20
+
+# The codecs.
+RAW = 0
+EXPONENTS = 1
+
+# The magic, the version, the codec, the fields of Header, and zeros. A CRC-32 of these follows.
 _FIELDS = struct.Struct("<8sHHI32sQQQ52x")
 
 
-class Damaged(Exception):
-    pass
+class BadEntry(Exception):
+    """An entry cannot be loaded. The message says what is wrong with it."""
+
+    summary: str
+
+    def as_failure(self) -> Failure:
+        return Failure(f"{self.summary}: {self}", Cause.DAMAGED)
 
 
-class Foreign(Exception):
-    """A sound entry in a form that a later release wrote."""
+class Damaged(BadEntry):
+    """An entry is not what was written under its key. It should be deleted."""
+
+    summary = "an entry is damaged"
+
+
+class Foreign(BadEntry):
+    """An entry is intact, but a later release wrote it. It should be left for that release."""
+
+    summary = "an entry is from a later release"
 
 
 class Header(NamedTuple):
+    """What an entry says about itself. The fields are in the order of the format."""
+
     tokens: int
     key: bytes
-    size: int  # of the KV
-    stored_size: int  # of what follows the header, which is compressed if it is smaller
-    checksum: int  # of the KV
+    size: int  # The bytes of KV.
+    stored_size: int  # The bytes that follow the header, which are fewer if they are compressed.
+    checksum: int  # The checksum of the KV before any compression.
+
+    @property
+    def compressed(self) -> bool:
+        return self.stored_size < self.size
 
 
 def pack_header(header: Header) -> bytes:
-    codec = EXPONENTS if header.stored_size < header.size else RAW
+    codec = EXPONENTS if header.compressed else RAW
     fields = _FIELDS.pack(MAGIC, VERSION, codec, *header)
     return fields + zlib.crc32(fields).to_bytes(4, "little")
 
 
-def read_header(buffer: memoryview, size: int, key: bytes) -> Header:
-    """Check all but the KV of an entry that has `size` bytes, padding included."""
+def read_header(buffer: memoryview, size: int, key: bytes, kv_bytes: int | None = None) -> Header:
+    """Check everything but the KV of an entry that was fetched under `key`, or raise BadEntry.
+
+    `buffer` holds at least the entry's first bytes, and `size` is its size in the store, with any
+    padding. A caller that knows how much KV the entry must hold passes `kv_bytes`.
+    """
     if min(size, len(buffer)) < HEADER_BYTES:
         raise Damaged("it is cut short")
-    fields, crc = buffer[: _FIELDS.size], buffer[_FIELDS.size : HEADER_BYTES]
-    magic, version, codec, *rest = _FIELDS.unpack(fields)
-    header = Header(*rest)
-    if magic != MAGIC or zlib.crc32(fields) != int.from_bytes(crc, "little"):
+    fields = buffer[: _FIELDS.size]
+    crc = int.from_bytes(buffer[_FIELDS.size : HEADER_BYTES], "little")
+    magic, version, codec, *header_fields = _FIELDS.unpack(fields)
+    header = Header(*header_fields)
+    if magic != MAGIC or zlib.crc32(fields) != crc:
         raise Damaged("its header fails its check")
     if version != VERSION or codec not in (RAW, EXPONENTS):
         raise Foreign(f"it has format {version} and codec {codec}; upgrade kvconn")
     if header.key != key:
         raise Damaged("it belongs to another key")
-    stored = header.stored_size
-    sound = stored == header.size if codec == RAW else stream.possible(header.size, stored)
-    if not sound or stored > size - HEADER_BYTES:
+
+    if codec == RAW:
+        sizes_agree = header.stored_size == header.size
+    else:
+        sizes_agree = codec_format.possible(header.size, header.stored_size)
+    is_whole = header.stored_size <= size - HEADER_BYTES
+    is_expected = kv_bytes is None or header.size == kv_bytes
+    if not (sizes_agree and is_whole and is_expected):
         raise Damaged("it has the wrong length")
     return header
 
 
-def check_sum(header: Header, found: int) -> None:
-    if found != header.checksum:
+def check_sum(header: Header, computed: int) -> None:
+    """Raise Damaged unless the checksum that was computed from an entry's KV is its header's."""
+    if computed != header.checksum:
         raise Damaged("its KV fails the checksum")
 
 
 def verify(buffer: memoryview, size: int, key: bytes) -> np.ndarray:
-    """The bytes of the KV: a view of `buffer`, unless the entry is compressed."""
-    # The checksum pads with zeros, so it cannot tell that the buffer ends early.
+    """Check a whole entry on the CPU and return its KV, which is a view of `buffer` if raw."""
+    # The checksum pads with zeros, so it could not tell that the buffer ends early.
     header = read_header(buffer, min(size, len(buffer)), key)
-    kv = np.frombuffer(buffer[HEADER_BYTES : HEADER_BYTES + header.stored_size], np.uint8)
-    if header.stored_size < header.size:
-        stored, kv = kv, np.empty(header.size, np.uint8)
-        try:
-            stream.decode(stored, kv)
-        except stream.Malformed as error:
-            raise Damaged(str(error)) from None
+    stored = np.frombuffer(buffer[HEADER_BYTES : HEADER_BYTES + header.stored_size], np.uint8)
+    kv = _decompress(stored, header.size) if header.compressed else stored
     check_sum(header, checksum.of_bytes(kv))
+    return kv
+
+
+def _decompress(stored: np.ndarray, kv_bytes: int) -> np.ndarray:
+    kv = np.empty(kv_bytes, np.uint8)
+    try:
+        codec_format.decode(stored, kv)
+    except codec_format.Malformed as error:
+        raise Damaged(str(error)) from None
     return kv

@@ -1,4 +1,15 @@
-"""Finding the longest stored prefix of each prompt, on a thread of its own."""
+"""The search for each prompt's longest stored prefix, on a thread of its own.
+
+A search first counts the leading chunks for which every full-attention shard has an entry. If the
+model also has windows or recurrent states, it then finds the last checkpoint within those chunks.
+
+    State     Event                                                   Next state
+    queued    the thread searches once                                done
+    queued    the same, but a prefiller is still storing the prompt   waiting
+    waiting   a later search finds the whole prompt                   done
+    any       `timeout` passes with no new chunk found                done
+    any       the store has an outage, or the request is released     done
+"""
 
 import itertools
 import logging
@@ -6,15 +17,15 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from kvconn.errors import StoreError
-from kvconn.store.backends.base import KEY_BYTES, StorageBackend, silent
+from kvconn.errors import Failure, StoreError
+from kvconn.store.client import KEYS_PER_CALL, StoreClient
 from kvconn.store.keys import (
     CHUNK_TOKENS,
     TAIL_STEP,
+    Checkpoint,
     EntryRef,
     HashChain,
     HeadShard,
@@ -25,186 +36,209 @@ from kvconn.tracing import span
 
 log = logging.getLogger(__name__)
 
-KEYS_PER_CALL = 256
-PROBE_SECONDS = 0.5
 POLL_SECONDS = 0.002
-NEAR_POINTS = 512  # further back than these, points are looked for only where chunks end
-MAX_SHUNNED = 1 << 16
+
+# After searching again for the waiting lookups, the thread rests this many times as long as that
+# took. It shares the GIL with the engine, and many lookups may be waiting.
+REST_FACTOR = 4
+
+# So many positions are tried for a checkpoint. Further back, only the ends of chunks are.
+NEAR_CHECKPOINTS = 512
 
 
 @dataclass
 class Lookup:
+    """One prompt's search. The lookup thread fills it in, and either thread may set `done`."""
+
     chain: HashChain
-    deadline: float
-    expected: bool  # a prefiller is storing all of it, so it is waited for while it grows
-    step: int = TAIL_STEP  # points lie at its multiples
-    found: int = 0  # by the parts that keep all
-    resume: int = 0  # by all parts
+    deadline: float  # It moves on whenever more of the prompt is found.
+    hand_off: bool  # A prefiller is storing the whole prompt, so the search waits for it.
+    checkpoint_step: int  # Checkpoints lie at its multiples.
+    chunk_tokens: int = 0  # The tokens whose full-attention KV is stored.
+    hit_tokens: int = 0  # The tokens from which the whole model can go on.
     done: threading.Event = field(default_factory=threading.Event)
 
 
-class Lookups:
-    """While the store is down, lookups end at once and the thread asks until it is back."""
+class LookupThread:
+    """The thread `kvconn-lookup` and its queue. The scheduler's thread submits to it.
 
-    def __init__(
-        self,
-        store: StorageBackend,
-        parts: Sequence[HeadShard],
-        timeout: float,
-        recovered: Callable[[], None],
-    ) -> None:
-        self._store, self._timeout, self._recovered = store, timeout, recovered
-        self._parts = [part.digest for part in parts if part.uniform_group.group.full_attention]
-        self.needs_checkpoints = [
-            part for part in parts if not part.uniform_group.group.full_attention
-        ]
-        self._queue: queue.SimpleQueue[Lookup | None] = queue.SimpleQueue()
-        self._shunned: dict[bytes, None] = {}
-        self._error: str | None = None
-        self._called_at = math.inf
-        threading.Thread(target=self._work, name="kvconn-lookup", daemon=True).start()
+    It is a loop and not an Executor, because it must wake both for a new lookup and when the
+    waiting ones are due to be searched again.
+    """
 
-    def trouble(self) -> str | None:
-        """Why the store is of no use now. A request should not wait long to save a prefill."""
-        patience = self._timeout / 4
-        stalled = time.monotonic() - self._called_at > patience
-        return self._error or (silent(patience) if stalled else None)
+    def __init__(self, client: StoreClient, shards: Sequence[HeadShard], timeout: float) -> None:
+        self._client = client
+        self._search = _Search(client, shards, timeout)
+        self._queue: queue.SimpleQueue[Lookup | None] = queue.SimpleQueue()  # None ends the thread.
+        threading.Thread(target=self._run, name="kvconn-lookup", daemon=True).start()
 
     def submit(self, lookup: Lookup) -> None:
-        if self.trouble():
+        if self._client.outage():
             lookup.done.set()
         else:
             self._queue.put(lookup)
 
-    def shun(self, keys: Iterable[bytes]) -> None:
-        """Pass over entries that are of no use, and that could not be deleted."""
-        self._shunned.update(dict.fromkeys(keys))
-        while len(self._shunned) > MAX_SHUNNED:
-            del self._shunned[next(iter(self._shunned))]
-
     def close(self) -> None:
         self._queue.put(None)
 
-    def _work(self) -> None:
+    def _run(self) -> None:
+        self._attempt(self._connect)
         waiting: list[Lookup] = []
-        due = 0.0  # so the first thing done is to connect
+        poll_at = math.inf
         while True:
-            if (began := time.monotonic()) >= due:
-                if self._error or not waiting:
-                    self._attempt(self._probe)
-                waiting = [lookup for lookup in waiting if not self._ended(lookup)]
-                now = time.monotonic()  # many that wait must not take the engine's time
-                due = now + max(POLL_SECONDS, 4 * (now - began)) if waiting else math.inf
-                due = now + PROBE_SECONDS if self._error else due
-            with suppress(queue.Empty):
-                left = None if due == math.inf else max(due - time.monotonic(), 0)
-                lookup = self._queue.get(timeout=left)
-                if lookup is None:
-                    return
-                if not self._ended(lookup):
-                    waiting.append(lookup)
-                    due = min(due, time.monotonic() + POLL_SECONDS)
-                elif self._error:
-                    due = min(due, time.monotonic() + PROBE_SECONDS)
+            began = time.monotonic()
+            if began >= poll_at:
+                waiting = [lookup for lookup in waiting if not self._advance(lookup)]
+                now = time.monotonic()
+                rest = max(POLL_SECONDS, REST_FACTOR * (now - began))
+                poll_at = now + rest if waiting else math.inf
+            timeout = max(poll_at - time.monotonic(), 0) if waiting else None
+            try:
+                lookup = self._queue.get(timeout=timeout)
+            except queue.Empty:
+                continue
+            if lookup is None:
+                return
+            if not self._advance(lookup):
+                waiting.append(lookup)
+                poll_at = min(poll_at, time.monotonic() + POLL_SECONDS)
 
-    def _ended(self, lookup: Lookup) -> bool:
-        if not (lookup.done.is_set() or self._error):
+    def _connect(self) -> None:
+        with self._client.watch():
+            self._client.probe()
+
+    def _advance(self, lookup: Lookup) -> bool:
+        """Search once more, and return whether the lookup is done."""
+        if not lookup.done.is_set() and not self._client.outage():
             with span("lookup"):
-                self._attempt(lambda: self._search(lookup))
-        growing = lookup.expected and lookup.resume < lookup.chain.tokens
-        if self._error or not growing or time.monotonic() > lookup.deadline:
+                self._attempt(lambda: self._search.run(lookup))
+        more_to_come = lookup.hand_off and lookup.hit_tokens < lookup.chain.tokens
+        if not more_to_come or self._client.outage() or time.monotonic() > lookup.deadline:
             lookup.done.set()
         return lookup.done.is_set()
 
     def _attempt(self, action: Callable[[], None]) -> None:
+        """Run `action`, and treat any failure as an outage so that the thread lives on."""
         try:
             action()
         except Exception as error:
-            if not isinstance(error, StoreError) and not self._error:
+            if not isinstance(error, StoreError):
                 log.exception("kvconn: a lookup failed unexpectedly")
-            self._error = str(error) or repr(error)
+            self._client.mark_down(Failure.of(error))
 
-    def _probe(self) -> None:
-        self._find([bytes(KEY_BYTES)], [0])
-        if self._error:
-            self._error = None
-            self._recovered()
 
-    def _search(self, lookup: Lookup) -> None:
-        self._search_chunks(lookup)
-        lookup.resume = self._last_point(lookup) if self.needs_checkpoints else lookup.found
+class _Search:
+    """An engine's head shards, and the way to ask for them in few calls. The lookup thread's."""
 
-    def _last_point(self, lookup: Lookup) -> int:
-        chain, found, step = lookup.chain, lookup.found, lookup.step
-        positions = {found} if found == chain.tokens > 0 else set()
-        if not lookup.expected:
-            positions.update(range(found - found % step, 0, -step)[:NEAR_POINTS])
-            far = math.lcm(step, CHUNK_TOKENS)
-            positions.update(range(far, found + 1, far))
-        ordered = sorted(positions, reverse=True)
-        # The nearest goes alone, since it is the usual answer.
-        cuts = [0, *range(1, len(ordered), KEYS_PER_CALL), len(ordered)]
-        for first, stop in itertools.pairwise(cuts):
-            points = [chain.checkpoint(position) for position in ordered[first:stop]]
-            samples = [checkpoint_entries(point, self.needs_checkpoints[0], 1) for point in points]
-            likely = iter(self._usable([piece for sample in samples for piece in sample]))
-            for point, sample in zip(points, samples, strict=True):
-                if all([next(likely) for _ in sample]) and all(
-                    self._usable(
-                        [
-                            p
-                            for part in self.needs_checkpoints
-                            for p in checkpoint_entries(point, part)
-                        ]
-                    )
-                ):
-                    return point.position
-        return 0
+    def __init__(self, client: StoreClient, shards: Sequence[HeadShard], timeout: float) -> None:
+        self._client = client
+        self._timeout = timeout
+        self._chunk_shards = [shard for shard in shards if shard.full_attention]
+        self._checkpoint_shards = [shard for shard in shards if not shard.full_attention]
 
-    def _usable(self, pieces: Sequence[EntryRef]) -> list[bool]:
-        return self._there([piece.key for piece in pieces], [piece.stamp for piece in pieces])
+    def run(self, lookup: Lookup) -> None:
+        """Bring a lookup up to date, going on from the chunks that it has already found."""
+        self._find_chunks(lookup)
+        if self._checkpoint_shards:
+            lookup.hit_tokens = self._find_last_checkpoint(lookup)
+        else:
+            lookup.hit_tokens = lookup.chunk_tokens
 
-    def _there(self, keys: Sequence[bytes], stamps: Sequence[int]) -> list[bool]:
-        found = zip(keys, self._find(keys, stamps) if keys else (), strict=True)
-        return [there and key not in self._shunned for key, there in found]
-
-    def _search_chunks(self, lookup: Lookup) -> None:
+    def _find_chunks(self, lookup: Lookup) -> None:
         chain = lookup.chain
-        whole, step = chain.prefix(chain.tokens), 1  # most misses show in the first chunk
-        while lookup.found < chain.tokens and not lookup.done.is_set():
-            first = lookup.found // CHUNK_TOKENS
-            chunks = range(first, min(first + step, len(whole.hashes)))
-            count = [*self._held([(whole, chunk) for chunk in chunks], self._parts), False].index(
-                False
-            )
-            if count:
-                lookup.found = min((first + count) * CHUNK_TOKENS, chain.tokens)
+        prompt = chain.prefix(chain.tokens)
+        chunks_per_call = 1  # Most misses show in the first chunk, so it is asked for alone.
+        while lookup.chunk_tokens < chain.tokens and not lookup.done.is_set():
+            first = lookup.chunk_tokens // CHUNK_TOKENS
+            chunks = range(first, min(first + chunks_per_call, len(prompt.hashes)))
+            stored = self._chunks_stored([prompt] * len(chunks), chunks, self._chunk_shards)
+            leading = len(stored) if all(stored) else stored.index(False)
+            if leading:
+                lookup.chunk_tokens = min((first + leading) * CHUNK_TOKENS, chain.tokens)
                 lookup.deadline = time.monotonic() + self._timeout
-            if count < len(chunks):
-                if not lookup.expected:
-                    lookup.found = self._tail(chain, first + count)
+            if leading < len(chunks):
+                if not lookup.hand_off:
+                    lookup.chunk_tokens = self._find_tail(chain, first + leading)
                 return
-            step = KEYS_PER_CALL // max(len(self._parts), 1) + 1
+            chunks_per_call = KEYS_PER_CALL // max(len(self._chunk_shards), 1) + 1
 
-    def _tail(self, chain: HashChain, chunk: int) -> int:
-        """The end of the longest piece of `chunk` that was the end of another prompt."""
+    def _find_tail(self, chain: HashChain, chunk: int) -> int:
+        """Return how far a chunk that is not stored whole was stored as a shorter prompt's end."""
         start = chunk * CHUNK_TOKENS
         stops = range(start + TAIL_STEP, min(start + CHUNK_TOKENS, chain.tokens), TAIL_STEP)
-        tails = [(chain.prefix(stop), chunk) for stop in reversed(stops)]
-        for tail, likely in zip(tails, self._held(tails, self._parts[:1]), strict=True):
-            if likely and all(self._held([tail], self._parts[1:])):
-                return tail[0].tokens
+        candidates = [chain.prefix(stop) for stop in reversed(stops)]
+        # One shard rules out most lengths, so only the rest cost a key for every shard.
+        first_shard = self._chunk_shards[:1]
+        other_shards = self._chunk_shards[1:]
+        screened = self._chunks_stored(candidates, [chunk] * len(candidates), first_shard)
+        for candidate in itertools.compress(candidates, screened):
+            if all(self._chunks_stored([candidate], [chunk], other_shards)):
+                return candidate.tokens
         return start
 
-    def _held(self, chunks: Sequence[tuple[Prefix, int]], parts: Sequence[bytes]) -> list[bool]:
-        keys = [prefix.key(chunk, part) for prefix, chunk in chunks for part in parts]
-        stamps = [prefix.chunk_stamp(chunk) for prefix, chunk in chunks for _ in parts]
-        usable, size = self._there(keys, stamps), len(parts)
-        return [all(usable[i * size : (i + 1) * size]) for i in range(len(chunks))]
+    def _chunks_stored(
+        self, prefixes: Sequence[Prefix], chunks: Sequence[int], shards: Sequence[HeadShard]
+    ) -> list[bool]:
+        """For each prefix and its chunk, return whether all of `shards` have a usable entry."""
+        keys: list[bytes] = []
+        access_times: list[int] = []
+        for prefix, chunk in zip(prefixes, chunks, strict=True):
+            keys += [prefix.key(chunk, shard.digest) for shard in shards]
+            access_times += [prefix.chunk_access_time(chunk)] * len(shards)
+        usable = self._find(keys, access_times)
+        count = len(shards)
+        return [all(usable[index * count : (index + 1) * count]) for index in range(len(chunks))]
 
-    def _find(self, keys: Sequence[bytes], stamps: Sequence[int]) -> list[bool]:
-        self._called_at = time.monotonic()
-        try:
-            return self._store.find(keys, stamps)
-        finally:
-            self._called_at = math.inf
+    def _find_last_checkpoint(self, lookup: Lookup) -> int:
+        """Return the last position within the stored chunks that has a whole checkpoint, or 0."""
+        positions = _checkpoint_positions(lookup)
+        # The last position is the usual answer, so it is asked for alone.
+        bounds = [0, *range(1, len(positions), KEYS_PER_CALL), len(positions)]
+        for first, stop in itertools.pairwise(bounds):
+            candidates = [lookup.chain.checkpoint(position) for position in positions[first:stop]]
+            for checkpoint in self._screen_checkpoints(candidates):
+                if self._checkpoint_stored(checkpoint):
+                    return checkpoint.position
+        return 0
+
+    def _screen_checkpoints(self, checkpoints: Sequence[Checkpoint]) -> list[Checkpoint]:
+        """Drop the checkpoints whose first entry is absent, at the cost of one key for each."""
+        shard = self._checkpoint_shards[0]
+        # A sample is empty where chunked attention needs no earlier token.
+        samples = [checkpoint_entries(checkpoint, shard, limit=1) for checkpoint in checkpoints]
+        usable = iter(self._entries_usable([sample[0] for sample in samples if sample]))
+        kept = []
+        for checkpoint, sample in zip(checkpoints, samples, strict=True):
+            if not sample or next(usable):
+                kept.append(checkpoint)
+        return kept
+
+    def _checkpoint_stored(self, checkpoint: Checkpoint) -> bool:
+        entries = []
+        for shard in self._checkpoint_shards:
+            entries += checkpoint_entries(checkpoint, shard)
+        return all(self._entries_usable(entries))
+
+    def _entries_usable(self, entries: Sequence[EntryRef]) -> list[bool]:
+        return self._find([ref.key for ref in entries], [ref.access_time for ref in entries])
+
+    def _find(self, keys: Sequence[bytes], access_times: Sequence[int]) -> list[bool]:
+        if not keys:
+            return []
+        with self._client.watch():
+            return self._client.find_usable(keys, access_times)
+
+
+def _checkpoint_positions(lookup: Lookup) -> list[int]:
+    """Return the positions at which a checkpoint is worth looking for, the last first."""
+    stored = lookup.chunk_tokens
+    step = lookup.checkpoint_step
+    positions: set[int] = set()
+    if stored > 0 and stored == lookup.chain.tokens:
+        positions.add(stored)  # A hand-off leaves a checkpoint at the very end of its prompt.
+    if not lookup.hand_off:
+        near = range(stored - stored % step, 0, -step)
+        positions.update(near[:NEAR_CHECKPOINTS])
+        far_step = math.lcm(step, CHUNK_TOKENS)
+        positions.update(range(far_step, stored + 1, far_step))
+    return sorted(positions, reverse=True)

@@ -1,25 +1,36 @@
-"""The scheduler's side of a store: what to load, what to save, and when blocks are free again."""
+"""The scheduler's side of a store: what to load, what to save, and when blocks are free again.
+
+An engine adapter takes each request through these calls:
+
+    look_up   when the request arrives, to start the search for its longest stored prefix
+    grant     to learn what was found; the Grant goes to every rank in a Load
+    save      in each step that computes part of the prompt; the Save goes to every rank
+    offer     on a prefiller, for the ticket of a hand-off through the store
+    release   when the request ends
+
+Every rank's Result comes back through `report`, and `ended` then names the saves whose blocks are
+free.
+"""
 
 import hashlib
-import logging
 import math
 import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self, overload
+from typing import Self, overload
 
 from kvconn.cache.groups import BlockTables
 from kvconn.cache.identity import model_digest
+from kvconn.cache.spec import CacheSpec
 from kvconn.config.options import STORE, Options
 from kvconn.errors import Failure, TransferError
 from kvconn.loads import Grant, Result
 from kvconn.rank import Endpoint
-from kvconn.store.backends import open_store
-from kvconn.store.keys import CHUNK_TOKENS, TAIL_STEP, HashChain, Marks, Prefix, root_hash
-from kvconn.store.lookup import Lookup, Lookups
-from kvconn.store.save import SLOW, Save
-from kvconn.store.saves import Saves, Series
+from kvconn.store.client import StoreClient
+from kvconn.store.keys import CHUNK_TOKENS, TAIL_STEP, ExtraKeys, HashChain, Prefix, root_hash
+from kvconn.store.lookup import Lookup, LookupThread
+from kvconn.store.save import DROPPED, OpenSaves, PromptSaves, Save
 from kvconn.store.ticket import (
     StoreTicket,
     check_store_ticket,
@@ -27,49 +38,60 @@ from kvconn.store.ticket import (
     write_store_ticket,
 )
 
-log = logging.getLogger(__name__)
-
-# Each of these gets one warning in a while. An outage, which shows in many ways, is all the rest.
-TOPICS = "damaged", "later release", "evicted", "full", "slow"
-WARN_SECONDS = 600
-CHECK_SECONDS = 0.05
+OUTAGE_CHECK_SECONDS = 0.05  # How often `grant` checks for an outage while it waits.
 
 
 @dataclass
-class _Prompt:
+class _StoredPrompt:
+    """A request's lookup, and the saves made for it since. The scheduler's thread owns it."""
+
     lookup: Lookup
-    epoch: bytes
-    series: Series
-    asked: int = 0  # saves have been made up to here
-    points: set[int] = field(default_factory=set)
+    epoch: bytes  # The epoch of its keys. With a ticket, that is the prefiller's.
+    saves: PromptSaves
+    saved_tokens: int = 0  # Saves have been made up to here, though they may not have ended.
+    saved_checkpoints: set[int] = field(default_factory=set)
+
+    def covered_tokens(self) -> int:
+        """Return how many tokens' chunks are in the store or on their way to it."""
+        return max(self.saved_tokens, self.lookup.chunk_tokens)
+
+    def has_checkpoint(self, position: int) -> bool:
+        """Return whether the checkpoint at `position` is in the store or on its way to it."""
+        return position == self.lookup.hit_tokens or position in self.saved_checkpoints
 
 
 class Prefixes:
-    """One for each engine, called from one thread. `ranks` has every Connector's `endpoint`."""
+    """An engine's lookups and saves. Each engine has one, and calls it from one thread.
+
+    `ranks` has the `endpoint` of every Connector in the engine.
+    """
+
+    alignment: int
+    """A load must end at a multiple of this many tokens. It is 1 for most models."""
 
     def __init__(
         self,
         model: Mapping[str, str],
         ranks: Sequence[Endpoint],
         parsed: Options | None = None,
-        **options: Any,
+        **options: object,
     ) -> None:
-        self._options = settings = parsed or Options.parse(options)
+        self._options = parsed or Options.parse(options)
         if not ranks or not all(rank.store_name for rank in ranks):
             raise ValueError(
                 "Prefixes needs the endpoints of Connectors that have the option store"
             )
-        self._saves, self._secret = Saves(ranks), settings.secret
-        layout = hashlib.sha256(b"".join(sorted(self._saves.parts))).digest()
-        self._own = StoreTicket(model_digest(model), layout, 0, b"", b"")
-        self._prompts: dict[str, _Prompt] = {}
-        self._warned: dict[str, float] = {}
-        self._store, parts = open_store(settings), list(self._saves.parts.values())
-        self._lookups = Lookups(self._store, parts, settings.timeout, self._recovered)
-        # What is not stored, an engine can rebuild only from where all groups' blocks end.
-        groups = ranks[0].cache.groups
-        sizes = [group.block_size for group in groups if group.stored]
-        self.alignment = math.lcm(*sizes) if len(sizes) < len(groups) else 1
+        self._saves = OpenSaves(ranks)
+        self._secret = self._options.secret
+        layout = hashlib.sha256(b"".join(sorted(self._saves.shards))).digest()
+        # This is what the engine's tickets say, apart from the prompt.
+        self._identity = StoreTicket(model_digest(model), layout, resets=0, epoch=b"", prompt=b"")
+        self._prompts: dict[str, _StoredPrompt] = {}
+        shards = list(self._saves.shards.values())
+        self._needs_checkpoints = not all(shard.full_attention for shard in shards)
+        self.alignment = _alignment(ranks[0].cache)
+        self._client = StoreClient(self._options, warn_each_outage=True)
+        self._lookups = LookupThread(self._client, shards, self._options.timeout)
 
     def look_up(
         self,
@@ -77,27 +99,30 @@ class Prefixes:
         tokens: Sequence[int],
         *,
         context: bytes = b"",
-        marks: Marks = (),
+        marks: ExtraKeys = (),
         ticket: str | None = None,
     ) -> None:
         """Start finding the prompt's longest stored prefix, in place of any earlier lookup.
 
-        `context` is whatever else all of the KV depends on, and a mark is what it depends on from
-        a position onward. With a prefiller's `ticket`, the whole prompt is waited for; one that
-        does not fit raises TransferError.
+        `context` is whatever all of the KV depends on besides the tokens, such as a LoRA adapter.
+        Each of `marks` is a position and something that the KV depends on from there, such as an
+        image. With a prefiller's `ticket`, the lookup waits for the whole prompt to be stored. A
+        ticket that does not fit this engine or this prompt raises TransferError.
         """
-        voucher = self._own if ticket is None else read_store_ticket(self._secret, ticket)
-        root = root_hash(self._own.model, self._options.store_namespace, voucher.epoch, context)
+        theirs = None if ticket is None else read_store_ticket(self._secret, ticket)
+        epoch = theirs.epoch if theirs else self._identity.epoch
+        root = root_hash(self._identity.model, self._options.store_namespace, epoch, context)
         chain = HashChain(root, tokens, marks, time.time_ns())
-        if ticket is not None:
-            check_store_ticket(voucher, self._own._replace(prompt=_last_link(chain)))
+        if theirs:
+            check_store_ticket(theirs, self._ticket_for(chain))
         self.release(request_id)
-        deadline, step = (
-            time.monotonic() + self._options.timeout,
-            math.lcm(TAIL_STEP, self.alignment),
+        lookup = Lookup(
+            chain=chain,
+            deadline=time.monotonic() + self._options.timeout,
+            hand_off=theirs is not None,
+            checkpoint_step=math.lcm(TAIL_STEP, self.alignment),
         )
-        lookup = Lookup(chain, deadline, ticket is not None, step)
-        self._prompts[request_id] = _Prompt(lookup, voucher.epoch, Series(request_id))
+        self._prompts[request_id] = _StoredPrompt(lookup, epoch, PromptSaves(request_id))
         self._lookups.submit(lookup)
 
     @overload
@@ -105,22 +130,16 @@ class Prefixes:
     @overload
     def grant(self, request_id: str, timeout: float) -> Grant | None: ...
     def grant(self, request_id: str, timeout: float | None = None) -> Grant | None:
-        """What was found, which may be no tokens, or None if `timeout` passes first."""
+        """Return what the lookup found, which may be no tokens, or None if `timeout` passes."""
         lookup = self._prompt(request_id).lookup
-        until = time.monotonic() + (math.inf if timeout is None else timeout)
-        while not lookup.done.is_set():
-            now = time.monotonic()
-            if self._down() or now > lookup.deadline:
-                lookup.done.set()
-            elif now >= until:
-                return None
-            lookup.done.wait(min(until - now, CHECK_SECONDS))
-        chain, resume = lookup.chain, 0 if self._down() else lookup.resume
-        if resume and self._lookups.needs_checkpoints:
-            return Grant(
-                chain.prefix(lookup.found)._replace(checkpoint=chain.checkpoint(resume)), resume
-            )
-        return Grant(chain.prefix(resume), resume)
+        if not self._wait_for(lookup, math.inf if timeout is None else timeout):
+            return None
+        tokens = 0 if self._warn_of_outage() else lookup.hit_tokens
+        if tokens and self._needs_checkpoints:
+            # The checkpoint may lie inside a chunk, whose key depends on all of that chunk.
+            chunks = lookup.chain.prefix(lookup.chunk_tokens)
+            return Grant(chunks._replace(checkpoint=lookup.chain.checkpoint(tokens)), tokens)
+        return Grant(lookup.chain.prefix(tokens), tokens)
 
     def save(
         self,
@@ -130,73 +149,69 @@ class Prefixes:
         *,
         hand_off: bool = False,
     ) -> Save | None:
-        """What to store in a step that leaves `computed` tokens of the prompt in `blocks`.
+        """Return what to store in a step that leaves `computed` tokens of the prompt in `blocks`.
 
-        Leave the Save's positions alone until `ended` names it. `hand_off` stores every token.
+        The engine must leave the Save's positions alone until `ended` names it. With `hand_off`,
+        the prompt is stored to its very last token, and the save is made however many are open.
         """
         prompt = self._prompt(request_id)
         chain = prompt.lookup.chain
-        unit = CHUNK_TOKENS if computed < chain.tokens else 1 if hand_off else TAIL_STEP
-        stop, start = min(computed, chain.tokens) // unit * unit, _covered(prompt)
-        if stop <= start:
+        if computed < chain.tokens:
+            stop = _round_down(computed, CHUNK_TOKENS)
+        elif hand_off:
+            stop = chain.tokens
+        else:
+            stop = _round_down(chain.tokens, TAIL_STEP)
+        covered = prompt.covered_tokens()
+        if stop <= covered:
             return None
-        start -= start % CHUNK_TOKENS
-        save = self._order(prompt, blocks, start, chain.prefix(stop), hand_off)
-        prompt.asked = stop if save else prompt.asked
+        start = _round_down(covered, CHUNK_TOKENS)
+        save = self._open_save(prompt, blocks, start, chain.prefix(stop), hand_off)
+        if save:
+            prompt.saved_tokens = stop
         return save
 
     def offer(self, request_id: str) -> str:
-        """A ticket for a prompt that is stored, or being stored, with `hand_off`."""
+        """Return the ticket for a prompt that is stored, or being stored, with `hand_off`."""
         prompt = self._prompt(request_id)
         chain = prompt.lookup.chain
-        ends = (
-            chain.tokens in {prompt.lookup.resume, *prompt.points}
-            or not self._lookups.needs_checkpoints
-        )
-        if prompt.series.failed or not ends or _covered(prompt) < chain.tokens:
+        lacks_chunks = prompt.covered_tokens() < chain.tokens
+        lacks_checkpoint = self._needs_checkpoints and not prompt.has_checkpoint(chain.tokens)
+        if prompt.saves.failed or lacks_chunks or lacks_checkpoint:
             raise TransferError(f"the store {self._options.store} did not take the prompt")
-        return write_store_ticket(self._secret, self._own._replace(prompt=_last_link(chain)))
+        return write_store_ticket(self._secret, self._ticket_for(chain))
 
     def report(self, result: Result) -> None:
-        """Take one rank's result of a load or a save."""
+        """Take one rank's result of a load or a save. Those of direct hand-offs are ignored."""
         if result.backend != STORE:
             return
-        if result.error:
-            self._warn(result.error)
-        if not self._saves.report(result) and result.error:
-            self._lookups.shun(result.unusable_keys)
+        failure = result.failure
+        if failure:
+            self._client.warn(failure)
+        is_save = self._saves.report(result)
+        if failure and not is_save:
+            self._client.deny(result.unusable_keys)
+            # What the lookup found cannot be relied on, so it must not be left out of a save.
             if prompt := self._prompts.get(result.request_id):
-                prompt.lookup.found = prompt.lookup.resume = 0
+                prompt.lookup.chunk_tokens = 0
+                prompt.lookup.hit_tokens = 0
 
     def ended(self) -> list[tuple[Save, str | None]]:
-        """The saves that every rank has reported, each once, with the error if one failed."""
+        """Return the saves that every rank has reported, each once, with its error if it failed."""
         return self._saves.take_ended()
 
     def release(self, request_id: str) -> None:
-        """Forget a request. Its saves go on. Harmless if there is no lookup."""
+        """Forget a request, if it has a lookup. Its open saves go on."""
         if prompt := self._prompts.pop(request_id, None):
             prompt.lookup.done.set()
 
     def reset(self) -> None:
-        """The weights may have changed: forget all requests, and go on under keys of our own."""
-        self.use_private_keys(self._own.resets + 1)
-
-    def allow_lag(self, tokens: int) -> None:
-        """Let open saves hold the blocks of so many more tokens, as their results come late."""
-        self._saves.allow_lag(tokens)
-
-    def blocks_read(self, save: Save) -> list[int]:
-        """Return the blocks that an open save reads, which the engine must keep until it ends."""
-        return self._saves.blocks(save)
-
-    def outage(self) -> Failure | None:
-        """Return why the store cannot be used just now, if it cannot."""
-        trouble = self._lookups.trouble()
-        return Failure(trouble) if trouble else None
+        """Forget all requests and stop sharing with other engines, as the weights may be new."""
+        self.use_private_keys(self._identity.resets + 1)
 
     def close(self) -> None:
         self._lookups.close()
-        self._store.close()
+        self._client.close()
 
     def __enter__(self) -> Self:
         return self
@@ -204,76 +219,131 @@ class Prefixes:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _prompt(self, request_id: str) -> _Prompt:
-        if request_id not in self._prompts:
-            raise ValueError(f"request {request_id!r} has no lookup; call look_up first")
-        return self._prompts[request_id]
+    # The methods below serve the vLLM adapter, and are not part of the public interface.
+
+    def use_private_keys(self, resets: int) -> None:
+        """Forget all requests, and from now on use keys that no other engine looks up.
+
+        A decoder can still load from this engine by a ticket, if it has as many `resets`.
+        """
+        for request_id in list(self._prompts):
+            self.release(request_id)
+        self._identity = self._identity._replace(resets=resets, epoch=os.urandom(16))
+
+    def allow_lag(self, tokens: int) -> None:
+        """Let open saves hold the blocks of so many more tokens, up to half of the cache.
+
+        An engine that schedules ahead hears of a save some steps late, however fast the store is.
+        """
+        self._saves.allow_lag(tokens)
+
+    def blocks_read(self, save: Save) -> list[int]:
+        """Return the blocks that an open save reads, which the engine must keep until it ends."""
+        return self._saves.blocks_read(save)
+
+    def outage(self) -> Failure | None:
+        """Return why the store cannot be used just now, or None if it can."""
+        return self._client.outage()
 
     def wanted_checkpoints(self, request_id: str, hand_off: bool) -> list[int]:
-        """The prompt's end, and where it branches off from what is stored, as others then may."""
+        """Return the positions of a prompt at which a checkpoint is worth saving, in order.
+
+        One is the prompt's end. The other is where it branches off from what is stored, since
+        other prompts are likely to branch off there too. That one is 0 if nothing was found.
+        """
         lookup = self._prompt(request_id).lookup
-        end, branch = (n - n % lookup.step for n in (lookup.chain.tokens, lookup.found))
-        return sorted({branch, lookup.chain.tokens if hand_off else end})
+        branch = _round_down(lookup.chunk_tokens, lookup.checkpoint_step)
+        end = lookup.chain.tokens
+        if not hand_off:
+            end = _round_down(end, lookup.checkpoint_step)
+        return sorted({branch, end})
 
     def save_checkpoint(
         self, request_id: str, tables: BlockTables, position: int, hand_off: bool
     ) -> Save | None:
-        """Store the windows and states with which the prompt can go on from `position`."""
+        """Return a save of the windows and states with which the prompt goes on from `position`.
+
+        There is none if that checkpoint is already stored, or if the store cannot take it now.
+        """
         prompt = self._prompt(request_id)
         chain = prompt.lookup.chain
-        if not 0 < position <= chain.tokens or position in {prompt.lookup.resume, *prompt.points}:
+        if not 0 < position <= chain.tokens or prompt.has_checkpoint(position):
             return None
-        prefix = Prefix(position, (), 0, chain.checkpoint(position))
-        if save := self._order(prompt, tables, position, prefix, hand_off):
-            prompt.points.add(position)
+        prefix = Prefix(position, hashes=(), access_time=0, checkpoint=chain.checkpoint(position))
+        save = self._open_save(prompt, tables, position, prefix, hand_off)
+        if save:
+            prompt.saved_checkpoints.add(position)
         return save
 
-    def _order(
+    def missing_chunks(self, request_id: str, found: int) -> Sequence[bytes]:
+        """Return the hashes of the chunks that a lookup missed after the `found` tokens.
+
+        During an outage there are none, since a miss then says nothing about what is stored.
+        """
+        chain = self._prompt(request_id).lookup.chain
+        stop = _round_down(chain.tokens, TAIL_STEP)
+        if found >= stop or self._client.outage():
+            return ()
+        return chain.prefix(stop).hashes[found // CHUNK_TOKENS :]
+
+    def _prompt(self, request_id: str) -> _StoredPrompt:
+        if request_id not in self._prompts:
+            raise ValueError(f"request {request_id!r} has no lookup; call look_up first")
+        return self._prompts[request_id]
+
+    def _ticket_for(self, chain: HashChain) -> StoreTicket:
+        return self._identity._replace(prompt=chain.prompt_hash())
+
+    def _wait_for(self, lookup: Lookup, seconds: float) -> bool:
+        """Return whether the lookup is done, after waiting up to `seconds` for it.
+
+        The lookup thread may hang in a call, so this also ends a lookup that is overdue.
+        """
+        give_up_at = time.monotonic() + seconds
+        while not lookup.done.is_set():
+            now = time.monotonic()
+            if self._warn_of_outage() or now > lookup.deadline:
+                lookup.done.set()
+            elif now >= give_up_at:
+                return False
+            else:
+                lookup.done.wait(min(give_up_at - now, OUTAGE_CHECK_SECONDS))
+        return True
+
+    def _open_save(
         self,
-        prompt: _Prompt,
+        prompt: _StoredPrompt,
         blocks: Sequence[int] | BlockTables,
         start: int,
         prefix: Prefix,
-        must: bool,
+        hand_off: bool,
     ) -> Save | None:
-        if prompt.series.failed or prompt.epoch != self._own.epoch or self._down():
+        # Under a prefiller's private keys, this engine only loads.
+        has_own_keys = prompt.epoch == self._identity.epoch
+        if prompt.saves.failed or not has_own_keys or self._warn_of_outage():
             return None
-        seconds = self._options.lease if must else self._options.timeout
-        if not (save := self._saves.open(prompt.series, blocks, start, prefix, seconds, must)):
-            self._warn(SLOW)
+        seconds = self._options.lease if hand_off else self._options.timeout
+        save = self._saves.open(
+            prompt.saves, blocks, start, prefix, seconds=seconds, required=hand_off
+        )
+        if save is None:
+            self._client.warn(DROPPED)
         return save
 
-    def use_private_keys(self, resets: int) -> None:
-        for request_id in list(self._prompts):
-            self.release(request_id)
-        self._own = self._own._replace(resets=resets, epoch=os.urandom(16))
-
-    def missing_chunks(self, request_id: str, found: int) -> Sequence[bytes]:
-        """The chunks that a lookup has shown to be out of reach."""
-        chain = self._prompt(request_id).lookup.chain
-        stop = chain.tokens - chain.tokens % TAIL_STEP
-        missed = found < stop and not self._lookups.trouble()
-        return chain.prefix(stop).hashes[found // CHUNK_TOKENS :] if missed else ()
-
-    def _down(self) -> bool:
-        if cause := self._lookups.trouble():
-            self._warn(cause)
-        return bool(cause)
-
-    def _warn(self, cause: str) -> None:
-        topic, now = next((t for t in TOPICS if t in cause), "down"), time.monotonic()
-        if now - self._warned.get(topic, -math.inf) > WARN_SECONDS:
-            self._warned[topic] = now
-            log.warning("kvconn: the store %s is costing hits: %s", self._options.store, cause)
-
-    def _recovered(self) -> None:
-        self._warned.pop("down", None)
-        log.info("kvconn: the store %s is back", self._options.store)
+    def _warn_of_outage(self) -> bool:
+        """Return whether the store has an outage, which is then costing a request something."""
+        outage = self._client.outage()
+        if outage:
+            self._client.warn(outage)
+        return outage is not None
 
 
-def _covered(prompt: _Prompt) -> int:
-    return max(prompt.asked, prompt.lookup.found)
+def _alignment(cache: CacheSpec) -> int:
+    """An engine can rebuild a group that is not stored only from where all other blocks end."""
+    if all(group.stored for group in cache.groups):
+        return 1
+    return math.lcm(*(group.block_size for group in cache.groups if group.stored))
 
 
-def _last_link(chain: HashChain) -> bytes:
-    return b"".join(chain.prefix(chain.tokens).hashes[-1:])
+def _round_down(tokens: int, step: int) -> int:
+    return tokens - tokens % step

@@ -1,182 +1,171 @@
-"""Saving a prefix: entries are gathered into slots while threads write earlier ones."""
+"""A save as the scheduler sees it: the order to the ranks, and the account of those still open.
+
+A save is open from when it is made until every rank has reported it. All that time the engine must
+keep the blocks that it reads, so a slow store would fill the cache if the open saves had no limit.
+writer.py has the ranks' side.
+"""
 
 import itertools
-import logging
-import time
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kvconn.cache.groups import BlockTables
-from kvconn.cache.plan import Plan, Route, plan
-from kvconn.copy.base import Span
-from kvconn.copy.codec.backoff import Backoff
-from kvconn.copy.codec.format import TILE_BYTES
-from kvconn.errors import StoreError
-from kvconn.rank import Rank
-from kvconn.store import entry
-from kvconn.store.backends.base import StorageBackend
-from kvconn.store.backends.file import reported
-from kvconn.store.backends.file.pinned import PinnedFiles
-from kvconn.store.keys import HeadShard, Prefix
-from kvconn.store.staging import Batch, StagingBuffers
+from kvconn.cache.plan import used_blocks
+from kvconn.errors import Cause, Failure
+from kvconn.loads import Result
+from kvconn.rank import Endpoint
+from kvconn.store.keys import HeadShard, Prefix, head_shards
 
-log = logging.getLogger(__name__)
-
-SLOW = "it is slower than the prompts come, so saves are being dropped"
+DROPPED = Failure(
+    "it is slower than the prompts come, so saves are being dropped", Cause.STORE_SLOW
+)
 
 
 @dataclass(frozen=True)
 class Save:
-    """Leave to store positions `start` to `stop` of `blocks`. It is plain data, for every rank."""
+    """An order to store positions `start` to `stop` of `blocks`. It is plain data, for every rank.
+
+    If its prefix has a checkpoint, it stores the windows and recurrent states at `stop` instead.
+    """
 
     request_id: str
     blocks: Sequence[int] | BlockTables
     start: int
     prefix: Prefix = field(repr=False)
-    number: int = field(repr=False)
-    follows: int = field(repr=False)  # the save without which this one is of no use
-    seconds: float = field(repr=False)  # after which it is dropped
-    holders: Mapping[bytes, Sequence[bytes]] = field(repr=False)  # the ranks that share each part
+    number: int = field(repr=False)  # It counts from 1 within an engine.
+    # The number of the prompt's previous save, without which this one is of no use, or 0.
+    follows: int = field(repr=False)
+    # A rank drops the save if it is not done in this time.
+    seconds: float = field(repr=False)
+    # For each head shard that several ranks hold, by its digest, the names of those ranks.
+    holders: Mapping[bytes, Sequence[bytes]] = field(repr=False)
 
     @property
     def stop(self) -> int:
         return self.prefix.tokens
 
 
-class StoreWriter:
-    """Used by one thread."""
+@dataclass
+class PromptSaves:
+    """What is known of one prompt's saves. They keep it alive after the request is released."""
 
-    def __init__(
-        self, rank: Rank, store: StorageBackend, pool: PinnedFiles | None, name: bytes
-    ) -> None:
-        self._rank, self._store, self._pool, self._name = rank, store, pool, name
-        self._dock = dock = StagingBuffers(rank, store, _compresses(rank, pool))
-        # A hybrid's tracks may differ in dtype. The heads of one do not.
-        self._tries = {id(part.uniform_group): Backoff() for part in dock.parts}
-        self._routes = {
-            p.digest: Route(p.uniform_group.cache, dock.as_cache(p), p.slices) for p in dock.parts
+    request_id: str
+    last_number: int = 0
+    held_blocks: int = 0
+    failed: bool = False  # Once one has failed, later ones would be of no use.
+
+
+@dataclass
+class _OpenSave:
+    """A save that some rank has yet to report, and the first error that any has reported."""
+
+    save: Save
+    prompt: PromptSaves
+    blocks: list[int]
+    ranks_left: int
+    error: str | None = None
+
+
+class OpenSaves:
+    """An engine's open saves, and how many blocks they hold. The scheduler's thread owns it."""
+
+    def __init__(self, ranks: Sequence[Endpoint]) -> None:
+        self.shards: dict[bytes, HeadShard] = {}  # Those of every rank, by digest.
+        holders = defaultdict(list)
+        for rank in ranks:
+            for shard in head_shards(rank.cache):
+                self.shards[shard.digest] = shard
+                holders[shard.digest].append(rank.store_name)
+        self._holders = {digest: names for digest, names in holders.items() if len(names) > 1}
+        self._group_by_table = {
+            shard.uniform_group.table: shard.uniform_group for shard in self.shards.values()
         }
+        self._rank_count = len(ranks)
+        caches = [rank.cache for rank in ranks]
+        self._smallest_cache = min(caches, key=lambda cache: cache.num_blocks)
+        self._max_held_blocks = self._smallest_cache.num_blocks // 4
+        self._held_blocks = 0
+        self._numbers = itertools.count(1)
+        self._open: dict[int, _OpenSave] = {}
+        self._ended: list[tuple[Save, str | None]] = []
 
-    def write(self, save: Save, deadline: float) -> int:
-        """The bytes that the store lacked. Once this returns or raises, the cache is not read."""
-        rounds = list(self._dock.rounds(save.prefix, save.start, save.stop))
-        timeout, written = self._rank.options.timeout, 0
-        puts: deque[Future[None]] = deque()
-        try:
-            missing = self._missing(save, itertools.chain(*rounds), deadline)
-            for batches in rounds:
-                # Only between rounds, since a chunk that lacks a part is of no use.
-                if time.monotonic() > deadline:
-                    raise StoreError(SLOW)
-                for batch in _lacking(batches, missing):
-                    puts += self._put(save, batch)
-                    written += sum(batch.sizes())
-                    while puts and puts[0].done():
-                        puts.popleft().result()
-            while puts:
-                puts.popleft().result(timeout)
-        except TimeoutError:
-            for put in puts:
-                put.cancel()
-            raise
-        return written
+    def allow_lag(self, tokens: int) -> None:
+        """Raise the limit by the blocks of so many tokens, but at most double it."""
+        blocks = tokens // self._smallest_cache.block_size
+        self._max_held_blocks += min(blocks, self._max_held_blocks)
 
-    def close(self) -> None:
-        self._dock.close()
+    def open(
+        self,
+        prompt: PromptSaves,
+        blocks: Sequence[int] | BlockTables,
+        start: int,
+        prefix: Prefix,
+        *,
+        seconds: float,
+        required: bool,
+    ) -> Save | None:
+        """Make a save, or return None if it is not `required` and there is no room for it.
 
-    def _missing(self, save: Save, batches: Iterable[Batch], deadline: float) -> set[bytes]:
-        """The keys that are this rank's to write, and that the store lacks."""
-        if time.monotonic() > deadline:
-            raise StoreError(SLOW)
-        ours = [p for part, pieces in batches for p in pieces if self._turn(save, p.number, part)]
-        keys, stamps = [piece.key for piece in ours], [piece.stamp for piece in ours]
-        finding = self._dock.calls.submit(self._store.find, keys, stamps)
-        try:
-            found = finding.result(self._rank.options.timeout)
-        finally:
-            finding.cancel()
-        return {key for key, there in zip(keys, found, strict=True) if not there}
+        Only other prompts' saves can crowd one out, so that a long prompt alone is stored whole.
+        """
+        read = self._blocks_to_read(BlockTables.of(blocks), start, prefix)
+        others_hold_blocks = self._held_blocks > prompt.held_blocks
+        over_limit = self._held_blocks + len(read) > self._max_held_blocks
+        if others_hold_blocks and over_limit and not required:
+            return None
+        if not isinstance(blocks, BlockTables):
+            blocks = list(blocks)  # The caller may go on changing its own list.
+        save = Save(
+            request_id=prompt.request_id,
+            blocks=blocks,
+            start=start,
+            prefix=prefix,
+            number=next(self._numbers),
+            follows=prompt.last_number,
+            seconds=seconds,
+            holders=self._holders,
+        )
+        self._open[save.number] = _OpenSave(save, prompt, read, self._rank_count)
+        self._held_blocks += len(read)
+        prompt.held_blocks += len(read)
+        prompt.last_number = save.number
+        return save
 
-    def _turn(self, save: Save, number: int, part: HeadShard) -> bool:
-        holders = save.holders.get(part.digest)
-        return not holders or holders[number % len(holders)] == self._name
+    def blocks_read(self, save: Save) -> list[int]:
+        return self._open[save.number].blocks
 
-    def _put(self, save: Save, batch: Batch) -> list[Future[None]]:
-        if self._pool and self._put_in_place(self._pool, save, batch):
-            return []
-        dock = self._dock
-        slots = dock.take(len(batch.pieces))
-        try:
-            headers = self._gather(save, batch, [dock.addresses[slot] for slot in slots])
-        except BaseException:
-            dock.give(slots)
-            raise
-        values = []
-        for slot, header in zip(slots, headers, strict=True):
-            values.append(dock.views[slot][: entry.HEADER_BYTES + header.stored_size])
-            values[-1][: entry.HEADER_BYTES] = entry.pack_header(header)
-        calls = dock.call(self._store.put, slots, batch.keys(), values, batch.stamps())
-        for call in calls:
-            dock.give_after(*call)
-        return [put for put, _ in calls]
+    def report(self, result: Result) -> bool:
+        """Record one rank's result. Return False if it is not the result of an open save."""
+        open_save = self._open.get(result.save_number)
+        if open_save is None:
+            return False
+        if result.error:
+            open_save.error = open_save.error or result.error
+            open_save.prompt.failed = True
+        open_save.ranks_left -= 1
+        if open_save.ranks_left == 0:
+            del self._open[result.save_number]
+            self._held_blocks -= len(open_save.blocks)
+            open_save.prompt.held_blocks -= len(open_save.blocks)
+            self._ended.append((open_save.save, open_save.error))
+        return True
 
-    def _put_in_place(self, pool: PinnedFiles, save: Save, batch: Batch) -> bool:
-        """False if the pool has too few files to spare."""
-        with reported(), pool.claim(batch.stamps()) as claims:
-            if claims:
-                headers = self._gather(save, batch, [claim.berth.address for claim in claims])
-                packed = list(map(entry.pack_header, headers))
-                pool.commit(claims, batch.keys(), packed, batch.stamps())
-            return bool(claims)
+    def take_ended(self) -> list[tuple[Save, str | None]]:
+        ended = self._ended
+        self._ended = []
+        return ended
 
-    def _gather(self, save: Save, batch: Batch, addresses: Sequence[int]) -> list[entry.Header]:
-        """Fill in the KV of entries at `addresses`, and give their headers."""
-        (part, pieces), sizes, shuttle = batch, batch.sizes(), self._dock.bounce_buffer
-        blocks, first = BlockTables.of(save.blocks)[part.uniform_group.table], pieces[0].first
-        places, rows = range(len(pieces)), pieces[-1].stop - first
-        copy = plan(self._routes[part.digest], blocks, places, rows, first)
-        with self._rank.copier.device_context():
-            try:
-                sums, stored = self._fill(part, copy, batch.spans(addresses))
-            except BaseException:
-                shuttle.drain()
-                raise
-        return [
-            entry.Header(size // part.token_bytes, key, size, count, total)
-            for key, size, count, total in zip(batch.keys(), sizes, stored, sums, strict=True)
-        ]
-
-    def _fill(
-        self, part: HeadShard, copy: Plan, spans: Sequence[Span]
-    ) -> tuple[list[int], list[int]]:
-        """The checksums, and the bytes stored."""
-        codec, tries = self._dock.codec, self._tries[id(part.uniform_group)]
-        sizes = [size for _, size in spans]
-        if not (codec and max(sizes) >= TILE_BYTES and tries.due()):
-            return self._dock.bounce_buffer.gather(copy, spans), sizes
-        sums, stored = codec.gather(copy, spans)
-        tries.note(paid=stored != sizes)
-        return sums, stored
-
-
-def _compresses(rank: Rank, pool: PinnedFiles | None) -> bool:
-    wanted = rank.options.compress
-    if wanted is not None:
-        on, why = wanted, f"compress is {str(wanted).lower()}"
-    elif pool:
-        on, why = False, "a pinned folder's files have one size"
-    else:
-        on = rank.cache.device == "cuda"
-        why = "the cache is on a GPU" if on else "a CPU would be slow at it"
-    how = "are compressed where they shrink" if on else "are not compressed"
-    log.info("kvconn: new entries %s, as %s", how, why)
-    return on
-
-
-def _lacking(batches: Iterable[Batch], missing: set[bytes]) -> Iterator[Batch]:
-    for part, pieces in batches:
-        for lacks, some in itertools.groupby(pieces, lambda piece: piece.key in missing):
-            if lacks:
-                yield Batch(part, list(some))
+    def _blocks_to_read(self, tables: BlockTables, start: int, prefix: Prefix) -> list[int]:
+        """Return the blocks that a save would read. Raise ValueError if the tables lack any."""
+        is_checkpoint = prefix.checkpoint is not None
+        if is_checkpoint:
+            start = 0
+        blocks: list[int] = []
+        for table, uniform_group in self._group_by_table.items():
+            stored_in_checkpoints = not uniform_group.group.full_attention
+            if stored_in_checkpoints == is_checkpoint:
+                first_row, stop_row = uniform_group.rows(start, prefix.tokens)
+                cache = uniform_group.cache._replace(num_blocks=self._smallest_cache.num_blocks)
+                blocks += used_blocks(cache, tables[table], first_row, stop_row - first_row)
+        return blocks

@@ -1,24 +1,33 @@
-"""The host memory that a store's calls read and write."""
+"""The host memory that entries pass through between a store and a rank's cache.
+
+    storage backend  <->  slots in pinned host memory  <->  bounce buffer  <->  cache
+
+The store's calls touch only slots, so one that hangs can be given up without danger to the cache.
+The bounce buffer is on the cache's device. There the KV gets its checksum, is compressed or
+decompressed, and is copied to or from its blocks by a plan.
+
+A folder on tmpfs can be pinned as a whole. Its files then take the place of the slots, and the CPU
+copies no KV.
+"""
 
 import logging
 import mmap
 import queue
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, closing, suppress
-from typing import Any, NamedTuple
+from contextlib import ExitStack
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from kvconn.cache.slots import packed_slots
-from kvconn.cache.spec import CacheSpec
+from kvconn.cache.spec import CacheSpec, ceil_div
 from kvconn.copy.base import Span
-from kvconn.copy.codec import make_codec
+from kvconn.copy.codec import Codec, make_codec
 from kvconn.copy.driver import CudaError
-from kvconn.executor import Executor
 from kvconn.rank import Rank
-from kvconn.store.backends.base import StorageBackend
 from kvconn.store.backends.file.pinned import PinnedFiles
+from kvconn.store.client import StoreClient, StoreTimeout
 from kvconn.store.entry import HEADER_BYTES, MAX_PAYLOAD_BYTES
 from kvconn.store.keys import (
     CHUNK_TOKENS,
@@ -27,142 +36,186 @@ from kvconn.store.keys import (
     Prefix,
     checkpoint_entries,
     chunk_entries,
-    entry_rows,
     head_shards,
+    rows_per_entry,
 )
 
+log = logging.getLogger(__name__)
 
-def make_slots(store: StorageBackend, count: int, size: int) -> list[memoryview]:
-    """They adjoin, and are never closed: the memory goes with the last call that has a view."""
-    memory = mmap.mmap(-1, count * size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    with suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    store.pin(view := memoryview(memory))
-    return [view[first : first + size] for first in range(0, len(view), size)]
+T = TypeVar("T")
 
-
-MAX_SLOTS, THREADS = 128, 12
+MAX_SLOTS = 128
+MAX_THREADS = 12
 BOUNCE_BYTES = 32 << 20
 
 
-class Batch(NamedTuple):
-    """Consecutive entries of one part, which one plan moves."""
+class EntryBatch(NamedTuple):
+    """Consecutive entries of one head shard, which one plan moves."""
 
-    part: HeadShard
-    pieces: Sequence[EntryRef]
+    shard: HeadShard
+    entries: Sequence[EntryRef]
 
     def keys(self) -> list[bytes]:
-        return [piece.key for piece in self.pieces]
+        return [ref.key for ref in self.entries]
 
-    def stamps(self) -> list[int]:
-        return [piece.stamp for piece in self.pieces]
+    def access_times(self) -> list[int]:
+        return [ref.access_time for ref in self.entries]
 
-    def spans(self, entries: Iterable[int]) -> list[Span]:
-        """Where the KV lies, in entries at these addresses."""
-        return [(a + HEADER_BYTES, size) for a, size in zip(entries, self.sizes(), strict=True)]
+    def kv_sizes(self) -> list[int]:
+        return [(ref.stop_row - ref.first_row) * self.shard.token_bytes for ref in self.entries]
 
-    def sizes(self) -> list[int]:
-        return [(piece.stop - piece.first) * self.part.token_bytes for piece in self.pieces]
+    def kv_spans(self, addresses: Iterable[int]) -> list[Span]:
+        """Return where the KV lies, if the entries begin at these addresses."""
+        sizes = self.kv_sizes()
+        return [(at + HEADER_BYTES, size) for at, size in zip(addresses, sizes, strict=True)]
 
 
-def kv_bytes(cache: CacheSpec) -> int:
-    """Of the cache's largest entry."""
-    size = max(entry_rows(part) * part.token_bytes for part in head_shards(cache))
+class SlotCall(NamedTuple, Generic[T]):
+    """A call to the store, and the slots that it may touch until it ends."""
+
+    future: Future[T]
+    slots: Sequence[int]
+
+
+class StagingBuffers:
+    """The slots, bounce buffer, codec and store threads of a rank's loads, or of its saves.
+
+    The thread that loads or saves owns it, but any thread may release slots. A slot is known by its
+    index in `views` and `addresses`.
+    """
+
+    def __init__(self, rank: Rank, client: StoreClient, *, with_codec: bool) -> None:
+        self._rank = rank
+        self._client = client
+        self.shards = head_shards(rank.cache)
+        kv_bytes = _largest_kv_bytes(rank.cache)
+        slot_bytes = _slot_bytes(rank.cache)
+        slot_count = max(2, min(rank.options.ring_size // kv_bytes, MAX_SLOTS))
+        # A batch takes at most half of the slots, so that the store and the device work at once.
+        batch_entries = max(1, min(BOUNCE_BYTES // kv_bytes, slot_count // 2))
+
+        self.views = client.allocate_slots(slot_count, slot_bytes)
+        base = np.frombuffer(self.views[0], np.uint8).ctypes.data
+        self.addresses = range(base, base + slot_count * slot_bytes, slot_bytes)
+        self._free: queue.SimpleQueue[int] = queue.SimpleQueue()
+        self.release(range(slot_count))
+
+        self.codec: Codec | None = None
+        with ExitStack() as stack:
+            stack.enter_context(rank.copier.pin(base, slot_count * slot_bytes))
+            self.bounce_buffer = rank.copier.bounce_buffer(kv_bytes, batch_entries)
+            stack.callback(self.bounce_buffer.close)
+            if with_codec:
+                self.codec = make_codec(self.bounce_buffer)
+                stack.callback(self.codec.close)
+            self.executor = client.add_executor(min(MAX_THREADS, slot_count))
+            self._stack = stack.pop_all()
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def bounce_cache(self, shard: HeadShard) -> CacheSpec:
+        """Describe the bounce buffer as a cache with a block for each entry, for use in plans."""
+        buffer = self.bounce_buffer
+        rows = rows_per_entry(shard)
+        return packed_slots(self._rank.cache, shard.slices, buffer.device, buffer.slots, rows)
+
+    def rounds(self, prefix: Prefix, start: int, stop: int) -> Iterator[list[EntryBatch]]:
+        """Yield the entries for positions `start` to `stop`, in batches that fit the bounce buffer.
+
+        Each round has the same few chunks of every full-attention shard, so a transfer that stops
+        between rounds leaves whole chunks. A checkpoint follows, with a round for each shard.
+        """
+        batch_entries = len(self.bounce_buffer.slots)
+        if start < stop:
+            shards = [shard for shard in self.shards if shard.full_attention]
+            all_chunks = range(start // CHUNK_TOKENS, ceil_div(stop, CHUNK_TOKENS))
+            for first in range(0, len(all_chunks), batch_entries):
+                chunks = all_chunks[first : first + batch_entries]
+                yield [EntryBatch(shard, chunk_entries(prefix, shard, chunks)) for shard in shards]
+        if prefix.checkpoint is None:
+            return
+        for shard in self.shards:
+            if not shard.full_attention:
+                entries = checkpoint_entries(prefix.checkpoint, shard)
+                yield [
+                    EntryBatch(shard, entries[first : first + batch_entries])
+                    for first in range(0, len(entries), batch_entries)
+                ]
+
+    def free_slots(self) -> int:
+        return self._free.qsize()
+
+    def acquire(self, count: int) -> list[int]:
+        """Take `count` slots. Raise StoreTimeout if calls that hang are holding them."""
+        timeout = self._rank.options.timeout
+        slots: list[int] = []
+        try:
+            while len(slots) < count:
+                slots.append(self._free.get(timeout=timeout))
+        except queue.Empty:
+            self.release(slots)
+            raise StoreTimeout(timeout) from None
+        return slots
+
+    def release(self, slots: Sequence[int]) -> None:
+        for slot in slots:
+            self._free.put(slot)
+
+    def release_after(self, call: SlotCall[T]) -> None:
+        """Release a call's slots once it has ended or is cancelled, however late that is."""
+        call.future.add_done_callback(lambda _: self.release(call.slots))
+
+    def start_calls(
+        self, function: Callable[..., T], slots: Sequence[int], *arguments: Sequence[object]
+    ) -> list[SlotCall[T]]:
+        """Start one call for all the slots, or one for each if the store works better that way.
+
+        Each of `arguments` has an item for each slot, and a call gets the items of its own slots.
+        """
+        slots_per_call = len(slots) if self._client.batched else 1
+        calls = []
+        for first in range(0, len(slots), slots_per_call):
+            own = slice(first, first + slots_per_call)
+            future = self.executor.submit(function, *(items[own] for items in arguments))
+            calls.append(SlotCall(future, slots[own]))
+        return calls
+
+
+def pin_store(rank: Rank, client: StoreClient) -> PinnedFiles | None:
+    """Pin the store's files if that is possible and wanted, and log which it is and why."""
+    wanted = rank.options.store_pin  # None leaves the choice to kvconn.
+    location = rank.options.store
+    level = logging.INFO
+    if not client.direct:
+        reason = "only a folder on tmpfs can be pinned"
+    elif wanted is False:
+        reason = "store_pin is false"
+    elif wanted is None and rank.cache.device != "cuda":
+        reason = "the cache is not on a GPU"
+    else:
+        try:
+            pinned = client.direct.pin_files(_slot_bytes(rank.cache), rank.copier.pin)
+        except (CudaError, OSError, ValueError) as error:
+            level = logging.WARNING
+            reason = f"it cannot be pinned: {error}"
+        else:
+            log.info("kvconn: %s is pinned, so the CPU copies none of its KV", location)
+            return pinned
+    if wanted:
+        raise ValueError(f"kvconn option store_pin=true: {reason}")
+    log.log(level, "kvconn: the CPU copies KV to and from %s, as %s", location, reason)
+    return None
+
+
+def _largest_kv_bytes(cache: CacheSpec) -> int:
+    """Return the bytes of KV in the largest entry that a cache can have."""
+    size = max(rows_per_entry(shard) * shard.token_bytes for shard in head_shards(cache))
     if size > MAX_PAYLOAD_BYTES:
         raise ValueError("a store takes at most 1 MiB for one head of one token, over all layers")
     return size
 
 
-def slot_bytes(cache: CacheSpec) -> int:
-    return -(-(HEADER_BYTES + kv_bytes(cache)) // mmap.PAGESIZE) * mmap.PAGESIZE
-
-
-class StagingBuffers:
-    def __init__(self, rank: Rank, store: StorageBackend, codec: bool) -> None:
-        self.parts, self._rank, self._batched = head_shards(rank.cache), rank, store.batched
-        size, step = kv_bytes(rank.cache), slot_bytes(rank.cache)
-        count = max(2, min(rank.options.ring_size // size, MAX_SLOTS))
-        self.views = make_slots(store, count, step)
-        first = np.frombuffer(self.views[0], np.uint8).ctypes.data
-        self.addresses = range(first, first + count * step, step)
-        with ExitStack() as stack:
-            stack.enter_context(rank.copier.pin(first, count * step))
-            batch = max(1, min(BOUNCE_BYTES // size, count // 2))
-            self.bounce_buffer = stack.enter_context(
-                closing(rank.copier.bounce_buffer(size, batch))
-            )
-            self.codec = (
-                stack.enter_context(closing(make_codec(self.bounce_buffer))) if codec else None
-            )
-            self.calls = stack.enter_context(closing(Executor("kvconn-store", min(THREADS, count))))
-            self.close = stack.pop_all().close
-        self.free: queue.SimpleQueue[int] = queue.SimpleQueue()
-        self.give(range(count))
-
-    def as_cache(self, part: HeadShard) -> CacheSpec:
-        """The bounce buffer as plans see it, with a block for each entry."""
-        where = self.bounce_buffer.device, self.bounce_buffer.slots
-        return packed_slots(self._rank.cache, part.slices, *where, entry_rows(part))
-
-    def rounds(self, prefix: Prefix, start: int, stop: int) -> Iterator[Iterable[Batch]]:
-        """The entries for positions `start` to `stop`, a few chunks of every part at a time."""
-        last, step = -(-stop // CHUNK_TOKENS), len(self.bounce_buffer.slots)
-        chunked = [part for part in self.parts if part.uniform_group.group.full_attention]
-        for first in range(start // CHUNK_TOKENS, last, step) if start < stop else ():
-            chunks = range(first, min(first + step, last))
-            yield [Batch(part, chunk_entries(prefix, part, chunks)) for part in chunked]
-        for part in self.parts:
-            if prefix.checkpoint and not part.uniform_group.group.full_attention:
-                pieces = checkpoint_entries(prefix.checkpoint, part)
-                yield [Batch(part, pieces[i : i + step]) for i in range(0, len(pieces), step)]
-
-    def take(self, count: int) -> list[int]:
-        slots: list[int] = []
-        try:
-            while len(slots) < count:
-                slots.append(self.free.get(timeout=self._rank.options.timeout))
-        except queue.Empty:
-            self.give(slots)
-            raise TimeoutError from None
-        return slots
-
-    def give(self, slots: Sequence[int]) -> None:
-        for slot in slots:
-            self.free.put(slot)
-
-    def call(
-        self, function: Callable[..., Any], slots: Sequence[int], *columns: Sequence[Any]
-    ) -> list[tuple[Future[Any], Sequence[int]]]:
-        """Start calls that between them cover the slots. `columns` have an item for each slot."""
-        step = len(slots) if self._batched else 1
-        cuts = [slice(first, first + step) for first in range(0, len(slots), step)]
-        return [
-            (self.calls.submit(function, *(c[cut] for c in columns)), slots[cut]) for cut in cuts
-        ]
-
-    def give_after(self, future: Future[Any], slots: Sequence[int]) -> None:
-        future.add_done_callback(lambda _: self.give(slots))
-
-
-log = logging.getLogger(__name__)
-
-
-def pin_store(rank: Rank, store: StorageBackend) -> PinnedFiles | None:
-    wanted, where = rank.options.store_pin, rank.options.store
-    level, why = logging.INFO, "store_pin is false"
-    if not store.direct:
-        why = "only a folder on tmpfs can be pinned"
-    elif wanted is None and rank.cache.device != "cuda":
-        why = "the cache is not on a GPU"
-    elif wanted is not False:
-        try:
-            pool = store.direct.pin_files(slot_bytes(rank.cache), rank.copier.pin)
-        except (CudaError, OSError, ValueError) as error:
-            level, why = logging.WARNING, f"it cannot be pinned: {error}"
-        else:
-            log.info("kvconn: %s is pinned, so the CPU copies none of its KV", where)
-            return pool
-    if wanted:
-        raise ValueError(f"kvconn option store_pin=true: {why}")
-    log.log(level, "kvconn: the CPU copies KV to and from %s, as %s", where, why)
-    return None
+def _slot_bytes(cache: CacheSpec) -> int:
+    """Return the size of a slot or a pinned file: the largest entry, in whole memory pages."""
+    return ceil_div(HEADER_BYTES + _largest_kv_bytes(cache), mmap.PAGESIZE) * mmap.PAGESIZE

@@ -1,10 +1,13 @@
-"""Threads with a slot each, and the gate between them and an engine's pages.
+"""The copies between an engine's pages and a store's entries, which run on the store's threads.
 
-A call that can hang touches only slots. Pages are touched only inside the gate, by plain copies,
-so such a call can be given up at once and can do no harm when it comes back.
+The engine reuses its pages as soon as a PageStore call returns, even if a thread is still stuck in
+the store. So a call that can hang touches only a slot of kvconn's own. Pages are touched only by
+plain copies, inside a CancellationGuard that the PageStore cancels before it returns.
+
+Reading or writing a file on tmpfs is itself a plain copy. It needs no slot, if the page's bytes are
+contiguous.
 """
 
-import itertools
 import mmap
 import os
 import queue
@@ -18,216 +21,266 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvconn.cache.spec import ceil_div
 from kvconn.copy import checksum
 from kvconn.errors import StoreError
-from kvconn.executor import Executor
 from kvconn.store import entry
-from kvconn.store.backends.base import StorageBackend
+from kvconn.store.backends.base import DirectAccess
 from kvconn.store.backends.file import write_all
-from kvconn.store.client import Health
+from kvconn.store.client import KEYS_PER_CALL, StoreClient
 from kvconn.store.entry import HEADER_BYTES
 from kvconn.store.host_pages.keys import ENTRY_BYTES, KeySpace
-from kvconn.store.host_pages.memory import Page, gather, in_one_run, scatter
-from kvconn.store.keys import STAMP_STEP_NS
-from kvconn.store.staging import make_slots
+from kvconn.store.host_pages.memory import Page, contiguous_view, gather, scatter
+from kvconn.store.keys import ACCESS_STEP_NS
 
-SLOT_BYTES = ENTRY_BYTES + mmap.PAGESIZE  # with room for a header
+SLOT_BYTES = ENTRY_BYTES + mmap.PAGESIZE  # The extra is room for a header.
+ENTRY_ALIGNMENT = 64  # Entries that share a slot begin at its multiples.
 MAX_THREADS = 8
 
 
 def thread_count() -> int:
-    """More threads than cores only evict each other's slots from the CPU's cache."""
-    return max(2, min(len(os.sched_getaffinity(0)), MAX_THREADS))
+    """Return the most threads that load, or that save.
 
-
-class Crew(Executor):
-    def __init__(self, store: StorageBackend, memory_bytes: int) -> None:
-        count = max(1, min(memory_bytes // ENTRY_BYTES, thread_count()))
-        super().__init__("kvconn-store", count)
-        self._free: queue.LifoQueue[memoryview] = queue.LifoQueue()  # the last is still in cache
-        for slot in make_slots(store, count, SLOT_BYTES):
-            self._free.put(slot)
-
-    @contextmanager
-    def slot(self) -> Iterator[memoryview]:
-        slot = self._free.get()
-        try:
-            yield slot
-        finally:
-            self._free.put(slot)
+    More threads than cores would only evict each other's slots from the CPU's cache.
+    """
+    cores = len(os.sched_getaffinity(0))
+    return max(2, min(cores, MAX_THREADS))
 
 
 class CancellationGuard:
-    """Any number of threads may be inside, until it is shut."""
+    """Admits threads to the pages of one PageStore call, until that call cancels it.
+
+    State       Event             Outcome
+    open        a thread enters   it may touch the pages until it leaves
+    open        `cancel`          cancelled; `cancel` returns once every thread has left
+    cancelled   a thread enters   it gets CancelledError
+    """
 
     def __init__(self) -> None:
-        self._change, self._inside, self._shut = threading.Condition(), 0, False
+        self._changed = threading.Condition()
+        self._threads_inside = 0
+        self._cancelled = False
 
     def __enter__(self) -> None:
-        with self._change:
-            if self._shut:
+        with self._changed:
+            if self._cancelled:
                 raise CancelledError
-            self._inside += 1
+            self._threads_inside += 1
 
     def __exit__(self, *_: object) -> None:
-        with self._change:
-            self._inside -= 1
-            self._change.notify_all()
+        with self._changed:
+            self._threads_inside -= 1
+            self._changed.notify_all()
 
-    def shut(self) -> None:
-        with self._change:
-            self._shut = True
-            self._change.wait_for(lambda: not self._inside)
-
-
-KEYS_PER_CALL = 256
-ALIGNMENT = 64
-MAX_SHUNNED = 1 << 16
+    def cancel(self) -> None:
+        with self._changed:
+            self._cancelled = True
+            self._changed.wait_for(lambda: self._threads_inside == 0)
 
 
 class PageSegment(NamedTuple):
-    """One entry's share of a page."""
+    """The bytes of a page that one entry holds."""
 
-    number: int  # of the page, in its call
+    page_index: int  # The page's place in its PageStore call.
     key: bytes
-    stamp: int
+    access_time: int
     page: Page
     start: int
     size: int
 
 
+# Segments whose entries fit one slot together, which one thread moves with one call to the store.
 Task = list[PageSegment]
 
 
-def tasks(shelf: KeySpace, names: Sequence[str], pages: Sequence[Page]) -> Iterator[Task]:
-    """Small entries share a slot, and so a thread's wake-up and a round trip."""
+def split_into_tasks(
+    key_space: KeySpace, names: Sequence[str], pages: Sequence[Page]
+) -> Iterator[Task]:
+    """Cut pages into segments, and group small ones to share a wake-up and a round trip."""
     task: Task = []
-    used, now = 0, time.time_ns()
-    for index, (name, page) in enumerate(zip(names, pages, strict=True)):
-        stamp = now - index * STAMP_STEP_NS  # a page is of no use without those before it
-        for number, size in enumerate(shelf.sizes):
-            if used + _room(size) > SLOT_BYTES or len(task) == KEYS_PER_CALL:
+    used_bytes = 0
+    now = time.time_ns()
+    for page_index, (name, page) in enumerate(zip(names, pages, strict=True)):
+        access_time = now - page_index * ACCESS_STEP_NS
+        for number, size in enumerate(key_space.entry_sizes):
+            needed_bytes = _bytes_in_slot(size)
+            if used_bytes + needed_bytes > SLOT_BYTES or len(task) == KEYS_PER_CALL:
                 yield task
-                task, used = [], 0
-            key = shelf.key(name, number)
-            task.append(PageSegment(index, key, stamp, page, number * ENTRY_BYTES, size))
-            used += _room(size)
+                task = []
+                used_bytes = 0
+            key = key_space.key(name, number)
+            start = number * ENTRY_BYTES
+            task.append(PageSegment(page_index, key, access_time, page, start, size))
+            used_bytes += needed_bytes
     if task:
         yield task
 
 
-class Entries:
-    """`load` and `save` give back the pieces that they have done, or raise StoreError."""
+class SlotPool:
+    """As many slots as there are threads to use them. Any thread may take one."""
 
-    def __init__(self, store: StorageBackend, health: Health) -> None:
-        self._store, self._health = store, health
-        # Reading or writing a file on tmpfs is a plain copy, which cannot hang and needs no slot.
-        self._tmpfs = store.direct
-        self.shunned: set[bytes] = set()  # entries of no use, which cannot be deleted
+    def __init__(self, client: StoreClient, count: int) -> None:
+        # The slot that was used last is the likeliest to be in the CPU's cache.
+        self._free: queue.LifoQueue[memoryview] = queue.LifoQueue()
+        for slot in client.allocate_slots(count, SLOT_BYTES):
+            self._free.put(slot)
 
-    def load(self, task: Task, crew: Crew, gate: CancellationGuard) -> Task:
-        loaded: Task = []
-        damaged: list[bytes] = []
-        if self._tmpfs and (runs := _runs(task)):
-            head = memoryview(bytearray(HEADER_BYTES))
-            for piece, kv in zip(task, runs, strict=True):
-                with gate:
-                    size = self._tmpfs.get_split(piece.key, head, kv.data)
-                    if self._sound(piece, head, kv, size, damaged):
-                        loaded.append(piece)
-        else:
-            with crew.slot() as slot:
-                views = _places(slot, task)
-                sizes = self._store.get([piece.key for piece in task], views)
-                for piece, view, size in zip(task, views, sizes, strict=True):
-                    if self._sound(piece, view, kv := _kv(view), size, damaged):
-                        with gate:
-                            scatter(piece.page, piece.start, kv)
-                        loaded.append(piece)
+    @contextmanager
+    def buffers_for(self, task: Task) -> Iterator[list[memoryview]]:
+        """Take a slot, and divide it into a buffer for each of the task's entries."""
+        slot = self._free.get()
         try:
-            if damaged:
-                self._store.delete(damaged)
-        except StoreError:
-            self._shun(damaged)
+            buffers = []
+            start = 0
+            for segment in task:
+                buffers.append(slot[start : start + HEADER_BYTES + segment.size])
+                start += _bytes_in_slot(segment.size)
+            yield buffers
+        finally:
+            self._free.put(slot)
+
+
+class PageReader:
+    """The slots that loads pass through. All the threads that load share it."""
+
+    def __init__(self, client: StoreClient, threads: int) -> None:
+        self._client = client
+        self._slots = SlotPool(client, threads)
+
+    def load(self, task: Task, guard: CancellationGuard) -> Task:
+        """Return the segments that were loaded, or raise StoreError. Delete damaged entries."""
+        damaged_keys: list[bytes] = []
+        direct = self._client.direct
+        views = _contiguous_views(task) if direct else None
+        if direct and views:
+            loaded = self._load_in_place(direct, task, views, guard, damaged_keys)
+        else:
+            loaded = self._load_through_slot(task, guard, damaged_keys)
+        if damaged_keys:
+            try:
+                self._client.delete(damaged_keys)
+            except StoreError:
+                self._client.deny(damaged_keys)
         return loaded
 
-    def save(self, task: Task, crew: Crew, gate: CancellationGuard) -> Task:
-        there = self._store.find([p.key for p in task], [p.stamp for p in task])
-        new = [piece for piece, is_there in zip(task, there, strict=True) if not is_there]
-        if self._tmpfs and (runs := _runs(new)):
-            for piece, kv in zip(new, runs, strict=True):
-                fill = partial(_write_in_place, piece, kv, gate)
-                self._tmpfs.put_with(piece.key, fill, HEADER_BYTES + piece.size, piece.stamp)
-        elif new:
-            with crew.slot() as slot:
-                views = _places(slot, new)
-                for piece, view in zip(new, views, strict=True):
-                    with gate:
-                        gather(piece.page, piece.start, _kv(view))
-                    view[:HEADER_BYTES] = _header(piece, _kv(view))
-                self._store.put([p.key for p in new], views, [p.stamp for p in new])
-        return task
-
-    def _sound(
+    def _load_in_place(
         self,
-        piece: PageSegment,
-        head: memoryview,
+        direct: DirectAccess,
+        task: Task,
+        views: Sequence[np.ndarray],
+        guard: CancellationGuard,
+        damaged_keys: list[bytes],
+    ) -> Task:
+        loaded = []
+        header_buffer = memoryview(bytearray(HEADER_BYTES))
+        for segment, kv in zip(task, views, strict=True):
+            with guard:
+                size = direct.get_split(segment.key, header_buffer, kv.data)
+                if self._check(segment, header_buffer, kv, size, damaged_keys):
+                    loaded.append(segment)
+        return loaded
+
+    def _load_through_slot(
+        self, task: Task, guard: CancellationGuard, damaged_keys: list[bytes]
+    ) -> Task:
+        loaded = []
+        with self._slots.buffers_for(task) as buffers:
+            sizes = self._client.get([segment.key for segment in task], buffers)
+            for segment, buffer, size in zip(task, buffers, sizes, strict=True):
+                kv = _kv_in(buffer)
+                if self._check(segment, buffer, kv, size, damaged_keys):
+                    with guard:
+                        scatter(segment.page, segment.start, kv)
+                    loaded.append(segment)
+        return loaded
+
+    def _check(
+        self,
+        segment: PageSegment,
+        first_bytes: memoryview,
         kv: np.ndarray,
         size: int | None,
-        damaged: list[bytes],
+        damaged_keys: list[bytes],
     ) -> bool:
+        """Return whether a fetched entry is usable. Add its key to `damaged_keys` if damaged."""
         if size is None:
             return False
         try:
-            header = entry.read_header(head, size, piece.key)
-            if header.size != piece.size:
-                raise entry.Damaged("it has the wrong length")
-            if header.stored_size != header.size:
+            header = entry.read_header(first_bytes, size, segment.key, segment.size)
+            if header.compressed:
                 raise entry.Foreign("it is a compressed page; upgrade kvconn")
             entry.check_sum(header, checksum.of_bytes(kv))
-            return True
-        except entry.Damaged as error:
-            self._health.warn("damaged", f"an entry is damaged: {error}")
-            damaged.append(piece.key)
-        except entry.Foreign as error:
-            self._health.warn("foreign", f"an entry is from a later release: {error}")
-            self._shun([piece.key])
-        return False
-
-    def _shun(self, keys: Sequence[bytes]) -> None:
-        if len(self.shunned) > MAX_SHUNNED:
-            self.shunned.clear()
-        self.shunned.update(keys)
+        except entry.BadEntry as error:
+            self._client.warn(error.as_failure())
+            if isinstance(error, entry.Damaged):
+                damaged_keys.append(segment.key)
+            else:
+                self._client.deny([segment.key])
+            return False
+        return True
 
 
-def _header(piece: PageSegment, kv: np.ndarray) -> bytes:
-    return entry.pack_header(entry.Header(1, piece.key, len(kv), len(kv), checksum.of_bytes(kv)))
+class PageWriter:
+    """The slots that saves pass through. All the threads that save share it."""
+
+    def __init__(self, client: StoreClient, threads: int) -> None:
+        self._client = client
+        self._slots = SlotPool(client, threads)
+
+    def save(self, task: Task, guard: CancellationGuard) -> Task:
+        """Write the entries that the store lacks and return the whole task, or raise StoreError."""
+        keys = [segment.key for segment in task]
+        found = self._client.find(keys, [segment.access_time for segment in task])
+        missing = [segment for segment, there in zip(task, found, strict=True) if not there]
+        direct = self._client.direct
+        views = _contiguous_views(missing) if direct else None
+        if direct and views:
+            for segment, kv in zip(missing, views, strict=True):
+                fill = partial(_write_entry, segment.key, kv, guard)
+                direct.put_with(segment.key, fill, HEADER_BYTES + segment.size, segment.access_time)
+        elif missing:
+            self._save_through_slot(missing, guard)
+        return task
+
+    def _save_through_slot(self, task: Task, guard: CancellationGuard) -> None:
+        with self._slots.buffers_for(task) as buffers:
+            for segment, buffer in zip(task, buffers, strict=True):
+                kv = _kv_in(buffer)
+                with guard:
+                    gather(segment.page, segment.start, kv)
+                buffer[:HEADER_BYTES] = _packed_header(segment.key, kv)
+            keys = [segment.key for segment in task]
+            self._client.put(keys, buffers, [segment.access_time for segment in task])
 
 
-def _write_in_place(piece: PageSegment, kv: np.ndarray, gate: CancellationGuard, fd: int) -> None:
-    with gate:
-        write_all(memoryview(_header(piece, kv)), fd)
+def _write_entry(key: bytes, kv: np.ndarray, guard: CancellationGuard, fd: int) -> None:
+    """Write an entry to a file on tmpfs, straight from the engine's page."""
+    with guard:
+        write_all(memoryview(_packed_header(key, kv)), fd)
         write_all(kv.data, fd)
 
 
-def _runs(task: Task) -> list[np.ndarray]:
-    """Where each piece lies, or nothing if one is scattered."""
-    runs = []
-    for piece in task:
-        if (run := in_one_run(piece.page, piece.start, piece.size)) is None:
-            return []
-        runs.append(run)
-    return runs
+def _packed_header(key: bytes, kv: np.ndarray) -> bytes:
+    header = entry.Header(
+        tokens=1, key=key, size=len(kv), stored_size=len(kv), checksum=checksum.of_bytes(kv)
+    )
+    return entry.pack_header(header)
 
 
-def _room(size: int) -> int:
-    return -(-(HEADER_BYTES + size) // ALIGNMENT) * ALIGNMENT
+def _contiguous_views(task: Task) -> list[np.ndarray] | None:
+    """Return each segment's bytes in its page, or None if any segment is not contiguous."""
+    views = []
+    for segment in task:
+        view = contiguous_view(segment.page, segment.start, segment.size)
+        if view is None:
+            return None
+        views.append(view)
+    return views
 
 
-def _places(slot: memoryview, task: Task) -> list[memoryview]:
-    starts = itertools.accumulate((_room(piece.size) for piece in task), initial=0)
-    return [slot[at : at + HEADER_BYTES + p.size] for at, p in zip(starts, task, strict=False)]
+def _bytes_in_slot(kv_bytes: int) -> int:
+    return ceil_div(HEADER_BYTES + kv_bytes, ENTRY_ALIGNMENT) * ENTRY_ALIGNMENT
 
 
-def _kv(view: memoryview) -> np.ndarray:
-    return np.frombuffer(view[HEADER_BYTES:], np.uint8)
+def _kv_in(buffer: memoryview) -> np.ndarray:
+    return np.frombuffer(buffer[HEADER_BYTES:], np.uint8)

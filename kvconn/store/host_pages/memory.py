@@ -1,4 +1,7 @@
-"""A page as it lies in an engine's host memory."""
+"""A page as it lies in an engine's host memory, and copies to and from it.
+
+A page need not be contiguous. In a pool that is laid out by layer, it has a run of bytes in each.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,50 +9,60 @@ import numpy as np
 
 from kvconn.copy.host import array_at
 
-Page = Sequence[np.ndarray]  # its bytes in order, as arrays [row, byte]
+# A page's bytes in order, as arrays [run, byte] that are views of the engine's memory.
+Page = Sequence[np.ndarray]
 
 
 def page_at(addresses: Sequence[int], sizes: Sequence[int]) -> Page:
-    """Evenly spaced runs, such as one for each layer, become one array and so one copy."""
+    """Describe the page that consists of the runs of bytes at these addresses.
+
+    Equal and evenly spaced runs, such as one for each layer, become one array and so one copy.
+    """
     if len(addresses) > 2 and len(set(sizes)) == 1:
-        first, step = addresses[0], addresses[1] - addresses[0]
+        first = addresses[0]
+        step = addresses[1] - first
         if step > 0 and list(addresses) == list(range(first, first + step * len(sizes), step)):
             return [array_at(first, (len(sizes), sizes[0]), (step, 1))]
     runs = zip(addresses, sizes, strict=True)
-    return [array_at(at, (1, size), (size, 1)) for at, size in runs if size]
+    return [array_at(address, (1, size), (size, 1)) for address, size in runs if size]
 
 
 def gather(page: Page, start: int, out: np.ndarray) -> None:
-    for inside, outside in _pairs(page, start, out):
-        outside[:] = inside
+    """Fill `out` with the page's bytes from `start` on."""
+    for in_page, in_flat in _matching_views(page, start, out):
+        in_flat[:] = in_page
 
 
 def scatter(page: Page, start: int, data: np.ndarray) -> None:
-    for inside, outside in _pairs(page, start, data):
-        inside[:] = outside
+    """Write `data` over the page's bytes from `start` on."""
+    for in_page, in_flat in _matching_views(page, start, data):
+        in_page[:] = in_flat
 
 
-def in_one_run(page: Page, start: int, size: int) -> np.ndarray | None:
-    """These bytes of the page, if they lie together."""
-    for rows in page:
-        if start < rows.size:
-            row, column = divmod(start, rows.shape[1])
-            run = rows[row, column : column + size]
-            return run if len(run) == size else None
-        start -= rows.size
+def contiguous_view(page: Page, start: int, size: int) -> np.ndarray | None:
+    """Return `size` bytes of the page from `start` on, or None if they are not all in one run."""
+    for runs in page:
+        if start < runs.size:
+            run, offset = divmod(start, runs.shape[1])
+            view = runs[run, offset : offset + size]
+            return view if len(view) == size else None
+        start -= runs.size
     return None
 
 
-def _pairs(page: Page, start: int, flat: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Views of the page from byte `start` on, each with its share of `flat`."""
-    for rows in page:
-        width = rows.shape[1]
-        while len(flat) and start < rows.size:
-            row, column = divmod(start, width)
-            if column or len(flat) < width:
-                inside = rows[row : row + 1, column : column + len(flat)]
+def _matching_views(
+    page: Page, start: int, flat: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield views of the page from byte `start` on, each with its part of `flat`."""
+    for runs in page:
+        run_bytes = runs.shape[1]
+        while len(flat) and start < runs.size:
+            run, offset = divmod(start, run_bytes)
+            if offset or len(flat) < run_bytes:
+                in_page = runs[run : run + 1, offset : offset + len(flat)]  # Part of one run.
             else:
-                inside = rows[row : row + len(flat) // width]
-            yield inside, flat[: inside.size].reshape(inside.shape)
-            flat, start = flat[inside.size :], start + inside.size
-        start -= rows.size
+                in_page = runs[run : run + len(flat) // run_bytes]  # As many whole runs as fit.
+            yield in_page, flat[: in_page.size].reshape(in_page.shape)
+            flat = flat[in_page.size :]
+            start += in_page.size
+        start -= runs.size

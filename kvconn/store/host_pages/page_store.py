@@ -5,143 +5,167 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 from kvconn.config.options import Options
-from kvconn.errors import StoreError
+from kvconn.errors import Cause, Failure, StoreError
 from kvconn.executor import Executor
-from kvconn.store.backends import open_store
-from kvconn.store.backends.base import KEY_BYTES, silent
-from kvconn.store.client import Health
+from kvconn.store.client import KEYS_PER_CALL, StoreClient, StoreTimeout
 from kvconn.store.host_pages.entries import (
-    KEYS_PER_CALL,
     CancellationGuard,
-    Crew,
-    Entries,
+    PageReader,
+    PageWriter,
     Task,
-    tasks,
+    split_into_tasks,
+    thread_count,
 )
-from kvconn.store.host_pages.keys import MARK_BYTES, KeySpace
+from kvconn.store.host_pages.keys import ENTRY_BYTES, KeySpace, key_prefix
 from kvconn.store.host_pages.memory import Page
-from kvconn.store.keys import STAMP_STEP_NS
+from kvconn.store.keys import ACCESS_STEP_NS
 
 T = TypeVar("T")
 
+LOOKUP_THREADS = 2
+
+
+class _Direction(NamedTuple):
+    """What differs between loading and saving."""
+
+    executor: Executor
+    move: Callable[[Task, CancellationGuard], Task]  # It returns the segments that it has moved.
+    error_is_outage: bool
+
 
 class PageStore:
-    """Thread-safe. Once a call has returned, nothing reads or writes its pages."""
+    """A store client, with threads for lookups, for loads and for saves. Any thread may call it.
+
+    Once a call has returned, nothing reads or writes the pages that it was given.
+    """
 
     def __init__(self, options: Options) -> None:
-        self._options, self._store = options, open_store(options, rank=True)
-        self._health = Health(self._store, options.store)
-        # Apart, so that neither a lookup nor a load waits behind saves.
-        self._lookups = Executor("kvconn-store", 2)
-        self._loads, self._saves = (Crew(self._store, options.ring_size) for _ in range(2))
-        self._entries = Entries(self._store, self._health)
-        self._lookups.submit(self._store.find, [bytes(KEY_BYTES)], [0])  # connect now
+        self._options = options
+        client = StoreClient(options, moves_kv=True)
+        self._client = client
+        # Each thread has a slot, so `ring_size` limits their number.
+        threads = max(1, min(options.ring_size // ENTRY_BYTES, thread_count()))
+        self._lookups = client.add_executor(LOOKUP_THREADS)
+        reader = PageReader(client, threads)
+        self._loads = _Direction(client.add_executor(threads), reader.load, error_is_outage=True)
+        # A store that refuses a save may only be full, and can then still be read.
+        writer = PageWriter(client, threads)
+        self._saves = _Direction(client.add_executor(threads), writer.save, error_is_outage=False)
+        self._lookups.submit(client.probe)  # Connect before the first lookup.
 
-    def find(self, shelf: KeySpace, names: Sequence[str], *, leading: bool) -> list[bool]:
-        """Which pages are whole in the store. With `leading`, it may stop at the first miss."""
-        found, now = [False] * len(names), time.time_ns()
+    def find(self, key_space: KeySpace, names: Sequence[str], *, leading: bool) -> list[bool]:
+        """Return which pages are whole in the store. With `leading`, it may stop after a miss."""
+        found = [False] * len(names)
+        now = time.time_ns()
+        entries_per_page = len(key_space.entry_sizes)
+        pages_per_call = KEYS_PER_CALL // entries_per_page + 1
 
-        def having(pages: Sequence[int], numbers: range) -> list[int]:
-            keys = [shelf.key(names[page], number) for page in pages for number in numbers]
-            stamps = [now - page * STAMP_STEP_NS for page in pages for _ in numbers]
-            there = self._ask(self._store.find, keys, stamps) if keys else []
-            usable = (
-                is_there and k not in self._entries.shunned
-                for k, is_there in zip(keys, there, strict=True)
-            )
-            return [page for page in pages if all(list(itertools.islice(usable, len(numbers))))]
+        def pages_with(numbers: range, pages: Sequence[int]) -> list[int]:
+            """Return those of `pages` that have a usable entry for each of `numbers`."""
+            keys = [key_space.key(names[page], number) for page in pages for number in numbers]
+            if not keys:
+                return list(pages)
+            access_times = [now - page * ACCESS_STEP_NS for page in pages for _ in numbers]
+            usable = self._ask(self._client.find_usable, keys, access_times)
+            page_is_usable = map(all, _in_batches(usable, len(numbers)))
+            return list(itertools.compress(pages, page_is_usable))
 
-        rest = range(1, len(shelf.sizes))
         with suppress(StoreError):
-            for pages in _runs(range(len(names)), KEYS_PER_CALL):
-                # Most pages of a state are absent, so those cost one key and not all of theirs.
-                for begun in _runs(having(pages, range(1)), KEYS_PER_CALL // len(shelf.sizes) + 1):
-                    for page in having(begun, rest):
+            for pages in _in_batches(range(len(names)), KEYS_PER_CALL):
+                # Most pages of a recurrent state are absent, so only first entries are asked for
+                # to begin with. An absent page then costs one key, and not all of its keys.
+                candidates = pages_with(range(1), pages)
+                for batch in _in_batches(candidates, pages_per_call):
+                    for page in pages_with(range(1, entries_per_page), batch):
                         found[page] = True
                 if leading and not all(found[page] for page in pages):
                     break
         return found
 
-    def load(self, shelf: KeySpace, names: Sequence[str], pages: Sequence[Page]) -> list[bool]:
-        """A page that is not loaded may have been written in part."""
-        return self._move(self._loads, self._entries.load, shelf, names, pages)
+    def load(self, key_space: KeySpace, names: Sequence[str], pages: Sequence[Page]) -> list[bool]:
+        """Return which pages were loaded. The others may have been overwritten in part."""
+        return self._move(self._loads, key_space, names, pages)
 
-    def save(self, shelf: KeySpace, names: Sequence[str], pages: Sequence[Page]) -> list[bool]:
-        return self._move(self._saves, self._entries.save, shelf, names, pages)
+    def save(self, key_space: KeySpace, names: Sequence[str], pages: Sequence[Page]) -> list[bool]:
+        """Return which pages are now in the store, whether or not they were before."""
+        return self._move(self._saves, key_space, names, pages)
 
     def clear(self, root: bytes) -> bool:
-        """Delete one model's entries. False if the store failed, or `lease` was not enough."""
-        listing, deadline = self._store.entries(), time.monotonic() + self._options.lease
-        with suppress(StoreError):
-            while some := self._ask(lambda: list(itertools.islice(listing, KEYS_PER_CALL))):
-                own = [key for key, _ in some if key[:MARK_BYTES] == root[:MARK_BYTES]]
-                if own:
-                    self._ask(self._store.delete, own)
+        """Delete one model's entries. Return False if the store fails, or takes over `lease`."""
+        listing = self._client.entries()
+        deadline = time.monotonic() + self._options.lease
+        own_prefix = key_prefix(root)
+
+        def next_keys() -> list[bytes]:
+            return [key for key, _ in itertools.islice(listing, KEYS_PER_CALL)]
+
+        try:
+            while keys := self._ask(next_keys):
+                own_keys = [key for key in keys if key.startswith(own_prefix)]
+                if own_keys:
+                    self._ask(self._client.delete, own_keys)
                 if time.monotonic() > deadline:
                     return False
-            self._entries.shunned.clear()
-            return True
-        return False
+        except StoreError:
+            return False
+        self._client.clear_deny_list()
+        return True
 
     def close(self) -> None:
-        for part in self._health, self._lookups, self._loads, self._saves, self._store:
-            part.close()
+        self._client.close()
 
-    def _ask(self, function: Callable[..., T], *args: Any) -> T:
-        if self._health.down:
-            raise StoreError("it is down")
-        future = self._lookups.submit(function, *args)
+    def _ask(self, function: Callable[..., T], *args: object) -> T:
+        """Make a call that touches no page, on a lookup thread. Any failure is an outage."""
+        if outage := self._client.outage():
+            raise StoreError(outage.message, cause=outage.cause)
         try:
-            return self._result(future, refusal_is_outage=True)
-        finally:
-            future.cancel()
-
-    def _result(self, future: Future[T], refusal_is_outage: bool) -> T:
-        try:
-            return future.result(self._options.timeout)
-        except TimeoutError:
-            self._health.lose(cause := silent(self._options.timeout))
-            raise StoreError(cause) from None
+            return self._client.call(self._lookups, function, *args)
         except StoreError as error:
-            if refusal_is_outage:
-                self._health.lose(str(error))
-            else:  # a store that is full can still be read
-                self._health.warn("save", str(error))
+            self._report(error, is_outage=True)
             raise
 
     def _move(
         self,
-        crew: Crew,
-        work: Callable[[Task, Crew, CancellationGuard], Task],
-        shelf: KeySpace,
+        direction: _Direction,
+        key_space: KeySpace,
         names: Sequence[str],
         pages: Sequence[Page],
     ) -> list[bool]:
-        """`work` gives back the pieces that it has done."""
-        if self._health.down:
+        if self._client.outage():
             return [False] * len(names)
-        gate, done, lease = CancellationGuard(), [0] * len(names), self._options.lease
-        deadline, futures = time.monotonic() + lease, []
+        lease = self._options.lease
+        deadline = time.monotonic() + lease
+        guard = CancellationGuard()
+        futures: list[Future[Task]] = []
+        moved_entries = [0] * len(names)
         try:
-            for task in tasks(shelf, names, pages):
-                futures.append(crew.submit(work, task, crew, gate))
+            for task in split_into_tasks(key_space, names, pages):
+                futures.append(direction.executor.submit(direction.move, task, guard))
             for future in futures:
                 if time.monotonic() > deadline:
-                    self._health.warn("slow", f"it is too slow: a batch took over {lease:g} s")
+                    message = f"it is too slow: a batch took over {lease:g} s"
+                    self._client.warn(Failure(message, Cause.STORE_SLOW))
                     break
-                for piece in self._result(future, refusal_is_outage=crew is self._loads):
-                    done[piece.number] += 1
-        except StoreError:
-            pass  # it is in the log
+                for segment in self._client.wait(future):
+                    moved_entries[segment.page_index] += 1
+        except StoreError as error:
+            is_outage = direction.error_is_outage or isinstance(error, StoreTimeout)
+            self._report(error, is_outage=is_outage)
         finally:
             for future in futures:
                 future.cancel()
-            gate.shut()
-        return [count == len(shelf.sizes) for count in done]
+            guard.cancel()
+        return [count == len(key_space.entry_sizes) for count in moved_entries]
+
+    def _report(self, error: StoreError, *, is_outage: bool) -> None:
+        failure = Failure.of(error)
+        self._client.warn(failure)
+        if is_outage:
+            self._client.mark_down(failure)
 
 
-def _runs(items: Sequence[T], length: int) -> Iterator[Sequence[T]]:
+def _in_batches(items: Sequence[T], length: int) -> Iterator[Sequence[T]]:
     return (items[first : first + length] for first in range(0, len(items), length))

@@ -1,0 +1,315 @@
+"""Loading a stored prefix into a rank's cache.
+
+A load is a pipeline of batches, so that the store reads later entries while the device copies
+earlier ones.
+
+    Stage      What happens                                   It moves on when
+    fetching   the store's threads read entries into slots    the reads end; headers are checked
+    copying    the device sums the KV and writes the cache    the copy ends; checksums are checked
+    done       the slots are free again
+
+The KV is in the cache before its checksum is known. That is safe because a load with a bad entry
+is reported as failed, and the engine then uses none of its positions.
+"""
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kvconn.cache.plan import Plan, Route, plan, used_blocks
+from kvconn.copy.base import MAX_IN_FLIGHT, Sums
+from kvconn.errors import Cause, Failure, StoreError
+from kvconn.loads import LoadJob
+from kvconn.rank import Rank
+from kvconn.store import entry
+from kvconn.store.backends.file.pinned import PinnedFiles
+from kvconn.store.client import StoreClient
+from kvconn.store.keys import Prefix
+from kvconn.store.staging import EntryBatch, SlotCall, StagingBuffers
+
+EVICTED = Failure(
+    "an entry was evicted between its lookup and its load; the store may be too small",
+    Cause.EVICTED,
+)
+
+
+class BadEntries(StoreError):
+    """A load met entries that were absent, damaged or from a later release.
+
+    `unusable_keys` are those that remain in the store, which lookups must now pass over.
+    """
+
+    def __init__(self, failure: Failure, unusable_keys: Sequence[bytes]) -> None:
+        super().__init__(failure.message, cause=failure.cause)
+        self.unusable_keys = tuple(unusable_keys)
+
+
+class StoreReader:
+    """What all of a rank's loads share: buffers and routes. The thread `kvconn-fetch` owns it."""
+
+    def __init__(self, rank: Rank, client: StoreClient, pinned: PinnedFiles | None) -> None:
+        self.rank = rank
+        self.client = client
+        self.pinned = pinned
+        # Any engine may have written compressed entries, whatever this one's options are.
+        self.staging = StagingBuffers(rank, client, with_codec=True)
+        self.routes: dict[bytes, Route] = {}
+        for shard in self.staging.shards:
+            source = self.staging.bounce_cache(shard)
+            self.routes[shard.digest] = Route(source, shard.uniform_group.cache, shard.slices)
+        self.staging.executor.submit(client.probe)  # Connect before the first load.
+
+    def read(self, job: LoadJob, prefix: Prefix, deadline: float) -> int:
+        """Run a load and return its bytes. Once this returns or raises, it writes nothing more."""
+        if prefix.checkpoint and job.stop != prefix.checkpoint.position:
+            raise ValueError("a window or a state cannot be loaded for part of its prompt")
+        nbytes = 0
+        for shard in self.staging.shards:
+            group = shard.uniform_group
+            first_row, stop_row = group.rows(job.start, job.stop)
+            rows = stop_row - first_row
+            # A bad block table raises here, before anything is written.
+            used_blocks(group.cache, job.dest[group.table], first_row, rows, distinct=True)
+            nbytes += rows * shard.token_bytes
+        with self.rank.copier.device_context():
+            _LoadPipeline(self, job).run(prefix, deadline)
+        return nbytes
+
+    def close(self) -> None:
+        self.staging.close()
+
+
+class _FetchedEntry(NamedTuple):
+    """An entry in a slot or in a pinned file, not yet checked."""
+
+    address: int
+    first_bytes: memoryview  # At least the header, if the entry is that long.
+    size: int | None  # None if the store no longer has it.
+
+
+@dataclass
+class _BatchInFlight:
+    """A batch in the pipeline. One that lies in pinned files has no slots and no calls."""
+
+    batch: EntryBatch
+    keys: list[bytes]
+    fetched: list[_FetchedEntry] = field(default_factory=list)
+    slots: Sequence[int] = ()
+    calls: Sequence[SlotCall[list[int | None]]] = ()
+    headers: list[entry.Header | None] = field(default_factory=list)  # None for a bad entry.
+
+
+class _Copy(NamedTuple):
+    """A batch that the device is copying."""
+
+    in_flight: _BatchInFlight
+    wait_for_sums: Sums
+
+
+class _PlanKey(NamedTuple):
+    """Batches of one load that agree in these fields have plans that differ only in route."""
+
+    group_id: int
+    first_row: int
+    dest_pages: set[int]
+
+
+class _LoadPipeline:
+    """One load's batches in flight, and the bad entries met so far. `kvconn-fetch` owns it.
+
+    After a bad entry it writes no more to the cache, but goes on checking. One failed load thus
+    removes all of a prompt's damaged entries, and the next load does not fail on another.
+    """
+
+    def __init__(self, reader: StoreReader, job: LoadJob) -> None:
+        self._reader = reader
+        self._client = reader.client
+        self._staging = reader.staging
+        self._job = job
+        self._fetching: deque[_BatchInFlight] = deque()
+        self._copying: deque[_Copy] = deque()
+        self._passed_fence = False
+        self._last_plan: Plan | None = None
+        self._last_plan_key: _PlanKey | None = None
+        self._failure: Failure | None = None
+        self._damaged_keys: list[bytes] = []
+        self._foreign_keys: list[bytes] = []
+
+    def run(self, prefix: Prefix, deadline: float) -> None:
+        try:
+            for batches in self._staging.rounds(prefix, self._job.start, self._job.stop):
+                self._check_deadline(deadline)
+                for batch in batches:
+                    if self._is_needed(batch):
+                        self._fetch(batch)
+            while self._fetching or self._copying:
+                self._advance()
+        except BaseException:
+            self._abandon()
+            raise
+        if self._failure:
+            raise self._clean_up(self._failure)
+
+    def _check_deadline(self, deadline: float) -> None:
+        if time.monotonic() > deadline:
+            lease = self._reader.rank.options.lease
+            message = f"it is too slow: a load took over {lease:g} s"
+            raise StoreError(message, cause=Cause.STORE_SLOW)
+
+    def _is_needed(self, batch: EntryBatch) -> bool:
+        """A checkpoint's first entries are not needed if the request has that part of a window."""
+        first_row, _ = batch.shard.uniform_group.rows(self._job.start, self._job.stop)
+        return batch.entries[-1].stop_row > first_row
+
+    def _fetch(self, batch: EntryBatch) -> None:
+        keys = batch.keys()
+        in_place = self._locate_pinned(keys)
+        if in_place:
+            # A pinned file may be reused as soon as it is evicted, so its copy starts at once.
+            self._fetching.append(_BatchInFlight(batch, keys, fetched=in_place))
+            while self._fetching:
+                self._advance()
+            return
+        staging = self._staging
+        while staging.free_slots() < len(keys) and (self._fetching or self._copying):
+            self._advance()
+        slots = staging.acquire(len(keys))
+        buffers = [staging.views[slot] for slot in slots]
+        calls = staging.start_calls(self._client.get, slots, keys, buffers)
+        self._fetching.append(_BatchInFlight(batch, keys, slots=slots, calls=calls))
+
+    def _locate_pinned(self, keys: Sequence[bytes]) -> list[_FetchedEntry] | None:
+        """Return where the entries lie, if every one of them is in a pinned file."""
+        pinned = self._reader.pinned
+        if pinned is None:
+            return None
+        entries = []
+        for key in keys:
+            location = pinned.locate(key, entry.HEADER_BYTES)
+            if location is None:
+                return None
+            entries.append(_FetchedEntry(*location))
+        return entries
+
+    def _advance(self) -> None:
+        """Move one batch on to its next stage, waiting for the store or the device if need be.
+
+        It waits for the store only when the device has nothing to do.
+        """
+        is_fetched = self._fetching and all(call.future.done() for call in self._fetching[0].calls)
+        max_copies = MAX_IN_FLIGHT if is_fetched else 1
+        if len(self._copying) < max_copies:
+            self._start_copy()
+        else:
+            self._finish_copy()
+
+    def _start_copy(self) -> None:
+        staging = self._staging
+        in_flight = self._fetching[0]  # It stays there for `_abandon`, in case this raises.
+        batch = in_flight.batch
+        for call in in_flight.calls:
+            sizes = self._client.wait(call.future)
+            for slot, size in zip(call.slots, sizes, strict=True):
+                fetched = _FetchedEntry(staging.addresses[slot], staging.views[slot], size)
+                in_flight.fetched.append(fetched)
+
+        kv_sizes = batch.kv_sizes()
+        stored_sizes = []
+        for key, fetched, kv_size in zip(in_flight.keys, in_flight.fetched, kv_sizes, strict=True):
+            header = self._read_header(key, fetched, kv_size)
+            in_flight.headers.append(header)
+            stored_sizes.append(header.stored_size if header else kv_size)
+
+        if not self._passed_fence:
+            self._job.fence.synchronize()
+            self._passed_fence = True
+        spans = batch.kv_spans(fetched.address for fetched in in_flight.fetched)
+        copy_plan = None if self._failure else self._plan(batch)  # With none, it only sums.
+        if staging.codec and stored_sizes != kv_sizes:
+            wait_for_sums = staging.codec.scatter(copy_plan, spans, stored_sizes)
+        else:
+            wait_for_sums = staging.bounce_buffer.scatter(copy_plan, spans)
+        self._fetching.popleft()
+        self._copying.append(_Copy(in_flight, wait_for_sums))
+
+    def _plan(self, batch: EntryBatch) -> Plan:
+        """Plan the copy from the bounce buffer. The shards of a round can mostly share one plan."""
+        group = batch.shard.uniform_group
+        route = self._reader.routes[batch.shard.digest]
+        batch_first_row = batch.entries[0].first_row
+        job_first_row, job_stop_row = group.rows(self._job.start, self._job.stop)
+        first_row = max(job_first_row, batch_first_row)
+        stop_row = min(job_stop_row, batch.entries[-1].stop_row)
+        key = _PlanKey(id(group), first_row, route.dest_pages)
+        if self._last_plan is None or key != self._last_plan_key:
+            self._last_plan = plan(
+                route,
+                source_blocks=range(len(batch.entries)),
+                dest_blocks=self._job.dest[group.table],
+                tokens=stop_row - first_row,
+                source_start=first_row - batch_first_row,
+                dest_start=first_row,
+            )
+            self._last_plan_key = key
+        return self._last_plan._replace(route=route)
+
+    def _read_header(self, key: bytes, fetched: _FetchedEntry, kv_size: int) -> entry.Header | None:
+        if fetched.size is None:
+            self._failure = self._failure or EVICTED
+            return None
+        try:
+            return entry.read_header(fetched.first_bytes, fetched.size, key, kv_size)
+        except entry.BadEntry as error:
+            self._reject(key, error)
+            return None
+
+    def _finish_copy(self) -> None:
+        in_flight, wait_for_sums = self._copying.popleft()
+        try:
+            sums = wait_for_sums()
+        finally:
+            self._staging.release(in_flight.slots)
+        for header, computed in zip(in_flight.headers, sums, strict=True):
+            if header is None:
+                continue
+            try:
+                entry.check_sum(header, computed)
+            except entry.Damaged as error:
+                self._reject(header.key, error)
+
+    def _reject(self, key: bytes, error: entry.BadEntry) -> None:
+        self._failure = error.as_failure()
+        if isinstance(error, entry.Damaged):
+            self._damaged_keys.append(key)
+        else:
+            self._foreign_keys.append(key)
+
+    def _clean_up(self, failure: Failure) -> BadEntries:
+        """Delete the damaged entries, so that they are saved anew, and return the load's error."""
+        client = self._client
+        executor = self._staging.executor
+        damaged = self._damaged_keys
+        try:
+            still_there = client.call(executor, client.find, damaged, [0] * len(damaged))
+            if any(still_there):
+                client.call(executor, client.delete, damaged)
+            elif not self._foreign_keys:
+                # A pinned file that was evicted and rewritten during the load only looks damaged.
+                failure = EVICTED
+        except StoreError:
+            return BadEntries(failure, self._foreign_keys + damaged)
+        return BadEntries(failure, self._foreign_keys)
+
+    def _abandon(self) -> None:
+        """Wait until the device has stopped writing, and arrange for every slot to come back."""
+        try:
+            self._staging.bounce_buffer.drain()
+        finally:
+            for in_flight in self._fetching:
+                for call in in_flight.calls:
+                    call.future.cancel()
+                    self._staging.release_after(call)
+        while self._copying:
+            self._finish_copy()

@@ -1,0 +1,213 @@
+"""Saving part of a rank's cache as entries.
+
+A save first asks which of its entries the store lacks. It then gathers those from the cache into
+slots, a batch at a time, while the store's threads write out the batches before.
+"""
+
+import itertools
+import logging
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from kvconn.cache.groups import BlockTables
+from kvconn.cache.plan import Plan, Route, plan
+from kvconn.copy.base import Span
+from kvconn.copy.codec.backoff import Backoff
+from kvconn.copy.codec.format import TILE_BYTES
+from kvconn.errors import StoreError
+from kvconn.rank import Rank
+from kvconn.store import entry
+from kvconn.store.backends.file import reported
+from kvconn.store.backends.file.pinned import PinnedFiles
+from kvconn.store.client import StoreClient, StoreTimeout
+from kvconn.store.keys import EntryRef, HeadShard
+from kvconn.store.save import DROPPED, Save
+from kvconn.store.staging import EntryBatch, StagingBuffers
+
+log = logging.getLogger(__name__)
+
+
+class _Gathered(NamedTuple):
+    """What the headers of a batch need to say about its KV, with an item for each entry."""
+
+    checksums: list[int]
+    stored_sizes: list[int]
+
+
+class StoreWriter:
+    """What all of a rank's saves share: buffers and routes. The thread `kvconn-save` owns it."""
+
+    def __init__(
+        self, rank: Rank, client: StoreClient, pinned: PinnedFiles | None, name: bytes
+    ) -> None:
+        self._rank = rank
+        self._client = client
+        self._pinned = pinned
+        self._name = name
+        self._staging = StagingBuffers(rank, client, with_codec=_choose_compression(rank, pinned))
+        self._routes: dict[bytes, Route] = {}
+        # Whether KV shrinks depends on its dtype, which can differ only between uniform groups.
+        self._compression_backoffs: dict[int, Backoff] = {}
+        for shard in self._staging.shards:
+            dest = self._staging.bounce_cache(shard)
+            self._routes[shard.digest] = Route(shard.uniform_group.cache, dest, shard.slices)
+            self._compression_backoffs[id(shard.uniform_group)] = Backoff()
+
+    def write(self, save: Save, deadline: float) -> int:
+        """Run a save and return the bytes of KV that it added to the store.
+
+        Once this returns or raises, the save no longer reads the cache.
+        """
+        rounds = list(self._staging.rounds(save.prefix, save.start, save.stop))
+        _check_deadline(deadline)
+        missing_keys = self._find_missing(save, itertools.chain.from_iterable(rounds))
+        nbytes = 0
+        puts: deque[Future[None]] = deque()
+        try:
+            for batches in rounds:
+                # A save stops only between rounds, since a chunk that lacks a shard is of no use.
+                _check_deadline(deadline)
+                for batch in _only_missing(batches, missing_keys):
+                    puts += self._put(save, batch)
+                    nbytes += sum(batch.kv_sizes())
+                    while puts and puts[0].done():  # A put that has failed ends the save early.
+                        self._client.wait(puts.popleft())
+            while puts:
+                self._client.wait(puts.popleft())
+        except StoreTimeout:
+            for put in puts:
+                put.cancel()
+            raise
+        return nbytes
+
+    def close(self) -> None:
+        self._staging.close()
+
+    def _find_missing(self, save: Save, batches: Iterable[EntryBatch]) -> set[bytes]:
+        """Return the keys that are this rank's to write, and that the store lacks."""
+        own: list[EntryRef] = []
+        for batch in batches:
+            own += [ref for ref in batch.entries if self._is_own(save, batch.shard, ref)]
+        keys = [ref.key for ref in own]
+        access_times = [ref.access_time for ref in own]
+        found = self._client.call(self._staging.executor, self._client.find, keys, access_times)
+        return {key for key, there in zip(keys, found, strict=True) if not there}
+
+    def _is_own(self, save: Save, shard: HeadShard, ref: EntryRef) -> bool:
+        """Ranks that hold the same shard, such as an MLA latent, take its entries in turn."""
+        holders = save.holders.get(shard.digest)
+        return not holders or holders[ref.number % len(holders)] == self._name
+
+    def _put(self, save: Save, batch: EntryBatch) -> list[Future[None]]:
+        """Gather a batch from the cache, and return the calls that are writing it to the store."""
+        if self._pinned and self._put_in_place(self._pinned, save, batch):
+            return []
+        staging = self._staging
+        slots = staging.acquire(len(batch.entries))
+        try:
+            headers = self._gather(save, batch, [staging.addresses[slot] for slot in slots])
+        except BaseException:
+            staging.release(slots)
+            raise
+        values = []
+        for slot, header in zip(slots, headers, strict=True):
+            value = staging.views[slot][: entry.HEADER_BYTES + header.stored_size]
+            value[: entry.HEADER_BYTES] = entry.pack_header(header)
+            values.append(value)
+        keys = batch.keys()
+        calls = staging.start_calls(self._client.put, slots, keys, values, batch.access_times())
+        for call in calls:
+            staging.release_after(call)
+        return [call.future for call in calls]
+
+    def _put_in_place(self, pinned: PinnedFiles, save: Save, batch: EntryBatch) -> bool:
+        """Gather a batch straight into pinned files. Return False if too few of them are free."""
+        access_times = batch.access_times()
+        with reported(), pinned.claim(access_times) as claims:
+            if not claims:
+                return False
+            headers = self._gather(save, batch, [claim.berth.address for claim in claims])
+            packed_headers = [entry.pack_header(header) for header in headers]
+            pinned.commit(claims, batch.keys(), packed_headers, access_times)
+            return True
+
+    def _gather(
+        self, save: Save, batch: EntryBatch, addresses: Sequence[int]
+    ) -> list[entry.Header]:
+        """Fill in the KV of the entries that begin at `addresses`, and return their headers."""
+        shard = batch.shard
+        first_row = batch.entries[0].first_row
+        copy_plan = plan(
+            self._routes[shard.digest],
+            source_blocks=BlockTables.of(save.blocks)[shard.uniform_group.table],
+            dest_blocks=range(len(batch.entries)),
+            tokens=batch.entries[-1].stop_row - first_row,
+            source_start=first_row,
+        )
+        with self._rank.copier.device_context():
+            try:
+                gathered = self._copy_out(shard, copy_plan, batch.kv_spans(addresses))
+            except BaseException:
+                self._staging.bounce_buffer.drain()  # The device may still be reading the cache.
+                raise
+        headers = []
+        for index, ref in enumerate(batch.entries):
+            rows = ref.stop_row - ref.first_row
+            header = entry.Header(
+                tokens=rows,
+                key=ref.key,
+                size=rows * shard.token_bytes,
+                stored_size=gathered.stored_sizes[index],
+                checksum=gathered.checksums[index],
+            )
+            headers.append(header)
+        return headers
+
+    def _copy_out(self, shard: HeadShard, copy_plan: Plan, spans: Sequence[Span]) -> _Gathered:
+        """Copy KV from the cache to `spans`, and compress it if that is likely to pay."""
+        codec = self._staging.codec
+        backoff = self._compression_backoffs[id(shard.uniform_group)]
+        kv_sizes = [size for _, size in spans]
+        if codec and max(kv_sizes) >= TILE_BYTES and backoff.due():
+            checksums, stored_sizes = codec.gather(copy_plan, spans)
+            backoff.note(paid=stored_sizes != kv_sizes)
+            return _Gathered(checksums, stored_sizes)
+        checksums = self._staging.bounce_buffer.gather(copy_plan, spans)
+        return _Gathered(checksums, kv_sizes)
+
+
+def _check_deadline(deadline: float) -> None:
+    if time.monotonic() > deadline:
+        raise StoreError(DROPPED.message, cause=DROPPED.cause)
+
+
+def _only_missing(batches: Iterable[EntryBatch], missing_keys: set[bytes]) -> Iterator[EntryBatch]:
+    """Cut batches down to their runs of consecutive entries that are still to be written."""
+    for batch in batches:
+        runs = itertools.groupby(batch.entries, lambda ref: ref.key in missing_keys)
+        for is_missing, run in runs:
+            if is_missing:
+                yield EntryBatch(batch.shard, list(run))
+
+
+def _choose_compression(rank: Rank, pinned: PinnedFiles | None) -> bool:
+    """Return whether this rank compresses new entries, and log why."""
+    wanted = rank.options.compress  # None leaves the choice to kvconn.
+    if wanted is not None:
+        compress = wanted
+        reason = f"compress is {str(wanted).lower()}"
+    elif pinned:
+        compress = False
+        reason = "a pinned folder's files have one size"
+    elif rank.cache.device == "cuda":
+        compress = True
+        reason = "the cache is on a GPU"
+    else:
+        compress = False
+        reason = "a CPU would be slow at it"
+    outcome = "are compressed where they shrink" if compress else "are not compressed"
+    log.info("kvconn: new entries %s, as %s", outcome, reason)
+    return compress
