@@ -1,4 +1,7 @@
-"""The command line of `kvconn proxy`, which must load without the proxy's extra."""
+"""`kvconn proxy`: run the proxy, or tell a running one that engines join or leave.
+
+Only running the proxy needs the extra [proxy], so the server is imported just before it starts.
+"""
 
 import argparse
 import importlib.util
@@ -9,93 +12,126 @@ from kvconn.cli.arguments import read_port, typed
 from kvconn.config.options import read_bytes, read_host, read_seconds
 from kvconn.config.secret import load_secret
 from kvconn.config.urls import read_url
-from kvconn.net.registration import ACTIONS, JOIN, ROLES, Notice, announce
-from kvconn.proxy.settings import Settings
+from kvconn.net.registration import ACTIONS, DECODE, JOIN, PREFILL, Notice, announce
+from kvconn.proxy import ProxySettings
 
 log = logging.getLogger(__name__)
 
-NEEDS = "aiohttp", "msgspec", "prometheus_client"
+REQUIRED_MODULES = ("aiohttp", "msgspec", "prometheus_client")
+MIN_TIMEOUT_SECONDS = 0.1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, usual = parser.add_argument, Settings()
-    add(
+    defaults = ProxySettings()
+    parser.add_argument(
         "action",
         nargs="?",
         type=str.lower,
         choices=ACTIONS,
         help="add engines to a running proxy, or take them out, instead of starting one",
     )
-    add("proxy", nargs="?", type=typed(read_url), help="the running proxy's URL")
-    for role, name in zip(ROLES, ("prefiller", "decoder"), strict=True):
-        add(
-            f"--{role}",
+    parser.add_argument("proxy", nargs="?", type=typed(read_url), help="the running proxy's URL")
+    for flag, engine in ("--prefill", "prefiller"), ("--decode", "decoder"):
+        parser.add_argument(
+            flag,
             action="extend",
             default=[],
-            type=typed(lambda text: [read_url(url) for url in text.split(",")]),
+            type=typed(_read_urls),
             metavar="URL",
-            help=f"a {name}; repeatable",
+            help=f"a {engine}; repeatable",
         )
-    add("--host", type=typed(read_host), default=usual.host, help="default: %(default)s")
-    add("--port", type=typed(read_port), default=usual.port, help="default: %(default)s; 0 is any")
-    add("--secret-file", type=Path, metavar="FILE", help="default: the one that engines use")
-    add(
-        "--max-body",
-        type=typed(lambda text: read_bytes(text, 1 << 10, 1 << 30, "use 1KiB to 1GiB")),
-        default=usual.max_body,
-        metavar="SIZE",
-        help=f"the largest request; default: {usual.max_body >> 20}MiB",
+    parser.add_argument(
+        "--host", type=typed(read_host), default=defaults.host, help="default: %(default)s"
     )
-    for name, text in (
-        ("timeout", "an engine may leave health checks unanswered"),
-        ("step_timeout", "one step of an engine's model may take"),
-    ):
-        add(
-            f"--{name.replace('_', '-')}",
-            type=typed(read_seconds(0.1)),
-            default=getattr(usual, name),
-            metavar="TIME",
-            help=f"how long {text}; default: %(default)gs",
-        )
+    parser.add_argument(
+        "--port",
+        type=typed(read_port),
+        default=defaults.port,
+        help="default: %(default)s; 0 is any",
+    )
+    parser.add_argument(
+        "--secret-file", type=Path, metavar="FILE", help="default: the one that engines use"
+    )
+    parser.add_argument(
+        "--max-body",
+        type=typed(_read_max_body),
+        default=defaults.max_body,
+        metavar="SIZE",
+        help=f"the largest request; default: {defaults.max_body >> 20}MiB",
+    )
+    parser.add_argument(
+        "--timeout",
+        type=typed(read_seconds(MIN_TIMEOUT_SECONDS)),
+        default=defaults.timeout,
+        metavar="TIME",
+        help="how long an engine may leave health checks unanswered; default: %(default)gs",
+    )
+    parser.add_argument(
+        "--step-timeout",
+        type=typed(read_seconds(MIN_TIMEOUT_SECONDS)),
+        default=defaults.step_timeout,
+        metavar="TIME",
+        help="how long one step of an engine's model may take; default: %(default)gs",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     if args.action:
-        return _change(args)
-    require_extra()
-    from kvconn.proxy.server import serve
-
-    logging.basicConfig(format="%(asctime)s kvconn proxy: %(message)s", datefmt="%F %T")
-    logging.getLogger("kvconn").setLevel(logging.INFO)
-    given = {name: getattr(args, name) for name in Settings._fields if name != "secret"}
-    serve(Settings(secret=_secret(args.secret_file), **given))
+        _join_or_leave(args)
+    else:
+        _serve(args)
     return 0
 
 
 def require_extra() -> None:
-    if missing := [name for name in NEEDS if not importlib.util.find_spec(name)]:
+    """Raise an ImportError that names the fix, unless the proxy's dependencies are installed."""
+    missing = [name for name in REQUIRED_MODULES if not importlib.util.find_spec(name)]
+    if missing:
         raise ImportError(
             f"the proxy needs {', '.join(missing)}; install kvconn with its extra [proxy]"
         )
 
 
-def _change(args: argparse.Namespace) -> int:
-    notices = [Notice(args.action, role, url) for role in ROLES for url in getattr(args, role)]
+def _serve(args: argparse.Namespace) -> None:
+    require_extra()
+    from kvconn.proxy.server import serve
+
+    logging.basicConfig(format="%(asctime)s kvconn proxy: %(message)s", datefmt="%F %T")
+    logging.getLogger("kvconn").setLevel(logging.INFO)
+    settings = ProxySettings(
+        host=args.host,
+        port=args.port,
+        prefill=args.prefill,
+        decode=args.decode,
+        secret=_optional_secret(args.secret_file),
+        max_body=args.max_body,
+        timeout=args.timeout,
+        step_timeout=args.step_timeout,
+    )
+    serve(settings)
+
+
+def _join_or_leave(args: argparse.Namespace) -> None:
+    notices = [Notice(args.action, PREFILL, url) for url in args.prefill]
+    notices += [Notice(args.action, DECODE, url) for url in args.decode]
     if not (args.proxy and notices):
         raise ValueError(
             "name the proxy and an engine, as in: "
             f"kvconn proxy {args.action} localhost:8000 --decode localhost:8200"
         )
     secret = load_secret(args.secret_file)
+    effect = "has joined" if args.action == JOIN else "gets no new requests"
     for notice in notices:
         announce(args.proxy, notice, secret)
-        done = "has joined" if args.action == JOIN else "gets no new requests"
-        print(f"{notice.url} {done} ({notice.role})")
-    return 0
+        print(f"{notice.url} {effect} ({notice.role})")
 
 
-def _secret(path: Path | None) -> bytes | None:
-    """A fixed fleet needs none, so a home that cannot be written is no reason to stop."""
+def _optional_secret(path: Path | None) -> bytes | None:
+    """Load the secret. Only a failure to read a file that the user named is an error.
+
+    A proxy whose engines are all given as flags needs no secret, so it must still start where the
+    default secret cannot be made, as in a read-only home folder.
+    """
     try:
         return load_secret(path)
     except ValueError as error:
@@ -103,3 +139,11 @@ def _secret(path: Path | None) -> bytes | None:
             raise
         log.warning("no engine can join or leave: %s", error)
         return None
+
+
+def _read_urls(text: str) -> list[str]:
+    return [read_url(url) for url in text.split(",")]
+
+
+def _read_max_body(text: str) -> int:
+    return read_bytes(text, 1 << 10, 1 << 30, "use 1KiB to 1GiB")

@@ -1,1 +1,37 @@
-"""`kvconn proxy`: one OpenAI address in front of prefillers and decoders."""
+"""`kvconn proxy`: one OpenAI address in front of prefillers and decoders.
+
+The proxy sends each request to a prefiller, takes the ticket from the reply, and sends the request
+on to a decoder with that ticket. It never sees KV. An engine behind the proxy is an "upstream".
+
+    server.py      the process: its socket, its limits and its signals
+    routes.py      the HTTP interface, and the checks on a client's request
+    exchange.py    one request's way through a prefiller and a decoder
+    bodies.py      the JSON that each engine is sent
+    balancer.py    which upstreams there are, and which one gets a request
+    upstream.py    one upstream's health and open calls
+    release.py     freeing a prefiller's blocks when no decoder will load them
+    client.py      HTTP to the upstreams
+    profiling.py   starting and stopping all profilers at once
+    metrics.py     the proxy's Prometheus metrics
+    errors.py      the proxy's own error replies
+
+One asyncio event loop, on the main thread, owns every object in this package, so there are no
+locks. The package imports neither torch nor NumPy. This module does not import the extra [proxy]
+either, because `kvconn proxy --help` shows the defaults below and must work without the extra.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class ProxySettings(NamedTuple):
+    """The values of the proxy's command-line flags."""
+
+    host: str = "127.0.0.1"
+    port: int = 8000
+    prefill: Sequence[str] = ()  # The URLs of the prefillers that are known from the start.
+    decode: Sequence[str] = ()  # The same for decoders.
+    secret: bytes | None = None  # Without a secret, no engine can join or leave.
+    max_body: int = 32 << 20
+    timeout: float = 5.0  # How long an engine may leave health checks unanswered.
+    step_timeout: float = 120.0  # How long one step of an engine's model may take.

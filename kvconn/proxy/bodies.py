@@ -1,23 +1,24 @@
-"""A client's JSON, and what each engine gets of it.
+"""A client's JSON request, and the bodies that the proxy makes of it for the engines.
 
-Only the top level is parsed. Values pass as the bytes that they came in, which is exact and fast.
+Only the top level of the JSON is parsed. Each value passes on as the bytes that it came in, so no
+number is rounded, and a long prompt costs little time.
 """
-
-import contextlib
-from typing import Any
 
 import msgspec
 from msgspec import Raw
 
-from kvconn.proxy.errors import Refusal
+from kvconn.proxy.errors import ProxyError
 
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
-PARAMS = "kv_transfer_params"
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
+PARAMS = "kv_transfer_params"  # The field that carries a ticket.
 MAX_FIELDS = 1024
 
 _NULL = Raw(b"null")
-_OFF = _NULL, Raw(b"false")
-# One sample of one token. These would contradict that, or only make the reply long.
+_OFF = (_NULL, Raw(b"false"))
+
+# A prefill asks for one sample of one token. These fields would contradict that, or would only
+# make the reply longer.
 _NOT_FOR_PREFILL = {
     "max_completion_tokens",
     "min_tokens",
@@ -25,74 +26,117 @@ _NOT_FOR_PREFILL = {
     "stream_options",
     "return_token_ids",
 }
-_PREFILL = {
+# These fields turn a request into a prefill. They are those that routers send to NixlConnector.
+_PREFILL_FIELDS = {
     "max_tokens": 1,
     "stream": False,
-    PARAMS: {"do_remote_decode": True, "do_remote_prefill": False}
-    | dict.fromkeys(("remote_engine_id", "remote_block_ids", "remote_host", "remote_port")),
+    PARAMS: {
+        "do_remote_decode": True,
+        "do_remote_prefill": False,
+        "remote_engine_id": None,
+        "remote_block_ids": None,
+        "remote_host": None,
+        "remote_port": None,
+    },
 }
-_split = msgspec.json.Decoder(dict[str, Raw]).decode
+
+_split_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 _encode = msgspec.json.Encoder().encode
 
 
-class Body:
+class RequestBody:
+    """The top-level fields of one completion or chat request, without any ticket of the client's.
+
+    A body that is not an acceptable JSON object raises ProxyError.
+    """
+
     def __init__(self, path: str, data: bytes) -> None:
         try:
-            self._fields = _split(data)
+            self._fields = _split_fields(data)
         except RecursionError:
-            raise Refusal(400, "The body is nested too deeply.") from None
+            raise ProxyError(400, "The body is nested too deeply.") from None
         except ValueError as error:
-            raise Refusal(400, f"The body must be a JSON object: {error}") from None
+            raise ProxyError(400, f"The body must be a JSON object: {error}") from None
         if len(self._fields) > MAX_FIELDS:
-            raise Refusal(400, f"The body has more than {MAX_FIELDS} fields.")
+            raise ProxyError(400, f"The body has more than {MAX_FIELDS} fields.")
         self.path = path
-        self._fields.pop(PARAMS, None)
-        with contextlib.suppress(KeyError, ValueError, RecursionError):
-            extra = _split(self._fields["vllm_xargs"])  # vLLM looks for them here too
-            if extra.pop(PARAMS, None) is not None:
-                self._fields["vllm_xargs"] = Raw(_encode(extra))
+        self._drop_transfer_params()
 
     def can_hand_off(self) -> bool:
-        """Scoring a prompt needs its logits, which no cache holds. A beam search never loads."""
-        return self._get("prompt_logprobs") == _NULL and all(
-            self._get(name) in _OFF for name in ("echo", "use_beam_search")
+        """Return whether a decoder could use a prefiller's KV for this request.
+
+        Scoring or echoing a prompt needs the prompt's logits, which no KV cache holds. vLLM never
+        loads KV for a beam search.
+        """
+        return (
+            self._get("prompt_logprobs") == _NULL
+            and self._get("echo") in _OFF
+            and self._get("use_beam_search") in _OFF
         )
 
     def prompt(self) -> bytes:
-        """Bytes that start alike when the prompts do."""
-        names = "tools", "messages" if self.path == CHAT else "prompt"
-        return b"".join(self._fields.get(name, b"") for name in names)
+        """Return bytes that share a prefix whenever two requests' tokens are likely to."""
+        name = "messages" if self.path == CHAT else "prompt"
+        # The tools come first, since chat templates put them before the messages.
+        parts = (self._fields.get("tools", b""), self._fields.get(name, b""))
+        return b"".join(parts)
 
-    def scope(self) -> tuple[bytes, ...]:
-        """Prompts share KV only if this is equal."""
-        return tuple(bytes(self._get(name)) for name in ("model", "cache_salt"))
+    def cache_scope(self) -> tuple[bytes, bytes]:
+        """Return the model and the cache salt. Two prompts share KV only if both are equal."""
+        return bytes(self._get("model")), bytes(self._get("cache_salt"))
 
     def for_prefiller(self) -> bytes:
-        kept = {key: value for key, value in self._fields.items() if key not in _NOT_FOR_PREFILL}
-        return _encode(kept | _PREFILL)
+        kept = {name: value for name, value in self._fields.items() if name not in _NOT_FOR_PREFILL}
+        return _encode(kept | _PREFILL_FIELDS)
 
     def for_decoder(self, params: Raw | None) -> bytes:
-        return _encode(self._fields | {PARAMS: params} if params else self._fields)
+        """Return the client's request, with a prefiller's transfer parameters if there are any."""
+        if params is None:
+            return _encode(self._fields)
+        return _encode(self._fields | {PARAMS: params})
 
     def smallest_prefill(self) -> bytes:
-        """Never the one token that vLLM puts in a rejection, or that would free only this."""
-        prompt: dict[str, Any] = {"prompt": [1, 1]}
+        """Return a prefill for the same model that costs next to nothing. See release.py.
+
+        Its prompt has more than one token. vLLM reports a rejected request to the connector with
+        a placeholder prompt of one token. If that matched this prompt, the connector would free
+        only this prefill and not the others under the same request id.
+        """
+        fields: dict[str, object] = {"model": self._get("model")}
         if self.path == CHAT:
-            prompt = {"messages": [{"role": "user", "content": "a b"}]}
-        return _encode({"model": self._get("model")} | prompt | _PREFILL)
+            fields["messages"] = [{"role": "user", "content": "a b"}]
+        else:
+            fields["prompt"] = [1, 1]
+        return _encode(fields | _PREFILL_FIELDS)
 
     def _get(self, name: str) -> Raw:
         return self._fields.get(name, _NULL)
 
+    def _drop_transfer_params(self) -> None:
+        """Remove the client's own transfer parameters from both places where vLLM reads them."""
+        self._fields.pop(PARAMS, None)
+        try:
+            extra_args = _split_fields(self._fields["vllm_xargs"])
+        except (KeyError, ValueError, RecursionError):
+            return
+        if extra_args.pop(PARAMS, None) is not None:
+            self._fields["vllm_xargs"] = Raw(_encode(extra_args))
 
-def params_in(reply: bytes) -> Raw | None:
-    """What a prefiller's reply has for the decoder."""
-    with contextlib.suppress(KeyError, ValueError, RecursionError):
-        if _split(params := _split(reply)[PARAMS]):
-            return params
-    return None
+
+def transfer_params_in(reply: bytes) -> Raw | None:
+    """Return the transfer parameters in a prefiller's reply, or None if it has none to use."""
+    try:
+        params = _split_fields(reply)[PARAMS]
+        fields = _split_fields(params)
+    except (KeyError, ValueError, RecursionError):
+        return None
+    return params if fields else None
 
 
-def rejection(params: Raw) -> bytes:
-    """A completion that vLLM turns down before any work, and so tells the connector to let go."""
+def rejected_completion(params: Raw) -> bytes:
+    """Return a completion that carries `params` and that vLLM rejects before it does any work.
+
+    vLLM cannot stream a beam search. It tells the connector of the rejection, and the connector
+    then releases the ticket in `params`.
+    """
     return _encode({"prompt": [0], "stream": True, "use_beam_search": True, PARAMS: params})

@@ -1,35 +1,50 @@
-"""HTTP to the engines."""
+"""The proxy's HTTP calls to its upstreams, and the ways in which such a call fails."""
 
 import asyncio
 import os
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import aiohttp
 
-FAILURES = aiohttp.ClientError, OSError  # TimeoutError is among them
-IDLE_SECONDS = 3.0  # vLLM closes a connection that idles for 5
+# All that a failed call raises. TimeoutError is an OSError.
+CALL_ERRORS = (aiohttp.ClientError, OSError)
+IDLE_SECONDS = 3.0  # vLLM closes a connection that has been idle for 5 s, so the proxy goes first.
 
 
-class Aborted(aiohttp.ClientError):
-    pass
+class RequestAborted(aiohttp.ClientError):
+    """An engine ended a request early, with the finish reason "abort"."""
 
 
-class Client:
+class UpstreamReply(NamedTuple):
+    """A reply that has been read to its end."""
+
+    status: int
+    content: bytes
+
+
+class UpstreamClient:
+    """The connections to all upstreams. Their number has no limit. The event loop owns them."""
+
     def __init__(self) -> None:
         self._pooled = _session(aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS))
-        self._fresh = _session(aiohttp.TCPConnector(limit=0, force_close=True))
+        self._unpooled = _session(aiohttp.TCPConnector(limit=0, force_close=True))
 
     async def open(
         self, url: str, headers: Mapping[str, str] | None = None, body: bytes | None = None
     ) -> aiohttp.ClientResponse:
-        """A POST if there is a body. Releasing a reply before its end hangs up on the engine."""
+        """Send a POST, or a GET if there is no body, and return once the headers have arrived.
+
+        Releasing the reply before its end closes the connection, and the engine then stops its
+        work on the request.
+        """
         try:
             return await _request(self._pooled, url, headers, body)
         except aiohttp.ClientConnectorError:
-            raise
+            raise  # A new connection failed, so a second one would fail too.
         except (aiohttp.ClientConnectionError, ConnectionError):
-            # The engine may have closed a pooled connection just as it was taken.
-            return await _request(self._fresh, url, headers, body)
+            # The engine may have closed a pooled connection just as the proxy took it.
+            return await _request(self._unpooled, url, headers, body)
 
     async def fetch(
         self,
@@ -37,42 +52,51 @@ class Client:
         seconds: float,
         headers: Mapping[str, str] | None = None,
         body: bytes | None = None,
-    ) -> tuple[int, bytes]:
-        async with asyncio.timeout(seconds), await self.open(url, headers, body) as reply:
-            return reply.status, await reply.read()
+    ) -> UpstreamReply:
+        """Send a request as `open` does, and read its whole reply within `seconds`."""
+        async with asyncio.timeout(seconds):
+            reply = await self.open(url, headers, body)
+            async with reply:
+                return UpstreamReply(reply.status, await reply.read())
 
     async def close(self) -> None:
         await self._pooled.close()
-        await self._fresh.close()
+        await self._unpooled.close()
 
 
-def unaborted(content: bytes) -> bytes:
-    """An engine that stops may end its requests early, and still answer 200."""
-    if b'"finish_reason":"abort"' in content:  # in a JSON string the quotes would be escaped
-        raise Aborted
-    return content
+def check_not_aborted(content: bytes) -> None:
+    """Raise RequestAborted if the JSON in `content` has the finish reason "abort".
+
+    A vLLM that is stopping may end its requests early and still answer 200. Searching for the
+    field is much cheaper than parsing every event. Generated text cannot match, because its quotes
+    are escaped inside a JSON string.
+    """
+    if b'"finish_reason":"abort"' in content:
+        raise RequestAborted
 
 
-def cause(error: Exception) -> str:
-    """With none of the peer's bytes."""
+def describe_error(error: Exception) -> str:
+    """Say why a call failed. The text holds none of the upstream's bytes, so it is safe to log."""
     if isinstance(error, TimeoutError):
         return "it does not answer"
-    if isinstance(error, Aborted):
+    if isinstance(error, RequestAborted):
         return "it aborted a request"
     if isinstance(error, aiohttp.ClientSSLError):
         return "TLS failed; does it speak https, with a trusted certificate?"
     if isinstance(error, OSError) and error.errno:
-        return os.strerror(error.errno) if error.errno > 0 else "its name does not resolve"
+        if error.errno < 0:  # getaddrinfo's codes are negative.
+            return "its name does not resolve"
+        return os.strerror(error.errno)
     return f"its reply is missing, cut short or not HTTP ({type(error).__name__})"
 
 
 def _session(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         connector=connector,
-        timeout=aiohttp.ClientTimeout(),
-        cookie_jar=aiohttp.DummyCookieJar(),
+        timeout=aiohttp.ClientTimeout(),  # No deadline: health checks decide when to give up.
+        cookie_jar=aiohttp.DummyCookieJar(),  # All clients share the session.
         headers={"Accept-Encoding": "identity"},
-        trust_env=False,
+        trust_env=False,  # HTTP_PROXY must not divert the calls.
     )
 
 

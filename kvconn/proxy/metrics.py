@@ -1,68 +1,127 @@
-"""The proxy's own metrics. No label takes its value from a client."""
+"""The proxy's own Prometheus metrics.
 
+No label takes its value from a client, so no client can make the number of series grow.
+"""
+
+import enum
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from kvconn.proxy.fleet import Fleet
+from kvconn.proxy.balancer import Balancer
+from kvconn.proxy.errors import is_client_error
 
 PREFIX = "kvconn_proxy_"
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+# The histograms' bounds run from 1 ms to 500 s.
 BUCKETS = [round(step * 10**power, 3) for power in range(-3, 3) for step in (1, 2.5, 5)]
 
 
-def outcome(status: int) -> str:
-    return "ok" if status < 300 else "rejected" if 400 <= status < 500 else "error"
+class RequestRoute(enum.StrEnum):
+    """The label `route`: how a request was last sent to a decoder."""
+
+    NONE = "none"  # It ended before that step.
+    HANDED_OFF = "handed_off"  # With a ticket.
+    ALONE = "alone"  # Without a ticket.
 
 
-class Record:
-    """What became of one request."""
+class RequestOutcome(enum.StrEnum):
+    """The label `outcome`: how a request ended for the client."""
+
+    OK = "ok"
+    REJECTED = "rejected"
+    ERROR = "error"
+    BROKEN = "broken"  # The decoder was lost in mid-stream.
+    NO_DECODER = "no_decoder"
+    HUNG_UP = "hung_up"
+
+    @classmethod
+    def of_status(cls, status: int) -> "RequestOutcome":
+        if status < 300:
+            return cls.OK
+        if is_client_error(status):
+            return cls.REJECTED
+        return cls.ERROR
+
+
+class UpstreamFailure(enum.StrEnum):
+    """The label `cause`: how an upstream failed a call."""
+
+    LOST = "lost"  # The connection failed, or the engine aborted the request.
+    FROZEN = "frozen"  # The engine became silent, and the proxy gave up the call.
+    ERROR = "error"  # The engine answered with an error of its own.
+
+
+class RequestRecord:
+    """What has become of one request so far. The task that serves the request owns it."""
 
     def __init__(self, request_id: str) -> None:
-        self.id, self.began = request_id, time.monotonic()
-        self.route, self.outcome = "none", "hung_up"
-        self.first_byte: float | None = None
+        self.id = request_id
+        self.began = time.monotonic()
+        self.route = RequestRoute.NONE
+        # A hang-up cancels the request's task at any point, so this holds until another is set.
+        self.outcome = RequestOutcome.HUNG_UP
+        self.first_event_seconds: float | None = None
 
-    def answered(self) -> None:
-        self.first_byte = time.monotonic() - self.began
+    def note_first_event(self) -> None:
+        self.first_event_seconds = time.monotonic() - self.began
 
 
-class Metrics(Collector):
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
-        self._registry = registry = CollectorRegistry()
-        registry.register(self)
+class ProxyMetrics(Collector):
+    """All of the proxy's metrics, in a registry of their own. The event loop owns them."""
 
-        def counter(name: str, text: str, *labels: str) -> Counter:
-            return Counter(PREFIX + name, text, labels, registry=registry)
+    def __init__(self, balancer: Balancer) -> None:
+        self._balancer = balancer
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        self.in_flight = Gauge(f"{PREFIX}in_flight", "Requests under way", registry=self._registry)
+        self._failures = self._counter(
+            "engine_failures", "Calls that an engine failed", labels=("role", "cause")
+        )
+        self.prefill_seconds = self._histogram(
+            "prefill_seconds", "From a call to a prefiller to its reply"
+        )
+        self._requests = self._counter(
+            "requests", "Completions that have ended", labels=("route", "outcome")
+        )
+        self._first_event_seconds = self._histogram(
+            "first_event_seconds", "From a request to its stream's first event"
+        )
+        self._request_seconds = self._histogram(
+            "request_seconds", "From a request to the end of its answer"
+        )
 
-        def seconds(name: str, text: str) -> Histogram:
-            return Histogram(f"{PREFIX}{name}_seconds", text, buckets=BUCKETS, registry=registry)
+    def count_failure(self, role: str, cause: UpstreamFailure) -> None:
+        self._failures.labels(role, cause).inc()
 
-        self.in_flight = Gauge(f"{PREFIX}in_flight", "Requests under way", registry=registry)
-        self.failures = counter("engine_failures", "Calls that an engine failed", "role", "cause")
-        self.prefill_seconds = seconds("prefill", "The prefiller's leg")
-        self._requests = counter("requests", "Completions that have ended", "route", "outcome")
-        self._first_byte = seconds("first_event", "From a request to its stream's first event")
-        self._whole = seconds("request", "From a request to the end of its answer")
-
-    def ended(self, record: Record) -> None:
+    def count_request(self, record: RequestRecord) -> None:
+        """Count a request that has just ended."""
         self._requests.labels(record.route, record.outcome).inc()
-        if record.first_byte is not None:
-            self._first_byte.observe(record.first_byte)
-        if record.outcome == "ok":
-            self._whole.observe(time.monotonic() - record.began)
+        if record.first_event_seconds is not None:
+            self._first_event_seconds.observe(record.first_event_seconds)
+        if record.outcome is RequestOutcome.OK:
+            self._request_seconds.observe(time.monotonic() - record.began)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        labels = "role", "url"
+        """Read the upstreams' gauges at each scrape, so that one that is gone leaves no series."""
+        labels = ("role", "url")
         healthy = GaugeMetricFamily(f"{PREFIX}engine_healthy", "1 if it is well", labels=labels)
         calls = GaugeMetricFamily(f"{PREFIX}engine_calls", "Calls under way", labels=labels)
-        for engine in self._fleet.engines:
-            healthy.add_metric((engine.role, engine.url), engine.healthy)
-            calls.add_metric((engine.role, engine.url), len(engine.calls))
-        yield from (healthy, calls)
+        for upstream in self._balancer.upstreams:
+            values = (upstream.role, upstream.url)
+            healthy.add_metric(values, upstream.healthy)
+            calls.add_metric(values, len(upstream.calls))
+        yield healthy
+        yield calls
 
-    def text(self) -> bytes:
+    def render(self) -> bytes:
         return generate_latest(self._registry)
+
+    def _counter(self, name: str, text: str, labels: Sequence[str]) -> Counter:
+        return Counter(PREFIX + name, text, labels, registry=self._registry)
+
+    def _histogram(self, name: str, text: str) -> Histogram:
+        return Histogram(PREFIX + name, text, buckets=BUCKETS, registry=self._registry)

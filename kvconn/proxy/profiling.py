@@ -1,48 +1,74 @@
-"""Starting and stopping the profilers of all engines at once."""
+"""Starting and stopping the profilers of all engines at once, so that their traces overlap."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TypedDict
 
 from aiohttp import web
 
-from kvconn.proxy.client import FAILURES, Client, cause
-from kvconn.proxy.engine import Engine
+from kvconn.proxy.client import CALL_ERRORS, UpstreamClient, UpstreamReply, describe_error
+from kvconn.proxy.upstream import Upstream
 
-PATHS = "/start_profile", "/stop_profile"
-SECONDS = 1800.0
+PATHS = ("/start_profile", "/stop_profile")
+CALL_SECONDS = 1800.0  # Writing a trace can take an engine many minutes.
+MAX_ERROR_BYTES = 500
 
 
-async def fan_out(
-    client: Client,
-    engines: Sequence[Engine],
+class _EngineReport(TypedDict):
+    """One engine's part of the JSON that the client gets."""
+
+    url: str
+    roles: list[str]
+    status: int | None  # None if the engine did not answer.
+    error: str | None
+
+
+async def broadcast(
+    client: UpstreamClient,
+    upstreams: Sequence[Upstream],
+    *,
     path: str,
     headers: Mapping[str, str],
     body: bytes,
-    timeout: float,
+    seconds_if_down: float,
 ) -> web.Response:
-    """An engine that is already known to be down gets only `timeout`."""
+    """Send one of PATHS to every engine, and return a response that lists how each one answered."""
 
-    async def call(url: str) -> dict[str, Any]:
-        same = [engine for engine in engines if engine.url == url]  # one may have both roles
-        result: dict[str, Any] = {"url": url, "roles": [engine.role for engine in same]}
-        seconds = timeout if any(e.fault or e.silent for e in same) else SECONDS
-        for engine in same:
-            engine.profiling += 1
+    async def call(url: str) -> _EngineReport:
+        # An engine that has both roles is two upstreams, and is called only once.
+        at_url = [upstream for upstream in upstreams if upstream.url == url]
+        roles = [upstream.role for upstream in at_url]
+        down = any(upstream.fault or upstream.silent for upstream in at_url)
+        seconds = seconds_if_down if down else CALL_SECONDS
+        for upstream in at_url:
+            upstream.profile_calls += 1
         try:
-            status, reply = await client.fetch(url + path, seconds, headers, body)
-        except FAILURES as error:
-            return result | {"status": None, "error": cause(error)}
+            reply = await client.fetch(url + path, seconds, headers, body)
+        except CALL_ERRORS as error:
+            return _EngineReport(url=url, roles=roles, status=None, error=describe_error(error))
         finally:
-            for engine in same:
-                engine.profiling -= 1
-        problem = reply[:500].decode(errors="replace") or f"HTTP {status}"
-        if status == 404:
-            problem = "it has no profiler; start vLLM with --profiler-config"
-        return result | {"status": status, "error": None if 200 <= status < 300 else problem}
+            for upstream in at_url:
+                upstream.profile_calls -= 1
+        return _EngineReport(url=url, roles=roles, status=reply.status, error=_error_in(reply))
 
-    urls = dict.fromkeys(engine.url for engine in engines)
-    # Shielded, or a caller who gives up would leave engines that write traces to pass for frozen.
-    results = await asyncio.shield(asyncio.gather(*map(call, urls)))
-    status = 502 if any(result["error"] for result in results) else 200 if results else 503
-    return web.json_response({"engines": results}, status=status)
+    urls = dict.fromkeys(upstream.url for upstream in upstreams)
+    calls = asyncio.gather(*(call(url) for url in urls))
+    # The calls go on if the client hangs up. Otherwise `profile_calls` would drop to 0, and an
+    # engine that is still writing its trace would be taken for frozen.
+    reports = await asyncio.shield(calls)
+
+    if not reports:
+        status = 503
+    elif any(report["error"] for report in reports):
+        status = 502
+    else:
+        status = 200
+    return web.json_response({"engines": reports}, status=status)
+
+
+def _error_in(reply: UpstreamReply) -> str | None:
+    if 200 <= reply.status < 300:
+        return None
+    if reply.status == 404:
+        return "it has no profiler; start vLLM with --profiler-config"
+    return reply.content[:MAX_ERROR_BYTES].decode(errors="replace") or f"HTTP {reply.status}"

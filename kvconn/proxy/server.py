@@ -1,4 +1,4 @@
-"""The proxy as a process: its socket, its limits and its end."""
+"""The proxy as a process: its event loop, its listening socket and its shutdown."""
 
 import asyncio
 import contextlib
@@ -8,34 +8,37 @@ import resource
 import signal
 import socket
 from collections.abc import AsyncIterator, Coroutine
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from kvconn.config.urls import join_host_port
+from kvconn.proxy import ProxySettings
 from kvconn.proxy.routes import Routes
-from kvconn.proxy.settings import Settings
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
 BACKLOG = 4096
-DRAIN_SECONDS = 4.0
-UNREAD_SECONDS = 300
+DRAIN_SECONDS = 4.0  # How long running requests may go on after a signal.
+UNREAD_SECONDS = 300  # How long a client may leave what the proxy sends unread.
 
 
-def serve(settings: Settings) -> None:
-    """Until SIGINT or SIGTERM."""
-    logging.getLogger("aiohttp.server").addFilter(_not_a_clients_fault)
-    gc.freeze()  # or each full collection walks all of torch, and every stream waits
-    run_loop(_serve(settings))
+def serve(settings: ProxySettings) -> None:
+    """Run the proxy until SIGINT or SIGTERM."""
+    logging.getLogger("aiohttp.server").addFilter(_is_worth_logging)
+    # Otherwise each full garbage collection walks every imported module while all streams wait.
+    gc.freeze()
+    run_loop(_serve_until_signal(settings))
 
 
-def run_loop(main: Coroutine[Any, Any, T]) -> T:
-    """With room for many connections, and on uvloop if it is there."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+def run_loop(main: Coroutine[object, object, T]) -> T:
+    """Run `main` with as many open files as the system allows, on uvloop if that is installed."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     try:
         import uvloop
     except ImportError:
@@ -44,31 +47,32 @@ def run_loop(main: Coroutine[Any, Any, T]) -> T:
 
 
 @contextlib.asynccontextmanager
-async def running(settings: Settings) -> AsyncIterator[str]:
-    """Gives the proxy's URL."""
+async def running(settings: ProxySettings) -> AsyncIterator[str]:
+    """Run a proxy on the current event loop for the body of the `async with`. Yield its URL."""
     with _listen(settings.host, settings.port) as listener:
         routes = Routes(settings)
         runner = web.AppRunner(
             routes.application(),
             access_log=None,
             auto_decompress=False,
-            handler_cancellation=True,
-            shutdown_timeout=DRAIN_SECONDS / 2,  # aiohttp waits this long twice
+            handler_cancellation=True,  # A client's hang-up cancels the task of its request.
+            shutdown_timeout=DRAIN_SECONDS / 2,  # aiohttp waits this long twice.
         )
         await runner.setup()
         try:
             host, port = listener.getsockname()[:2]
             await web.SockSite(runner, listener, backlog=BACKLOG).start()
-            yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+            yield f"http://{join_host_port(host, port)}"
         finally:
             await runner.cleanup()
             await routes.close()
 
 
-async def _serve(settings: Settings) -> None:
+async def _serve_until_signal(settings: ProxySettings) -> None:
     stop = asyncio.Event()
-    for number in signal.SIGINT, signal.SIGTERM:
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGINT, stop.set)
+    loop.add_signal_handler(signal.SIGTERM, stop.set)
     async with running(settings) as url:
         log.info("listening on %s", url)
         await stop.wait()
@@ -79,14 +83,16 @@ def _listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
-    except (OSError, TypeError) as error:
-        cause = str(error).partition(" (while")[0]
-        raise ValueError(f"cannot listen on {host}, port {port}: {cause}") from None
-    # Connections inherit this. It drops a client that vanishes, or stops reading for good.
+    except (OSError, TypeError) as error:  # A host name that cannot be encoded is a TypeError.
+        # Python appends the address in parentheses, and the message below has it already.
+        reason, _, _ = str(error).partition(" (while")
+        raise ValueError(f"cannot listen on {host}, port {port}: {reason}") from None
+    # Accepted connections inherit this option. It drops a client that vanishes or stops reading.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_SECONDS * 1000)
     return listener
 
 
-def _not_a_clients_fault(record: logging.LogRecord) -> bool:
-    """aiohttp logs a traceback, with the client's bytes, for each request that is not HTTP."""
-    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Drop the traceback, with the client's bytes, that aiohttp logs for each malformed request."""
+    error = record.exc_info[1] if record.exc_info else None
+    return not isinstance(error, HttpProcessingError)

@@ -10,8 +10,8 @@ import aiohttp
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvconn.proxy import ProxySettings
 from kvconn.proxy.server import running
-from kvconn.proxy.settings import Settings
 
 SECRET = b"a secret for the tests"
 JSON = {"Content-Type": "application/json"}
@@ -144,7 +144,7 @@ class Site(AsyncExitStack):
         """Returns the engines."""
         engines = [await self.engine() for _ in range(prefillers + decoders)]
         urls = [engine.url for engine in engines]
-        self.settings = Settings("127.0.0.1", 0, urls[:prefillers], urls[prefillers:], SECRET)
+        self.settings = ProxySettings("127.0.0.1", 0, urls[:prefillers], urls[prefillers:], SECRET)
         self._proxy = await self.enter_async_context(AsyncExitStack())
         await self.restart(**settings)
         session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))

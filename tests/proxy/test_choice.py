@@ -3,7 +3,7 @@
 import asyncio
 import random
 
-from kvconn.proxy import affinity
+from kvconn.proxy import balancer
 from tests.helpers.proxy import EVENT, until, waits
 
 CHAT = "/v1/chat/completions"
@@ -54,10 +54,12 @@ async def test_a_shared_prefix_attracts_but_does_not_overload(site):
 
 
 def test_old_prefixes_are_forgotten(monkeypatch):
-    monkeypatch.setattr(affinity, "MAX_MARKS", 100)
-    seen = affinity.Seen()
-    hot, *prompts = (affinity.marks("m", random.Random(i).randbytes(1000)) for i in range(20))
+    monkeypatch.setattr(balancer, "MAX_RECENT_PREFIXES", 100)
+    seen = balancer.RecentPrefixes()
+    hot, *prompts = (
+        balancer.hash_prefixes("m", random.Random(i).randbytes(1000)) for i in range(20)
+    )
     for prompt in prompts:
         seen.add(hot)
         seen.add(prompt)
-    assert seen.share(hot) > 0.85 and seen.share(prompts[-1]) > 0.85 and not seen.share(prompts[0])
+    assert seen.match(hot) > 0.85 and seen.match(prompts[-1]) > 0.85 and not seen.match(prompts[0])

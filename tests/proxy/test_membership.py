@@ -12,14 +12,14 @@ from kvconn import cli
 from kvconn.config.urls import read_url
 from kvconn.net import registration
 from kvconn.net.registration import JOIN, PATH, Authenticator, Notice, Registration, sign
-from kvconn.proxy import fleet
+from kvconn.proxy import balancer
 from tests.helpers.proxy import DONE, EVENT, SECRET, answers, until, waits
 
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr(registration, "REPEAT_SECONDS", 0.05)
-    monkeypatch.setattr(fleet, "TIDY_SECONDS", 0.05)
+    monkeypatch.setattr(balancer, "EXPIRY_INTERVAL_SECONDS", 0.05)
     monkeypatch.setenv("KVCONN_SECRET", SECRET.decode())
 
 
@@ -104,8 +104,8 @@ async def test_the_ranks_of_one_engine_count_once_and_the_last_takes_it_out(site
 
 
 async def test_an_engine_that_falls_silent_is_forgotten_and_a_named_one_is_not(site, monkeypatch):
-    monkeypatch.setattr(fleet, "FORGET_SECONDS", 0.5)
-    monkeypatch.setattr(fleet, "MAX_ENGINES", 2)
+    monkeypatch.setattr(balancer, "FORGET_SECONDS", 0.5)
+    monkeypatch.setattr(balancer, "MAX_UPSTREAMS", 2)
     (named,), other, spare = await site.start(0), await site.engine(), await site.engine()
 
     async def join(engine):

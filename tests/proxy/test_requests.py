@@ -99,7 +99,7 @@ async def test_bad_requests_reach_no_engine(site):
 
 
 async def test_a_body_that_never_comes(site, monkeypatch):
-    monkeypatch.setattr("kvconn.proxy.intake.BODY_SECONDS", 0.1)
+    monkeypatch.setattr("kvconn.proxy.routes.BODY_SECONDS", 0.1)
     await site.start()
     reader, writer = await asyncio.open_connection("127.0.0.1", site.settings.port)
     writer.write(b"POST /v1/completions HTTP/1.1\r\nHost: h\r\nContent-Length: 9\r\n")

@@ -1,0 +1,77 @@
+"""Freeing a prefiller's blocks at once when no decoder will load them.
+
+Without this, the blocks would stay held until their lease expired. vLLM has no route that frees
+them, but it does tell the connector when it rejects a request that carries transfer parameters. So
+the proxy sends the ticket in a request that vLLM is sure to reject. It sends that to the prefiller
+itself, which is the one engine that is known to accept the client's credentials.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Coroutine, Mapping
+
+from msgspec import Raw
+
+from kvconn.proxy.bodies import COMPLETIONS, RequestBody, rejected_completion, transfer_params_in
+from kvconn.proxy.client import CALL_ERRORS, UpstreamClient
+from kvconn.proxy.upstream import Upstream
+
+CALL_SECONDS = 30.0  # After this long, a lease of the default length has expired anyway.
+CLOSE_SECONDS = 1.0
+
+
+class Releaser:
+    """The releases that are under way, each as a background task. The event loop owns it.
+
+    A release that fails is not repeated, since the lease's expiry frees the blocks too.
+    """
+
+    def __init__(self, client: UpstreamClient) -> None:
+        self._client = client
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def release(self, prefiller: Upstream, headers: Mapping[str, str], params: Raw) -> None:
+        """Release the ticket in `params`. That does no harm if a decoder has it, or has used it."""
+        self._start(self._send_rejected(prefiller, headers, params))
+
+    def release_lost_ticket(
+        self, prefiller: Upstream, headers: Mapping[str, str], body: RequestBody
+    ) -> None:
+        """Release a prefill whose reply the proxy did not wait for.
+
+        The prefill may just have finished, and then its ticket is lost with the reply. But the
+        prefills under one request id form a group, and rejecting any ticket of a group frees all
+        of it. So a tiny prefill with the same headers gets a ticket that can be released instead.
+        """
+        self._start(self._release_group(prefiller, headers, body.path, body.smallest_prefill()))
+
+    async def close(self) -> None:
+        """Give the releases a moment to finish, and cancel the rest."""
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=CLOSE_SECONDS)
+        for task in self._tasks:
+            task.cancel()
+
+    def _start(self, work: Coroutine[object, object, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _release_group(
+        self, prefiller: Upstream, headers: Mapping[str, str], path: str, tiny_prefill: bytes
+    ) -> None:
+        url = prefiller.url + path
+        try:
+            reply = await self._client.fetch(url, CALL_SECONDS, headers, tiny_prefill)
+        except CALL_ERRORS:
+            return
+        params = transfer_params_in(reply.content)
+        if params is not None:
+            await self._send_rejected(prefiller, headers, params)
+
+    async def _send_rejected(
+        self, prefiller: Upstream, headers: Mapping[str, str], params: Raw
+    ) -> None:
+        url = prefiller.url + COMPLETIONS
+        with contextlib.suppress(*CALL_ERRORS):
+            await self._client.fetch(url, CALL_SECONDS, headers, rejected_completion(params))
