@@ -1,3 +1,5 @@
+"""`python -m kvconn`, which is the same as the `kvconn` command."""
+
 import sys
 
 from kvconn.cli import main

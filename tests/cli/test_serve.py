@@ -122,9 +122,9 @@ def test_the_cause_is_picked_out_of_a_log(tmp_path):
         b"(APIServer pid=6) WARNING 01-02 03:04:06 [a.py:1] ImportError: harmless\n"
         b"\x1b[1m(APIServer pid=6)\x1b[0m RuntimeError: Engine core initialization failed.\n"
     )
-    assert logs.cause(log) == "ValueError: no room? \ufffd"
-    assert logs.cause(tmp_path / "absent") == "it logged no cause"
-    assert "core died" in logs.cause(log, log.read_bytes().index(b"(APIServer"))
+    assert logs.last_error(log) == "ValueError: no room? \ufffd"
+    assert logs.last_error(tmp_path / "absent") == "it logged no cause"
+    assert "core died" in logs.last_error(log, log.read_bytes().index(b"(APIServer"))
 
 
 def test_traces_with_other_base_times_end_on_one_clock(tmp_path):

@@ -1,1 +1,158 @@
-"""`kvconn serve`: prefillers, decoders and the proxy on one host."""
+"""`kvconn serve`: start prefillers, decoders and the proxy on one host.
+
+This module reads the command line, and checks all that can be checked before anything starts.
+
+    plan.py         which commands to run, on which GPUs and ports
+    supervisor.py   starting those commands, watching them and stopping them
+    logs.py         reading a child's progress, or its error, from its log
+    traces.py       merging the engines' profiles into one trace
+"""
+
+import argparse
+import importlib.util
+import shlex
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from kvconn.cli.arguments import count, read_port, typed
+from kvconn.cli.proxy import require_extra
+from kvconn.cli.serve import plan
+from kvconn.cli.serve.supervisor import supervise
+from kvconn.config.options import Options, read_host
+from kvconn.net.registration import DECODE, PREFILL
+
+MAX_COUNT = 64
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s MODEL [flags] [vLLM's flags]"
+    parser.epilog = "Any other flag goes to every `vllm serve`."
+    parser.allow_abbrev = False  # One of vLLM's flags must not be taken for the start of one here.
+    parser.add_argument("model", help="a hub name or a folder")
+    for role, name in plan.ENGINE_NAMES.items():
+        parser.add_argument(
+            f"--{name}s", type=count(MAX_COUNT), default=1, metavar="N", help="default: 1"
+        )
+        parser.add_argument(
+            f"--{role}-tp",
+            type=count(MAX_COUNT),
+            metavar="N",
+            help=f"each {name}'s tensor parallelism",
+        )
+        parser.add_argument(
+            f"--{role}-flags",
+            type=typed(shlex.split),
+            default=[],
+            metavar="TEXT",
+            help=f"vLLM's flags for {name}s alone, as in --{role}-flags='--max-num-seqs 8'",
+        )
+    parser.add_argument(
+        "--store", metavar="URL", help="share prefixes through it, such as file:///dev/shm/kv"
+    )
+    parser.add_argument(
+        "--option",
+        action="append",
+        default=[],
+        type=typed(_read_option),
+        metavar="KEY=VALUE",
+        help="one of kvconn's options, such as store_size=8GiB; repeatable",
+    )
+    parser.add_argument(
+        "--host", type=typed(read_host), default="127.0.0.1", help="default: %(default)s"
+    )
+    parser.add_argument(
+        "--port", type=typed(read_port), default=8000, help="default: %(default)s; 0 is any"
+    )
+    parser.add_argument(
+        "--logs", type=typed(_read_folder), metavar="DIR", help="default: a new temporary folder"
+    )
+    parser.add_argument(
+        "--profile", type=typed(_read_folder), metavar="DIR", help="end with one merged trace there"
+    )
+    parser.add_argument(
+        "--dry-run", action="store_true", help="print the commands, and start nothing"
+    )
+
+
+def run(args: argparse.Namespace, vllm_flags: Sequence[str], argv: Sequence[str]) -> int:
+    """Run the command. `vllm_flags` are the words of `argv` that the parser did not know."""
+    # argparse cannot know that an unknown flag takes a value, and would take that for the model.
+    if vllm_flags and argv.index(vllm_flags[0]) < argv.index(args.model):
+        raise ValueError("name the model first: kvconn serve MODEL [flags]")
+
+    raw_options = dict(args.option)
+    if args.store:
+        raw_options["store"] = args.store
+    options = Options.parse(raw_options)
+    if options.proxy:
+        raise ValueError("it starts a proxy of its own; remove the options proxy and url")
+
+    trace_folder = None
+    if args.profile:
+        trace_folder = args.profile / time.strftime("%Y%m%d-%H%M%S")
+    deployment = plan.Deployment(
+        model=args.model,
+        groups=_engine_groups(args),
+        shared_flags=vllm_flags,
+        raw_options=raw_options,
+        host=args.host,
+        port=args.port,
+        secret_file=options.secret_file,
+        trace_folder=trace_folder,
+    )
+    engines = plan.plan_engines(deployment, plan.visible_gpus())
+    proxy = plan.plan_proxy(deployment, engines)
+    if args.dry_run:
+        print(plan.script(engines, proxy))
+        return 0
+
+    _check_requirements(options)
+    log_folder = args.logs or Path(tempfile.mkdtemp(prefix="kvconn-"))
+    _make_writable_folder(log_folder)
+    if trace_folder:
+        _make_writable_folder(trace_folder)
+    supervise(engines, proxy, log_folder, trace_folder)
+    return 0
+
+
+def _engine_groups(args: argparse.Namespace) -> list[plan.EngineGroup]:
+    prefillers = plan.EngineGroup(
+        role=PREFILL, engines=args.prefillers, tp=args.prefill_tp, flags=args.prefill_flags
+    )
+    decoders = plan.EngineGroup(
+        role=DECODE, engines=args.decoders, tp=args.decode_tp, flags=args.decode_flags
+    )
+    return [prefillers, decoders]
+
+
+def _check_requirements(options: Options) -> None:
+    """Raise now what a child would raise only after it has spent minutes on starting."""
+    from kvconn.engines.vllm.compat import FIX
+    from kvconn.store.backends import check_store
+
+    require_extra()
+    if not importlib.util.find_spec("vllm"):
+        raise ImportError(f"vLLM is not installed. {FIX}")
+    _ = options.secret  # Reading the secret checks it, and creates the default one.
+    check_store(options)
+
+
+def _make_writable_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ValueError(f"cannot write to {folder}: {error.strerror}") from None
+
+
+def _read_option(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise ValueError("use KEY=VALUE, such as backend=tcp")
+    return key.strip(), value
+
+
+def _read_folder(text: str) -> Path:
+    return Path(text).expanduser().absolute()
