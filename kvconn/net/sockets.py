@@ -1,4 +1,4 @@
-"""Where an engine listens, and how peers dial it."""
+"""Plain sockets: where the options let an engine listen, and how a peer connects to it."""
 
 import errno
 import ipaddress
@@ -8,31 +8,39 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from kvconn.config.options import Options
+from kvconn.config.urls import join_host_port
 
 log = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
 BACKLOG = 1024
 
+_ANY_PORT = 0  # The system then picks a free one.
+_DISCARD_PORT = 9
+_WILDCARD_ADDRESSES = ("0.0.0.0", "::")
+_ABSTRACT = "\0"  # A Unix socket whose name begins so has no file, and ends with its process.
+
 
 def listen(options: Options) -> tuple[socket.socket, str]:
-    """A listening socket on the first free port allowed, and its address as `ip:port`."""
+    """Listen on the first free port that the options allow. Return the socket and its "ip:port".
+
+    This raises ValueError, with the fix, if the options do not suit this machine.
+    """
     family, ip = _resolve(options.host or LOOPBACK)
-    ports = options.ports or range(1)
+    ports = options.ports or [_ANY_PORT]
     for port in ports:
         try:
             server = socket.create_server((ip, port), family=family, backlog=BACKLOG)
         except OSError as error:
+            if error.errno == errno.EADDRINUSE and port != _ANY_PORT:
+                continue
             if error.errno == errno.EADDRNOTAVAIL:
                 raise ValueError(
                     f"kvconn option host={options.host!r}: this machine has no address {ip}. "
                     "Give the one at which other hosts reach it, or a subnet such as 10.0.0.0/24."
                 ) from None
-            if error.errno != errno.EADDRINUSE or not port:
-                raise ValueError(f"kvconn cannot listen on {ip}, port {port}: {error}") from None
-        else:
-            name = f"[{ip}]" if family == socket.AF_INET6 else ip
-            return server, f"{name}:{server.getsockname()[1]}"
+            raise ValueError(f"kvconn cannot listen on {ip}, port {port}: {error}") from None
+        return server, join_host_port(ip, server.getsockname()[1])
     raise ValueError(
         f"kvconn option ports={ports[0]}-{ports[-1]}: too many of these are in use on {ip}. "
         "A prefiller needs one free port for each rank, and one more."
@@ -43,53 +51,84 @@ def check(options: Options, count: int) -> None:
     """Raise now what `count` calls of `listen` would raise later."""
     with ExitStack() as stack:
         for _ in range(count):
-            stack.enter_context(listen(options)[0])
+            server, _ = listen(options)
+            stack.enter_context(server)
 
 
 def check_prefiller(options: Options) -> None:
-    """For the least that one needs: a port for leases, and one for a rank unless only on shm."""
-    check(options, 1 if options.backend == "shm" else 2)
+    """Check the fewest ports that a prefiller needs: one for leases, and one for a rank.
+
+    A rank that serves only shm listens on a Unix socket, and needs no port.
+    """
+    rank_ports = 0 if options.backend == "shm" else 1
+    check(options, 1 + rank_ports)
 
 
 def dial(address: str, timeout: float) -> socket.socket:
+    """Connect to an "ip:port" that `listen` returned."""
     ip, _, port = address.rpartition(":")
     return socket.create_connection((ip.strip("[]"), int(port)), timeout)
 
 
+def listen_unix(name: str) -> socket.socket:
+    """Listen on an abstract Unix socket, which only this network namespace can reach."""
+    server = socket.socket(socket.AF_UNIX)
+    server.bind(_ABSTRACT + name)
+    server.listen(BACKLOG)
+    return server
+
+
+def dial_unix(name: str, timeout: float) -> socket.socket:
+    client = socket.socket(socket.AF_UNIX)
+    try:
+        client.settimeout(timeout)
+        client.connect(_ABSTRACT + name)
+    except BaseException:
+        client.close()
+        raise
+    return client
+
+
+def machine_id() -> str:
+    """Return the kernel's boot id, which all of a machine's containers share, or else ""."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return ""
+
+
 def _resolve(host: str) -> tuple[socket.AddressFamily, str]:
-    """A name is looked up once, here, so that no decoder ever waits for DNS."""
+    """Turn the option `host` into an IP address, so that no decoder ever waits for DNS."""
     if "/" in host:
-        return _within(host)
+        return _own_address_in(host)
     try:
         found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         raise ValueError(
             f"kvconn option host={host!r} does not resolve ({error}). Give an IP address."
         ) from None
-    family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-    if address[0] in ("0.0.0.0", "::"):
+    ipv4 = [entry for entry in found if entry[0] == socket.AF_INET]
+    family, _, _, _, socket_address = (ipv4 or found)[0]
+    ip = str(socket_address[0])
+    if ip in _WILDCARD_ADDRESSES:
         raise ValueError(
             f"kvconn option host={host!r} cannot be dialled. "
             "Give the address at which other hosts reach this one."
         )
-    if str(address[0]).startswith("127.") and host not in ("localhost", address[0]):
-        log.warning("kvconn: host %r is %s, which no other host can reach", host, address[0])
-    return family, str(address[0])
+    # Debian maps a machine's own name to 127.0.1.1, which is seldom what the operator meant.
+    if ip.startswith("127.") and host not in ("localhost", ip):
+        log.warning("kvconn: host %r is %s, which no other host can reach", host, ip)
+    return family, ip
 
 
-def _within(subnet: str) -> tuple[socket.AddressFamily, str]:
-    """This machine's address in `subnet`. Connecting a UDP socket finds it and sends nothing."""
-    addresses = ipaddress.ip_network(subnet)
-    family = socket.AF_INET6 if addresses.version == 6 else socket.AF_INET
+def _own_address_in(subnet: str) -> tuple[socket.AddressFamily, str]:
+    network = ipaddress.ip_network(subnet)
+    family = socket.AF_INET6 if network.version == 6 else socket.AF_INET
+    first_host = next(iter(network.hosts()))
+    # Connecting a UDP socket sends nothing, but makes the kernel choose a source address.
     with socket.socket(family, socket.SOCK_DGRAM) as probe, suppress(OSError):
-        probe.connect((str(next(iter(addresses.hosts()))), 9))
-        if ipaddress.ip_address(ip := probe.getsockname()[0]) in addresses:
+        probe.connect((str(first_host), _DISCARD_PORT))
+        ip = probe.getsockname()[0]
+        if ipaddress.ip_address(ip) in network:
             return family, ip
     raise ValueError(f"kvconn option host={subnet!r}: this machine has no address in that subnet")
-
-
-def machine_id() -> str:
-    """The same in all of a machine's containers."""
-    with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return ""

@@ -1,1 +1,7 @@
-"""The transports, which move bytes from a prefiller's rank to a decoder's."""
+"""The transports, which move bytes from a prefiller's rank to a decoder's.
+
+base.py      The contract that every transport meets.
+registry.py  The list of transports, and how one is chosen for each peer.
+ring.py      The slots through which a transport streams a load of any length.
+shm/, nccl/ and tcp/ each hold one transport.
+"""

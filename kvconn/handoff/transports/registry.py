@@ -1,25 +1,32 @@
-"""The back ends that a rank has: serving them, and finding the fastest for each peer."""
+"""The list of transports, which a rank serves and from which it chooses one for each peer."""
 
 import logging
-import math
 import os
 import time
-from contextlib import ExitStack, closing
-from functools import partial
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import numpy as np
 
 from kvconn.cache.groups import SlicesByPair
 from kvconn.cache.slots import token_bytes
-from kvconn.config.options import TRANSPORTS
 from kvconn.copy.driver import CudaError
-from kvconn.copy.host import HostCopier
-from kvconn.errors import TransferError
+from kvconn.errors import Cause, Failure, TransferError
 from kvconn.handoff.protocol.messages import lacking, no_backend
-from kvconn.handoff.transports import nccl, shm, tcp
-from kvconn.handoff.transports.base import Handshake, HandshakeReply, Reader, RowRange
-from kvconn.handoff.transports.ring import MAX_PROBE_TOKENS
+from kvconn.handoff.transports.base import (
+    Handshake,
+    HandshakeReply,
+    LocalTransport,
+    NetworkTransport,
+    Reader,
+    RowRange,
+    Transport,
+    Unusable,
+)
+from kvconn.handoff.transports.nccl import NcclTransport
+from kvconn.handoff.transports.ring import MAX_TRIAL_ROWS
+from kvconn.handoff.transports.shm import ShmTransport
+from kvconn.handoff.transports.tcp import TcpTransport
 from kvconn.net.connection import Connection
 from kvconn.net.listener import Listener
 from kvconn.net.sockets import machine_id
@@ -27,11 +34,14 @@ from kvconn.rank import Endpoint, Rank
 
 log = logging.getLogger(__name__)
 
-RETRY_SECONDS = 600  # after NCCL has stalled on the way to a machine
-PROBE_BYTES = 32 << 20
+# These are tried in order, so the fastest comes first. `config.options.TRANSPORTS` repeats their
+# names, since options are parsed in processes that must not import a transport.
+TRANSPORT_CLASSES: tuple[type[Transport], ...] = (ShmTransport, NcclTransport, TcpTransport)
 
-
+TRIAL_BYTES = 32 << 20
 MAX_CHOICES = 64
+
+_TRANSPORT_ERRORS = (CudaError, OSError, TransferError)
 
 
 class Choice(NamedTuple):
@@ -41,7 +51,7 @@ class Choice(NamedTuple):
     transport: str
     explanation: str
     passed_over: dict[str, str]  # The reason against each transport that is usually faster.
-    slow: bool  # The bytes pass through host memory, though the GPU's could have been mapped.
+    slow: bool  # The path is much slower than this rank's options should give.
 
     def describe(self) -> str:
         passed_over = "".join(f"; not {name}: {why}" for name, why in self.passed_over.items())
@@ -49,72 +59,55 @@ class Choice(NamedTuple):
 
 
 class Transports:
-    def __init__(self, rank: Rank, serve: bool) -> None:
-        self._rank, chosen = rank, rank.options.backend
-        absent = {n: f"backend is {chosen}" for n in TRANSPORTS if chosen not in (n, "auto")}
-        self.choices: list[Choice] = []  # The latest, oldest first.
-        self._listeners: list[Listener] = []
-        self._stalls: dict[str, tuple[float, str]] = {}
-        addresses: dict[str, str] = {}
-        with ExitStack() as stack:
-            if nccl.NAME not in absent:
-                try:
-                    self._hub = self._make_hub()
-                    stack.callback(self._hub.close)
-                except ValueError as error:
-                    if chosen == nccl.NAME:
-                        raise ValueError(f"kvconn option backend='nccl': {error}") from None
-                    absent[nccl.NAME] = str(error)
-            self._absent, self._compressor = absent, None
-            if tcp.NAME not in absent and rank.options.compress is not False:
-                self._compressor = stack.enter_context(closing(tcp.Compressor(rank)))
-            local = partial(shm.serve, rank)
-            remote = partial(Listener, self._attend, rank.secret, rank.options, tcp=True)
-            for names, listen in ([shm.NAME], local), ([nccl.NAME, tcp.NAME], remote):
-                if serve and (served := [name for name in names if name not in absent]):
-                    self._listeners.append(listen())
-                    stack.callback(self._listeners[-1].close)
-                    addresses |= dict.fromkeys(served, self._listeners[-1].address)
-            self._stack = stack.pop_all()
-        self.endpoint = Endpoint(rank.cache, addresses, absent, machine_id(), _has_rdma())
+    """The transports that one rank can use, and the listeners on which it serves them.
 
-    def connect(self, peer: Endpoint, legs: SlicesByPair, name: str) -> Reader:
-        """A reader over the fastest back end that works. A silent peer ends the search."""
-        reasons, readers, timeout = lacking(peer, self.endpoint), [], self._rank.options.timeout
-        if not reasons.keys() & {nccl.NAME, tcp.NAME} and (why := self._against_nccl(peer)):
-            reasons[nccl.NAME] = why
-        with ExitStack() as failure:
-            for backend in (name for name in TRANSPORTS if name not in reasons):
-                began = time.monotonic()
-                try:
-                    readers.append(self._connect(backend, peer, legs))
-                except TimeoutError:
-                    raise
-                except (CudaError, OSError, TransferError) as error:
-                    reasons[backend] = str(error)
-                    if backend == nccl.NAME and time.monotonic() - began > timeout:
-                        self._stalls[peer.machine] = time.monotonic(), str(error)
-                    continue
-                failure.callback(readers[-1].close)
-                if backend != nccl.NAME:  # NCCL may have fallen back to its own, slow sockets
-                    break
-            width = token_bytes(self._rank.cache, legs[0])
-            if len(readers) == 2 and (why := _slower(readers[0], readers[1], width)):
-                reasons[nccl.NAME] = why
-                readers.reverse()
-            failure.pop_all()
-        if not readers:
-            raise TransferError(no_backend(reasons))
-        for reader in readers[1:]:
-            reader.close()
-        self._log(readers[0], name, reasons)
-        return readers[0]
+    The connector's thread makes, pauses, resumes and closes it. The thread of each session calls
+    `connect`.
+    """
+
+    def __init__(self, rank: Rank, serve: bool) -> None:
+        self._rank = rank
+        self._usable: dict[str, Transport] = {}  # By name, fastest first.
+        self._absent: dict[str, str] = {}  # The reason for each of the others.
+        self._listeners: list[Listener] = []
+        self.choices: list[Choice] = []  # The latest few, oldest first.
+        with ExitStack() as stack:
+            for transport_class in TRANSPORT_CLASSES:
+                self._add(transport_class, stack)
+            addresses = self._listen(stack) if serve else {}
+            self._stack = stack.pop_all()
+        self.endpoint = Endpoint(
+            cache=rank.cache,
+            addresses=addresses,
+            absent=self._absent,
+            machine=machine_id(),
+            rdma=os.path.isdir("/dev/infiniband"),
+        )
+
+    def connect(self, peer: Endpoint, pairs: SlicesByPair, name: str) -> Reader:
+        """Return a reader over the fastest transport that works. `name` is the peer's in the log.
+
+        This raises TransferError if none works. A silent peer ends the search with TimeoutError.
+        """
+        rejected = self._rule_out(peer)
+        with ExitStack() as on_error:
+            readers = self._open_readers(peer, pairs, rejected, on_error)
+            if not readers:
+                raise _no_transport_error(rejected)
+            chosen = self._fastest(readers, pairs, rejected)
+            on_error.pop_all()
+        reader = readers.pop(chosen)
+        for loser in readers.values():
+            loser.close()
+        self._record_choice(name, self._usable[chosen], reader, rejected)
+        return reader
 
     def pause(self) -> None:
+        """Hang up on every decoder, and return once nothing reads the cache for one."""
         for listener in self._listeners:
             listener.pause()
-        if nccl.NAME not in self._absent:
-            self._hub.settle()
+        for transport in self._usable.values():
+            transport.pause()
 
     def resume(self) -> None:
         for listener in self._listeners:
@@ -123,81 +116,158 @@ class Transports:
     def close(self) -> None:
         self._stack.close()
 
-    def _make_hub(self) -> nccl.NcclContext:
-        options = self._rank.options
-        if options.backend == "auto" and self._rank.cache.device == "cuda":
-            # NCCL listens beyond loopback, on ports of its own choosing.
-            if not options.host:
-                raise ValueError("host is not set")
-            if options.ports:
-                raise ValueError("ports is set, and NCCL cannot keep to them")
-        elif options.ports and options.backend == nccl.NAME:
-            log.warning("kvconn: NCCL opens ports of its own choosing, beyond the option ports")
-        return nccl.NcclContext(self._rank)
+    def _add(self, transport_class: type[Transport], stack: ExitStack) -> None:
+        """Make a transport, or note why it is absent. One that the options force must be usable."""
+        name = transport_class.name
+        backend = self._rank.options.backend
+        if backend not in (name, "auto"):
+            self._absent[name] = f"backend is {backend}"
+            return
+        try:
+            transport = transport_class(self._rank)
+        except Unusable as error:
+            if backend == name:
+                raise ValueError(f"kvconn option backend={name!r}: {error}") from None
+            self._absent[name] = str(error)
+            return
+        stack.callback(transport.close)
+        self._usable[name] = transport
 
-    def _attend(self, link: Connection) -> None:
-        request = link.receive(Handshake)
-        if request.backend in self._absent or request.backend not in (nccl.NAME, tcp.NAME):
-            link.send(HandshakeReply(refusal=f"it does not serve {request.backend!r}"))
-        elif request.backend == nccl.NAME:
-            nccl.attend(self._hub, link, request)
+    def _listen(self, stack: ExitStack) -> dict[str, str]:
+        """Start to serve every usable transport, and return the address of each."""
+        secret = self._rank.secret
+        options = self._rank.options
+
+        def keep(listener: Listener) -> str:
+            self._listeners.append(listener)
+            stack.callback(listener.close)
+            return listener.address
+
+        addresses = {}
+        port_address = None
+        for name, transport in self._usable.items():
+            if isinstance(transport, LocalTransport):
+                addresses[name] = keep(Listener(transport.serve, secret, options))
+                continue
+            if port_address is None:
+                port_address = keep(Listener(self._serve_port, secret, options, tcp=True))
+            addresses[name] = port_address
+        return addresses
+
+    def _serve_port(self, connection: Connection) -> None:
+        """Pass a connection on the TCP port to the transport that its handshake names."""
+        handshake = connection.receive(Handshake)
+        transport = self._usable.get(handshake.backend)
+        if isinstance(transport, NetworkTransport):
+            transport.serve(connection, handshake)
         else:
-            tcp.attend(self._rank, self._compressor, link, request)
+            connection.send(HandshakeReply(refusal=f"it does not serve {handshake.backend!r}"))
 
-    def _against_nccl(self, peer: Endpoint) -> str | None:
-        """Setting NCCL up takes seconds, which is a waste where the outcome is known."""
-        if peer.machine != self.endpoint.machine and not (peer.rdma and self.endpoint.rdma):
-            return "without RDMA at both ends it would use sockets, more slowly than tcp"
-        when, why = self._stalls.get(peer.machine, (-math.inf, None))
-        return why if time.monotonic() - when < RETRY_SECONDS else None
+    def _rule_out(self, peer: Endpoint) -> dict[str, Failure]:
+        """Return the transports that are not worth trying with a peer, each with its reason."""
+        rejected = {name: Failure(why) for name, why in lacking(peer, self.endpoint).items()}
+        for name in self._usable.keys() - peer.addresses.keys():
+            # A prefiller of an earlier release gives no reason for a transport that it never had.
+            rejected.setdefault(name, Failure("the prefiller does not serve it"))
+        shared = [name for name in self._usable if name not in rejected]
+        for name in shared[:-1]:  # The last has no fallback, so it is tried in any case.
+            objection = self._usable[name].objection(self.endpoint, peer)
+            if objection:
+                rejected[name] = Failure(objection)
+        return rejected
 
-    def _connect(self, backend: str, peer: Endpoint, legs: SlicesByPair) -> Reader:
-        address = peer.addresses[backend]
-        if backend == shm.NAME:
-            return shm.connect(self._rank, address, peer.cache, legs)
-        if backend == nccl.NAME:
-            return nccl.NcclReader(self._hub, address, legs)
-        return tcp.TcpReader(self._rank, self._compressor, address, legs)
+    def _open_readers(
+        self, peer: Endpoint, pairs: SlicesByPair, rejected: dict[str, Failure], on_error: ExitStack
+    ) -> dict[str, Reader]:
+        """Try transports until one connects that needs no trial. Add the failures to `rejected`."""
+        readers = {}
+        for name, transport in self._usable.items():
+            if name in rejected:
+                continue
+            try:
+                readers[name] = transport.connect(peer, pairs)
+            except TimeoutError:
+                raise
+            except _TRANSPORT_ERRORS as error:
+                rejected[name] = Failure.of(error)
+                continue
+            on_error.callback(readers[name].close)
+            if not transport.needs_trial:
+                break
+        return readers
 
-    def _log(self, reader: Reader, name: str, reasons: dict[str, str]) -> None:
-        options = self._rank.options
-        faster = TRANSPORTS[: TRANSPORTS.index(reader.transport.removesuffix("-ring"))]
-        slow = reader.transport == "shm-ring" and self._rank.cache.device == "cuda"
+    def _fastest(
+        self, readers: dict[str, Reader], pairs: SlicesByPair, rejected: dict[str, Failure]
+    ) -> str:
+        """Return the name of the reader to keep. Add those that lose a trial to `rejected`."""
+        *challengers, best = readers
+        for name in reversed(challengers):
+            row_bytes = token_bytes(self._rank.cache, pairs[0])
+            why_not = _run_trial(readers[name], readers[best], row_bytes)
+            if why_not:
+                rejected[name] = Failure(why_not)
+            else:
+                best = name
+        return best
+
+    def _record_choice(
+        self, peer: str, transport: Transport, reader: Reader, rejected: dict[str, Failure]
+    ) -> None:
+        faster = TRANSPORT_CLASSES[: TRANSPORT_CLASSES.index(type(transport))]
         choice = Choice(
-            peer=name,
+            peer=peer,
             transport=reader.transport,
             explanation=reader.explanation,
-            passed_over={backend: reasons[backend] for backend in faster},
-            slow=slow and options.map_gpu,
+            passed_over={other.name: rejected[other.name].message for other in faster},
+            slow=transport.is_slow(reader),
         )
         self.choices.append(choice)
         del self.choices[:-MAX_CHOICES]
         level = logging.WARNING if choice.slow else logging.INFO
-        log.log(level, "kvconn: loading from %s over %s", name, choice.describe())
+        log.log(level, "kvconn: loading from %s over %s", peer, choice.describe())
 
 
-def _slower(reader: Reader, other: Reader, width: int) -> str | None:
-    """Why `reader` loses a race against `other`, if it does."""
-    to_beat = _speed(other, width)
+def _no_transport_error(rejected: dict[str, Failure]) -> TransferError:
+    message = no_backend({name: failure.message for name, failure in rejected.items()})
+    causes = {failure.cause for failure in rejected.values()}
+    # These two tell an operator more than that no transport worked.
+    for cause in (Cause.SECRET, Cause.TIMEOUT):
+        if cause in causes:
+            return TransferError(message, cause=cause)
+    return TransferError(message, cause=Cause.NO_TRANSPORT)
+
+
+def _run_trial(challenger: Reader, fallback: Reader, row_bytes: int) -> str | None:
+    """Time both readers. Return why the challenger loses, or None if it wins."""
+    to_beat = _measure_speed(fallback, row_bytes)
     try:
-        speed = _speed(reader, width)
-    except (CudaError, OSError, TransferError) as error:
+        speed = _measure_speed(challenger, row_bytes)
+    except _TRANSPORT_ERRORS as error:
         return f"it failed a trial: {error!r}"
-    return None if speed > to_beat else f"it moved {speed:.1f} GB/s against {to_beat:.1f}"
+    if speed > to_beat:
+        return None
+    return f"it moved {speed:.1f} GB/s against {to_beat:.1f}"
 
 
-def _speed(reader: Reader, width: int) -> float:
-    """In GB/s, once warm: the peer sends its first block over and over, and it is dropped."""
-    tokens = min(PROBE_BYTES // width + 1, MAX_PROBE_TOKENS)
-    for _ in range(2):
-        began = time.perf_counter()
-        transfer = reader.submit(
-            [RowRange(0, np.zeros(tokens, np.uint32), None, 0, tokens)], HostCopier()
-        )
-        while not transfer.poll():
-            pass
-    return tokens * width / (time.perf_counter() - began) / 1e9
+def _measure_speed(reader: Reader, row_bytes: int) -> float:
+    """Return GB/s. The prefiller sends its first block over and over, and the bytes are dropped."""
+    rows = min(TRIAL_BYTES // row_bytes + 1, MAX_TRIAL_ROWS)
+    trial = RowRange(pair=0, source=np.zeros(rows, np.uint32), dest=None, start=0, stop=rows)
+    _time_transfer(reader, trial)  # The first transfer only warms the path up.
+    seconds = _time_transfer(reader, trial)
+    return rows * row_bytes / seconds / 1e9
 
 
-def _has_rdma() -> bool:
-    return os.path.isdir("/dev/infiniband")
+def _time_transfer(reader: Reader, rows: RowRange) -> float:
+    began = time.perf_counter()
+    transfer = reader.submit([rows], after=_PassedFence())
+    while not transfer.poll():
+        pass
+    return time.perf_counter() - began
+
+
+class _PassedFence:
+    """A fence that waits for nothing. A trial writes no block, so it need not follow the engine."""
+
+    def synchronize(self) -> None:
+        pass

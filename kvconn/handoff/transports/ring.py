@@ -1,90 +1,95 @@
-"""A few slots of memory, through which a request of any length streams."""
+"""Rings: a few slots of memory, through which a load of any length streams.
+
+The decoder sends a ReadRequest for some rows, and both ends cut those rows into the same chunks.
+The prefiller gathers each chunk from its cache into a slot, which is called filling it. The
+decoder scatters the slot into its own cache, which is called draining it. How a slot's bytes get
+from one end to the other, and how each end learns of it, is up to the transport.
+
+A row is one token of every head that the decoder reads from one group pair.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from kvconn.cache.groups import uniform_group_of
+from kvconn.cache.groups import SlicesByPair, uniform_group_of
 from kvconn.cache.plan import Blocks, Checksum, Plan, Route, plan, used_blocks
 from kvconn.cache.sharding import HeadSlice
+from kvconn.cache.slots import packed_slots, slot_rows
 from kvconn.cache.spec import CacheSpec
 from kvconn.errors import TransferError
+from kvconn.handoff.transports.base import RowRange
 from kvconn.net import wire
 from kvconn.net.connection import Connection
 from kvconn.rank import Rank
 
-MAX_PROBE_TOKENS = 1 << 16  # a trial of speed reads one block over and over
+# A trial of speed reads one block over and over, so it may ask for more rows than a cache has.
+MAX_TRIAL_ROWS = 1 << 16
+
+_BLOCK_ID = "<i4"
 
 
 class Chunk(NamedTuple):
+    """The rows that pass through one slot at one time."""
+
     slot: int
-    first: int  # the position of its first token
+    first: int  # The position of its first row in the request.
     tokens: int
-    size: int
+    size: int  # In bytes.
 
 
-@wire.message("Read")
-class ReadRequest(NamedTuple):
-    """Asks the prefiller to send a leg's rows `start` to `stop` through the ring."""
-
-    pair: int
-    blocks: bytes  # little-endian int32
-    start: int
-    stop: int
-    compress: bool = False  # only over tcp
-
-    @classmethod
-    def of(cls, leg: int, blocks: Blocks, start: int, stop: int) -> "ReadRequest":
-        return cls(leg, np.asarray(blocks, "<i4").tobytes(), start, stop)
+# Returns where the copy of a chunk is to add up its checksum, or None if it is not to.
+BeginChecksum = Callable[[Chunk], Checksum | None]
 
 
-def reads(link: Connection, rings: Sequence["Ring"]) -> Iterator[tuple["Ring", Blocks, int, int]]:
-    """What a decoder asks for, checked against the cache, until it hangs up."""
-    while link.wait():
-        yield checked(link.receive(ReadRequest), rings)
-
-
-def checked(read: ReadRequest, rings: Sequence["Ring"]) -> tuple["Ring", Blocks, int, int]:
-    leg, packed, start, stop, _ = read
-    if not 0 <= leg < len(rings):
-        raise TransferError("the decoder asked for a leg that it had not named")
-    blocks, cache = np.frombuffer(packed, "<i4"), rings[leg].cache
-    if stop - start > max(cache.num_blocks * cache.block_size, MAX_PROBE_TOKENS):
-        raise TransferError("the decoder asked for more than the whole cache")
-    used_blocks(cache, blocks, start, stop - start)
-    return rings[leg], blocks, start, stop
+def _no_checksum(chunk: Chunk) -> None:
+    return None
 
 
 class Ring:
-    """`slots` describes the ring as a cache with a block for each slot. Legs share its memory."""
+    """One end's view of the slots, for one group pair. One thread uses it at a time.
+
+    The slots are described as a cache that has one block for each slot, so ordinary plans fill and
+    drain them. The rings of a connection's group pairs all lie over the same memory.
+    """
 
     def __init__(
         self,
         rank: Rank,
-        shares: Sequence[HeadSlice],
+        slices: Sequence[HeadSlice],
         slots: CacheSpec,
-        checksum: Callable[[Chunk], Checksum | None] = lambda _: None,
+        begin_checksum: BeginChecksum = _no_checksum,
     ) -> None:
-        self.slots, self.slot_tokens = slots.num_blocks, slots.block_size
-        self._copier, self._checksum = rank.copier, checksum
-        self.cache = uniform_group_of(rank.cache, shares).cache
-        self._gather = Route(self.cache, slots, shares)
-        self._scatter = Route(slots, self.cache, shares)
-        self.token_bytes = self._gather.token_bytes
+        self._copier = rank.copier
+        self._begin_checksum = begin_checksum
+        self.cache = uniform_group_of(rank.cache, slices).cache
+        self.slots = slots.num_blocks
+        self.slot_tokens = slots.block_size
+        self._gather_route = Route(self.cache, slots, slices)
+        self._scatter_route = Route(slots, self.cache, slices)
+        self.token_bytes = self._gather_route.token_bytes
 
     def chunks(self, start: int, stop: int) -> list[Chunk]:
-        step, width = self.slot_tokens, self.token_bytes
-        spans = enumerate((first, min(step, stop - first)) for first in range(start, stop, step))
-        return [Chunk(i % self.slots, first, count, count * width) for i, (first, count) in spans]
+        """Cut rows `start` to `stop` into chunks, which take the slots in rotation."""
+        chunks = []
+        for index, first in enumerate(range(start, stop, self.slot_tokens)):
+            slot = index % self.slots
+            tokens = min(self.slot_tokens, stop - first)
+            chunks.append(Chunk(slot, first, tokens, size=tokens * self.token_bytes))
+        return chunks
 
     def gather(self, blocks: Blocks, chunk: Chunk) -> Plan:
-        return plan(self._gather, blocks, [chunk.slot], chunk.tokens, chunk.first)
+        """Return the plan that copies a chunk from the cache to its slot."""
+        return plan(
+            self._gather_route, blocks, [chunk.slot], chunk.tokens, source_start=chunk.first
+        )
 
     def scatter(self, blocks: Blocks | None, chunk: Chunk) -> Plan:
+        """Return the plan that copies a chunk from its slot to the cache, if there are `blocks`."""
         if blocks is None:
-            return plan(self._scatter, (), (), 0)
-        return plan(self._scatter, [chunk.slot], blocks, chunk.tokens, 0, chunk.first)
+            return plan(self._scatter_route, (), (), tokens=0)
+        return plan(self._scatter_route, [chunk.slot], blocks, chunk.tokens, dest_start=chunk.first)
 
     def fill(
         self,
@@ -94,18 +99,24 @@ class Ring:
         wait_drained: Callable[[], object],
         filled: Callable[[Chunk], object],
     ) -> None:
-        """Gather positions `start` to `stop` slot by slot, and return with the ring empty."""
+        """Gather rows `start` to `stop` slot by slot, and return once the ring is empty again.
+
+        `filled` is called when a chunk is in its slot. `wait_drained` must wait until the oldest
+        full slot may be used again. Each is called once for every chunk.
+        """
         chunks = self.chunks(start, stop)
 
         def plans() -> Iterator[Plan]:
             for index, chunk in enumerate(chunks):
                 if index >= self.slots:
                     wait_drained()
-                yield self.gather(blocks, chunk)._replace(checksum=self._checksum(chunk))
+                gather = self.gather(blocks, chunk)
+                yield gather._replace(checksum=self._begin_checksum(chunk))
 
-        ended = iter(chunks)
-        self._copier.run(plans(), lambda: filled(next(ended)))
-        for _ in chunks[: self.slots]:
+        unfinished = iter(chunks)
+        self._copier.run(plans(), lambda: filled(next(unfinished)))
+        still_full = min(len(chunks), self.slots)
+        for _ in range(still_full):
             wait_drained()
 
     def drain(
@@ -116,14 +127,82 @@ class Ring:
         wait_filled: Callable[[Chunk], object],
         drained: Callable[[Chunk], object],
     ) -> None:
-        """Scatter the slots as they fill. With no `blocks`, their bytes are dropped."""
+        """Scatter rows `start` to `stop` as their slots fill. With no `blocks`, drop the bytes.
+
+        `wait_filled` must wait until a chunk is in its slot. `drained` is called when a chunk is in
+        the cache. Each is called once for every chunk.
+        """
         chunks = self.chunks(start, stop)
 
         def plans() -> Iterator[Plan]:
             for chunk in chunks:
-                ready = self.scatter(blocks, chunk)
+                scatter = self.scatter(blocks, chunk)  # Planning overlaps the chunk's journey.
                 wait_filled(chunk)
-                yield ready._replace(checksum=self._checksum(chunk))
+                yield scatter._replace(checksum=self._begin_checksum(chunk))
 
-        ended = iter(chunks)
-        self._copier.run(plans(), lambda: drained(next(ended)))
+        unfinished = iter(chunks)
+        self._copier.run(plans(), lambda: drained(next(unfinished)))
+
+
+def packed_rings(
+    rank: Rank,
+    pairs: SlicesByPair,
+    device: str,
+    slots: range,
+    slot_bytes: int,
+    begin_checksum: BeginChecksum = _no_checksum,
+) -> list[Ring]:
+    """Return a ring for each group pair, in which every chunk is one unbroken range of bytes.
+
+    `slots` holds the addresses of the slots on `device`. A chunk has at most `slot_bytes`, except
+    that it never has less than one row.
+    """
+    rings = []
+    for slices, rows in zip(pairs, slot_rows(rank.cache, pairs, slot_bytes), strict=True):
+        layout = packed_slots(rank.cache, slices, device, slots, rows)
+        rings.append(Ring(rank, slices, layout, begin_checksum))
+    return rings
+
+
+@wire.message("Read")
+class ReadRequest(NamedTuple):
+    """Asks the prefiller to send rows `start` to `stop` of one group pair through its ring."""
+
+    pair: int
+    blocks: bytes  # The prefiller's block table, as little-endian int32.
+    start: int
+    stop: int
+    compress: bool = False  # Only tcp heeds this.
+
+    @classmethod
+    def of(cls, rows: RowRange) -> "ReadRequest":
+        blocks = np.asarray(rows.source, _BLOCK_ID).tobytes()
+        return cls(rows.pair, blocks, rows.start, rows.stop)
+
+
+class CheckedRead(NamedTuple):
+    """A ReadRequest whose rows are known to lie within the prefiller's cache."""
+
+    pair: int
+    blocks: Blocks
+    start: int
+    stop: int
+    compress: bool
+
+
+def receive_reads(connection: Connection, rings: Sequence[Ring]) -> Iterator[CheckedRead]:
+    """Yield each read that a decoder asks for, until it hangs up."""
+    while connection.wait():
+        yield _check(connection.receive(ReadRequest), rings)
+
+
+def _check(request: ReadRequest, rings: Sequence[Ring]) -> CheckedRead:
+    if not 0 <= request.pair < len(rings):
+        raise TransferError("the decoder asked for a group pair that it had not named")
+    cache = rings[request.pair].cache
+    blocks = np.frombuffer(request.blocks, _BLOCK_ID)
+    rows = request.stop - request.start
+    if rows > max(cache.num_blocks * cache.block_size, MAX_TRIAL_ROWS):
+        raise TransferError("the decoder asked for more than the whole cache")
+    used_blocks(cache, blocks, request.start, rows)  # This raises if a block is outside the cache.
+    return CheckedRead(request.pair, blocks, request.start, request.stop, request.compress)

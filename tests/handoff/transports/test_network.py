@@ -168,8 +168,8 @@ def test_strangers_on_the_port_are_dropped_quietly(caplog):
 
 
 def test_silent_strangers_keep_no_decoder_out(monkeypatch):
-    monkeypatch.setattr("kvconn.net.listener.MAX_LINKS", 20)
-    monkeypatch.setattr("kvconn.net.listener.MAX_UNPROVED", 4)
+    monkeypatch.setattr("kvconn.net.listener.MAX_CONNECTIONS", 20)
+    monkeypatch.setattr("kvconn.net.listener.MAX_UNAUTHENTICATED", 4)
     with Prefiller([SHAPE]) as prefiller, Decoder(SHAPE, backend="tcp") as decoder:
         place = prefiller.connectors[0].endpoint.addresses["tcp"].partition("@")[2]
         for _ in range(40):

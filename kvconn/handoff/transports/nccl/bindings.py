@@ -1,32 +1,41 @@
-"""The NCCL that torch has loaded, through ctypes.
+"""Bindings, through ctypes, to the NCCL library that torch has loaded.
 
-Only a non-blocking communicator can be aborted safely, and CuPy's binding cannot make one.
+Only a non-blocking communicator can be aborted safely, and CuPy's bindings cannot make one.
 """
 
 import ctypes
 import functools
 from collections import deque
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
-from typing import Any
+from typing import NamedTuple
 
 from kvconn.copy import driver
 from kvconn.errors import TransferError
 
-MIN_VERSION = 22700  # in older ones, an abort from another thread is not known to be safe
-# Few enough thread blocks to run beside the model's kernels, its collectives included.
+MIN_VERSION = 22700  # In older versions, an abort from another thread is not known to be safe.
+# So few thread blocks can run beside the model's kernels, its collectives included.
 MAX_BLOCKS = 16
 
-_IN_PROGRESS = 7
-_UINT8 = 1
-_UNSET = -(1 << 31)
+# These are the two ranks of a communicator.
+SENDER = 0
+RECEIVER = 1
+
+_SUCCESS = 0  # ncclSuccess
+_IN_PROGRESS = 7  # ncclInProgress
+_UINT8 = 1  # ncclUint8
+_UNSET = -(1 << 31)  # NCCL_CONFIG_UNDEF_INT
+_CONFIG_MAGIC = 0xCAFEBEEF
+_CONFIG_VERSION = 21700
 
 
 class _UniqueId(ctypes.Structure):
+    """ncclUniqueId."""
+
     _fields_ = (("data", ctypes.c_ubyte * 128),)
 
 
 class _Config(ctypes.Structure):
-    """ncclConfig_t as of 2.17. Later versions fill in the rest themselves."""
+    """ncclConfig_t as of NCCL 2.17. Later versions fill in their further fields themselves."""
 
     _fields_ = (
         ("size", c_size_t),
@@ -40,8 +49,14 @@ class _Config(ctypes.Structure):
     )
 
 
+class _MemoryRange(NamedTuple):
+    address: int
+    size: int
+
+
 @functools.cache
-def load() -> Any:
+def load() -> ctypes.CDLL:
+    """Return the library. If it is missing or too old, raise ValueError with the fix."""
     try:
         library = ctypes.CDLL("libnccl.so.2")
     except OSError as error:
@@ -50,37 +65,55 @@ def load() -> Any:
     library.ncclGetVersion(byref(version))
     if version.value < MIN_VERSION:
         raise ValueError(f"NCCL {version.value} is older than {MIN_VERSION}; upgrade torch")
-    library.ncclGetErrorString.restype = library.ncclGetLastError.restype = c_char_p
+    library.ncclGetErrorString.restype = c_char_p
+    library.ncclGetLastError.restype = c_char_p
     return library
 
 
 def unique_id() -> bytes:
-    made = _UniqueId()
-    _check(load().ncclGetUniqueId(byref(made)))
-    return bytes(made)
+    """Return a new id, from which both ranks make one communicator."""
+    identifier = _UniqueId()
+    _check(load().ncclGetUniqueId(byref(identifier)))
+    return bytes(identifier)
 
 
 class Communicator:
-    """Rank 0 sends and rank 1 receives. Call it from one thread at a time, with the GPU active.
+    """A non-blocking communicator of two ranks, SENDER and RECEIVER, with a CUDA stream of its own.
 
-    Only `abort` blocks.
+    Call it from one thread at a time, inside the copier's `device_context`. Only `abort` blocks.
+    NCCL takes one call at a time, so each posted range passes through these states in order:
+
+        State       It is in       It moves on when
+        waiting     `_waiting`     NCCL has finished its previous call
+        launching   `_launching`   NCCL has put the range's kernel on the stream
+        moving      `_events`      the event behind that kernel has passed; see `take_ended`
     """
 
     def __init__(self, name: bytes, rank: int, max_blocks: int | None = MAX_BLOCKS) -> None:
-        self._handle, self._rank = c_void_p(), rank
+        """Start to connect. `name` comes from `unique_id`, and `ready` tells when it is done."""
+        self._rank = rank
+        self._handle = c_void_p()
         self._stream = driver.create_stream()
-        self._waiting: deque[tuple[int, int]] = deque()
+        self._waiting: deque[_MemoryRange] = deque()
         self._launching = False
         self._events: deque[int] = deque()
-        blocks = max_blocks or _UNSET
-        config = _Config(ctypes.sizeof(_Config), 0xCAFEBEEF, 21700, 0, _UNSET, _UNSET, blocks)
+        config = _Config(
+            size=ctypes.sizeof(_Config),
+            magic=_CONFIG_MAGIC,
+            version=_CONFIG_VERSION,
+            blocking=0,
+            cluster_size=_UNSET,
+            min_blocks=_UNSET,
+            max_blocks=max_blocks or _UNSET,
+        )
         identifier = _UniqueId.from_buffer_copy(name)
+        # `ready` raises any error, so that the caller always gets a communicator to abort.
         self._status: int = load().ncclCommInitRankConfig(
             byref(self._handle), 2, identifier, rank, byref(config)
         )
 
     def ready(self) -> bool:
-        """Whether the last call into NCCL is through. Raises any error that NCCL has met."""
+        """Return whether NCCL has finished the last call. Raise any error that it has met."""
         _check(self._status)
         state = c_int()
         _check(load().ncclCommGetAsyncError(self._handle, byref(state)))
@@ -89,19 +122,19 @@ class Communicator:
 
     def post(self, address: int, size: int) -> None:
         """Send or receive a range of GPU memory, after all that were posted before."""
-        self._waiting.append((address, size))
+        self._waiting.append(_MemoryRange(address, size))
         self._advance()
 
     def take_ended(self) -> bool:
-        """True once for each posted range that has been moved, in order."""
+        """Return True once for each posted range that has been moved, in order."""
         self._advance()
-        if not (self._events and driver.event_done(self._events[0])):
+        if not self._events or not driver.event_done(self._events[0]):
             return False
         driver.call("cuEventDestroy_v2", self._events.popleft())
         return True
 
     def abort(self) -> None:
-        """Free everything, and return once no kernel of NCCL's touches a posted range."""
+        """Free everything, and return once none of NCCL's kernels can touch a posted range."""
         load().ncclCommAbort(self._handle)
         driver.call("cuStreamSynchronize", self._stream)
         for event in self._events:
@@ -110,20 +143,35 @@ class Communicator:
 
     def _advance(self) -> None:
         while self.ready():
-            if self._launching:  # only now is its kernel on the stream
+            if self._launching:
+                # A non-blocking call returns before its kernel is on the stream. An event that was
+                # recorded any sooner could pass before the bytes have moved.
                 self._events.append(driver.record_event(self._stream))
                 self._launching = False
             if not self._waiting:
                 return
-            address, size = self._waiting.popleft()
-            move = load().ncclRecv if self._rank else load().ncclSend
-            where = c_void_p(address), c_size_t(size), _UINT8, 1 - self._rank
-            self._status = move(*where, self._handle, c_void_p(self._stream))
-            self._launching = True
+            self._launch(self._waiting.popleft())
+
+    def _launch(self, memory: _MemoryRange) -> None:
+        if self._rank == SENDER:
+            move = load().ncclSend
+            peer = RECEIVER
+        else:
+            move = load().ncclRecv
+            peer = SENDER
+        address = c_void_p(memory.address)
+        count = c_size_t(memory.size)
+        self._status = move(address, count, _UINT8, peer, self._handle, c_void_p(self._stream))
+        self._launching = True
 
 
 def _check(status: int) -> None:
-    if status not in (0, _IN_PROGRESS):
-        summary = load().ncclGetErrorString(status).decode().partition(" (")[0]
-        detail = (load().ncclGetLastError(None) or b"").decode(errors="replace").strip()
-        raise TransferError(f"NCCL: {summary}" + (f" ({detail})" if detail else ""))
+    if status in (_SUCCESS, _IN_PROGRESS):
+        return
+    # NCCL's summary ends with advice in parentheses, such as to run again with NCCL_DEBUG.
+    summary, _, _ = load().ncclGetErrorString(status).decode().partition(" (")
+    last_error = load().ncclGetLastError(None) or b""
+    detail = last_error.decode(errors="replace").strip()
+    if detail:
+        raise TransferError(f"NCCL: {summary} ({detail})")
+    raise TransferError(f"NCCL: {summary}")

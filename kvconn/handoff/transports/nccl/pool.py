@@ -1,4 +1,4 @@
-"""The bound on a rank's communicators. Each is known by its link."""
+"""What all of a rank's NCCL communicators share: staging memory, a lock, and a limit."""
 
 import logging
 import os
@@ -6,87 +6,124 @@ import threading
 
 from kvconn.copy import driver
 from kvconn.errors import TransferError
+from kvconn.handoff.transports.base import Unusable
 from kvconn.handoff.transports.nccl import bindings
 from kvconn.net.connection import Connection
 from kvconn.rank import Rank
 
 log = logging.getLogger(__name__)
 
+SLOTS = 4
+SLOT_ALIGNMENT = 256
+
 
 class CommunicatorPool:
-    def __init__(self, limit: int) -> None:
-        self._limit, self._changed = limit, threading.Condition()
-        self.held: set[Connection] = set()
-        self._idle: dict[Connection, None] = {}  # least recently used first
-        self._leaving: set[Connection] = set()
+    """Keeps a rank within `nccl_peers` communicators, each of which costs GPU memory.
 
-    def take(self, link: Connection, evict: bool, seconds: float) -> bool:
-        """Wait up to `seconds` for a place. Without `evict`, a full house is an error."""
+    A communicator is known here by its connection. Any thread may call the pool.
+
+        State     Meaning                                Left by
+        busy      It is being set up, or transferring.   `set_idle`, `hang_up`
+        idle      It may be evicted.                     `set_idle`, `hang_up`, eviction
+        closing   Its abort has not ended.               `release`
+
+    `acquire` admits a communicator as busy. It counts against the limit until `release`.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._changed = threading.Condition()
+        self.held: set[Connection] = set()  # These are in any of the three states.
+        self._idle: dict[Connection, None] = {}  # An ordered set, least recently used first.
+        self._closing: set[Connection] = set()
+
+    def acquire(self, connection: Connection, evict: bool, seconds: float) -> bool:
+        """Wait up to `seconds` for room for a communicator, and return whether it was admitted.
+
+        If the pool is full and none is closing, this evicts an idle one, or without `evict` raises.
+        """
         with self._changed:
-            if len(self.held) - len(self._leaving) >= self._limit:
+            staying = len(self.held) - len(self._closing)
+            if staying >= self._limit:
                 if not evict:
                     raise TransferError(f"all {self._limit} communicators (nccl_peers) are in use")
-                if victim := next(iter(self._idle), None):
-                    log.warning("kvconn: closing an idle communicator; raise nccl_peers")
-                    self.leave(victim)
+                self._evict_longest_idle()
             if self._changed.wait_for(lambda: len(self.held) < self._limit, seconds):
-                self.held.add(link)
-            return link in self.held
+                self.held.add(connection)
+            return connection in self.held
 
-    def set_idle(self, link: Connection, idle: bool) -> None:
+    def set_idle(self, connection: Connection, idle: bool) -> None:
         with self._changed:
-            self._idle.pop(link, None)
-            if idle and link not in self._leaving:
-                self._idle[link] = None
+            self._idle.pop(connection, None)
+            if idle and connection not in self._closing:
+                self._idle[connection] = None
 
-    def leave(self, link: Connection) -> None:
-        """Hang up, which makes both ends abort."""
+    def hang_up(self, connection: Connection) -> None:
+        """End a connection, which makes both ends abort their communicator."""
         with self._changed:
-            self._idle.pop(link, None)
-            self._leaving |= self.held & {link}
-            link.hang_up()
+            self._idle.pop(connection, None)
+            if connection in self.held:
+                self._closing.add(connection)
+            connection.hang_up()
 
-    def free(self, link: Connection) -> None:
-        """The abort is over."""
+    def release(self, connection: Connection) -> None:
+        """Give back a communicator's room, once its abort has ended."""
         with self._changed:
-            self.held.discard(link)
-            self._leaving.discard(link)
+            self.held.discard(connection)
+            self._closing.discard(connection)
             self._changed.notify_all()
 
     def wait_empty(self, seconds: float) -> bool:
         with self._changed:
             return self._changed.wait_for(lambda: not self.held, seconds)
 
-
-SLOTS = 4
+    def _evict_longest_idle(self) -> None:
+        if self._idle:
+            log.warning("kvconn: closing an idle communicator; raise nccl_peers")
+            self.hang_up(next(iter(self._idle)))
 
 
 class NcclContext:
-    """NCCL's kernels spin until their peer's run, so two on one GPU can wait for each other.
+    """A rank's staging slots on the GPU, the lock on them, and its pool of communicators.
 
-    A rank therefore does one transfer at a time: the one that holds `turn`, and with it `slots`.
+    NCCL's kernels spin until their peer's run, so two of them on one GPU could wait for each other.
+    A rank therefore runs one transfer at a time, and only the thread that holds `transfer_lock`
+    may use the slots.
     """
 
     def __init__(self, rank: Rank) -> None:
         if rank.cache.device != "cuda":
-            raise ValueError("NCCL needs a cache on a GPU")
-        bindings.load()
-        self.rank, self.order = rank, os.urandom(16)
-        step = rank.options.nccl_staging // SLOTS // 256 * 256
-        with rank.copier.device_context():
-            try:
-                base = driver.get("cuMemAlloc_v2", SLOTS * step)
-            except driver.CudaError as error:
-                raise ValueError(f"no room for NCCL ({error}); lower nccl_staging") from None
-        self.slots = range(base, base + SLOTS * step, step)
-        self.turn = threading.Lock()
-        self.places = CommunicatorPool(rank.options.nccl_peers)
+            raise Unusable("NCCL needs a cache on a GPU")
+        try:
+            bindings.load()
+        except ValueError as error:
+            raise Unusable(str(error)) from None
+        self.rank = rank
+        # Of any two ranks, the one with the smaller value acquires its locks first.
+        self.lock_order = os.urandom(16)
+        self.slots = _allocate_slots(rank)
+        self.transfer_lock = threading.Lock()
+        self.pool = CommunicatorPool(rank.options.nccl_peers)
 
-    def settle(self) -> bool:
-        """With every link closed, wait for the aborts. False if one is stuck."""
-        return self.places.wait_empty(self.rank.options.timeout)
+    def wait_for_aborts(self) -> bool:
+        """Wait for the communicators of closed connections to go. Return False if one is stuck."""
+        return self.pool.wait_empty(self.rank.options.timeout)
 
     def close(self) -> None:
-        if self.settle():  # memory that NCCL may yet touch is never freed
-            with self.rank.copier.device_context():
-                driver.call("cuMemFree_v2", self.slots.start)
+        if not self.wait_for_aborts():
+            return  # NCCL may still touch the slots, so they are never freed.
+        with self.rank.copier.device_context():
+            driver.call("cuMemFree_v2", self.slots.start)
+
+
+def _allocate_slots(rank: Rank) -> range:
+    """Allocate `nccl_staging` bytes of GPU memory, and return the addresses of its slots."""
+    slot_bytes = rank.options.nccl_staging // SLOTS
+    slot_bytes -= slot_bytes % SLOT_ALIGNMENT
+    size = SLOTS * slot_bytes
+    with rank.copier.device_context():
+        try:
+            base = driver.get("cuMemAlloc_v2", size)
+        except driver.CudaError as error:
+            raise Unusable(f"no room for NCCL ({error}); lower nccl_staging") from None
+    return range(base, base + size, slot_bytes)

@@ -1,7 +1,11 @@
-"""One host: map the peer's GPU memory, or else pass the bytes through a ring in host memory."""
+"""The transport for one host, which maps the prefiller's GPU memory or else shares a ring.
 
-from kvconn.handoff.transports.shm.transport import connect, serve
+transport.py  Both ends, and the choice between the two ways.
+messages.py   What the two ends say to each other.
+cuda_ipc.py   Exporting and mapping GPU memory.
+host_ring.py  The ring in shared host memory.
+"""
 
-NAME = "shm"
+from kvconn.handoff.transports.shm.transport import NAME, ShmTransport
 
-__all__ = ["NAME", "connect", "serve"]
+__all__ = ["NAME", "ShmTransport"]

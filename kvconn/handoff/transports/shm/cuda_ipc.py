@@ -1,12 +1,15 @@
-"""Sharing GPU memory between processes: VMM memory by descriptor, the rest by legacy CUDA IPC.
+"""Sharing GPU memory between the processes of one host.
 
-Call all of this with the device active.
+Memory from CUDA's virtual memory management (VMM) is shared by file descriptor, and is mapped
+read-only. All other memory is shared by a legacy CUDA IPC handle.
+
+Call everything here inside the copier's `device_context`.
 """
 
 import bisect
 import ctypes
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from ctypes import byref, c_int, c_uint64
 
@@ -16,109 +19,130 @@ from kvconn.copy import driver
 from kvconn.copy.driver import CudaError
 from kvconn.handoff.transports.shm.messages import Allocation
 
-_POSIX_FD = 1
-_LAZY_PEER_ACCESS = 1
-_LOCATION_DEVICE = 1
-_READ_ONLY = 1
+_POSIX_FD = 1  # CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+_LAZY_PEER_ACCESS = 1  # CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+_LOCATION_DEVICE = 1  # CU_MEM_LOCATION_TYPE_DEVICE
+_READ_ONLY = 1  # CU_MEM_ACCESS_FLAGS_PROT_READ
+
+# A region is mapped in one piece. It is one legacy allocation, or VMM allocations that adjoin.
+_Region = list[Allocation]
 
 
 class _IpcHandle(ctypes.Structure):
+    """CUipcMemHandle."""
+
     _fields_ = (("data", ctypes.c_ubyte * 64),)
 
 
 def export(cache: CacheSpec, stack: ExitStack) -> tuple[list[Allocation], list[int]]:
-    """The allocations under a cache, and descriptors for the VMM ones that `stack` will close."""
-    allocations, fds = [], []
-    for address, size in _ranges(cache):
+    """Return the allocations that hold a cache, and a file descriptor for each VMM allocation.
+
+    Both lists are in order of address. `stack` will close the file descriptors.
+    """
+    allocations = []
+    fds = []
+    for address, size in _allocated_ranges(cache):
         try:
             handle = driver.get("cuMemRetainAllocationHandle", address)
-        except CudaError:
-            ipc = _IpcHandle()
-            driver.call("cuIpcGetMemHandle", byref(ipc), address)
-            allocations.append(Allocation(address, size, bytes(ipc)))
+        except CudaError:  # Only VMM memory has an allocation handle.
+            ipc_handle = _IpcHandle()
+            driver.call("cuIpcGetMemHandle", byref(ipc_handle), address)
+            allocations.append(Allocation(address, size, bytes(ipc_handle)))
             continue
         try:
-            fds.append(driver.get("cuMemExportToShareableHandle", handle, _POSIX_FD, 0))
+            fd = driver.get("cuMemExportToShareableHandle", handle, _POSIX_FD, 0)
         except CudaError as error:
             raise CudaError(f"the cache is VMM memory not made for export ({error})") from None
         finally:
             driver.call("cuMemRelease", handle)
-        stack.callback(os.close, fds[-1])
-        allocations.append(Allocation(address, size, b""))
+        stack.callback(os.close, fd)
+        fds.append(fd)
+        allocations.append(Allocation(address, size, ipc_handle=b""))
     return allocations, fds
 
 
 def map_cache(
     cache: CacheSpec, allocations: Sequence[Allocation], fds: Sequence[int], stack: ExitStack
 ) -> CacheSpec:
-    """Map a peer's cache until `stack` closes, and describe it at its addresses here."""
-    starts, stops, bases = [], [], []
-    descriptors = iter(fds)
+    """Map what a peer exported until `stack` closes. Return its cache as it lies here."""
+    # Each region spans from its start to its stop in the peer, and is mapped at its base here.
+    starts = []
+    stops = []
+    bases = []
+    unused_fds = iter(fds)
     for region in _regions(allocations):
         starts.append(region[0].address)
         stops.append(region[-1].address + region[-1].size)
         if region[0].ipc_handle:
-            bases.append(_open_ipc(region[0].ipc_handle, stack))
+            bases.append(_map_legacy(region[0].ipc_handle, stack))
         else:
-            bases.append(_map_vmm(region, descriptors.__next__, stack))
-    for first, stop in extents(cache):
-        index = bisect.bisect_right(starts, first) - 1
-        if index < 0 or stop > stops[index]:
-            raise CudaError("the exported memory does not cover the cache")
+            bases.append(_map_vmm(region, unused_fds, stack))
+
+    def region_of(address: int) -> int:
+        return bisect.bisect_right(starts, address) - 1
 
     def translate(address: int) -> int:
-        index = bisect.bisect_right(starts, address) - 1
+        index = region_of(address)
         return bases[index] + address - starts[index]
 
+    for start, stop in extents(cache):
+        index = region_of(start)
+        if index < 0 or stop > stops[index]:
+            raise CudaError("the exported memory does not cover the cache")
     return cache.moved(translate)
 
 
-def _ranges(cache: CacheSpec) -> Iterator[tuple[int, int]]:
-    covered = 0
-    for first, stop in sorted(extents(cache)):
-        while (address := max(first, covered)) < stop:
-            base, size = c_uint64(), c_uint64()
+def _allocated_ranges(cache: CacheSpec) -> Iterator[tuple[int, int]]:
+    """Yield the address and size of each allocation that holds part of a cache, once."""
+    covered = 0  # The allocations that were yielded so far end at this address.
+    for start, stop in sorted(extents(cache)):
+        address = max(start, covered)
+        while address < stop:
+            base = c_uint64()
+            size = c_uint64()
             driver.call("cuMemGetAddressRange_v2", byref(base), byref(size), address)
-            covered = base.value + size.value
             yield base.value, size.value
+            covered = base.value + size.value
+            address = max(start, covered)
 
 
-def _regions(allocations: Sequence[Allocation]) -> list[list[Allocation]]:
-    """Group VMM allocations that adjoin, since one tensor may span several."""
-    regions: list[list[Allocation]] = []
+def _regions(allocations: Sequence[Allocation]) -> list[_Region]:
+    """Group the VMM allocations that adjoin, since one tensor may span several."""
+    regions: list[_Region] = []
     for allocation in allocations:
-        last = regions[-1][-1] if regions else None
-        if (
-            last
-            and last.address + last.size == allocation.address
-            and not (last.ipc_handle or allocation.ipc_handle)
-        ):
+        if regions and _continues(regions[-1][-1], allocation):
             regions[-1].append(allocation)
         else:
             regions.append([allocation])
     return regions
 
 
-def _open_ipc(handle: bytes, stack: ExitStack) -> int:
-    base = driver.get(
-        "cuIpcOpenMemHandle_v2", _IpcHandle.from_buffer_copy(handle), _LAZY_PEER_ACCESS
-    )
+def _continues(previous: Allocation, allocation: Allocation) -> bool:
+    both_vmm = not previous.ipc_handle and not allocation.ipc_handle
+    return both_vmm and previous.address + previous.size == allocation.address
+
+
+def _map_legacy(ipc_handle: bytes, stack: ExitStack) -> int:
+    handle = _IpcHandle.from_buffer_copy(ipc_handle)
+    base = driver.get("cuIpcOpenMemHandle_v2", handle, _LAZY_PEER_ACCESS)
     stack.callback(driver.call, "cuIpcCloseMemHandle", base)
     return base
 
 
-def _map_vmm(region: Sequence[Allocation], next_fd: Callable[[], int], stack: ExitStack) -> int:
+def _map_vmm(region: _Region, fds: Iterator[int], stack: ExitStack) -> int:
+    """Map a region at a new range of addresses, taking one of `fds` for each allocation."""
     size = sum(allocation.size for allocation in region)
     base = driver.get("cuMemAddressReserve", size, 0, 0, 0)
     stack.callback(driver.call, "cuMemAddressFree", base, size)
     for allocation in region:
         address = base + allocation.address - region[0].address
-        handle = driver.get("cuMemImportFromShareableHandle", next_fd(), _POSIX_FD)
+        handle = driver.get("cuMemImportFromShareableHandle", next(fds), _POSIX_FD)
         try:
             driver.call("cuMemMap", address, allocation.size, 0, handle, 0)
         finally:
-            driver.call("cuMemRelease", handle)
+            driver.call("cuMemRelease", handle)  # The mapping keeps the memory alive.
         stack.callback(driver.call, "cuMemUnmap", address, allocation.size)
-    access = (c_int * 3)(_LOCATION_DEVICE, driver.get("cuCtxGetDevice"), _READ_ONLY)
+    device = driver.get("cuCtxGetDevice")
+    access = (c_int * 3)(_LOCATION_DEVICE, device, _READ_ONLY)  # This is a CUmemAccessDesc.
     driver.call("cuMemSetAccess", base, size, access, 1)
     return base

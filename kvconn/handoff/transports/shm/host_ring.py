@@ -1,16 +1,17 @@
-"""A ring in anonymous shared memory."""
+"""A ring in anonymous shared memory, which the prefiller creates and both ends map."""
 
 import mmap
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
+from typing import NamedTuple
 
 import numpy as np
 
 from kvconn.cache.groups import SlicesByPair
 from kvconn.cache.sharding import HeadSlice
 from kvconn.cache.slots import slot_layer, slot_rows
-from kvconn.cache.spec import CacheSpec
+from kvconn.cache.spec import CacheSpec, ceil_div
 from kvconn.copy import memory
 from kvconn.errors import TransferError
 from kvconn.handoff.transports.ring import Ring
@@ -18,48 +19,65 @@ from kvconn.handoff.transports.shm.messages import RingShape
 from kvconn.rank import Rank
 
 SLOTS = 4
+# A GPU's copier reports a chunk only after it has taken the next. With fewer slots than this, both
+# ends could hold a chunk back while each waits for the other.
+MIN_SLOTS = 3
 ALIGNMENT = 128
-CPU_SLOT_BYTES = 4 << 20  # a CPU's cache then holds the ring, and the two ends overlap sooner
+CPU_SLOT_BYTES = 4 << 20  # A CPU's cache then holds the ring, and the two ends overlap sooner.
 
 
-def create_memory(rank: Rank, legs: SlicesByPair, stack: ExitStack) -> tuple[RingShape, int]:
-    room = rank.options.ring_size // SLOTS
-    shape = RingShape(SLOTS, min(room, CPU_SLOT_BYTES) if rank.cache.device == "cpu" else room)
-    _, size = _layouts(rank.cache, legs, shape)
+class _Layout(NamedTuple):
+    """How one group pair uses the ring's memory."""
+
+    slots: CacheSpec  # Its addresses are offsets from the start of the memory.
+    size: int
+
+
+def create_memory(rank: Rank, pairs: SlicesByPair, stack: ExitStack) -> tuple[RingShape, int]:
+    """Create a ring's memory. Return its shape, and a file descriptor that `stack` will close."""
+    slot_bytes = rank.options.ring_size // SLOTS
+    if rank.cache.device == "cpu":
+        slot_bytes = min(slot_bytes, CPU_SLOT_BYTES)
+    shape = RingShape(SLOTS, slot_bytes)
+    size = max(layout.size for layout in _layouts(rank.cache, pairs, shape))
     return shape, memory.create_shared_memory("kvconn-ring", size, stack)
 
 
 def map_rings(
-    rank: Rank, legs: SlicesByPair, shape: RingShape, fd: int, stack: ExitStack
+    rank: Rank, pairs: SlicesByPair, shape: RingShape, fd: int, stack: ExitStack
 ) -> list[Ring]:
-    """One side's view of the memory, for each leg. It stays mapped until `stack` closes."""
-    layouts, size = _layouts(rank.cache, legs, shape)
-    if shape.slots < 3 or os.fstat(fd).st_size != size:
+    """Map and pin a ring's memory until `stack` closes, and return a Ring for each group pair."""
+    layouts = _layouts(rank.cache, pairs, shape)
+    size = max(layout.size for layout in layouts)
+    if shape.slots < MIN_SLOTS or os.fstat(fd).st_size != size:
         raise TransferError("the peer's ring does not have the size that it should")
     mapped = stack.enter_context(mmap.mmap(fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE))
     address = np.frombuffer(mapped, np.uint8).ctypes.data
     base = stack.enter_context(rank.copier.pin(address, size))
+    rings = []
+    for slices, layout in zip(pairs, layouts, strict=True):
+        slots = layout.slots.moved(lambda offset: base + offset)
+        rings.append(Ring(rank, slices, slots))
+    return rings
+
+
+def _layouts(cache: CacheSpec, pairs: SlicesByPair, shape: RingShape) -> list[_Layout]:
+    rows_by_pair = slot_rows(cache, pairs, shape.slot_bytes)
     return [
-        Ring(rank, shares, slots.moved(lambda offset: base + offset))
-        for shares, slots in zip(legs, layouts, strict=True)
+        _layout(cache, slices, shape.slots, rows)
+        for slices, rows in zip(pairs, rows_by_pair, strict=True)
     ]
 
 
-def _layouts(cache: CacheSpec, legs: SlicesByPair, shape: RingShape) -> tuple[list[CacheSpec], int]:
-    rows = slot_rows(cache, legs, shape.slot_bytes)
-    found = [_layout(cache, s, shape.slots, n) for s, n in zip(legs, rows, strict=True)]
-    return [layout for layout, _ in found], max(size for _, size in found)
-
-
-def _layout(
-    cache: CacheSpec, shares: Sequence[HeadSlice], slots: int, tokens: int
-) -> tuple[CacheSpec, int]:
-    """The ring as a cache at address 0, laid out [share, slot, token, head, K|V], and its size."""
-    by_name = {layer.name: layer for layer in cache.layers}
-    layers, size = [], 0
-    for share in shares:
-        layer = by_name[share.layer]
-        width = share.heads * layer.head_bytes
-        layers.append(slot_layer(layer, share, size, tokens * width, width, tokens))
-        size += -(-slots * tokens * width // ALIGNMENT) * ALIGNMENT
-    return CacheSpec("cpu", slots, tokens, tuple(layers)), size
+def _layout(cache: CacheSpec, slices: Sequence[HeadSlice], slots: int, rows: int) -> _Layout:
+    """Lay the memory out as [head slice, slot, row, head, K or V]."""
+    layers_by_name = {layer.name: layer for layer in cache.layers}
+    slot_layers = []
+    offset = 0
+    for head_slice in slices:
+        layer = layers_by_name[head_slice.layer]
+        row_stride = head_slice.heads * layer.head_bytes
+        slot_stride = rows * row_stride
+        slot_layers.append(slot_layer(layer, head_slice, offset, slot_stride, row_stride, rows))
+        offset += ceil_div(slots * slot_stride, ALIGNMENT) * ALIGNMENT
+    return _Layout(CacheSpec("cpu", slots, rows, tuple(slot_layers)), size=offset)

@@ -1,4 +1,19 @@
-"""A link's messages, in the order in which they are sent."""
+"""The messages on a connection of the shm transport.
+
+    Decoder                         Prefiller
+    Hello                   ->
+                            <-      Export
+                            <-      Descriptor, for each VMM allocation
+
+A decoder that has mapped the cache says no more, but stays connected so that it can tell when the
+prefiller goes. Any other decoder goes on:
+
+    RingRequest             ->
+                            <-      RingShape
+    ReadRequest             ->      (and from here again for each read)
+                            <-      Filled, for each chunk
+    Drained, for each chunk ->
+"""
 
 from typing import NamedTuple
 
@@ -8,47 +23,55 @@ from kvconn.net import wire
 
 @wire.message("Hello")
 class Hello(NamedTuple):
+    """Says whether the decoder wants to map the prefiller's GPU memory."""
+
     map_gpu: bool
 
 
 class Allocation(NamedTuple):
+    """One allocation of GPU memory, at its address in the prefiller's process."""
+
     address: int
     size: int
-    ipc_handle: bytes  # empty for VMM memory, whose descriptor comes with a Handle
+    ipc_handle: bytes  # This is empty for VMM memory, which is shared by a file descriptor.
 
 
 @wire.message("Export")
 class Export(NamedTuple):
+    """Lists the allocations that hold the prefiller's cache, or says why they cannot be mapped."""
+
     allocations: tuple[Allocation, ...]
     refusal: str = ""
 
 
 @wire.message("Handle")
 class Descriptor(NamedTuple):
-    """Carries the descriptor of one VMM allocation, or asks for or carries the board's two."""
+    """Goes before the file descriptor of one VMM allocation.
 
-
-# A reader that has mapped the cache says no more. Any other goes on:
+    The lease table uses it too, both to ask for its file descriptors and to send them.
+    """
 
 
 @wire.message("WantRing")
 class RingRequest(NamedTuple):
+    """Asks for a ring, and names the heads that will be read through it."""
+
     pairs: SlicesByPair
 
 
 @wire.message("RingShape")
 class RingShape(NamedTuple):
-    """Carries the ring's descriptor."""
+    """Describes the ring, and goes before the file descriptor of its memory."""
 
     slots: int
     slot_bytes: int
 
 
-@wire.message("Filled")
+@wire.message("Filled", noun="notice of a full slot")
 class Filled(NamedTuple):
-    """In answer to a Read: the next slot is ready."""
+    """Says that the next chunk is in its slot."""
 
 
-@wire.message("Drained")
+@wire.message("Drained", noun="notice of a free slot")
 class Drained(NamedTuple):
-    """The oldest slot may be filled again."""
+    """Says that the oldest full slot may be filled again."""

@@ -1,17 +1,27 @@
-"""The decoder's side: read a peer's cache in place if it can be mapped, else through a ring."""
+"""Both ends of the shm transport.
+
+The decoder maps the prefiller's GPU memory if it can, and its copy kernel then reads that cache in
+place. Otherwise, and whenever a cache is on a CPU, the bytes pass through a ring in shared host
+memory. messages.py shows the exchange.
+"""
 
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
 
 from kvconn.cache.groups import SlicesByPair, uniform_group_of
-from kvconn.cache.plan import Blocks, Route, plan
+from kvconn.cache.plan import Route, plan
 from kvconn.cache.spec import CacheSpec
-from kvconn.copy.base import Fence
+from kvconn.copy.base import Copier, Fence
 from kvconn.copy.driver import CudaError
-from kvconn.handoff.transports.base import Reader, RowRange, StepwiseTransfer, Transfer
-from kvconn.handoff.transports.ring import ReadRequest, Ring, reads
+from kvconn.handoff.transports.base import (
+    LocalTransport,
+    Reader,
+    RowRange,
+    Transfer,
+    TwoSidedReader,
+)
+from kvconn.handoff.transports.ring import ReadRequest, Ring, receive_reads
 from kvconn.handoff.transports.shm import cuda_ipc
 from kvconn.handoff.transports.shm.host_ring import create_memory, map_rings
 from kvconn.handoff.transports.shm.messages import (
@@ -24,46 +34,87 @@ from kvconn.handoff.transports.shm.messages import (
     RingShape,
 )
 from kvconn.net.connection import Connection
-from kvconn.net.listener import Listener
-from kvconn.rank import Rank
+from kvconn.rank import Endpoint, Rank
+
+NAME = "shm"
 
 
-def connect(rank: Rank, address: str, source: CacheSpec, legs: SlicesByPair) -> Reader:
-    with ExitStack() as stack:
-        link = Connection.dial(address, rank.secret, rank.options.timeout)
-        stack.callback(link.close)
-        mapped = _map(rank, link, source, stack)
-        if isinstance(mapped, CacheSpec):
-            routes = [
-                Route(uniform_group_of(mapped, s).cache, uniform_group_of(rank.cache, s).cache, s)
-                for s in legs
-            ]
-            return MappedReader(rank, link, stack.pop_all(), routes)
-        link.send(RingRequest(legs))
-        shape, fd = link.receive(RingShape), link.receive_fd()
-        stack.callback(os.close, fd)
-        rings = map_rings(rank, legs, shape, fd, stack)
-        return RingReader(rank, link, stack.pop_all(), rings, mapped)
+class ShmTransport(LocalTransport):
+    """The shm transport of one rank. All of its memory belongs to single connections."""
+
+    name = NAME
+
+    def connect(self, peer: Endpoint, pairs: SlicesByPair) -> Reader:
+        rank = self._rank
+        with ExitStack() as stack:
+            connection = Connection.dial(peer.addresses[NAME], rank.secret, rank.options.timeout)
+            stack.callback(connection.close)
+            mapped = _map(rank, connection, peer.cache, stack)
+            if isinstance(mapped, CacheSpec):
+                routes = _routes(mapped, rank.cache, pairs)
+                return MappedReader(rank.copier, connection, routes, stack.pop_all())
+            rings = _request_rings(rank, connection, pairs, stack)
+            return RingReader(rank.copier, connection, rings, stack.pop_all(), why_unmapped=mapped)
+
+    def is_slow(self, reader: Reader) -> bool:
+        wanted_mapping = self._rank.cache.device == "cuda" and self._rank.options.map_gpu
+        return wanted_mapping and isinstance(reader, RingReader)
+
+    def serve(self, connection: Connection) -> None:
+        hello = connection.receive(Hello)
+        if hello.map_gpu and self._rank.options.map_gpu:
+            self._export_cache(connection)
+        else:
+            connection.send(Export((), refusal="the prefiller has map_gpu off"))
+        if connection.wait():  # A decoder that has mapped the cache only ever hangs up.
+            self._serve_ring(connection)
+
+    def _export_cache(self, connection: Connection) -> None:
+        with self._rank.copier.device_context(), ExitStack() as stack:
+            try:
+                allocations, fds = cuda_ipc.export(self._rank.cache, stack)
+            except CudaError as error:
+                refusal = f"the prefiller cannot export its cache: {error}"
+                connection.send(Export((), refusal))
+                return
+            connection.send(Export(tuple(allocations)))
+            for fd in fds:
+                connection.send(Descriptor(), fd)
+
+    def _serve_ring(self, connection: Connection) -> None:
+        pairs = connection.receive(RingRequest).pairs
+        with ExitStack() as stack:
+            shape, fd = create_memory(self._rank, pairs, stack)
+            rings = map_rings(self._rank, pairs, shape, fd, stack)
+            connection.send(shape, fd)
+            for read in receive_reads(connection, rings):
+                rings[read.pair].fill(
+                    read.blocks,
+                    read.start,
+                    read.stop,
+                    wait_drained=lambda: connection.receive(Drained),
+                    filled=lambda chunk: connection.send(Filled()),
+                )
 
 
-def _map(rank: Rank, link: Connection, source: CacheSpec, stack: ExitStack) -> CacheSpec | str:
-    """The peer's cache as mapped here until `stack` closes, or why it cannot be."""
+def _map(
+    rank: Rank, connection: Connection, source: CacheSpec, stack: ExitStack
+) -> CacheSpec | str:
+    """Map the prefiller's cache until `stack` closes. Return it, or why it cannot be mapped."""
     obstacle = None
     if "cpu" in (source.device, rank.cache.device):
         obstacle = "a cache is on a CPU"
     elif not rank.options.map_gpu:
         obstacle = "the decoder has map_gpu off"
-    link.send(Hello(map_gpu=not obstacle))
-    export = link.receive(Export)
-    if obstacle or export.refusal:
-        return obstacle or export.refusal
+    connection.send(Hello(map_gpu=obstacle is None))
+    export = connection.receive(Export)
+    if obstacle:
+        return obstacle
+    if export.refusal:
+        return export.refusal
+    # The file descriptors are closed in any case. The mappings are kept only if all succeed.
     with rank.copier.device_context(), ExitStack() as descriptors, ExitStack() as mappings:
-        fds = []
-        for allocation in export.allocations:
-            if not allocation.ipc_handle:
-                link.receive(Descriptor)
-                fds.append(link.receive_fd())
-                descriptors.callback(os.close, fds[-1])
+        fds = _receive_fds(connection, export, descriptors)
         try:
             mapped = cuda_ipc.map_cache(source, export.allocations, fds, mappings)
         except CudaError as error:
@@ -72,98 +123,117 @@ def _map(rank: Rank, link: Connection, source: CacheSpec, stack: ExitStack) -> C
     return mapped
 
 
-class _Linked:
-    def __init__(self, rank: Rank, link: Connection, stack: ExitStack) -> None:
-        self._copier, self._link, self._stack = rank.copier, link, stack
+def _receive_fds(connection: Connection, export: Export, stack: ExitStack) -> list[int]:
+    """Return the file descriptor of each VMM allocation. `stack` will close them."""
+    fds = []
+    for allocation in export.allocations:
+        if not allocation.ipc_handle:
+            connection.receive(Descriptor)
+            fd = connection.receive_fd()
+            stack.callback(os.close, fd)
+            fds.append(fd)
+    return fds
+
+
+def _routes(source: CacheSpec, dest: CacheSpec, pairs: SlicesByPair) -> list[Route]:
+    routes = []
+    for slices in pairs:
+        source_group = uniform_group_of(source, slices)
+        dest_group = uniform_group_of(dest, slices)
+        routes.append(Route(source_group.cache, dest_group.cache, slices))
+    return routes
+
+
+def _request_rings(
+    rank: Rank, connection: Connection, pairs: SlicesByPair, stack: ExitStack
+) -> list[Ring]:
+    connection.send(RingRequest(pairs))
+    shape = connection.receive(RingShape)
+    fd = connection.receive_fd()
+    stack.callback(os.close, fd)
+    return map_rings(rank, pairs, shape, fd, stack)
+
+
+class MappedReader:
+    """Reads a prefiller's cache in place, with one kernel launch for each transfer.
+
+    It holds the mapping and a route for each group pair. Its connection carries nothing, and only
+    shows that the prefiller still serves that memory. The model's thread or the session's calls it.
+    """
+
+    transport = NAME
+    explanation = "GPU to GPU, reading its cache in place"
+    one_sided = True
+
+    def __init__(
+        self, copier: Copier, connection: Connection, routes: list[Route], stack: ExitStack
+    ) -> None:
+        self._copier = copier
+        self._connection = connection
+        self._routes = routes
+        self._stack = stack
+
+    def submit(self, ranges: Sequence[RowRange], after: Fence) -> Transfer:
+        plans = []
+        for pair, source, dest, start, stop in ranges:
+            if dest is not None and start < stop:
+                route = self._routes[pair]
+                plans.append(
+                    plan(route, source, dest, stop - start, source_start=start, dest_start=start)
+                )
+        return _QueuedTransfer(self._copier.start(plans, after))
 
     def alive(self) -> bool:
-        return self._link.alive()
+        return self._connection.alive()
 
     def close(self) -> None:
+        self._copier.drain()  # A queued copy must not outlive the mapping that it reads.
         with self._copier.device_context():
             self._stack.close()
 
 
-class MappedReader(_Linked):
-    transport = "shm"
-    one_sided = True
-    explanation = "GPU to GPU, reading its cache in place"
-
-    def __init__(self, rank: Rank, link: Connection, stack: ExitStack, routes: list[Route]) -> None:
-        super().__init__(rank, link, stack)
-        self._routes = routes
-
-    def submit(self, ranges: Sequence[RowRange], after: Fence) -> Transfer:
-        plans = [
-            plan(self._routes[pair], source, dest, stop - start, start, start)
-            for pair, source, dest, start, stop in ranges
-            if dest is not None and start < stop
-        ]
-        return _QueuedTransfer(self._copier.start(plans, after))
-
-    def close(self) -> None:
-        self._copier.drain()
-        super().close()
-
-
 class _QueuedTransfer:
-    def __init__(self, ended: Callable[[], bool]) -> None:
-        self._ended = ended
+    """A copy that is queued on the device."""
+
+    def __init__(self, has_ended: Callable[[], bool]) -> None:
+        self._has_ended = has_ended
 
     def poll(self) -> bool:
-        return self._ended()
+        return self._has_ended()
 
 
-class RingReader(_Linked):
-    transport = "shm-ring"
-    one_sided = False
+class RingReader(TwoSidedReader):
+    """Reads a prefiller's cache through a ring in shared host memory, on its session's thread."""
 
-    def __init__(self, rank: Rank, link: Connection, stack: ExitStack, rings: list[Ring], why: str):
-        super().__init__(rank, link, stack)
+    transport = f"{NAME}-ring"
+
+    def __init__(
+        self,
+        copier: Copier,
+        connection: Connection,
+        rings: list[Ring],
+        stack: ExitStack,
+        why_unmapped: str,
+    ) -> None:
+        super().__init__(copier)
+        self._connection = connection
         self._rings = rings
-        self.explanation = f"through host memory, because {why}"
+        self._stack = stack
+        self.explanation = f"through host memory, because {why_unmapped}"
 
-    def submit(self, ranges: Sequence[RowRange], after: Fence) -> Transfer:
-        return StepwiseTransfer(self._copier, lambda rows: self.read(*rows), ranges, after)
-
-    def read(self, leg: int, source: Blocks, dest: Blocks | None, start: int, stop: int) -> None:
-        link = self._link
-        link.send(ReadRequest.of(leg, source, start, stop))
-        self._rings[leg].drain(
-            dest, start, stop, lambda _: link.receive(Filled), lambda _: link.send(Drained())
+    def read(self, rows: RowRange) -> None:
+        self._connection.send(ReadRequest.of(rows))
+        self._rings[rows.pair].drain(
+            rows.dest,
+            rows.start,
+            rows.stop,
+            wait_filled=lambda chunk: self._connection.receive(Filled),
+            drained=lambda chunk: self._connection.send(Drained()),
         )
 
+    def alive(self) -> bool:
+        return self._connection.alive()
 
-def serve(rank: Rank) -> Listener:
-    return Listener(partial(_serve_connection, rank), rank.secret, rank.options)
-
-
-def _serve_connection(rank: Rank, link: Connection) -> None:
-    if link.receive(Hello).map_gpu and rank.options.map_gpu:
-        _export(rank, link)
-    else:
-        link.send(Export((), "the prefiller has map_gpu off"))
-    if link.wait():
-        with ExitStack() as stack:
-            _fill_ring(rank, link, stack)
-
-
-def _export(rank: Rank, link: Connection) -> None:
-    with rank.copier.device_context(), ExitStack() as stack:
-        try:
-            allocations, fds = cuda_ipc.export(rank.cache, stack)
-        except CudaError as error:
-            link.send(Export((), f"the prefiller cannot export its cache: {error}"))
-            return
-        link.send(Export(tuple(allocations)))
-        for fd in fds:
-            link.send(Descriptor(), fd)
-
-
-def _fill_ring(rank: Rank, link: Connection, stack: ExitStack) -> None:
-    (legs,) = link.receive(RingRequest)
-    shape, fd = create_memory(rank, legs, stack)
-    rings = map_rings(rank, legs, shape, fd, stack)
-    link.send(shape, fd)
-    for ring, blocks, start, stop in reads(link, rings):
-        ring.fill(blocks, start, stop, lambda: link.receive(Drained), lambda _: link.send(Filled()))
+    def close(self) -> None:
+        with self._copier.device_context():
+            self._stack.close()

@@ -1,125 +1,201 @@
-"""The memory in which a rank's sockets take turns to compress and expand their chunks."""
+"""Compression over tcp: the compressor that a rank's sockets share, and when a decoder uses it."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from typing import Protocol
 
 from kvconn.cache.plan import Plan
 from kvconn.cache.sharding import HeadSlice
-from kvconn.cache.slots import packed_slots
 from kvconn.copy.base import Span
 from kvconn.copy.codec import make_codec
 from kvconn.copy.codec.backoff import Backoff
 from kvconn.copy.codec.format import TILE_BYTES, most_bytes
-from kvconn.handoff.transports.ring import Ring
+from kvconn.handoff.transports.ring import Ring, packed_rings
 from kvconn.rank import Rank
 
-# A turn on a GPU costs the same at any size. On a CPU, this keeps it to milliseconds.
+# On a GPU a chunk costs the same at any size. On a CPU this size keeps it to milliseconds.
 CHUNK_BYTES = {"cuda": 8 << 20, "cpu": 1 << 20}
+
+# On a network faster than this, in bytes a second, a device's codec is not worth a trial.
+MAX_NETWORK_SPEED = {"cuda": 4e9, "cpu": 0.15e9}
+
+MIN_LOAD_BYTES = 1 << 20  # The time of a smaller load is mostly latency.
+WINDOW_BYTES = 64 << 20
+WINDOW_SECONDS = 0.25
+GAIN_TO_START = 1.1
+GAIN_TO_CONTINUE = 1.0
+DOES_NOT_SHRINK = "the KV does not shrink"
 
 
 class Compressor:
-    """One for each rank, however many peers it has. No turn waits for a peer."""
+    """A rank's one codec and its bounce buffer, so that memory does not grow with the peers.
+
+    The threads of all the rank's sockets use it, one chunk at a time. None of them waits for a
+    peer while it holds the lock.
+    """
 
     def __init__(self, rank: Rank) -> None:
-        self._rank, self._lock = rank, threading.Lock()
+        self._rank = rank
+        self._lock = threading.Lock()
         self.chunk_bytes = CHUNK_BYTES[rank.cache.device]
-        row = sum(layer.heads * layer.head_bytes for layer in rank.cache.layers)
+        row_bytes = sum(layer.heads * layer.head_bytes for layer in rank.cache.layers)
+        buffer_bytes = max(self.chunk_bytes, row_bytes)  # A chunk holds at least one row.
         with ExitStack() as stack:
-            shuttle = rank.copier.bounce_buffer(max(self.chunk_bytes, row), 1)
-            self._shuttle = stack.enter_context(closing(shuttle))
-            self._codec = stack.enter_context(closing(make_codec(shuttle)))
-            self.close = stack.pop_all().close
+            self._buffer = stack.enter_context(closing(rank.copier.bounce_buffer(buffer_bytes, 1)))
+            self._codec = stack.enter_context(closing(make_codec(self._buffer)))
+            self._stack = stack.pop_all()
 
-    def ring(self, shares: tuple[HeadSlice, ...], rows: int) -> Ring:
-        """Of one slot, for making the plans that `gather` and `scatter` take."""
-        where = self._shuttle.device, self._shuttle.slots
-        return Ring(self._rank, shares, packed_slots(self._rank.cache, shares, *where, rows))
+    def ring(self, slices: Sequence[HeadSlice], chunk_bytes: int) -> Ring:
+        """Return a ring of one slot, which makes the plans that `gather` and `scatter` take."""
+        pairs = (tuple(slices),)
+        buffer = self._buffer
+        (ring,) = packed_rings(self._rank, pairs, buffer.device, buffer.slots, chunk_bytes)
+        return ring
 
     def gather(self, plan: Plan, span: Span) -> tuple[int, int]:
-        """The checksum, and the bytes stored."""
-        with self._turn():
-            (total,), (stored,) = self._codec.gather(plan, [span])
-        return total, stored
+        """Compress a chunk into host memory. Return the KV's checksum, and the bytes stored."""
+        with self._exclusive_use():
+            (checksum,), (stored,) = self._codec.gather(plan, [span])
+        return checksum, stored
 
     def scatter(self, plan: Plan, span: Span, stored: int) -> int:
-        """The checksum."""
-        with self._turn():
-            (total,) = self._codec.scatter(plan, [span], [stored])()
-        return total
+        """Expand `stored` bytes of host memory into the cache, and return the KV's checksum."""
+        with self._exclusive_use():
+            wait_for_checksums = self._codec.scatter(plan, [span], [stored])
+            (checksum,) = wait_for_checksums()
+        return checksum
+
+    def close(self) -> None:
+        self._stack.close()
 
     @contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _exclusive_use(self) -> Iterator[None]:
         with self._lock, self._rank.copier.device_context():
             try:
                 yield
             except BaseException:
-                self._shuttle.drain()
+                self._buffer.drain()  # The next chunk must not meet a copy that is still running.
                 raise
 
 
-# Bytes a second of the fastest link on which the codec, on the slower device, is worth a trial.
-CEILINGS = {"cuda": 4e9, "cpu": 0.15e9}
-MIN_LOAD_BYTES = 1 << 20  # the time of a smaller load is mostly latency
-WINDOW_BYTES, WINDOW_SECONDS = 64 << 20, 0.25  # loads are added up until they reach either
-GAIN_TO_START, GAIN_TO_GO_ON = 1.1, 1.0
-NO_SMALLER = "the KV does not shrink"
+class CompressionPolicy(Protocol):
+    """Decides which of a reader's loads of one group pair are compressed. Its reader owns it."""
+
+    def wanted(self, size: int) -> bool:
+        """Return whether to compress the next load, which has `size` bytes of KV."""
+
+    def record(self, size: int, sent: int, seconds: float) -> None:
+        """Learn from the load that `wanted` was last asked about, which sent `sent` bytes."""
+
+
+# A policy calls this with whether compression is on, and why.
+ReportVerdict = Callable[[bool, str], None]
+
+
+@dataclass
+class _Window:
+    """Totals of consecutive loads, which are judged together."""
+
+    size: int = 0
+    sent: int = 0
+    seconds: float = 0.0
+
+    def is_full(self) -> bool:
+        return self.size >= WINDOW_BYTES or self.seconds >= WINDOW_SECONDS
 
 
 class AdaptiveCompression:
-    """It keeps to one way, and gives the other a window of loads ever more rarely.
+    """The policy for `compress` set to auto, which compresses while that makes loads faster.
 
-    A trial measures the codec as it runs: on this KV, beside the model, and at both ends.
+    It times loads in windows. Now and then it runs one window the other way as a trial, and does
+    so ever more rarely while the trials change nothing. A trial measures the codec as it really
+    runs: on this KV, beside the model, and at both ends.
+
+        State            Compresses   When a window is full
+        off              no           to "off, in trial" if the network is slow and a trial is due
+        off, in trial    yes          to "on" if the KV shrank and loads were a tenth faster,
+                                      and else to "off"
+        on               yes          to "on, in trial" if a trial is due
+        on, in trial     no           to "on" if the KV shrank and compressed loads were faster,
+                                      and else to "off"
     """
 
-    def __init__(self, ceiling: float, report: Callable[[bool, str], None]) -> None:
-        self._ceiling, self._report, self._trials = ceiling, report, Backoff()
-        self._on = self._trying = self._shrinks = False
-        self._speeds = {False: 0.0, True: 0.0}
-        self._size, self._sent, self._seconds = 0, 0, 0.0
+    def __init__(self, max_network_speed: float, report: ReportVerdict) -> None:
+        self._max_network_speed = max_network_speed
+        self._report = report
+        self._trials = Backoff()
+        self._on = False
+        self._in_trial = False
+        self._window = _Window()
+        # These come from the latest full window of each kind.
+        self._raw_speed = 0.0
+        self._compressed_speed = 0.0
+        self._shrinks = False
 
     def wanted(self, size: int) -> bool:
-        return size >= MIN_LOAD_BYTES and self._on != self._trying
+        return size >= MIN_LOAD_BYTES and self._compressing()
 
-    def note(self, size: int, sent: int, seconds: float) -> None:
-        """A load that went as `wanted` said."""
+    def record(self, size: int, sent: int, seconds: float) -> None:
         if size < MIN_LOAD_BYTES:
             return
-        self._size, self._sent = self._size + size, self._sent + sent
-        self._seconds += seconds
-        if self._size < WINDOW_BYTES and self._seconds < WINDOW_SECONDS:
+        self._window.size += size
+        self._window.sent += sent
+        self._window.seconds += seconds
+        if not self._window.is_full():
             return
-        compressed = self._on != self._trying
-        self._speeds[compressed] = self._size / self._seconds
-        if compressed:
-            self._shrinks = self._sent <= most_bytes(self._size)
-        self._size, self._sent, self._seconds = 0, 0, 0.0
-        if self._trying:
-            self._judge()
-        elif self._on or self._speeds[False] < self._ceiling:
-            self._trying = self._trials.due()
+        self._end_window()
+        if self._in_trial:
+            self._end_trial()
+        elif self._on or self._raw_speed < self._max_network_speed:
+            self._in_trial = self._trials.due()
 
-    def _judge(self) -> None:
-        raw, compressed = self._speeds[False], self._speeds[True]
-        on = self._shrinks and compressed > raw * (GAIN_TO_GO_ON if self._on else GAIN_TO_START)
-        self._trials.note(paid=on != self._on)
-        self._on, self._trying = on, False
-        speeds = f"loads move {compressed / 1e9:.3g} GB/s with it and {raw / 1e9:.3g} without"
-        self._report(on, speeds if self._shrinks else NO_SMALLER)
+    def _compressing(self) -> bool:
+        return not self._on if self._in_trial else self._on
+
+    def _end_window(self) -> None:
+        window = self._window
+        self._window = _Window()
+        speed = window.size / window.seconds
+        if self._compressing():
+            self._compressed_speed = speed
+            self._shrinks = window.sent <= most_bytes(window.size)
+        else:
+            self._raw_speed = speed
+
+    def _end_trial(self) -> None:
+        needed_gain = GAIN_TO_CONTINUE if self._on else GAIN_TO_START
+        on = self._shrinks and self._compressed_speed > self._raw_speed * needed_gain
+        changed = on != self._on
+        self._trials.note(paid=changed)
+        self._on = on
+        self._in_trial = False
+        self._report(on, self._explain())
+
+    def _explain(self) -> str:
+        if not self._shrinks:
+            return DOES_NOT_SHRINK
+        compressed = self._compressed_speed / 1e9
+        raw = self._raw_speed / 1e9
+        return f"loads move {compressed:.3g} GB/s with it and {raw:.3g} without"
 
 
 class ForcedCompression:
-    """For `compress` set to true: all but KV that has not been shrinking."""
+    """The policy for `compress` set to true. It backs off only from KV that does not shrink."""
 
-    def __init__(self, report: Callable[[bool, str], None]) -> None:
-        self._report, self._tries, self._trying = report, Backoff(), False
+    def __init__(self, report: ReportVerdict) -> None:
+        self._report = report
+        self._attempts = Backoff()
+        self._compressing = False
 
     def wanted(self, size: int) -> bool:
-        self._trying = size >= TILE_BYTES and self._tries.due()
-        return self._trying
+        self._compressing = size >= TILE_BYTES and self._attempts.due()
+        return self._compressing
 
-    def note(self, size: int, sent: int, seconds: float) -> None:
-        if self._trying:
-            self._tries.note(paid=sent < size)
-            if sent == size:
-                self._report(False, NO_SMALLER)
+    def record(self, size: int, sent: int, seconds: float) -> None:
+        if not self._compressing:
+            return
+        self._attempts.note(paid=sent < size)
+        if sent == size:
+            self._report(False, DOES_NOT_SHRINK)

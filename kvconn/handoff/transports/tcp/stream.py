@@ -1,10 +1,14 @@
-"""One socket, with two pinned slots at an end that is a GPU, and one at a CPU.
+"""One socket of the tcp transport, and the chunks that cross it.
 
-While one slot is on the wire, the GPU fills or empties the other. The copy that reads the
-prefiller's cache and the one that writes the decoder's each work out the chunk's checksum.
+The prefiller answers each ReadRequest with the chunks of its rows, in one of two forms:
+
+    Uncompressed    the chunk's bytes, and then a ChunkTrailer
+    Compressed      a ChunkHeader, and then the bytes that it announces
+
+The copy that reads the prefiller's cache and the copy that writes the decoder's each add up the
+chunk's checksum, so a match covers the whole way from one cache to the other.
 """
 
-import contextlib
 import mmap
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -14,24 +18,33 @@ import xxhash
 
 from kvconn.cache.groups import SlicesByPair
 from kvconn.cache.plan import Blocks, Checksum
-from kvconn.cache.slots import packed_slots, slot_rows, token_bytes
+from kvconn.cache.slots import slot_rows, token_bytes
+from kvconn.cache.spec import CacheSpec, ceil_div
 from kvconn.copy.checksum import RESULT_BYTES
 from kvconn.copy.codec.format import possible
-from kvconn.errors import TransferError
+from kvconn.copy.memory import create_private_memory
+from kvconn.errors import Cause, TransferError
 from kvconn.handoff.transports.base import HandshakeReply
-from kvconn.handoff.transports.ring import Chunk, ReadRequest, Ring, checked
+from kvconn.handoff.transports.ring import (
+    CheckedRead,
+    Chunk,
+    ReadRequest,
+    Ring,
+    packed_rings,
+    receive_reads,
+)
 from kvconn.handoff.transports.tcp.compression import Compressor
 from kvconn.net import wire
 from kvconn.net.connection import Connection
 from kvconn.rank import Rank
 
-SLOTS = 2
-DAMAGED = "the bytes were damaged on the way: a checksum differs"
+GPU_SLOTS = 2  # While one slot is on the wire, the GPU fills or drains the other.
+CPU_SLOTS = 1  # One thread both copies and sends, so a second slot would gain nothing.
 
 
 @wire.message("Sent")
 class ChunkTrailer(NamedTuple):
-    """Follows the bytes of each chunk."""
+    """Follows the bytes of each chunk of an uncompressed read."""
 
     checksum: int
 
@@ -40,131 +53,156 @@ class ChunkTrailer(NamedTuple):
 class ChunkHeader(NamedTuple):
     """Goes before each chunk of a read that asked for compression."""
 
-    checksum: int  # of the KV
-    stored: int  # the bytes that follow: the KV's own number if it is raw
+    checksum: int  # This is of the KV, and not of the bytes that follow.
+    stored: int  # How many bytes follow. A chunk that did not shrink is sent as it is.
 
 
 class Stream:
-    """One end of one socket. Its memory stays pinned until `stack` closes."""
+    """One end of one socket, and its slots of pinned host memory. One thread uses it at a time.
+
+    The prefiller calls `serve`, and the decoder calls `fetch`. Each slot ends with the few bytes in
+    which a copy adds up its checksum. The memory stays pinned until `stack` closes.
+    """
 
     def __init__(
         self,
         rank: Rank,
         compressor: Compressor | None,
-        link: Connection,
-        legs: SlicesByPair,
+        connection: Connection,
+        pairs: SlicesByPair,
         terms: HandshakeReply,
         stack: ExitStack,
     ) -> None:
-        self.link, self._legs, self._hashed = link, legs, terms.hashed
+        self.connection = connection
+        self._pairs = pairs
+        self._terms = terms
         self._compressor = compressor if terms.codec_bytes else None
-        self._codec_rows = slot_rows(rank.cache, legs, terms.codec_bytes)
-        self._codec_rings: dict[int, Ring] = {}
-        shapes = list(zip(legs, slot_rows(rank.cache, legs, terms.slot_bytes), strict=True))
-        stride = max(rows * token_bytes(rank.cache, s) for s, rows in shapes) + RESULT_BYTES
-        stride += -stride % mmap.PAGESIZE
-        slots = 1 if rank.cache.device == "cpu" else SLOTS  # one thread copies and sends in turn
-        self._memory = _private_memory(slots * stride).reshape(slots, stride)
-        self._results = self._memory[:, -RESULT_BYTES:].view(np.uint64)
-        stack.callback(self._free)  # only after it is unpinned
-        base = stack.enter_context(rank.copier.pin(self._memory.ctypes.data, slots * stride))
-        self._slots = range(base, base + slots * stride, stride)
-        self.rings = [
-            Ring(rank, s, packed_slots(rank.cache, s, "cpu", self._slots, rows), self._begin_sum)
-            for s, rows in shapes
-        ]
+        self._codec_rings: dict[int, Ring] = {}  # By group pair. Each is made when first needed.
+
+        slot_count = CPU_SLOTS if rank.cache.device == "cpu" else GPU_SLOTS
+        stride = _slot_stride(rank.cache, pairs, terms.slot_bytes)
+        size = slot_count * stride
+        memory = create_private_memory(size, hide_from_forks=True, prefault=True)
+        self._memory = np.frombuffer(memory, np.uint8).reshape(slot_count, stride)
+        self._checksums = self._memory[:, -RESULT_BYTES:].view(np.uint64)
+        stack.callback(self._free_memory)  # The stack runs this after it has unpinned the memory.
+        base = stack.enter_context(rank.copier.pin(self._memory.ctypes.data, size))
+        self._slot_addresses = range(base, base + size, stride)
+        self.rings = packed_rings(
+            rank, pairs, "cpu", self._slot_addresses, terms.slot_bytes, self._begin_checksum
+        )
 
     def serve(self) -> None:
         """Answer reads until the decoder hangs up."""
-        while self.link.wait():
-            read = self.link.receive(ReadRequest)
-            ring, blocks, start, stop = checked(read, self.rings)
+        for read in receive_reads(self.connection, self.rings):
             if read.compress:
-                self._send_compressed(read.pair, blocks, start, stop)
+                self._send_compressed(read)
             else:
-                self._send(ring, blocks, start, stop)
+                self._send(read)
 
-    def fetch(self, read: ReadRequest, dest: Blocks | None) -> int:
-        """The bytes that crossed the link."""
-        self.link.send(read)
-        receive = self._receive_compressed if read.compress else self._receive
-        return receive(read.pair, dest, read.start, read.stop)
+    def fetch(self, request: ReadRequest, dest: Blocks | None) -> int:
+        """Read rows into the blocks `dest`, and return how many bytes of them crossed the wire."""
+        self.connection.send(request)
+        if request.compress:
+            return self._receive_compressed(request, dest)
+        return self._receive(request, dest)
 
-    def _send(self, ring: Ring, blocks: Blocks, start: int, stop: int) -> None:
-        def filled(chunk: Chunk) -> None:
-            self.link.write(self._bytes(chunk))
-            self.link.send(ChunkTrailer(self._checksum(chunk)))
+    def _send(self, read: CheckedRead) -> None:
+        def send_chunk(chunk: Chunk) -> None:
+            self.connection.write(self._bytes_of(chunk))
+            self.connection.send(ChunkTrailer(self._checksum_of(chunk)))
 
-        ring.fill(blocks, start, stop, lambda: None, filled)
+        # A slot is free as soon as its chunk is written to the socket, so there is no waiting.
+        self.rings[read.pair].fill(
+            read.blocks, read.start, read.stop, wait_drained=lambda: None, filled=send_chunk
+        )
 
-    def _receive(self, leg: int, dest: Blocks | None, start: int, stop: int) -> int:
-        expected = {}
+    def _receive(self, request: ReadRequest, dest: Blocks | None) -> int:
+        expected: dict[Chunk, int] = {}
 
-        def wait_filled(chunk: Chunk) -> None:
-            self.link.read_into(self._bytes(chunk))
-            expected[chunk] = self.link.receive(ChunkTrailer).checksum
+        def receive_chunk(chunk: Chunk) -> None:
+            self.connection.read_into(self._bytes_of(chunk))
+            expected[chunk] = self.connection.receive(ChunkTrailer).checksum
 
-        def drained(chunk: Chunk) -> None:
-            if dest is not None and expected.pop(chunk) != self._checksum(chunk):
-                raise TransferError(DAMAGED)
+        def check_chunk(chunk: Chunk) -> None:
+            # A chunk that is dropped is never copied, so nothing has added up its checksum.
+            if dest is not None:
+                _compare_checksums(self._checksum_of(chunk), expected.pop(chunk))
 
-        self.rings[leg].drain(dest, start, stop, wait_filled, drained)
-        return (stop - start) * self.rings[leg].token_bytes
+        ring = self.rings[request.pair]
+        ring.drain(
+            dest, request.start, request.stop, wait_filled=receive_chunk, drained=check_chunk
+        )
+        return (request.stop - request.start) * ring.token_bytes
 
-    def _send_compressed(self, leg: int, blocks: Blocks, start: int, stop: int) -> None:
-        """One slot will do: on a link this slow, the socket's buffer outlasts a chunk's turn."""
-        compressor, ring = self._codec(leg)
-        for chunk in ring.chunks(start, stop):
-            span = self._memory.ctypes.data, chunk.size
-            coming = ChunkHeader(*compressor.gather(ring.gather(blocks, chunk), span))
-            self.link.send(coming)
-            self.link.write(self._memory[0, : coming.stored])
+    def _send_compressed(self, read: CheckedRead) -> None:
+        # Only the first slot is used. On a network slow enough for compression, the socket's
+        # buffer keeps the wire busy while the next chunk is compressed.
+        compressor, ring = self._codec_for(read.pair)
+        for chunk in ring.chunks(read.start, read.stop):
+            span = (self._memory.ctypes.data, chunk.size)
+            checksum, stored = compressor.gather(ring.gather(read.blocks, chunk), span)
+            self.connection.send(ChunkHeader(checksum, stored))
+            self.connection.write(self._memory[0, :stored].data)
 
-    def _receive_compressed(self, leg: int, dest: Blocks | None, start: int, stop: int) -> int:
-        (compressor, ring), sent = self._codec(leg), 0
-        for chunk in ring.chunks(start, stop):
-            expected, stored = self.link.receive(ChunkHeader)
+    def _receive_compressed(self, request: ReadRequest, dest: Blocks | None) -> int:
+        compressor, ring = self._codec_for(request.pair)
+        received = 0
+        for chunk in ring.chunks(request.start, request.stop):
+            header = self.connection.receive(ChunkHeader)
+            stored = header.stored
             if stored != chunk.size and not possible(chunk.size, stored):
                 raise TransferError(f"the prefiller would send {stored} bytes for {chunk.size}")
-            self.link.read_into(self._memory[0, :stored])
-            span = self._memory.ctypes.data, chunk.size
-            if compressor.scatter(ring.scatter(dest, chunk), span, stored) != expected:
-                raise TransferError(DAMAGED)
-            sent += stored
-        return sent
+            self.connection.read_into(self._memory[0, :stored].data)
+            span = (self._memory.ctypes.data, chunk.size)
+            checksum = compressor.scatter(ring.scatter(dest, chunk), span, stored)
+            _compare_checksums(checksum, header.checksum)
+            received += stored
+        return received
 
-    def _codec(self, leg: int) -> tuple[Compressor, Ring]:
-        if not self._compressor:
+    def _codec_for(self, pair: int) -> tuple[Compressor, Ring]:
+        compressor = self._compressor
+        if compressor is None:
             raise TransferError("the decoder asked for compression, which was not agreed on")
-        if leg not in self._codec_rings:
-            self._codec_rings[leg] = self._compressor.ring(self._legs[leg], self._codec_rows[leg])
-        return self._compressor, self._codec_rings[leg]
+        if pair not in self._codec_rings:
+            self._codec_rings[pair] = compressor.ring(self._pairs[pair], self._terms.codec_bytes)
+        return compressor, self._codec_rings[pair]
 
-    def _free(self) -> None:
-        del self._memory, self._results
+    def _bytes_of(self, chunk: Chunk) -> memoryview:
+        return self._memory[chunk.slot, : chunk.size].data
 
-    def _bytes(self, chunk: Chunk) -> np.ndarray:
-        return self._memory[chunk.slot, : chunk.size]
-
-    def _begin_sum(self, chunk: Chunk) -> Checksum | None:
-        if self._hashed:
+    def _begin_checksum(self, chunk: Chunk) -> Checksum | None:
+        if self._terms.xxh3:
             return None
-        self._results[chunk.slot] = 0
-        address = self._slots[chunk.slot]
-        result = address + self._slots.step - RESULT_BYTES
-        return Checksum(address, chunk.size, result)
+        self._checksums[chunk.slot] = 0
+        address = self._slot_addresses[chunk.slot]
+        slot_end = address + self._slot_addresses.step
+        return Checksum(address, chunk.size, result=slot_end - RESULT_BYTES)
 
-    def _checksum(self, chunk: Chunk) -> int:
-        if self._hashed:
-            return xxhash.xxh3_64_intdigest(self._bytes(chunk).data)
-        return int(self._results[chunk.slot].sum())
+    def _checksum_of(self, chunk: Chunk) -> int:
+        """Return the checksum of a chunk whose copy has ended."""
+        if self._terms.xxh3:
+            return xxhash.xxh3_64_intdigest(self._bytes_of(chunk))
+        return int(self._checksums[chunk.slot].sum())
+
+    def _free_memory(self) -> None:
+        # The rings refer back to this object, so the memory would otherwise wait for the cycle
+        # collector.
+        del self._memory
+        del self._checksums
 
 
-def _private_memory(size: int) -> np.ndarray:
-    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-    for advice in mmap.MADV_DONTFORK, mmap.MADV_HUGEPAGE:
-        with contextlib.suppress(OSError):
-            memory.madvise(advice)
-    array = np.frombuffer(memory, np.uint8)
-    array[:: mmap.PAGESIZE] = 0
-    return array
+def _slot_stride(cache: CacheSpec, pairs: SlicesByPair, slot_bytes: int) -> int:
+    """Return the size of a slot: whole pages that hold any pair's chunk and its checksum."""
+    rows_by_pair = slot_rows(cache, pairs, slot_bytes)
+    largest_chunk = max(
+        rows * token_bytes(cache, slices) for slices, rows in zip(pairs, rows_by_pair, strict=True)
+    )
+    return ceil_div(largest_chunk + RESULT_BYTES, mmap.PAGESIZE) * mmap.PAGESIZE
+
+
+def _compare_checksums(ours: int, theirs: int) -> None:
+    if ours != theirs:
+        raise TransferError(
+            "the bytes were damaged on the way: a checksum differs", cause=Cause.DAMAGED
+        )
