@@ -1,31 +1,67 @@
-"""Places that keep entries: a folder, Redis and Mooncake. They know nothing of caches."""
+"""The storage backends, which keep entries in a folder, in Redis or in Mooncake.
+
+A backend keeps bytes under keys and knows nothing of KV caches; base.py has its contract. To add
+one, give it a row in `_BACKENDS` here, and teach kvconn/config/urls.py to read its URL.
+"""
 
 import importlib.util
+from collections.abc import Callable
+from typing import NamedTuple
 
 from kvconn.config.options import Options
+from kvconn.config.urls import Location
 from kvconn.store.backends.base import StorageBackend
-from kvconn.store.backends.file import FileStore
+
+
+def _open_file(location: Location, options: Options, rank: bool) -> StorageBackend:
+    from kvconn.store.backends.file import FileStore
+
+    return FileStore(location.folder, options.store_size, options.timeout)
+
+
+def _open_redis(location: Location, options: Options, rank: bool) -> StorageBackend:
+    from kvconn.store.backends.redis import RedisStore
+
+    return RedisStore(location, options.timeout)
+
+
+def _open_mooncake(location: Location, options: Options, rank: bool) -> StorageBackend:
+    from kvconn.store.backends.mooncake import MooncakeStore
+
+    return MooncakeStore(location, options, contributes_memory=rank)
+
+
+class _BackendRow(NamedTuple):
+    """How to open one kind of store. Each `open` imports its backend, whose library is optional."""
+
+    open: Callable[[Location, Options, bool], StorageBackend]
+    library: str | None = None  # The module that the backend needs.
+    extra: str | None = None  # The extra of kvconn that installs that module.
+
+
+_BACKENDS = {
+    "file": _BackendRow(_open_file),
+    "redis": _BackendRow(_open_redis, library="redis", extra="redis"),
+    "rediss": _BackendRow(_open_redis, library="redis", extra="redis"),
+    "mooncake": _BackendRow(_open_mooncake, library="mooncake", extra="mooncake"),
+}
 
 
 def check_store(options: Options) -> None:
-    """Raise what can be known without a connection."""
-    if options.store and options.store.scheme != "file":
-        extra = "mooncake" if options.store.scheme == "mooncake" else "redis"
-        if not importlib.util.find_spec(extra):
-            raise ImportError(f"the store {options.store} needs kvconn's extra [{extra}]")
+    """Raise ImportError if the options name a store whose library is not installed."""
+    if options.store is None:
+        return
+    backend = _BACKENDS[options.store.scheme]
+    if backend.library and not importlib.util.find_spec(backend.library):
+        raise ImportError(f"the store {options.store} needs kvconn's extra [{backend.extra}]")
 
 
 def open_store(options: Options, *, rank: bool = False) -> StorageBackend:
-    """`rank` says that this process moves KV, and so may lend the store its memory."""
-    check_store(options)
+    """Make the backend for the option `store`, without waiting for any server.
+
+    `rank` says that this process moves KV. Only such a process contributes memory to Mooncake.
+    """
     if options.store is None:
         raise ValueError('set the option store, such as "file:///dev/shm/kv"')
-    if options.store.scheme == "file":
-        return FileStore(options.store.folder, options.store_size, options.timeout)
-    if options.store.scheme == "mooncake":
-        from kvconn.store.backends.mooncake import MooncakeStore
-
-        return MooncakeStore(options.store, options, lends=rank)
-    from kvconn.store.backends.redis import RedisStore
-
-    return RedisStore(options.store, options.timeout)
+    check_store(options)
+    return _BACKENDS[options.store.scheme].open(options.store, options, rank)

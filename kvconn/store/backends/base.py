@@ -1,6 +1,6 @@
-"""The contract between kvconn and a store.
+"""The contract of a storage backend, and the names under which every backend keeps its entries.
 
-A store only keeps bytes under keys. It may lose or damage them: entries check themselves.
+A backend only keeps bytes under keys. It may lose or damage them, because entries check themselves.
 """
 
 import re
@@ -12,15 +12,20 @@ if TYPE_CHECKING:
     from kvconn.store.backends.file.pinned import Pin, PinnedFiles
 
 KEY_BYTES = 32
+NAME_PREFIX = "kvconn-"
+
+_NAME = re.compile(NAME_PREFIX + "([0-9a-f]{64})[0-9a-f]{8}")
 
 
 class DirectAccess(Protocol):
     """The extra calls of a store whose entries lie in this host's memory. None of them can hang."""
 
     def get_split(self, key: bytes, head: memoryview, rest: memoryview) -> int | None:
-        """Read one entry as `get` does, with its first bytes into `head`."""
+        """Read one entry as `get` does, but into two buffers. `head` is filled first."""
 
-    def put_with(self, key: bytes, fill: Callable[[int], None], size: int, stamp: int) -> None:
+    def put_with(
+        self, key: bytes, fill: Callable[[int], None], size: int, access_time: int
+    ) -> None:
         """Store one entry that `fill` writes to a descriptor. `fill` may be called twice."""
 
     def pin_files(self, size: int, pin: "Pin") -> "PinnedFiles":
@@ -28,63 +33,70 @@ class DirectAccess(Protocol):
 
 
 class StorageBackend(Protocol):
-    """Thread-safe, and shared with other processes. Making one waits for no server.
+    """A store's client. Any thread may call it, and other processes use the same store.
 
-    A call that fails raises StoreError, and later calls work again once the store does. A call
-    may hang, so callers keep their own deadlines; it touches no buffer once it has ended.
+    Making a backend waits for no server. A call that fails raises StoreError, and later calls work
+    again once the store does. A call may hang, so callers keep their own deadlines. Once a call has
+    ended, it no longer touches its buffers.
 
-    A stamp says when an entry was wanted, in nanoseconds of the wall clock. A store that chooses
-    what to evict takes the lowest stamp first. Keys come with falling stamps, heads before tails.
+    An access time says when an entry was last wanted, in nanoseconds of the wall clock. A backend
+    that does its own eviction removes the entry with the earliest access time first. Callers give a
+    prompt's keys in order and with falling access times, so its tail is evicted before its head.
     """
 
-    batched: bool  # whether one call for many entries beats a thread for each
-
+    batched: bool  # Whether one call for many entries is faster than a thread for each entry.
     direct: DirectAccess | None  # Set if the entries lie in this host's memory.
 
-    def find(self, keys: Sequence[bytes], stamps: Sequence[int]) -> list[bool]:
-        """Which keys are there. Those count as used."""
+    def find(self, keys: Sequence[bytes], access_times: Sequence[int]) -> list[bool]:
+        """Return which keys are in the store, and count those as used."""
 
     def get(self, keys: Sequence[bytes], buffers: Sequence[memoryview]) -> list[int | None]:
-        """Read each entry into its buffer, and give its size, or None if it is not there.
+        """Read each entry into its buffer. Return the sizes, with None for an absent entry.
 
-        A size beyond the buffer's means that it did not fit.
+        A size that is larger than the buffer means that the entry did not fit.
         """
 
     def put(
-        self, keys: Sequence[bytes], values: Sequence[memoryview], stamps: Sequence[int]
+        self, keys: Sequence[bytes], values: Sequence[memoryview], access_times: Sequence[int]
     ) -> None:
-        """Each entry appears whole or not at all. A key that is taken keeps one of its values."""
+        """Store each entry whole or not at all. A key that is written twice keeps either value."""
 
     def delete(self, keys: Sequence[bytes]) -> None:
-        """Keys that are not there are passed over."""
+        """Remove the entries. An absent key is not an error."""
 
     def entries(self) -> Iterator[tuple[bytes, int]]:
-        """The key and size of all that kvconn has put there, and of nothing else."""
+        """Yield the key and size of every entry that kvconn has stored, and of nothing else."""
 
     def pin(self, memory: memoryview) -> None:
-        """Say where buffers and values will lie, until `close`. It waits for no server."""
+        """Announce memory in which buffers and values will lie until `close`.
+
+        This waits for no server.
+        """
 
     def release_storage(self) -> None:
         """Free whatever the store takes beyond its entries. `kvconn store clear` calls this."""
 
     def close(self) -> None:
-        """Returns promptly, even while a call hangs."""
+        """Release the connections. This returns promptly, even while another call hangs."""
 
 
 def silent(seconds: float) -> str:
+    """Return the message for a store that has timed out."""
     return f"it did not answer within {seconds:g} s"
 
 
-PREFIX = "kvconn-"
-
-_NAME = re.compile(PREFIX + "([0-9a-f]{64})[0-9a-f]{8}")
-
-
 def name_of(key: bytes) -> str:
-    return f"{PREFIX}{key.hex()}{zlib.crc32(key):08x}"
+    """Return the name of an entry's file, or of its key in a server. See docs/format.md.
+
+    The name ends in a CRC, so that kvconn never takes someone else's data for an entry.
+    """
+    return f"{NAME_PREFIX}{key.hex()}{zlib.crc32(key):08x}"
 
 
 def key_of(name: str) -> bytes | None:
+    """Return the key that `name_of` turns into `name`, or None if there is no such key."""
     match = _NAME.fullmatch(name)
-    key = bytes.fromhex(match[1]) if match else None
-    return key if key and name_of(key) == name else None
+    if not match:
+        return None
+    key = bytes.fromhex(match[1])
+    return key if name_of(key) == name else None

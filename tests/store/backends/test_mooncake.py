@@ -68,7 +68,7 @@ def spawn(stack):
             "import sys, types\n"
             "sys.modules['kvconn'] = package = types.ModuleType('kvconn')  # spares us torch\n"
             "package.__path__ = ['kvconn']\n"
-            "from tests.stores.contract import Client\n"
+            "from tests.helpers.store.contract import Client\n"
             f"client, KEY, ENTRY = Client(**{options}), {KEY}, {ENTRY}\n"
             f"{code}\n"
             "print('ready', flush=True)\n"
@@ -169,7 +169,7 @@ def test_a_frozen_master_is_never_waited_for_with_the_gil(serve, join):
                 caller.find(ENTRY)
     assert eventually(lambda: client.get(ENTRY) == [VALUE])
 
-    native = client.store._client
+    native = client.store._client._native
     with frozen(master.process):
         client.store.close()
         assert native.health_check() != 1  # 1 is closed
@@ -183,7 +183,7 @@ def test_a_lender_that_freezes_and_then_dies(serve, join, spawn):
     lender = spawn(master, "client.put(ENTRY)")
     client = join(master, store_size=0, timeout=1)
     assert client.get(ENTRY) == [VALUE]
-    lost = r"^a process that lends it memory is dead, frozen or out of reach$"
+    lost = r"^a process that contributes memory to it is dead, frozen or unreachable$"
     with frozen(lender), pytest.raises(StoreError, match=lost):
         client.get(ENTRY)
     assert eventually(lambda: client.get(ENTRY, first_slot=1) == [VALUE])
@@ -202,7 +202,7 @@ def test_a_lender_that_freezes_and_then_dies(serve, join, spawn):
 
 def test_a_writer_that_is_killed_blocks_its_key_for_a_while(shared, spawn):
     master, (client, _) = shared
-    begin = f"assert client.store._client.batch_put_session_start([{name_of(KEY)!r}], [9]) == [0]"
+    begin = f"assert client.store._client._native.batch_put_session_start([{name_of(KEY)!r}], [9]) == [0]"
     spawn(master, f"client.find(ENTRY); {begin}", store_size=0).kill()
     client.store.delete([KEY])
     client.put(ENTRY)
@@ -233,13 +233,13 @@ def test_only_our_own_keys_on_our_own_master_are_listed(shared, serve, spawn, mo
     for key, value in entries.items():
         client.put({key: value})
     for name in "other", "kvconn-" + "0" * 72, name_of(KEY) + "x", f"x\n{name_of(KEY)}":
-        address = mooncake._address(client.slots[0])
-        assert client.store._client.batch_put_from([name], [address], [9]) == [0]
+        address = mooncake.address_of(client.slots[0])
+        assert client.store._client._native.batch_put_from([name], [address], [9]) == [0]
     assert dict(client.store.entries()) == {key: len(value) for key, value in entries.items()}
 
     other = serve()
     spawn(other, "client.put(ENTRY)")
-    monkeypatch.setitem(client.store._location.settings, "metrics_port", str(other.metrics_port))
+    monkeypatch.setattr(client.store, "_metrics_port", other.metrics_port)
     with pytest.raises(StoreError, match=r"belongs to another master; .*\?metrics_port="):
         list(client.store.entries())
     other.stop()
@@ -248,7 +248,7 @@ def test_only_our_own_keys_on_our_own_master_are_listed(shared, serve, spawn, mo
 
 
 def test_a_scheduler_beside_a_rank_lends_nothing_and_both_stay_on_loopback(serve, join, stack):
-    master, before = serve(), mooncake.open_sockets()
+    master, before = serve(), mooncake.sockets.open_sockets()
     options = Options.parse({"store": master.url, "store_size": SIZE, "host": "127.0.0.0/8"})
     scheduler = stack.enter_context(closing(open_store(options)))
     with pytest.raises(StoreError, match="nobody lends it memory"):
@@ -259,7 +259,7 @@ def test_a_scheduler_beside_a_rank_lends_nothing_and_both_stay_on_loopback(serve
     assert scheduler.find([KEY], [0]) == [True]
 
     devices = []
-    for fd, _ in mooncake.open_sockets() - before:
+    for fd, _ in mooncake.sockets.open_sockets() - before:
         with socket.socket(fileno=os.dup(fd)) as found:
             if found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
                 devices.append(found.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16))
@@ -320,7 +320,7 @@ def test_a_missing_library_says_what_to_install(monkeypatch):
     options = Options.parse({"store": "mooncake://127.0.0.1:1"})
     monkeypatch.setitem(sys.modules, "mooncake.store", None)
     with pytest.raises(ImportError, match="apt-get install libibverbs1"):
-        mooncake.MooncakeStore(options.store, options, lends=False)
+        mooncake.MooncakeStore(options.store, options, contributes_memory=False)
 
 
 def test_the_users_own_variables_stand():

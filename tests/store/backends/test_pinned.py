@@ -124,7 +124,7 @@ def test_damage_is_found_and_replaced(pinned, root, harm):
 
 
 def test_clear_frees_the_memory_once_no_engine_has_it(pinned, root, no_copies, monkeypatch):
-    monkeypatch.setattr("kvconn.store.backends.file.pinned.SURVEY_SECONDS", 0)
+    monkeypatch.setattr("kvconn.store.backends.file.pinned.SCAN_SECONDS", 0)
     engine, clear = pinned(KV), ["store", "clear", f"file://{root}"]
     for seed in range(3):
         engine.save(prompt(1280, seed))

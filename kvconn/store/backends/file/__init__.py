@@ -1,190 +1,228 @@
-"""A folder with a file for each entry, shared by the processes of a host."""
+"""The `file://` backend: a folder with one file for each entry, shared by a host's processes.
+
+The folder `kvconn-store` holds these files. Engines of other releases use them at the same time,
+so their names and meanings never change.
+
+    NAME                an entry, whose modification time is its access time
+    NAME.part-RANDOM    a temporary file, which is renamed to NAME once it is whole
+    tally               the usage counter; see eviction.py
+    pool-SIZE/          files that a GPU keeps pinned; see pinned.py
+"""
 
 import ctypes
 import errno
 import fcntl
 import os
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from kvconn.errors import StoreError
+from kvconn.errors import Cause, StoreError
 from kvconn.store.backends.base import DirectAccess, key_of, name_of
-from kvconn.store.backends.file.eviction import Draft, Space, listing
-from kvconn.store.backends.file.pinned import Pin, PinnedFiles, release
+from kvconn.store.backends.file.eviction import LruQuota, NewEntry, list_entries
+from kvconn.store.backends.file.pinned import Pin, PinnedFiles, free_pools
 
 FOLDER = "kvconn-store"
-DRAFT = ".part-"
-UNLOCKED_DRAFT_SECONDS = 60
-IN_MEMORY_BYTES = 16 << 30
+TEMP_INFIX = ".part-"
+EMPTY_TEMP_SECONDS = 60  # How long a new temporary file may wait for its writer's lock.
+MAX_DEFAULT_TMPFS_BYTES = 16 << 30
 TMPFS_MAGIC = 0x01021994
-FULL = errno.ENOSPC, errno.EDQUOT
-UNREADABLE = errno.EIO, errno.EISDIR, errno.ELOOP  # damage to one entry, not an outage
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+UNREADABLE_FILE = (errno.EIO, errno.EISDIR, errno.ELOOP)  # One entry is bad, not the whole store.
 
 
 class FileStore:
-    """A file's modification time is its stamp."""
+    """A folder and its size limit. Any thread may use it, and no file stays open between calls."""
 
     batched = False
 
     def __init__(self, root: str, limit: int | None, timeout: float) -> None:
         self._folder = os.path.join(root, FOLDER, "")
-        try:
-            self._make_folder()
-            system = os.statvfs(self._folder)
-        except OSError as error:
-            if error.errno not in FULL:
-                raise ValueError(
-                    f"cannot keep a store in {root!r}: {error.strerror}. Choose another folder."
-                ) from None
-            system = os.statvfs(os.path.dirname(error.filename))
-        self.in_memory = _is_tmpfs(root)
-        self.direct: DirectAccess | None = self if self.in_memory else None
-        quarter = system.f_blocks * system.f_frsize // 4 or IN_MEMORY_BYTES
-        limit = limit or (min(quarter, IN_MEMORY_BYTES) if self.in_memory else quarter)
-        self._space = Space(self._folder, limit, timeout)
-        self._swept = False
+        disk_bytes = self._prepare_folder(root)
+        on_tmpfs = _is_tmpfs(root)
+        self.direct: DirectAccess | None = self if on_tmpfs else None
+        self._quota = LruQuota(self._folder, limit or _default_limit(disk_bytes, on_tmpfs), timeout)
+        self._has_written = False
 
-    def find(self, keys: Sequence[bytes], stamps: Sequence[int]) -> list[bool]:
+    def find(self, keys: Sequence[bytes], access_times: Sequence[int]) -> list[bool]:
         with reported():
-            return [
-                self._touch(self._path(k), stamp) for k, stamp in zip(keys, stamps, strict=True)
-            ]
+            wanted = zip(keys, access_times, strict=True)
+            return [_touch(self._path(key), access_time) for key, access_time in wanted]
 
     def get(self, keys: Sequence[bytes], buffers: Sequence[memoryview]) -> list[int | None]:
         with reported():
-            return [_read(self._path(k), buffer) for k, buffer in zip(keys, buffers, strict=True)]
+            wanted = zip(keys, buffers, strict=True)
+            return [_read(self._path(key), buffer) for key, buffer in wanted]
 
     def get_split(self, key: bytes, head: memoryview, rest: memoryview) -> int | None:
-        """As `get`, for an entry whose beginning belongs elsewhere."""
         with reported():
             return _read(self._path(key), head, rest)
 
     def put(
-        self, keys: Sequence[bytes], values: Sequence[memoryview], stamps: Sequence[int]
+        self, keys: Sequence[bytes], values: Sequence[memoryview], access_times: Sequence[int]
     ) -> None:
-        for key, value, stamp in zip(keys, values, stamps, strict=True):
-            self.put_with(key, partial(write_all, value), len(value), stamp)
+        for key, value, access_time in zip(keys, values, access_times, strict=True):
+            self.put_with(key, partial(write_all, value), len(value), access_time)
 
-    def put_with(self, key: bytes, fill: Callable[[int], None], size: int, stamp: int) -> None:
-        """As `put`, for an entry that `fill` writes to a descriptor. It may be called twice."""
+    def put_with(
+        self, key: bytes, fill: Callable[[int], None], size: int, access_time: int
+    ) -> None:
         with reported():
-            if not self._swept:
-                self._swept = True
-                self.sweep()
+            if not self._has_written:
+                self._has_written = True
+                self._remove_abandoned_files()
             try:
-                self._write(key, fill, size, stamp)
-            except FileNotFoundError:  # someone has removed the folder
+                self._write(key, fill, size, access_time)
+            except FileNotFoundError:  # Someone has removed the folder.
                 self._make_folder()
-                self._write(key, fill, size, stamp)
+                self._write(key, fill, size, access_time)
             except OSError as error:
-                if error.errno not in FULL:
+                if error.errno not in DISK_FULL:
                     raise
-                self.sweep()
-                self._space.shrink(size, stamp)
-                self._write(key, fill, size, stamp)
+                self._remove_abandoned_files()
+                self._quota.evict_for_full_disk(size, access_time)
+                self._write(key, fill, size, access_time)
 
     def delete(self, keys: Sequence[bytes]) -> None:
         with reported():
-            self._space.remove([name_of(key) for key in keys])
+            self._quota.remove([name_of(key) for key in keys])
 
     def entries(self) -> Iterator[tuple[bytes, int]]:
         with reported():
-            for key, status in listing(self._folder):
+            for key, status in list_entries(self._folder):
                 yield key, status.st_size
 
-    def sweep(self) -> None:
-        """Remove the drafts of writers that were killed. A live one holds a lock on its own."""
-        with suppress(FileNotFoundError):
-            for name in os.listdir(self._folder):
-                entry, mark, _ = name.partition(DRAFT)
-                if mark and key_of(entry):
-                    with suppress(OSError), _opened(self._folder + name, os.O_RDONLY) as fd:
-                        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                        status = os.fstat(fd)
-                        if status.st_size or time.time() - status.st_ctime > UNLOCKED_DRAFT_SECONDS:
-                            os.unlink(self._folder + name)
-
     def pin_files(self, size: int, pin: Pin) -> PinnedFiles:
-        return PinnedFiles(self._folder, self._space, size, pin)
+        return PinnedFiles(self._folder, self._quota, size, pin)
 
     def release_storage(self) -> None:
-        self.sweep()
+        self._remove_abandoned_files()
         with reported():
-            release(self._folder)
+            free_pools(self._folder)
 
     def pin(self, memory: memoryview) -> None:
-        """Any memory will do."""
+        """Do nothing, because a file can be read into any memory."""
 
     def close(self) -> None:
-        """No file stays open between calls."""
+        """Do nothing, because no file is open."""
 
     def _path(self, key: bytes) -> str:
         return self._folder + name_of(key)
 
-    def _make_folder(self) -> None:
-        os.makedirs(self._folder, mode=0o700, exist_ok=True)  # prompts can be recovered from KV
-
-    def _touch(self, path: str, stamp: int) -> bool:
+    def _prepare_folder(self, root: str) -> int:
+        """Make the folder if there is room for it, and return the size of its file system."""
         try:
-            if os.stat(path).st_mtime_ns < stamp:
-                os.utime(path, ns=(stamp, stamp))
-        except FileNotFoundError:
-            return False
-        except OSError:  # another user's file, or a read-only store
-            os.stat(path)
-        return True
+            self._make_folder()
+            disk = os.statvfs(self._folder)
+        except OSError as error:
+            if error.errno not in DISK_FULL:
+                raise ValueError(
+                    f"cannot keep a store in {root!r}: {error.strerror}. Choose another folder."
+                ) from None
+            # A full disk must not stop the engine. A later write makes the folder.
+            disk = os.statvfs(os.path.dirname(error.filename))
+        return disk.f_blocks * disk.f_frsize
 
-    def _write(self, key: bytes, fill: Callable[[int], None], size: int, stamp: int) -> None:
-        draft = self._path(key) + DRAFT + os.urandom(8).hex()
-        with _opened(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
+    def _make_folder(self) -> None:
+        # The folder is private, because prompts can be recovered from their KV.
+        os.makedirs(self._folder, mode=0o700, exist_ok=True)
+
+    def _write(self, key: bytes, fill: Callable[[int], None], size: int, access_time: int) -> None:
+        """Write a temporary file, and give it the entry's name once it is whole."""
+        name = name_of(key)
+        temp_path = self._folder + name + TEMP_INFIX + os.urandom(8).hex()
+        with _opened(temp_path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
             try:
-                fcntl.flock(fd, fcntl.LOCK_EX)
+                fcntl.flock(fd, fcntl.LOCK_EX)  # This shows other processes that its writer lives.
                 fill(fd)
-                os.utime(fd, ns=(stamp, stamp))
-                self._space.admit(deque([Draft(draft, name_of(key), size, stamp)]), os.rename)
+                os.utime(fd, ns=(access_time, access_time))
+                self._quota.admit([NewEntry(temp_path, name, size, access_time)], os.rename)
             finally:
                 with suppress(OSError):
-                    os.unlink(draft)
+                    os.unlink(temp_path)
+
+    def _remove_abandoned_files(self) -> None:
+        """Remove the temporary files of writers that were killed."""
+        with suppress(FileNotFoundError):
+            for name in os.listdir(self._folder):
+                entry_name, infix, _ = name.partition(TEMP_INFIX)
+                if infix and key_of(entry_name):
+                    _remove_if_abandoned(self._folder + name)
+
+
+@contextmanager
+def reported() -> Iterator[None]:
+    """Turn an error of the file system into a StoreError."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in DISK_FULL:
+            raise StoreError("its disk is full", cause=Cause.NO_ROOM) from None
+        raise StoreError(error.strerror or str(error)) from None
 
 
 def write_all(data: memoryview, fd: int) -> None:
     while data:
-        data = data[os.write(fd, data) :]
+        written = os.write(fd, data)
+        data = data[written:]
+
+
+def _default_limit(disk_bytes: int, on_tmpfs: bool) -> int:
+    quarter = disk_bytes // 4
+    if not quarter:  # A tmpfs without a size limit reports a size of zero.
+        return MAX_DEFAULT_TMPFS_BYTES
+    return min(quarter, MAX_DEFAULT_TMPFS_BYTES) if on_tmpfs else quarter
 
 
 def _is_tmpfs(path: str) -> bool:
-    status = (ctypes.c_long * 32)()  # a struct statfs, which begins with the type
-    return not ctypes.CDLL(None).statfs(os.fsencode(path), status) and status[0] == TMPFS_MAGIC
+    status = (ctypes.c_long * 32)()  # Room for a struct statfs, whose first field is the type.
+    failed = ctypes.CDLL(None).statfs(os.fsencode(path), status)
+    return not failed and status[0] == TMPFS_MAGIC
+
+
+def _touch(path: str, access_time: int) -> bool:
+    """Move an entry's access time forward, and return whether the entry exists."""
+    try:
+        if os.stat(path).st_mtime_ns < access_time:
+            os.utime(path, ns=(access_time, access_time))
+    except FileNotFoundError:
+        return False
+    except OSError:
+        # Another user's file, or one on a read-only disk, is still a hit if it can be seen.
+        os.stat(path)
+    return True
 
 
 def _read(path: str, *buffers: memoryview) -> int | None:
+    """Read a file into `buffers`, and return the number of bytes, or None if it is absent."""
+    overflow = bytearray(1)  # A file that does not fit thus reports more than the buffers hold.
     try:
         with _opened(path, os.O_RDONLY) as fd:
-            return os.preadv(fd, [*buffers, bytearray(1)], 0)
+            return os.preadv(fd, [*buffers, overflow], 0)
     except FileNotFoundError:
         return None
     except OSError as error:
-        if error.errno not in UNREADABLE:
+        if error.errno not in UNREADABLE_FILE:
             raise
-        return 0
+        return 0  # The caller treats an empty entry as damaged.
+
+
+def _remove_if_abandoned(temp_path: str) -> None:
+    with suppress(OSError), _opened(temp_path, os.O_RDONLY) as fd:
+        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)  # This raises while the writer lives.
+        status = os.fstat(fd)
+        # A writer makes its file before it locks it, so a new and empty file may be in use.
+        if status.st_size or time.time() - status.st_ctime > EMPTY_TEMP_SECONDS:
+            os.unlink(temp_path)
 
 
 @contextmanager
 def _opened(path: str, flags: int) -> Iterator[int]:
+    """Open a file, without following a symbolic link or waiting for a FIFO in its place."""
     fd = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
     try:
         yield fd
     finally:
         os.close(fd)
-
-
-@contextmanager
-def reported() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        full = error.errno in FULL
-        raise StoreError("its disk is full" if full else error.strerror or str(error)) from None

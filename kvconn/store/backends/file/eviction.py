@@ -1,216 +1,300 @@
-"""Keeping a folder's entries within a size limit, together with other processes.
+"""Keeping a folder's entries within a size limit that several processes share.
 
-There is no index to go wrong. A tally file counts the bytes, and a listing of the folder both
-corrects it and yields the older half of the entries, so a listing is rare and a lookup needs none.
+There is no index that could go wrong. The processes share only a small counter file, which holds
+the bytes in use and serves as their lock. Each process also remembers the older half of the
+entries that its last scan of the folder found, and evicts from those. A scan corrects the counter
+too. So scans are rare, and a lookup needs neither a scan nor the lock.
 """
 
 import fcntl
 import heapq
 import logging
+import math
 import os
 import struct
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvconn.errors import StoreError
+from kvconn.errors import Cause, StoreError
 from kvconn.store.backends.base import key_of, name_of
 
 log = logging.getLogger(__name__)
 
-TALLY = "tally"
-PAGE = 4096
-FUTURE_NS = 60 * 10**9
-SHRINK_WRITES = 8  # when a disk fills, room is made for this many, as several run at once
-MAX_DOOMED, MAX_FREED = 32, 1 << 16
-_TALLY = struct.Struct("<qq")
+COUNTER_FILE = "tally"
+PAGE_BYTES = 4096
+LOCK_POLL_SECONDS = 0.0005
+MAX_CLOCK_SKEW_NS = 60 * 10**9
+FULL_DISK_ENTRIES = 8  # A full disk is given room for this many, as several writes run at once.
+MAX_PENDING_CLOSES = 32
+MAX_FREED_INODES = 1 << 16
+
+_COUNTER = struct.Struct("<qq")  # The fields `used` and `added` of _Usage.
+_PLAUSIBLE_COUNTS = range(1 << 62)
+
+# os.rename or os.link, which gives a finished file the path of its entry.
+Place = Callable[[str, str], None]
 
 
-def listing(folder: str) -> Iterator[tuple[bytes, os.stat_result]]:
-    with suppress(FileNotFoundError), os.scandir(folder) as files:
-        for file in files:
-            if (key := key_of(file.name)) and file.is_file(follow_symlinks=False):
-                with suppress(FileNotFoundError):
-                    yield key, file.stat()
+class NewEntry(NamedTuple):
+    """A finished file at `path` that is to become the entry `name`."""
 
-
-class Draft(NamedTuple):
     path: str
     name: str
     size: int
-    stamp: int
+    access_time: int
+
+
+class _Candidate(NamedTuple):
+    """An entry that may be evicted. Candidates sort in the order of their eviction."""
+
+    age_order: int  # The access time, or 0 if that lies in the future.
+    access_time: int  # As the scan saw it. If the file's differs, the entry has been used since.
+    name: str
 
 
 @dataclass
-class _Tally:
+class _Usage:
+    """The counter file's content, which belongs to the thread that holds the file's lock."""
+
     used: int
-    added: int  # only grows, which shows what a listing may have missed
-    doomed: list[int]  # open files: freeing their pages is slow, so it waits until the lock is free
+    added: int  # The bytes ever added. A scan learns from it how much it may have missed.
+    # Descriptors of evicted files. Closing one frees its pages, which is slow, so that is left
+    # until the lock has been released.
+    pending_close: list[int]
 
 
-class Space:
+class LruQuota:
+    """A folder's size limit, and this process's candidates for eviction. Any thread may use it.
+
+    No method evicts an entry that was used later than the `access_time` of the entry that needs
+    the room. Otherwise the tail of a long prompt would push out the prompt's own head.
+    """
+
     def __init__(self, folder: str, limit: int, timeout: float) -> None:
-        self._folder, self.limit, self._timeout = folder, limit, timeout
-        self.freed: deque[int] = deque(maxlen=MAX_FREED)  # inodes that lost a link to a pool
-        self._lock, self._listing_lock = threading.Lock(), threading.Lock()
-        self._oldest: list[tuple[int, int, str]] = []  # a heap of (rank, stamp, name)
-        self._horizon = 0
-        self._counted = self._warned = False
+        self.limit = limit
+        # Inodes of evicted entries that have another link. PinnedFiles reuses those files.
+        self.freed_inodes: deque[int] = deque(maxlen=MAX_FREED_INODES)
+        self._folder = folder
+        self._timeout = timeout
+        self._counter_lock = threading.Lock()
+        self._scan_lock = threading.Lock()
+        self._candidates: list[_Candidate] = []  # A heap, changed only under the counter's lock.
+        self._newest_candidate_time = 0  # An entry that is no newer belongs among the candidates.
+        self._has_scanned = False
+        self._warned_of_full_disk = False
 
-    def admit(self, drafts: deque[Draft], place: Callable[[str, str], None]) -> None:
-        """Make room for finished drafts, and `place` each under its name unless that is taken."""
-        listed = False
-        while drafts:
-            if self._counted:
-                with self._tally() as tally:
-                    while drafts and self._admit(tally, drafts[0], place):
-                        drafts.popleft()
-                        listed = False
-                    if not drafts:
+    def admit(self, entries: Iterable[NewEntry], place: Place) -> None:
+        """Make room for each entry in turn, and `place` it unless its name is already taken."""
+        waiting = deque(entries)
+        scanned_for_this_entry = False
+        while waiting:
+            if self._has_scanned:
+                with self._locked_usage() as usage:
+                    while waiting and self._try_admit(usage, waiting[0], place):
+                        waiting.popleft()
+                        scanned_for_this_entry = False
+                    if not waiting:
                         return
-                    if _pages(drafts[0].size) > self.limit or (listed and self._oldest):
-                        raise StoreError("it is full of more recent entries; raise store_size")
-                    listed = True
-            self._list()
+                    never_fits = _size_on_disk(waiting[0].size) > self.limit
+                    only_newer_left = scanned_for_this_entry and bool(self._candidates)
+                    if never_fits or only_newer_left:
+                        raise StoreError(
+                            "it is full of more recent entries; raise store_size",
+                            cause=Cause.NO_ROOM,
+                        )
+                    scanned_for_this_entry = True
+            self._scan()
 
-    def used(self) -> int:
-        if not self._counted:
-            self._list()
-        with self._tally() as tally:
-            return tally.used
+    def used_bytes(self) -> int:
+        if not self._has_scanned:
+            self._scan()
+        with self._locked_usage() as usage:
+            return usage.used
 
-    def vacate(self, size: int, stamp: int) -> None:
-        """Evict up to `size` bytes. Those that were in a pool show in `freed`."""
-        for attempt in range(2):
-            if attempt:
-                self._list()
-            with self._tally() as tally:
-                before = tally.used
-                if self._evict(tally, before - size, stamp) or tally.used < before:
-                    return
+    def evict_bytes(self, size: int, access_time: int) -> None:
+        """Evict up to `size` bytes. If the candidates yield nothing, scan and try once more."""
+        if not self._try_evict_bytes(size, access_time):
+            self._scan()
+            self._try_evict_bytes(size, access_time)
 
-    def shrink(self, size: int, stamp: int) -> None:
-        """The disk is full before the limit is reached: make room anyway."""
-        if not self._oldest:
-            self._list()
-        with self._tally() as tally:
-            before = tally.used
-            self._evict(tally, max(before - SHRINK_WRITES * size, before // 2), stamp)
-        if tally.used < before and not self._warned:
-            self._warned = True
+    def evict_for_full_disk(self, entry_size: int, access_time: int) -> None:
+        """Make room on a disk that has filled up below the limit, by evicting at most half."""
+        if not self._candidates:
+            self._scan()
+        with self._locked_usage() as usage:
+            before = usage.used
+            target = max(before - FULL_DISK_ENTRIES * entry_size, before // 2)
+            self._evict_down_to(usage, target, access_time)
+        if usage.used < before and not self._warned_of_full_disk:
+            self._warned_of_full_disk = True
             log.warning("kvconn: the disk of %r is full, so it is evicting early", self._folder)
 
     def remove(self, names: Sequence[str]) -> None:
+        """Delete entries by name. This works even while a frozen process holds the lock."""
         freed = 0
         for name in names:
+            path = self._folder + name
             with suppress(FileNotFoundError):
-                size = os.lstat(self._folder + name).st_size
-                os.unlink(self._folder + name)
-                freed += _pages(size)
-        # The size may be part of the damage. Too high a tally is safe, and a listing corrects it.
+                size = os.lstat(path).st_size
+                os.unlink(path)
+                freed += _size_on_disk(size)
+        # A damaged entry may have been cut short, and the lock may not be had. Both leave the
+        # counter too high, which is safe, and the next scan corrects it.
         if freed:
-            with suppress(OSError, StoreError), self._tally() as tally:
-                tally.used = max(tally.used - freed, 0)
+            with suppress(OSError, StoreError), self._locked_usage() as usage:
+                usage.used = max(usage.used - freed, 0)
 
-    def _admit(self, tally: _Tally, draft: Draft, place: Callable[[str, str], None]) -> bool:
-        size, path = _pages(draft.size), self._folder + draft.name
-        if not os.access(path, os.F_OK):
-            if not self._evict(tally, self.limit - size, draft.stamp):
-                return False
-            place(draft.path, path)
-            tally.used += size
-            tally.added += size
-            if draft.stamp <= self._horizon:
-                heapq.heappush(self._oldest, (draft.stamp, draft.stamp, draft.name))
+    def _try_admit(self, usage: _Usage, entry: NewEntry, place: Place) -> bool:
+        """Return False if the candidates do not free enough room for the entry."""
+        path = self._folder + entry.name
+        if os.access(path, os.F_OK):
+            return True
+        size = _size_on_disk(entry.size)
+        if not self._evict_down_to(usage, self.limit - size, entry.access_time):
+            return False
+        place(entry.path, path)
+        usage.used += size
+        usage.added += size
+        if entry.access_time <= self._newest_candidate_time:
+            candidate = _Candidate(entry.access_time, entry.access_time, entry.name)
+            heapq.heappush(self._candidates, candidate)
         return True
 
-    def _evict(self, tally: _Tally, target: int, stamp: int) -> bool:
-        """Never for an older entry, or a long prompt's tail would push out its own head."""
-        while tally.used > target and self._oldest and self._oldest[0][0] <= stamp:
-            _, listed_stamp, name = heapq.heappop(self._oldest)
-            with suppress(FileNotFoundError):
-                fd = os.open(self._folder + name, os.O_PATH | os.O_NOFOLLOW)
-                tally.doomed.append(fd)
-                status = os.fstat(fd)
-                if status.st_mtime_ns == listed_stamp:  # else it has been used since
-                    os.unlink(self._folder + name)
-                    tally.used -= _pages(status.st_size)
-                    if status.st_nlink > 1:
-                        self.freed.append(status.st_ino)
-            if len(tally.doomed) > MAX_DOOMED:
-                os.close(tally.doomed.pop())
-        return tally.used <= target
+    def _try_evict_bytes(self, size: int, access_time: int) -> bool:
+        """Return False if nothing was evicted although something should have been."""
+        with self._locked_usage() as usage:
+            before = usage.used
+            reached = self._evict_down_to(usage, before - size, access_time)
+            return reached or usage.used < before
 
-    def _list(self) -> None:
-        """Other processes go on meanwhile. Threads that come while it runs share its result."""
-        if not self._listing_lock.acquire(blocking=False):
-            with self._held(self._listing_lock):
+    def _evict_down_to(self, usage: _Usage, target: int, access_time: int) -> bool:
+        """Evict candidates until at most `target` bytes are used. Return whether that is so."""
+        while usage.used > target and self._candidates:
+            if self._candidates[0].age_order > access_time:
+                break
+            with suppress(FileNotFoundError):
+                self._evict(usage, heapq.heappop(self._candidates))
+            if len(usage.pending_close) > MAX_PENDING_CLOSES:
+                os.close(usage.pending_close.pop())
+        return usage.used <= target
+
+    def _evict(self, usage: _Usage, candidate: _Candidate) -> None:
+        """Delete a candidate's file, unless it has been used since the scan."""
+        path = self._folder + candidate.name
+        fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)
+        usage.pending_close.append(fd)
+        status = os.fstat(fd)
+        if status.st_mtime_ns != candidate.access_time:
+            return
+        os.unlink(path)
+        usage.used -= _size_on_disk(status.st_size)
+        if status.st_nlink > 1:
+            self.freed_inodes.append(status.st_ino)
+
+    def _scan(self) -> None:
+        """Recount the folder and choose new candidates, or wait for the thread that is doing so."""
+        if not self._scan_lock.acquire(blocking=False):
+            with self._holding(self._scan_lock):
                 return
         try:
-            with self._tally() as tally:
-                added = tally.added
-            # A stamp from a clock that was wrong would never be evicted.
-            future, used, found = time.time_ns() + FUTURE_NS, 0, []
-            for key, status in listing(self._folder):
-                stamp = status.st_mtime_ns
-                found.append((stamp if stamp < future else 0, stamp, name_of(key)))
-                used += _pages(status.st_size)
-            found.sort()
-            with self._tally() as tally:
-                tally.used = used + max(tally.added - added, 0)
-                self._oldest = found[: len(found) // 2 + 1]
-                self._horizon = self._oldest[-1][0] if found else 0
-                self._counted = True
+            with self._locked_usage() as usage:
+                added_before = usage.added
+            # Listing is slow, so it runs without the counter's lock, and others go on writing.
+            entries, used = _oldest_first(self._folder)
+            with self._locked_usage() as usage:
+                added_meanwhile = max(usage.added - added_before, 0)
+                usage.used = used + added_meanwhile
+                self._candidates = entries[: len(entries) // 2 + 1]  # A sorted list is a heap.
+                self._newest_candidate_time = self._candidates[-1].age_order if entries else 0
+                self._has_scanned = True
         finally:
-            self._listing_lock.release()
+            self._scan_lock.release()
 
     @contextmanager
-    def _tally(self) -> Iterator[_Tally]:
-        doomed: list[int] = []
+    def _locked_usage(self) -> Iterator[_Usage]:
+        """Lock the counter against other threads and processes, and write it back afterwards."""
+        pending_close: list[int] = []
         with ExitStack() as stack:
-            stack.callback(_close, doomed)
-            stack.enter_context(self._held(self._lock))
-            fd = os.open(self._folder + TALLY, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+            stack.callback(_close_all, pending_close)  # This runs last, with both locks released.
+            stack.enter_context(self._holding(self._counter_lock))
+            fd = os.open(self._folder + COUNTER_FILE, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
             try:
                 self._lock_file(fd)
-                data = os.pread(fd, _TALLY.size, 0)
-                used, added = _TALLY.unpack(data) if len(data) == _TALLY.size else (-1, 0)
-                if not (0 <= used < 1 << 62 and 0 <= added < 1 << 62):
-                    used, added, self._oldest = self.limit, 0, []  # which forces a listing
-                tally = _Tally(used, added, doomed)
+                usage = self._read_usage(fd, pending_close)
                 try:
-                    yield tally
+                    yield usage
                 finally:
-                    os.pwrite(fd, _TALLY.pack(max(tally.used, 0), tally.added), 0)
+                    os.pwrite(fd, _COUNTER.pack(max(usage.used, 0), usage.added), 0)
             finally:
                 os.close(fd)
 
+    def _read_usage(self, fd: int, pending_close: list[int]) -> _Usage:
+        data = os.pread(fd, _COUNTER.size, 0)
+        if len(data) == _COUNTER.size:
+            used, added = _COUNTER.unpack(data)
+            if used in _PLAUSIBLE_COUNTS and added in _PLAUSIBLE_COUNTS:
+                return _Usage(used, added, pending_close)
+        # The counter is new or damaged. A full store without candidates forces a scan.
+        self._candidates = []
+        return _Usage(used=self.limit, added=0, pending_close=pending_close)
+
     def _lock_file(self, fd: int) -> None:
+        """Poll for the file's lock, because a blocking flock has no timeout."""
         deadline = time.monotonic() + self._timeout
         while time.monotonic() < deadline:
-            with suppress(BlockingIOError):
-                return fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            time.sleep(0.0005)
+            try:
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                time.sleep(LOCK_POLL_SECONDS)
+            else:
+                return
         raise StoreError("another process holds its lock, and may be frozen")
 
     @contextmanager
-    def _held(self, lock: threading.Lock) -> Iterator[None]:
+    def _holding(self, lock: threading.Lock) -> Iterator[None]:
         if not lock.acquire(timeout=self._timeout):
-            raise StoreError(f"its folder did not answer within {self._timeout:g} s")
+            message = f"its folder did not answer within {self._timeout:g} s"
+            raise StoreError(message, cause=Cause.TIMEOUT)
         try:
             yield
         finally:
             lock.release()
 
 
-def _close(fds: Sequence[int]) -> None:
+def list_entries(folder: str) -> Iterator[tuple[bytes, os.stat_result]]:
+    """Yield each entry's key and status. The folder and its files may vanish meanwhile."""
+    with suppress(FileNotFoundError), os.scandir(folder) as files:
+        for file in files:
+            key = key_of(file.name)
+            if key and file.is_file(follow_symlinks=False):
+                with suppress(FileNotFoundError):
+                    yield key, file.stat()
+
+
+def _oldest_first(folder: str) -> tuple[list[_Candidate], int]:
+    """Return all entries in the order of their eviction, and the bytes that they take."""
+    future = time.time_ns() + MAX_CLOCK_SKEW_NS
+    entries = []
+    used = 0
+    for key, status in list_entries(folder):
+        access_time = status.st_mtime_ns
+        # An entry from a clock that ran ahead would never be evicted, so it counts as the oldest.
+        age_order = access_time if access_time < future else 0
+        entries.append(_Candidate(age_order, access_time, name_of(key)))
+        used += _size_on_disk(status.st_size)
+    entries.sort()
+    return entries, used
+
+
+def _close_all(fds: Sequence[int]) -> None:
     for fd in fds:
         os.close(fd)
 
 
-def _pages(size: int) -> int:
-    return -(-size // PAGE) * PAGE
+def _size_on_disk(size: int) -> int:
+    return math.ceil(size / PAGE_BYTES) * PAGE_BYTES

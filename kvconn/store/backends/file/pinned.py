@@ -1,9 +1,20 @@
-"""A folder's memory as files that are never freed, so that a GPU can keep them pinned.
+"""Keeping a tmpfs folder's entries in files that a GPU has pinned, so that the CPU copies no KV.
 
-Copying an entry through the CPU takes a dozen cores to reach half of PCIe, and pinning a file
-takes longer still. So on tmpfs the size limit is set aside at start-up as blank files, and an entry
-is a second link to one of them. Evicting it is the usual unlink, a file with one link is free, and
-a lock on it claims it. To everyone else an entry is a file like any other.
+Copying entries through the CPU takes a dozen cores to reach half the speed of PCIe, and pinning a
+file takes longer than copying it. So the whole size limit is set aside at start-up as a pool of
+blank files of one size, in the subfolder `pool-SIZE`, and each rank pins them once. An entry is a
+second hard link to one of those files. To a process that has pinned nothing, it is an ordinary
+entry.
+
+A file's state is kept in the file system, where every process can see it:
+
+    State       Links   Lock        Next state
+    free        1       none        reserved, when a writer locks it in `claim`
+    reserved    1       exclusive   in use, by `commit`; free, if the writer gives up or dies
+    in use      2       none        free, when any process evicts or deletes the entry
+
+Each process that uses a pool holds a shared lock on the pool's folder, which keeps others from
+freeing it.
 """
 
 import ctypes
@@ -14,193 +25,305 @@ import os
 import random
 import re
 import time
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from kvconn.executor import Executor
 from kvconn.store.backends.base import key_of, name_of
-from kvconn.store.backends.file.eviction import Draft, Space
+from kvconn.store.backends.file.eviction import LruQuota, NewEntry
 
-SURVEY_SECONDS = 1
-THREADS = 8
+SCAN_SECONDS = 1  # The least time between two scans for free files.
+MAPPING_THREADS = 8
+FULL_FRACTION = 0.9  # From this share of the pool on, a writer evicts to get free files.
 
+# Pins the memory with a given address and size for as long as its context lasts.
 Pin = Callable[[int, int], AbstractContextManager[object]]
 
+_POOL_FOLDER = re.compile(r"pool-\d+")
+
+# Python's own mmap would keep a descriptor open for each of the thousands of files.
 _libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_long  # Python's own mmap would keep a descriptor for each file
-_libc.mmap.argtypes = ctypes.c_long, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
-_libc.munmap.argtypes = ctypes.c_long, ctypes.c_size_t
+_libc.mmap.restype = ctypes.c_long
+_libc.mmap.argtypes = (
+    ctypes.c_long,  # address
+    ctypes.c_size_t,  # length
+    ctypes.c_int,  # protection
+    ctypes.c_int,  # flags
+    ctypes.c_int,  # descriptor
+    ctypes.c_long,  # offset
+)
+_libc.munmap.argtypes = (ctypes.c_long, ctypes.c_size_t)
+_MAP_FAILED = -1
 
 
-class Berth(NamedTuple):
+class MappedFile(NamedTuple):
+    """One of the pool's files, and where it is mapped in this process."""
+
     path: str
     address: int
 
 
-class Claim(NamedTuple):
-    berth: Berth
+class ReservedFile(NamedTuple):
+    """A file that one writer has locked through `fd`, in order to fill it with an entry."""
+
+    berth: MappedFile
     inode: int
     fd: int
 
 
-class PinnedFiles:
-    """Raises OSError or ValueError if there can be none. One thread claims, and any may locate.
+class PinnedEntry(NamedTuple):
+    """An entry that lies in the pool. `header` is a copy of its first bytes."""
 
-    Headers go through descriptors, so that the CPU never meets SIGBUS in a file that was cut.
+    address: int
+    header: memoryview
+    size: int
+
+
+class PinnedFiles:
+    """This process's mappings of a pool's files, which stay pinned until `close`.
+
+    One thread may `claim` and `commit`, and any thread may `locate`. The constructor raises OSError
+    or ValueError if the folder cannot be pinned.
+
+    The CPU reads and writes headers through descriptors. Through the mapping, it would get SIGBUS
+    from a file that someone has truncated.
     """
 
-    def __init__(self, folder: str, space: Space, size: int, pin: Pin) -> None:
-        self._folder, self._space, self._size = folder, space, size
-        count = space.limit // size
-        if not count:
-            raise ValueError(f"store_size is less than one entry, of {size:,} bytes")
-        if 2 * count > int(Path("/proc/sys/vm/max_map_count").read_text()):
-            raise ValueError(f"lower store_size, or raise vm.max_map_count to {2 * count}")
-        home = self._home = f"{folder}pool-{size}/"
-        paths = [home + name_of(hashlib.sha256(b"%d" % i).digest()) for i in range(count)]
-        with ExitStack() as stack:
-            failure = stack.enter_context(ExitStack())
-            failure.callback(release, folder)
-            os.makedirs(home, exist_ok=True)
-            stack.callback(os.close, fd := os.open(home, os.O_DIRECTORY))
-            fcntl.flock(fd, fcntl.LOCK_SH)
-            if release(folder, keep=paths):
-                raise ValueError("another model has pinned this folder; give each its own")
-            system = os.statvfs(home)
-            needed = size * (count - len(os.listdir(home)))
-            if needed > (free := system.f_bavail * system.f_frsize):
-                raise ValueError(f"store_size needs {needed:,} more bytes, and {free:,} are free")
-            self._device, self._berths = os.fstat(fd).st_dev, self._map(paths, pin, stack)
-            failure.pop_all()
-            self._stack = stack.pop_all()
-        self._survey()
+    def __init__(self, folder: str, quota: LruQuota, size: int, pin: Pin) -> None:
+        self._folder = folder
+        self._pool_folder = f"{folder}pool-{size}/"
+        self._quota = quota
+        self._size = size
+        self._files: dict[int, MappedFile] = {}  # By inode.
+        names = _file_names(quota.limit, size)
+        try:
+            with ExitStack() as resources:
+                self._device = self._lock_pool(resources)
+                self._make_room(names)
+                resources.callback(self._unmap_files)
+                self._map_files(names)
+                for file in self._files.values():
+                    resources.enter_context(pin(file.address, size))
+                self._resources = resources.pop_all()
+        except BaseException:
+            free_pools(folder)  # This frees the new pool too, unless another process uses it.
+            raise
+        self._scan_for_free_files()
 
-    def locate(self, key: bytes, header_bytes: int) -> tuple[int, memoryview, int] | None:
-        """The address, header and size of an entry, if it lies in the pool."""
+    def locate(self, key: bytes, header_bytes: int) -> PinnedEntry | None:
+        """Return where an entry is mapped, or None if it is absent or is not in the pool."""
         try:
             fd = os.open(self._folder + name_of(key), os.O_NONBLOCK)
         except OSError:
             return None
         try:
             status = os.fstat(fd)
-            berth = self._berths.get(status.st_ino)
-            if berth and (status.st_dev, status.st_size) == (self._device, self._size):
-                return berth.address, memoryview(os.pread(fd, header_bytes, 0)), status.st_size
-            return None
+            file = self._files.get(status.st_ino)
+            if not file or status.st_dev != self._device or status.st_size != self._size:
+                return None
+            header = memoryview(os.pread(fd, header_bytes, 0))
+            return PinnedEntry(file.address, header, status.st_size)
         finally:
             os.close(fd)
 
     @contextmanager
-    def claim(self, stamps: Sequence[int]) -> Iterator[list[Claim]]:
-        """A free file for each stamp, or none."""
-        claims: list[Claim] = []
-        free = self._space.freed
+    def claim(self, access_times: Sequence[int]) -> Iterator[list[ReservedFile]]:
+        """Reserve a file for each new entry while the context lasts, or none if too few are free.
+
+        `access_times` are those of the new entries. Only older entries are evicted for them.
+        """
+        reserved: list[ReservedFile] = []
+        free = self._quota.freed_inodes
         try:
-            while len(claims) < len(stamps) and (free or self._refill(stamps[len(claims) :])):
-                if claim := self._try(free.popleft()):
-                    claims.append(claim)
-            if len(claims) < len(stamps):
-                free.extend(claim.inode for claim in claims)
-            yield claims if len(claims) == len(stamps) else []
+            while len(reserved) < len(access_times):
+                if not free and not self._find_free_files(access_times[len(reserved) :]):
+                    break
+                if file := self._try_reserve(free.popleft()):
+                    reserved.append(file)
+            if len(reserved) == len(access_times):
+                yield reserved
+            else:
+                free.extend(file.inode for file in reserved)
+                yield []
         finally:
-            for claim in claims:
-                os.close(claim.fd)
+            for file in reserved:
+                os.close(file.fd)
 
     def commit(
         self,
-        claims: Sequence[Claim],
+        reserved: Sequence[ReservedFile],
         keys: Sequence[bytes],
         headers: Sequence[bytes],
-        stamps: Sequence[int],
+        access_times: Sequence[int],
     ) -> None:
-        drafts: deque[Draft] = deque()
-        for claim, key, header, stamp in zip(claims, keys, headers, stamps, strict=True):
-            os.pwrite(claim.fd, header, 0)
-            os.utime(claim.fd, ns=(stamp, stamp))
-            drafts.append(Draft(claim.berth.path, name_of(key), self._size, stamp))
+        """Turn reserved files, which already hold their KV, into entries."""
+        entries = []
+        for file, key, header, access_time in zip(
+            reserved, keys, headers, access_times, strict=True
+        ):
+            os.pwrite(file.fd, header, 0)
+            os.utime(file.fd, ns=(access_time, access_time))
+            entries.append(NewEntry(file.berth.path, name_of(key), self._size, access_time))
         try:
-            self._space.admit(drafts, os.link)
-        finally:  # a key may have been taken meanwhile
-            self._space.freed.extend(c.inode for c in claims if os.fstat(c.fd).st_nlink == 1)
+            self._quota.admit(entries, os.link)
+        finally:
+            # A file stays free if it found no room, or if another writer took its key meanwhile.
+            for file in reserved:
+                if os.fstat(file.fd).st_nlink == 1:
+                    self._quota.freed_inodes.append(file.inode)
 
     def close(self) -> None:
-        self._stack.close()
+        """Unpin and unmap the files. They stay in the folder for the next engine."""
+        self._resources.close()
 
-    def _map(self, paths: Sequence[str], pin: Pin, stack: ExitStack) -> dict[int, Berth]:
-        berths: dict[int, Berth] = {}
-        stack.callback(lambda: [_libc.munmap(b.address, self._size) for b in berths.values()])
+    def _lock_pool(self, resources: ExitStack) -> int:
+        """Make the pool's folder, mark it as in use, and return the number of its device."""
+        os.makedirs(self._pool_folder, exist_ok=True)
+        fd = os.open(self._pool_folder, os.O_DIRECTORY)
+        resources.callback(os.close, fd)
+        fcntl.flock(fd, fcntl.LOCK_SH)
+        return os.fstat(fd).st_dev
 
-        def add(path: str) -> None:
-            with ExitStack() as opened:
-                fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-                opened.callback(os.close, fd)
-                if os.fstat(fd).st_size < self._size:
-                    os.posix_fallocate(fd, 0, self._size)
-                flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | mmap.MAP_POPULATE
-                if (address := _libc.mmap(0, self._size, *flags, fd, 0)) == -1:
-                    raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-                berths[os.fstat(fd).st_ino] = Berth(path, address)
+    def _make_room(self, names: Sequence[str]) -> None:
+        """Free what earlier engines have left, and raise unless the disk can hold all the files."""
+        with suppress(OSError):  # An earlier engine may have had a larger store_size.
+            _delete_pool_files(self._pool_folder, keep=set(names))
+        if not free_pools(self._folder, spare=self._pool_folder):
+            raise ValueError("another model has pinned this folder; give each its own")
+        disk = os.statvfs(self._pool_folder)
+        free = disk.f_bavail * disk.f_frsize
+        needed = self._size * (len(names) - len(os.listdir(self._pool_folder)))
+        if needed > free:
+            raise ValueError(f"store_size needs {needed:,} more bytes, and {free:,} are free")
 
-        with ThreadPoolExecutor(THREADS) as threads:
-            list(threads.map(add, paths))
-        for berth in berths.values():
-            stack.enter_context(pin(berth.address, self._size))
-        return berths
+    def _map_files(self, names: Sequence[str]) -> None:
+        executor = Executor("kvconn-pin", min(MAPPING_THREADS, len(names)))
+        try:
+            mappings = [executor.submit(self._map_file, self._pool_folder + name) for name in names]
+            for mapping in mappings:
+                mapping.result()
+        finally:
+            # After a failure, every thread must have ended before the files are unmapped.
+            executor.cancel_waiting()
+            executor.close()
+            executor.join()
 
-    def _try(self, inode: int) -> Claim | None:
-        with suppress(OSError, KeyError), ExitStack() as stack:
-            berth = self._berths[inode]
-            stack.callback(os.close, fd := os.open(berth.path, os.O_WRONLY | os.O_NONBLOCK))
+    def _map_file(self, path: str) -> None:
+        fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        try:
+            status = os.fstat(fd)
+            if status.st_size < self._size:
+                os.posix_fallocate(fd, 0, self._size)
+            protection = mmap.PROT_READ | mmap.PROT_WRITE
+            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+            address = _libc.mmap(0, self._size, protection, flags, fd, 0)
+            if address == _MAP_FAILED:
+                code = ctypes.get_errno()
+                raise OSError(code, os.strerror(code))
+            self._files[status.st_ino] = MappedFile(path, address)
+        finally:
+            os.close(fd)
+
+    def _unmap_files(self) -> None:
+        for file in self._files.values():
+            _libc.munmap(file.address, self._size)
+
+    def _try_reserve(self, inode: int) -> ReservedFile | None:
+        """Lock a file that seemed free. Another process may have taken or replaced it since."""
+        file = self._files.get(inode)
+        if not file:
+            return None
+        with suppress(OSError), ExitStack() as on_failure:
+            fd = os.open(file.path, os.O_WRONLY | os.O_NONBLOCK)
+            on_failure.callback(os.close, fd)
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             status = os.fstat(fd)
-            if (status.st_ino, status.st_nlink, status.st_size) == (inode, 1, self._size):
-                stack.pop_all()
-                return Claim(berth, inode, fd)
+            if status.st_ino == inode and status.st_nlink == 1 and status.st_size == self._size:
+                on_failure.pop_all()
+                return ReservedFile(file, inode, fd)
         return None
 
-    def _refill(self, stamps: Sequence[int]) -> bool:
-        """Evict if the store is full. Failing that, look for files that others have freed."""
-        if not os.path.isdir(self._home):
+    def _find_free_files(self, access_times: Sequence[int]) -> bool:
+        """Evict if the store is full, or else look for files that other processes have freed.
+
+        Return whether any file now seems free.
+        """
+        if not os.path.isdir(self._pool_folder):  # Someone has removed the store's folder.
             return False
-        if self._space.used() >= 0.9 * self._size * len(self._berths):
-            self._space.vacate(len(stamps) * self._size, stamps[-1])
-        if not self._space.freed and time.monotonic() - self._surveyed > SURVEY_SECONDS:
-            self._survey()
-        return bool(self._space.freed)
+        pool_bytes = self._size * len(self._files)
+        if self._quota.used_bytes() >= FULL_FRACTION * pool_bytes:
+            self._quota.evict_bytes(len(access_times) * self._size, access_times[-1])
+        if not self._quota.freed_inodes and time.monotonic() - self._scanned_at > SCAN_SECONDS:
+            self._scan_for_free_files()
+        return bool(self._quota.freed_inodes)
 
-    def _survey(self) -> None:
+    def _scan_for_free_files(self) -> None:
         free = []
-        for inode, berth in self._berths.items():
+        for inode, file in self._files.items():
             with suppress(OSError):
-                if os.stat(berth.path).st_nlink == 1:
+                if os.stat(file.path).st_nlink == 1:
                     free.append(inode)
-        random.SystemRandom().shuffle(free)  # every rank finds the same
-        self._space.freed.extend(free)
-        self._surveyed = time.monotonic()
+        # Every rank finds the same files, so each tries them in an order of its own. Engines give
+        # all ranks one seed, which rules out the usual generator.
+        random.SystemRandom().shuffle(free)
+        self._quota.freed_inodes.extend(free)
+        self._scanned_at = time.monotonic()
 
 
-def release(folder: str, keep: Sequence[str] = ()) -> bool:
-    """Free the pools' files but `keep`. True if a pool has to stay, because it is in use."""
-    kept, in_use = set(keep), False
-    for name in filter(re.compile(r"pool-\d+").fullmatch, os.listdir(folder)):
-        home = f"{folder}{name}/"
-        own = bool(keep) and keep[0].startswith(home)
-        with suppress(OSError), ExitStack() as stack:
-            stack.callback(os.close, fd := os.open(home[:-1], os.O_DIRECTORY | os.O_NOFOLLOW))
-            if not own:
-                fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)  # or another is freeing it
-                try:
-                    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    in_use = True
-                    continue
-            for file in os.listdir(home):
-                if key_of(file) and home + file not in kept:
-                    with suppress(FileNotFoundError):
-                        os.unlink(home + file)
-            if not own:
-                os.rmdir(home)
-    return in_use
+def free_pools(folder: str, spare: str | None = None) -> bool:
+    """Delete every pool except the folder `spare`. Return False if one stays because it is in use.
+
+    Entries outlive their pool, since each has a link of its own.
+    """
+    pool_folders = [
+        f"{folder}{name}/" for name in os.listdir(folder) if _POOL_FOLDER.fullmatch(name)
+    ]
+    in_use = False
+    for pool_folder in pool_folders:
+        if pool_folder != spare:
+            with suppress(OSError):
+                in_use |= not _free_pool(pool_folder)
+    return not in_use
+
+
+def _free_pool(pool_folder: str) -> bool:
+    """Delete one pool, or return False if a process is using it."""
+    # With a slash at the end of the path, O_NOFOLLOW would still follow a symbolic link.
+    fd = os.open(pool_folder.removesuffix("/"), os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        # This raises if another process is already freeing the pool, which is not a use of it.
+        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        _delete_pool_files(pool_folder)
+        os.rmdir(pool_folder)
+        return True
+    finally:
+        os.close(fd)
+
+
+def _delete_pool_files(pool_folder: str, keep: Collection[str] = ()) -> None:
+    """Delete the files that kvconn has made in a pool's folder, except those named in `keep`."""
+    # A symbolic link in the folder's place could lead to the entries of another store.
+    if os.path.islink(pool_folder.removesuffix("/")):
+        return
+    for name in os.listdir(pool_folder):
+        if key_of(name) and name not in keep:
+            with suppress(FileNotFoundError):
+                os.unlink(pool_folder + name)
+
+
+def _file_names(limit: int, size: int) -> list[str]:
+    """Return the names of a pool's files, or raise if one process could not map them all."""
+    count = limit // size
+    if not count:
+        raise ValueError(f"store_size is less than one entry, of {size:,} bytes")
+    # Each file takes one mapping, and half of the process's mappings are left for the engine.
+    if 2 * count > int(Path("/proc/sys/vm/max_map_count").read_text()):
+        raise ValueError(f"lower store_size, or raise vm.max_map_count to {2 * count}")
+    # They are named like entries, so that freeing a pool can tell them from anyone else's files.
+    return [name_of(hashlib.sha256(b"%d" % number).digest()) for number in range(count)]

@@ -1,90 +1,131 @@
-"""Connections to the nodes, and commands and replies on them."""
+"""Sending commands to Redis nodes and reading their replies, without copying any value."""
 
 import os
 import re
 import socket
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from io import BufferedReader
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from redis import exceptions
 from redis.connection import Connection, DefaultParser, PythonRespSerializer, SSLConnection
 
 from kvconn.config.urls import Location
 
-Node = tuple[str, int]
+MAX_JOINED_BYTES = 1 << 16  # A larger value is sent from where it lies.
+MAX_LINE_BYTES = 1 << 16
 
-# redis-py 6 packs commands with hiredis, which copies values. This one sends them where they lie.
-_PACKER = PythonRespSerializer(
-    1 << 16,
-    lambda x: str(x).encode(errors="surrogateescape") if isinstance(x, str | int) else x,
-)
+_CRLF = b"\r\n"
+_NULL_REPLY = b"$-1\r\n"
+_VALUE_HEADER = re.compile(rb"\$\d{1,10}\r\n")
 
-
-@dataclass(repr=False)
-class Request:
-    node: Node
-    command: tuple[Any, ...]
-    buffer: memoryview | None = None
-    reply: Any = None  # or the error that the node gave
+Argument = str | int | bytes | memoryview
+Arguments = tuple[Argument, ...]  # A command's name, and then its arguments.
 
 
-class Failure(Exception):
-    """Never leaves this package: a server's error may quote the password or a value."""
-
-    def __init__(self, node: Node, error: Exception, name: str = "") -> None:
-        self.node, self.error, self.name = node, error, name
+class RedisNode(NamedTuple):
+    host: str
+    port: int
 
 
-class Links:
-    """Connections to nodes. One that is in use belongs to its thread alone."""
+class NodeError(Exception):
+    """An error from one node, or from the connection to it.
+
+    It never leaves this package, because a server's error may quote the password or a value.
+    """
+
+    def __init__(self, node: RedisNode, error: Exception, key_name: Argument = "") -> None:
+        self.node = node
+        self.error = error
+        self.key_name = key_name
+
+    @property
+    def connection_broke(self) -> bool:
+        # The subclasses of redis-py's ConnectionError are refusals, such as a wrong password.
+        return type(self.error) is exceptions.ConnectionError or isinstance(self.error, OSError)
+
+
+@dataclass(repr=False)  # A repr would show the value.
+class RedisCommand:
+    """A command for one node, and later its reply. It belongs to the thread that made it."""
+
+    node: RedisNode
+    args: Arguments
+    buffer: memoryview | None = None  # Where a GET puts its value. Its reply is then the size.
+    reply: Any = None  # An exception, if the node answered with an error.
+
+    def result(self) -> Any:
+        """Return the reply, or raise NodeError if the reply is an error."""
+        if isinstance(self.reply, Exception):
+            raise NodeError(self.node, self.reply, self.args[1])
+        return self.reply
+
+
+class NodeConnections:
+    """The idle connections to each node. Any thread may use it.
+
+    A thread takes a connection out for as long as it needs it, so there is no lock.
+    """
 
     def __init__(self, location: Location, timeout: float) -> None:
-        self._location, self._timeout = location, timeout
-        self._idle: dict[Node, list[Connection]] = {}
+        self._location = location
+        self._timeout = timeout
+        self._idle: dict[RedisNode, list[Connection]] = {}
         self._closed = False
 
-    def exchange(self, requests: list[Request]) -> None:
-        """Fill in the replies. All nodes are sent theirs before any is waited for."""
-        batches, busy = defaultdict(list), {}
-        for request in requests:
-            batches[request.node].append(request)
+    def exchange(self, commands: Sequence[RedisCommand]) -> None:
+        """Send the commands and fill in their replies, or raise NodeError if a connection fails.
+
+        Every node gets its commands before any reply is read, so the nodes work at the same time.
+        """
+        batches: dict[RedisNode, list[RedisCommand]] = defaultdict(list)
+        for command in commands:
+            batches[command.node].append(command)
+        busy: dict[RedisNode, Connection] = {}
         try:
             for node, batch in batches.items():
-                link = busy[node] = self._take(node)
-                link.send_packed_command(link.pack_commands([r.command for r in batch]))
+                connection = self._take(node)
+                busy[node] = connection
+                packed = connection.pack_commands([command.args for command in batch])
+                connection.send_packed_command(packed)
             for node, batch in batches.items():
-                _receive(busy[node], batch)
+                _read_replies(busy[node], batch)
                 self._idle.setdefault(node, []).append(busy.pop(node))
         except (exceptions.RedisError, OSError, ValueError) as error:
-            raise Failure(node, error) from None
+            raise NodeError(node, error) from None
         finally:
-            for link in busy.values():
-                link.disconnect()
+            for connection in busy.values():  # These still have replies on the way.
+                connection.disconnect()
             if self._closed:
                 self.drop_idle()
 
     def drop_idle(self) -> None:
         for idle in list(self._idle.values()):
-            with suppress(IndexError):  # other threads take from it too
+            with suppress(IndexError):  # Other threads take from the list too.
                 while True:
                     idle.pop().disconnect()
 
     def close(self) -> None:
+        """Close the idle connections. One that is in use is closed when its exchange ends."""
         self._closed = True
         self.drop_idle()
 
-    def _take(self, node: Node) -> Connection:
+    def _take(self, node: RedisNode) -> Connection:
         with suppress(LookupError):
-            link = self._idle[node].pop()
-            if link.pid == os.getpid():  # or it is a parent's, from before a fork
-                return link
+            connection = self._idle[node].pop()
+            if connection.pid == os.getpid():  # After a fork, it would be the parent's.
+                return connection
+        return self._new_connection(node)
+
+    def _new_connection(self, node: RedisNode) -> Connection:
+        """Return a connection that connects when it is first used."""
         location = self._location
         settings: dict[str, Any] = {
-            "host": node[0],
-            "port": node[1],
+            "host": node.host,
+            "port": node.port,
             "db": location.database,
             "username": location.user,
             "password": location.password,
@@ -96,44 +137,53 @@ class Links:
         }
         if location.scheme == "redis":
             return Connection(**settings)
-        # Without ssl_password, OpenSSL would ask at the terminal for that of an encrypted key.
         settings |= location.settings
+        # Without ssl_password, OpenSSL would ask at the terminal for an encrypted key's password.
         return SSLConnection(ssl_check_hostname=True, ssl_password="", **settings)
 
 
-def _receive(link: Connection, batch: list[Request]) -> None:
-    if batch[-1].buffer is None:
-        for request in batch:
-            try:
-                request.reply = link.read_response()
-            except exceptions.ResponseError as error:
-                request.reply = error.with_traceback(None)
-    else:
-        # redis-py's parsers would copy a value three times, holding the GIL.
-        with cast(socket.socket, link._sock).makefile("rb") as stream:
-            for request in batch:
-                request.reply = _read_into(stream, request.buffer)
+def _encode(argument: Argument) -> bytes | memoryview:
+    if isinstance(argument, str | int):
+        return str(argument).encode(errors="surrogateescape")
+    return argument
 
 
-def _read_into(stream: BufferedReader, buffer: memoryview | None) -> int | Exception | None:
-    """Read the reply to a GET, or to the ASKING before it."""
-    line = stream.readline(1 << 16)
-    if not line.endswith(b"\r\n"):
+# By default redis-py 6 packs commands with hiredis, which copies each value.
+_PACKER = PythonRespSerializer(MAX_JOINED_BYTES, _encode)
+
+
+def _read_replies(connection: Connection, batch: Sequence[RedisCommand]) -> None:
+    if batch[-1].buffer is not None:  # A batch of GETs may begin with ASKING, which has no buffer.
+        # redis-py's parsers would copy each value three times while they hold the GIL.
+        with cast(socket.socket, connection._sock).makefile("rb") as stream:
+            for command in batch:
+                command.reply = _read_value(stream, command.buffer)
+        return
+    for command in batch:
+        try:
+            command.reply = connection.read_response()
+        except exceptions.ResponseError as error:
+            # The traceback would refer to this frame, and that cycle would keep the values alive.
+            command.reply = error.with_traceback(None)
+
+
+def _read_value(stream: BufferedReader, buffer: memoryview | None) -> int | Exception | None:
+    """Read the reply to a GET into `buffer`, and return the value's size or the server's error.
+
+    Return None for an absent key, and for the reply to an ASKING, which comes without a buffer.
+    """
+    line = stream.readline(MAX_LINE_BYTES)
+    if not line.endswith(_CRLF):
         raise exceptions.ConnectionError()
     if line.startswith(b"-"):
         return DefaultParser.parse_error(line[1:-2].decode(errors="replace"))
-    if buffer is None or line == b"$-1\r\n":
+    if buffer is None or line == _NULL_REPLY:
         return None
-    if not re.fullmatch(rb"\$\d{1,10}\r\n", line):
+    if not _VALUE_HEADER.fullmatch(line):
         raise exceptions.InvalidResponse()
     size = int(line[1:])
-    rest = size + 2 - stream.readinto(buffer[:size])
-    if len(stream.read(rest)) < rest:
+    received = stream.readinto(buffer[:size])
+    to_skip = size - received + len(_CRLF)  # This includes what does not fit into the buffer.
+    if len(stream.read(to_skip)) < to_skip:
         raise exceptions.ConnectionError()
     return size
-
-
-def reply_of(request: Request) -> Any:
-    if isinstance(request.reply, Exception):
-        raise Failure(request.node, request.reply, request.command[1])
-    return request.reply

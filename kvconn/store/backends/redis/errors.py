@@ -1,94 +1,139 @@
-"""What went wrong and how to fix it, in words that hold no password and no value."""
+"""Explaining what went wrong with Redis and how to fix it, without quoting a password or a value.
+
+An error is recognised by its class in redis-py, or by the code with which the server's reply
+begins. The few that have neither are listed in `_BY_PHRASE` and `_TLS_HANDSHAKE_PHRASE`.
+"""
 
 import re
 import socket
 import ssl
+from collections.abc import Mapping
 
 from redis import exceptions
 
 from kvconn.config.urls import PASSWORD_VARIABLE, Location
-from kvconn.errors import StoreError
-from kvconn.store.backends.base import PREFIX
-from kvconn.store.backends.redis.connections import Failure
+from kvconn.errors import Cause, Failure, StoreError
+from kvconn.store.backends.base import NAME_PREFIX
+from kvconn.store.backends.redis.connections import NodeError
 
-_CAUSES: dict[type[Exception], str] = {
-    exceptions.OutOfMemoryError: "it is full; set its maxmemory-policy to allkeys-lru",
-    exceptions.ReadOnlyError: "it is a read-only replica; give the primary's address",
-    exceptions.MasterDownError: "it is a replica that has lost its primary",
-    exceptions.ClusterDownError: "the cluster is down",
-    exceptions.AskError: "the cluster's nodes disagree on which has a key",
-    exceptions.BusyLoadingError: "it is still loading its data",
-    exceptions.InvalidResponse: "it does not speak the Redis protocol; check the port",
-    exceptions.NoPermissionError: (
-        f"its ACL refuses the user; allow ~{PREFIX}* +get +set +strlen +del +scan +select"
+MAX_QUOTED_CHARACTERS = 80
+
+# The first match counts, so a subclass comes before its base.
+_BY_CLASS: dict[type[Exception], Failure] = {
+    exceptions.OutOfMemoryError: Failure(
+        "it is full; set its maxmemory-policy to allkeys-lru", Cause.NO_ROOM
+    ),
+    exceptions.ReadOnlyError: Failure("it is a read-only replica; give the primary's address"),
+    exceptions.MasterDownError: Failure("it is a replica that has lost its primary"),
+    exceptions.ClusterDownError: Failure("the cluster is down"),
+    exceptions.AskError: Failure("the cluster's nodes disagree on which has a key"),
+    exceptions.BusyLoadingError: Failure("it is still loading its data"),
+    exceptions.InvalidResponse: Failure("it does not speak the Redis protocol; check the port"),
+    exceptions.NoPermissionError: Failure(
+        f"its ACL refuses the user; allow ~{NAME_PREFIX}* +get +set +strlen +del +scan +select"
         " +cluster|slots +asking"
     ),
 }
-# These have no class of their own in redis-py.
-_REPLIES = {
+
+# redis-py has no class for these codes.
+_BY_CODE = {
+    "DENIED": "it is in protected mode; give it a password",
+    "MISCONF": "it cannot save to its disk, so it refuses writes; turn its persistence off",
+    "WRONGTYPE": "its key {key_name} is not a string; delete that key",
+}
+
+# The server gives all of these the general code ERR, and redis-py 6 has no class of their own for
+# them, so only their words tell them apart. A match chooses the advice, and never the cause.
+_BY_PHRASE = {
     "without any password": "it takes no password; leave it out",
     "max number of clients": "it has too many clients; raise its maxclients",
     "DB index is out of range": "it has no such database",
     "not allowed in cluster mode": "a cluster has only database 0; leave the number out",
-    "protected mode": "it is in protected mode; give it a password",
-    "MISCONF": "it cannot save to its disk, so it refuses writes; turn its persistence off",
 }
+# Likewise, Python raises the same TimeoutError for a TLS handshake as for any read.
+_TLS_HANDSHAKE_PHRASE = "handshake"
 
 
-def check_certificates(settings: dict[str, str]) -> None:
-    """redis-py reports a bad file as it does a bad connection."""
-    authority, certificate, key = (
-        settings.get(name) for name in ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile")
-    )
-    try:
-        if authority is not None:
-            what = "ssl_ca_certs; give a readable PEM file"
+def check_certificates(settings: Mapping[str, str]) -> None:
+    """Raise StoreError for a bad TLS file, which redis-py would report as a bad connection."""
+    authority = settings.get("ssl_ca_certs")
+    if authority is not None:
+        try:
             ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(authority)
-        if certificate is not None or key is not None:
-            what = "ssl_certfile and ssl_keyfile; give a PEM certificate and its unencrypted key"
-            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_cert_chain(certificate or "", key, "")
-    except (OSError, ValueError):
-        raise StoreError(f"cannot load {what}") from None
+        except (OSError, ValueError):
+            raise StoreError("cannot load ssl_ca_certs; give a readable PEM file") from None
+    certificate = settings.get("ssl_certfile")
+    key = settings.get("ssl_keyfile")
+    if certificate is not None or key is not None:
+        try:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            context.load_cert_chain(certificate or "", key, password="")
+        except (OSError, ValueError):
+            raise StoreError(
+                "cannot load ssl_certfile and ssl_keyfile; "
+                "give a PEM certificate and its unencrypted key"
+            ) from None
 
 
-def cause_of(failure: Failure, location: Location, timeout: float) -> str:
-    error, text = failure.error, str(failure.error)
-    for words, cause in _REPLIES.items():
-        if words in text:
-            return cause
-    for kind, cause in _CAUSES.items():
-        if isinstance(error, kind):
-            return cause
+def explain(failed: NodeError, location: Location, timeout: float) -> Failure:
+    """Return the message and the cause of the StoreError that stands for a node's error."""
+    error = failed.error
+    text = str(error)
+    for phrase, message in _BY_PHRASE.items():
+        if phrase in text:
+            return Failure(message)
+    for error_class, failure in _BY_CLASS.items():
+        if isinstance(error, error_class):
+            return failure
     if isinstance(error, exceptions.AuthenticationError):
         if location.password:
-            return "it refuses the user or the password"
-        return f"it needs a password; put it in the URL or in {PASSWORD_VARIABLE}"
-    if text.startswith("WRONGTYPE"):
-        return f"its key {failure.name} is not a string; delete that key"
+            return Failure("it refuses the user or the password")
+        return Failure(f"it needs a password; put it in the URL or in {PASSWORD_VARIABLE}")
+    # redis-py leaves the code at the start of a reply for which it has no class.
+    code, _, _ = text.partition(" ")
+    if code in _BY_CODE:
+        return Failure(_BY_CODE[code].format(key_name=failed.key_name))
     if isinstance(error, exceptions.ResponseError):
-        # A server puts quotes around what it repeats of a command, so stop at the first.
-        words = re.split(r"[^\w /-]", text.replace(location.password or "'", "'"))[0]
-        return f'it answered "{words[:80].strip()}"'
-    return _network_cause(error, location.scheme == "rediss", timeout)
+        return Failure(f'it answered "{_safe_beginning(text, location.password)}"')
+    return _explain_network_error(error, location.scheme == "rediss", timeout)
 
 
-def _network_cause(error: Exception, tls: bool, timeout: float) -> str:
-    # redis-py wraps the system's errors in its own.
-    root = error.__context__ if isinstance(error, exceptions.RedisError) else error
+def _safe_beginning(reply: str, password: str | None) -> str:
+    """Return the plain words with which an error reply begins.
+
+    A server puts quotes around whatever it repeats of a command, so those words hold no value.
+    """
+    if password:
+        reply = reply.replace(password, "'")
+    words = re.split(r"[^\w /-]", reply)[0]
+    return words[:MAX_QUOTED_CHARACTERS].strip()
+
+
+def _explain_network_error(error: Exception, tls: bool, timeout: float) -> Failure:
+    # redis-py raises its own error while it handles the system's.
+    original = error.__context__ if isinstance(error, exceptions.RedisError) else error
     if isinstance(error, exceptions.TimeoutError | TimeoutError):
-        hint = "; if it has no TLS, use redis://" if "handshake" in str(root) else ""
-        return f"it did not answer within {timeout:g} s{hint}"
-    if isinstance(root, ConnectionRefusedError):
-        return "it refuses connections; check that it is running"
-    if isinstance(root, socket.gaierror | UnicodeError):
-        return "its host name does not resolve"
-    if isinstance(root, ssl.SSLCertVerificationError):
-        reason = root.verify_message.rstrip(".")
-        return f"its certificate is not trusted ({reason}); check the host and ssl_ca_certs"
-    if isinstance(root, ssl.SSLError) and root.reason == "WRONG_VERSION_NUMBER":
-        return "it does not speak TLS; check the port, or use redis://"
-    if isinstance(root, OSError) and not isinstance(root, ConnectionError | ssl.SSLError):
-        return (root.strerror or "the connection failed").lower()
+        message = f"it did not answer within {timeout:g} s"
+        if _TLS_HANDSHAKE_PHRASE in str(original):
+            message += "; if it has no TLS, use redis://"
+        return Failure(message, Cause.TIMEOUT)
+    if isinstance(original, ConnectionRefusedError):
+        return Failure("it refuses connections; check that it is running", Cause.CONNECTION)
+    if isinstance(original, socket.gaierror | UnicodeError):
+        return Failure("its host name does not resolve")
+    if isinstance(original, ssl.SSLCertVerificationError):
+        reason = original.verify_message.rstrip(".")
+        return Failure(
+            f"its certificate is not trusted ({reason}); check the host and ssl_ca_certs"
+        )
+    if isinstance(original, ssl.SSLError) and original.reason == "WRONG_VERSION_NUMBER":
+        return Failure("it does not speak TLS; check the port, or use redis://")
+    if isinstance(original, OSError) and not isinstance(original, ConnectionError | ssl.SSLError):
+        if original.strerror:
+            return Failure(original.strerror.lower())
+        return Failure("the connection failed", Cause.CONNECTION)
     if tls:
-        return "it hung up; if it needs a client certificate, check ssl_certfile and ssl_keyfile"
-    return "it hung up; if it needs TLS, use rediss://"
+        advice = "if it needs a client certificate, check ssl_certfile and ssl_keyfile"
+    else:
+        advice = "if it needs TLS, use rediss://"
+    return Failure(f"it hung up; {advice}", Cause.CONNECTION)
