@@ -1,1 +1,4 @@
-"""Adapters. Each imports its engine; nothing else in kvconn does."""
+"""The engine adapters, which fit kvconn to vLLM, SGLang and transformers.
+
+Only the modules in this package import an engine.
+"""

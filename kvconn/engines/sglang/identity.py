@@ -1,4 +1,9 @@
-"""What an SGLang engine's KV depends on. SGLang gives a back end only the served name."""
+"""The identity of an SGLang engine: everything outside its host pools that its KV depends on.
+
+SGLang gives a storage backend only the model's served name, so the rest is read from the server's
+arguments and from the environment. Stored keys depend on every field here, and on its name; see
+docs/format.md.
+"""
 
 import hashlib
 import json
@@ -7,7 +12,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from sglang.srt.runtime_context import get_context
@@ -18,7 +23,7 @@ from kvconn.engines.hf_hub import local_folder
 
 log = logging.getLogger(__name__)
 
-# The server's arguments that change KV, or its form. Stored keys depend on this list.
+# The server's arguments that change KV or its format.
 SETTINGS = (
     "dtype",
     "kv_cache_dtype",
@@ -48,100 +53,165 @@ SETTINGS = (
     "speculative_draft_kv_cache_dtype",
     "speculative_draft_model_quantization",
 )
-# SGLang also picks encodings by variable. It has hundreds, and one too many costs only misses.
+# SGLang also chooses encodings by environment variable. It has hundreds of variables, so they are
+# matched by name. Matching one too many only costs some hits.
 VARIABLES = re.compile(
     r"SGLANG_\w*(LAYOUT|KV_FORMAT|KVCACHE|DTYPE|INDEX|SHUFFLE|FP8|FP4|QUANT|ROPE|AITER)\w*"
 )
+# The arguments that name a file whose content changes KV, by the file's role.
 FILES = {
     "scales": "quantization_param_path",
     "config": "decrypted_config_file",
     "drafter config": "decrypted_draft_config_file",
 }
-# With these load formats, the files in the model's folder are not the weights that run.
-ELSEWHERE = "dummy", "remote", "remote_instance", "flash_rl", "private"
-OTHER_WEIGHTS = (
+CONFIG_FILES = ("config.json", "params.json", "adapter_config.json", "hf_quant_config.json")
+
+# With any of these load formats or arguments, the weights that run are not those in the folder.
+EXTERNAL_LOAD_FORMATS = ("dummy", "remote", "remote_instance", "flash_rl", "private")
+EXTERNAL_WEIGHT_ARGUMENTS = (
     "checkpoint_engine_wait_weights_before_ready",
     "modelopt_checkpoint_restore_path",
     "kt_weight_path",
 )
-CONFIGS = "config.json", "params.json", "adapter_config.json", "hf_quant_config.json"
-NAME = re.compile(r"(.*?)-?(?:dtype_(\w+))?", re.DOTALL)  # as SGLang's controller makes it
+
+# SGLang's cache controller appends the cache's dtype to the served name.
+_MODEL_NAME = re.compile(r"(?P<name>.*?)-?(?:dtype_(?P<cache_dtype>\w+))?", re.DOTALL)
+
+ServerArguments = Mapping[str, Any]
+
+
+class _WeightSource(NamedTuple):
+    """Where the server takes one set of weights from: the model's, a draft model's or a LoRA's."""
+
+    name: str  # A path, or a name on the Hugging Face hub.
+    revision: str | None
+    load_format: str
+    replaced: bool = False  # Whether other weights take the place of those that are loaded.
 
 
 def engine_identity(model_name: str | None, namespace: str) -> dict[str, str]:
-    match = NAME.fullmatch(model_name or "")
-    name, cache_dtype = match.groups() if match else ("", None)
-    # A release may change what a page holds, or how it is named.
-    known = {"sglang": ".".join(__version__.split(".")[:2]), "cache_dtype": cache_dtype}
-    known |= {key: value for key, value in os.environ.items() if VARIABLES.fullmatch(key)}
-    known["hip"] = "yes" if torch.version.hip else None  # its fp8 has other bits
-    if not get_context().is_config_namespace_published("model"):
-        return model_identity({}, "", model=_without_server(name), **known)
-    args = get_context().resolved_server_args_dict()
-    if args["enable_hierarchical_cache"] and not args["hicache_storage_backend"] and not namespace:
+    """Return this engine's identity. `namespace` is the option store_namespace.
+
+    If a server's weights cannot be known, only a namespace can stand for them, and without one this
+    raises ValueError.
+    """
+    match = _MODEL_NAME.fullmatch(model_name or "")
+    assert match  # Every part of the pattern may be empty.
+    environment = _environment_fields(match["cache_dtype"])
+    context = get_context()
+    if context.is_config_namespace_published("model"):
+        fields = _server_fields(context.resolved_server_args_dict(), namespace)
+    else:
+        fields = {"model": _model_without_server(match["name"])}
+    return model_identity({}, "", **fields, **environment)
+
+
+def _environment_fields(cache_dtype: str | None) -> dict[str, str | None]:
+    # A new minor version of SGLang may change what a page holds, or how it is named.
+    minor_version = ".".join(__version__.split(".")[:2])
+    fields = {"sglang": minor_version, "cache_dtype": cache_dtype}
+    for variable, value in os.environ.items():
+        if VARIABLES.fullmatch(variable):
+            fields[variable] = value
+    fields["hip"] = "yes" if torch.version.hip else None  # AMD's GPUs encode fp8 differently.
+    return fields
+
+
+def _server_fields(args: ServerArguments, namespace: str) -> dict[str, object]:
+    started_without_storage = (
+        args["enable_hierarchical_cache"] and not args["hicache_storage_backend"]
+    )
+    if started_without_storage and not namespace:
         raise ValueError(
             "kvconn is being attached to a running server, whose weights may no longer be those "
             "in its model's files. Start the server with kvconn, or set the option "
             "store_namespace to a name for exactly these weights."
         )
-    fields = {key: args.get(key) or None for key in SETTINGS} | _checkpoints(args, namespace)
-    fields["overrides"] = _canonical(args["json_model_override_args"] or "{}")
+    fields: dict[str, object] = {setting: args.get(setting) or None for setting in SETTINGS}
+    for role, source in _weight_sources(args).items():
+        fields[role] = _describe_weights(source, args["download_dir"], namespace)
+    fields["overrides"] = _canonical_json(args["json_model_override_args"] or "{}")
     fields["device"] = None if args["device"] == "cuda" else args["device"]
-    for role, key in FILES.items():
-        if args[key]:
-            fields[f"{role} file"] = hashlib.sha256(Path(args[key]).read_bytes()).hexdigest()
-    if "longrope" in str(fields):  # it picks its factors by the engine's length limit
+    for role, argument in FILES.items():
+        if args[argument]:
+            content = Path(args[argument]).read_bytes()
+            fields[f"{role} file"] = hashlib.sha256(content).hexdigest()
+    if "longrope" in str(fields):  # LongRoPE chooses its factors by the engine's length limit.
         fields["context_length"] = args["context_length"]
-    return model_identity({}, "", **fields, **known)
+    return fields
 
 
-def _checkpoints(args: Mapping[str, Any], namespace: str) -> dict[str, Any]:
-    load_format = args["load_format"]
-    wanted = {"model": (args["model_path"], args["revision"], load_format)}
-    if drafter := args["speculative_draft_model_path"]:  # its layers are in the cache too
-        draft_format = args["speculative_draft_load_format"] or load_format
-        wanted["drafter"] = drafter, args["speculative_draft_model_revision"], draft_format
-    # SGLang's own keys know these by name and path, and those loaded later by a random number.
-    for adapter in args["lora_paths"] or ():
-        wanted[f"adapter {adapter['lora_name']}"] = adapter["lora_path"], None, "auto"
-    found = {}
-    for role, (name, revision, how) in wanted.items():
-        try:
-            if how in ELSEWHERE or (role == "model" and any(map(args.get, OTHER_WEIGHTS))):
-                raise ValueError("they are not loaded from its files")
-            found[role] = _checkpoint(local_folder(name, revision, args["download_dir"]))
-        except (OSError, ValueError) as error:
-            if not namespace:
-                raise ValueError(
-                    f"kvconn cannot fingerprint the weights of {name!r} ({error}), so a store "
-                    "could serve another version's KV. Set the option store_namespace to a name "
-                    "for exactly these weights."
-                ) from None
-            found[role] = {"name": f"{name}@{revision}", "load_format": how}
-    return found
+def _weight_sources(args: ServerArguments) -> dict[str, _WeightSource]:
+    """Return all weights that write to the cache, by their role in the identity."""
+    model = _WeightSource(
+        name=args["model_path"],
+        revision=args["revision"],
+        load_format=args["load_format"],
+        replaced=any(args.get(argument) for argument in EXTERNAL_WEIGHT_ARGUMENTS),
+    )
+    sources = {"model": model}
+    if args["speculative_draft_model_path"]:  # A draft model's layers are in the cache too.
+        sources["drafter"] = _WeightSource(
+            name=args["speculative_draft_model_path"],
+            revision=args["speculative_draft_model_revision"],
+            load_format=args["speculative_draft_load_format"] or model.load_format,
+        )
+    # SGLang's page keys cover only the name and path of a LoRA that is given at start-up. One that
+    # is loaded later gets a random ID, and so needs nothing here.
+    for lora in args["lora_paths"] or ():
+        role = f"adapter {lora['lora_name']}"
+        sources[role] = _WeightSource(lora["lora_path"], revision=None, load_format="auto")
+    return sources
 
 
-def _without_server(name: str) -> dict[str, Any]:
+def _describe_weights(
+    source: _WeightSource, download_dir: str | None, namespace: str
+) -> dict[str, str]:
+    """Describe weights by their files if possible, and else, within a namespace, by their name."""
+    try:
+        if source.replaced or source.load_format in EXTERNAL_LOAD_FORMATS:
+            raise ValueError("they are not loaded from its files")
+        return _describe_folder(local_folder(source.name, source.revision, download_dir))
+    except (OSError, ValueError) as error:
+        if not namespace:
+            raise ValueError(
+                f"kvconn cannot fingerprint the weights of {source.name!r} ({error}), so a store "
+                "could serve another version's KV. Set the option store_namespace to a name "
+                "for exactly these weights."
+            ) from None
+        return {"name": f"{source.name}@{source.revision}", "load_format": source.load_format}
+
+
+def _model_without_server(name: str) -> dict[str, str]:
+    """Describe the model of a backend that was made outside a server, and so has only a name."""
     try:
         if not name:
             raise ValueError("the model has no name")
-        return _checkpoint(local_folder(name, None, None))
+        return _describe_folder(local_folder(name, None, None))
     except (OSError, ValueError) as error:
         log.warning(
             "kvconn: cannot fingerprint the weights (%s), so stored KV is matched by the name %r "
             "and store_namespace. Make sure that they mean the same weights on every engine.",
-            *(error, name),
+            error,
+            name,
         )
         return {"name": name}
 
 
-def _checkpoint(folder: Path) -> dict[str, Any]:
-    files = (folder / name for name in CONFIGS)
-    configs = {file.stem: _canonical(file.read_bytes()) for file in files if file.is_file()}
+def _describe_folder(folder: Path) -> dict[str, str]:
+    configs = {}
+    for file_name in CONFIG_FILES:
+        file = folder / file_name
+        if file.is_file():
+            configs[file.stem] = _canonical_json(file.read_bytes())
     return {"weights": fingerprint(folder), **configs}
 
 
-def _canonical(text: str | bytes) -> str:
-    """Whole, since a null may switch a default off."""
+def _canonical_json(text: str | bytes) -> str:
+    """Return a config as one string, with its keys sorted and its incidental fields left out.
+
+    Given as a mapping, it would lose its nulls in `model_identity`, and a null may turn off a
+    default.
+    """
     fields = {key: value for key, value in json.loads(text).items() if key not in INCIDENTAL}
     return json.dumps(fields, sort_keys=True)

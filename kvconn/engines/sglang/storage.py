@@ -1,108 +1,153 @@
-"""The calls of SGLang's cache controller, which come from its storage threads."""
+"""The storage backend that SGLang's cache controller calls, and its options.
 
+SGLang has three generations of calls, and uses whichever suits the model and its settings:
+
+    batch_get, batch_set         pass each page of the KV pool as a tensor of its own
+    batch_get_v1, batch_set_v1   name pages by their slots in the KV pool, which saves a copy
+    batch_get_v2, batch_set_v2   do the same for several pools, such as those of a hybrid model
+"""
+
+import dataclasses
+import difflib
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from sglang.srt.mem_cache.hicache_storage import (
     HiCacheStorage,
+    HiCacheStorageConfig,
     PoolHitPolicy,
     PoolName,
+    PoolTransfer,
     PoolTransferResult,
 )
+from sglang.srt.mem_cache.pool_host import HostKVCache
 
+from kvconn.config.options import Options
 from kvconn.engines.sglang.identity import engine_identity
 from kvconn.engines.sglang.pools import HostPool, page_of
-from kvconn.engines.sglang.settings import read_options
-from kvconn.engines.sglang.updates import watch_weights, weights_edition
-from kvconn.store.host_pages.keys import KeySpace, model_root
-from kvconn.store.host_pages.memory import Page
-from kvconn.store.host_pages.page_store import PageStore
+from kvconn.engines.sglang.updates import update_count, watch_weights
+from kvconn.store.host_pages import KeySpace, Page, PageStore, model_root
+
+if TYPE_CHECKING:
+    from sglang.srt.observability.metrics_collector import StorageMetrics
 
 log = logging.getLogger(__name__)
 
-KV = str(PoolName.KV)
-MAX_SAMPLES = 4096
+KV_POOL = str(PoolName.KV)
+MAX_SPEED_SAMPLES = 4096
 
-Keys = Sequence[str]
-Move = Callable[[KeySpace, Keys, Sequence[Page]], list[bool]]
+# One JSON object holds both kvconn's options and SGLang's own.
+KVCONN_OPTIONS = ("store", "store_size", "store_namespace", "timeout", "lease", "ring_size", "host")
+SGLANG_OPTIONS = (
+    "backend_name",
+    "module_path",
+    "class_name",
+    "interface_v1",
+    "allocator",
+    "tp_lcm_size",
+    "prefetch_threshold",
+    "prefetch_timeout_base",
+    "prefetch_timeout_per_ki_token",
+    "hicache_storage_pass_prefix_keys",
+)
+
+Keys = Sequence[str]  # SGLang's names for consecutive pages of one prompt.
+
+
+class _SpeedSample(NamedTuple):
+    """One batch of pages that was loaded or saved, for SGLang's metrics."""
+
+    pages: int
+    gigabytes_per_second: float
 
 
 class KVConnStorage(HiCacheStorage):
-    """For `--hicache-storage-backend dynamic`. A fault of the store is a miss, and never raises."""
+    """The backend for `--hicache-storage-backend dynamic`: one rank's host pools, and the store.
 
-    rank_keyed_mha_drafts = True  # so beside a latent, every rank saves its heads of a drafter
+    SGLang's scheduler makes, clears and closes it, and SGLang's storage threads look up, load and
+    save at the same time. A fault of the store never raises, and counts as a miss.
+    """
 
-    def __init__(self, storage_config: Any, kwargs: Any = None) -> None:
-        self._config, options = storage_config, read_options(storage_config.extra_config)
+    # With an MLA model, SGLang saves from one rank only. This asks every rank to save its own heads
+    # of a draft model.
+    rank_keyed_mha_drafts = True
+
+    def __init__(self, storage_config: HiCacheStorageConfig, kwargs: object = None) -> None:
+        options = _parse_options(storage_config.extra_config or {})
         identity = engine_identity(storage_config.model_name, options.store_namespace)
+        self._config = storage_config
         self._root = model_root(identity, options.store_namespace)
         self._pools: dict[str, HostPool] = {}
-        self._edition, self._retired = watch_weights(self._root), False
-        self._loads, self._saves = (deque[tuple[int, float]](maxlen=MAX_SAMPLES) for _ in range(2))
-        self._mover = PageStore(options)
+        self._update_count = watch_weights(self._root)
+        self._weights_changed = False
+        self._load_samples: deque[_SpeedSample] = deque(maxlen=MAX_SPEED_SAMPLES)
+        self._save_samples: deque[_SpeedSample] = deque(maxlen=MAX_SPEED_SAMPLES)
+        self._store = PageStore(options)
         log.info("kvconn: SGLang's pages go to the store %s", options.store)
         if not storage_config.extra_config.get("interface_v1"):
             log.warning('kvconn: SGLang copies every page once more; set "interface_v1":1')
 
-    def register_mem_pool_host(self, mem_pool_host: Any) -> None:
+    def register_mem_pool_host(self, mem_pool_host: HostKVCache) -> None:
         super().register_mem_pool_host(mem_pool_host)
-        self.register_mem_host_pool_v2(mem_pool_host, KV)
+        self.register_mem_host_pool_v2(mem_pool_host, KV_POOL)
 
-    def register_mem_host_pool_v2(self, host_pool: Any, host_pool_name: str) -> None:
+    def register_mem_host_pool_v2(self, host_pool: HostKVCache, host_pool_name: str) -> None:
         super().register_mem_host_pool_v2(host_pool, host_pool_name)
-        name = str(host_pool_name)
+        name = str(host_pool_name)  # It may be a member of the enum PoolName.
         self._pools[name] = HostPool(host_pool, name, self._config, self._root)
 
     def exists(self, key: str) -> bool:
         return bool(self.batch_exists([key]))
 
-    def batch_exists(self, keys: Keys, extra_info: Any = None) -> int:
-        return _leading(self._find(KV, keys, leading=True))
+    def batch_exists(self, keys: Keys, extra_info: object = None) -> int:
+        """Return how many pages from the start of `keys` the store has."""
+        return self._count_leading(KV_POOL, keys)
 
     def batch_exists_v2(
-        self, keys: Keys, pool_transfers: Sequence[Any] | None = None, extra_info: Any = None
-    ) -> Any:
-        keys = keys[: self.batch_exists(keys)]
-        hits, usable = {KV: len(keys)}, list(range(1, len(keys) + 1))
+        self,
+        keys: Keys,
+        pool_transfers: Sequence[PoolTransfer] | None = None,
+        extra_info: object = None,
+    ) -> PoolTransferResult:
+        """Return the prefix lengths, in pages, that the KV pool and all the others can restore."""
+        kv_hits = self.batch_exists(keys)
+        stored_keys = keys[:kv_hits]
+        hits_by_pool = {KV_POOL: kv_hits}
+        restorable = set(range(1, kv_hits + 1))
         for transfer in pool_transfers or ():
-            if transfer.hit_policy == PoolHitPolicy.ALL_PAGES:
-                ends = list(range(1, _leading(self._find(transfer.name, keys, leading=True)) + 1))
-            elif transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES:
-                found = self._find(transfer.name, keys, leading=False)
-                ends = _window_ends(found, len(transfer.keys or ()) or 1)
-            else:  # a second form of the pages, which a prefix can do without
-                hits[transfer.name] = 0
-                continue
-            hits[transfer.name] = max(ends, default=0)
-            usable = sorted(set(usable).intersection(ends))
-        return PoolTransferResult(max(usable, default=0), hits, usable)
+            lengths = self._restorable_lengths(transfer, stored_keys)
+            hits_by_pool[transfer.name] = max(lengths or (), default=0)
+            if lengths is not None:
+                restorable.intersection_update(lengths)
+        return PoolTransferResult(max(restorable, default=0), hits_by_pool, sorted(restorable))
 
     def get(
-        self, key: str, target_location: torch.Tensor | None = None, target_sizes: Any = None
+        self, key: str, target_location: torch.Tensor | None = None, target_sizes: object = None
     ) -> torch.Tensor | None:
-        return self.batch_get([key], None if target_location is None else [target_location])[0]
+        targets = None if target_location is None else [target_location]
+        return self.batch_get([key], targets)[0]
 
     def batch_get(
         self,
         keys: Keys,
         target_locations: Sequence[torch.Tensor] | None = None,
-        target_sizes: Any = None,
+        target_sizes: object = None,
     ) -> list[torch.Tensor | None]:
-        pool = self._pool(KV)
-        targets = target_locations or [pool.typed(pool.blank()) for _ in keys]
-        loaded = self._load(pool.shelf, keys, _flat_pages(pool, keys, targets))
-        return [target if hit else None for target, hit in zip(targets, loaded, strict=True)]
+        pool = self._pool(KV_POOL)
+        targets = target_locations or [pool.with_own_dtype(pool.new_flat_page()) for _ in keys]
+        hits = self._load(pool, keys, _checked_pages(pool, keys, targets))
+        return [target if hit else None for target, hit in zip(targets, hits, strict=True)]
 
     def set(
         self,
         key: str,
         value: torch.Tensor | None = None,
         target_location: torch.Tensor | None = None,
-        target_sizes: Any = None,
+        target_sizes: object = None,
     ) -> bool:
         page = target_location if value is None else value
         return self.batch_set([key], None if page is None else [page])
@@ -112,117 +157,165 @@ class KVConnStorage(HiCacheStorage):
         keys: Keys,
         values: Sequence[torch.Tensor] | None = None,
         target_locations: Sequence[torch.Tensor] | None = None,
-        target_sizes: Any = None,
+        target_sizes: object = None,
     ) -> bool:
-        pool, flat = self._pool(KV), [v.contiguous() for v in values or target_locations or ()]
-        return all(self._save(pool.shelf, keys, _flat_pages(pool, keys, flat)))
+        pool = self._pool(KV_POOL)
+        tensors = [tensor.contiguous() for tensor in values or target_locations or ()]
+        return all(self._save(pool, keys, _checked_pages(pool, keys, tensors)))
 
     def batch_get_v1(
-        self, keys: Keys, host_indices: torch.Tensor, extra_info: Any = None
+        self, keys: Keys, host_indices: torch.Tensor, extra_info: object = None
     ) -> list[bool]:
-        return self._load_pool(KV, keys, host_indices)
+        return self._load_into_pool(KV_POOL, keys, host_indices)
 
     def batch_set_v1(
-        self, keys: Keys, host_indices: torch.Tensor, extra_info: Any = None
+        self, keys: Keys, host_indices: torch.Tensor, extra_info: object = None
     ) -> list[bool]:
-        return self._save_pool(KV, keys, host_indices)
+        return self._save_from_pool(KV_POOL, keys, host_indices)
 
     def batch_get_v2(
-        self, transfers: Sequence[Any], extra_info: Any = None
+        self, transfers: Sequence[PoolTransfer], extra_info: object = None
     ) -> dict[str, list[bool]]:
-        return _by_pool(self._load_pool, transfers)
+        return _run_transfers(self._load_into_pool, transfers)
 
     def batch_set_v2(
-        self, transfers: Sequence[Any], extra_info: Any = None
+        self, transfers: Sequence[PoolTransfer], extra_info: object = None
     ) -> dict[str, list[bool]]:
-        return _by_pool(self._save_pool, transfers)
+        return _run_transfers(self._save_from_pool, transfers)
 
     def clear(self) -> bool:
-        """Only this model's entries: other models and engines may share the store."""
-        if not (cleared := self._mover.clear(self._root)):
+        """Delete this model's entries only, because other models may share the store."""
+        cleared = self._store.clear(self._root)
+        if not cleared:
             log.warning("kvconn: the store was not cleared in full; run `kvconn store clear`")
         return cleared
 
-    def get_stats(self) -> Any:
+    def get_stats(self) -> "StorageMetrics":
+        """Return the sizes and speeds of the batches since the last call."""
         from sglang.srt.observability.metrics_collector import StorageMetrics
 
         stats = StorageMetrics()
-        for samples, pages, speeds in (
-            (self._loads, stats.prefetch_pgs, stats.prefetch_bandwidth),
-            (self._saves, stats.backup_pgs, stats.backup_bandwidth),
-        ):
-            while samples:
-                count, speed = samples.popleft()
-                pages.append(count)
-                speeds.append(speed)
+        for sample in _take_all(self._load_samples):
+            stats.prefetch_pgs.append(sample.pages)
+            stats.prefetch_bandwidth.append(sample.gigabytes_per_second)
+        for sample in _take_all(self._save_samples):
+            stats.backup_pgs.append(sample.pages)
+            stats.backup_bandwidth.append(sample.gigabytes_per_second)
         return stats
 
     def close(self) -> None:
-        self._mover.close()
+        self._store.close()
 
     def _pool(self, name: str) -> HostPool:
         if name not in self._pools:
             raise ValueError(f"kvconn has no host pool {name!r}; register it first")
         return self._pools[name]
 
-    def _in_use(self) -> bool:
-        if not self._retired and weights_edition() != self._edition:
-            self._retired = True
+    def _may_use_store(self) -> bool:
+        """Return False from the first weight update on, as the keys stand for the old weights."""
+        if not self._weights_changed and update_count() != self._update_count:
+            self._weights_changed = True
             log.warning(
                 "kvconn: the weights have changed, so the store is unused. Restart, or attach "
                 "kvconn anew with a store_namespace for the new weights."
             )
-        return not self._retired
+        return not self._weights_changed
 
-    def _find(self, name: str, keys: Keys, leading: bool) -> list[bool]:
-        if not self._in_use():
+    def _find(self, pool_name: str, keys: Keys, *, leading: bool) -> list[bool]:
+        if not self._may_use_store():
             return [False] * len(keys)
-        return self._mover.find(self._pool(name).shelf, keys, leading=leading)
+        return self._store.find(self._pool(pool_name).key_space, keys, leading=leading)
 
-    def _load_pool(self, name: str, keys: Keys, indices: torch.Tensor) -> list[bool]:
-        pool = self._pool(name)
-        if not _fits(pool, keys, indices):
+    def _count_leading(self, pool_name: str, keys: Keys) -> int:
+        found = self._find(pool_name, keys, leading=True)
+        return len(found) if all(found) else found.index(False)
+
+    def _restorable_lengths(self, transfer: PoolTransfer, keys: Keys) -> Sequence[int] | None:
+        """Return the prefix lengths that one pool can restore, or None if no prefix needs it."""
+        if transfer.hit_policy == PoolHitPolicy.ALL_PAGES:
+            return range(1, self._count_leading(transfer.name, keys) + 1)
+        if transfer.hit_policy == PoolHitPolicy.TRAILING_PAGES:
+            found = self._find(transfer.name, keys, leading=False)
+            window_pages = len(transfer.keys) if transfer.keys else 1
+            return _lengths_with_whole_window(found, window_pages)
+        return None  # The pool holds a second form of the KV pool's pages.
+
+    def _load_into_pool(self, pool_name: str, keys: Keys, indices: torch.Tensor) -> list[bool]:
+        pool = self._pool(pool_name)
+        if not _has_pages_to_move(pool, keys, indices):
             return [False] * len(keys)
-        if pool.direct:
-            return self._load(pool.shelf, keys, pool.pages(indices))
-        flat = [pool.blank() for _ in keys]
-        loaded = self._load(pool.shelf, keys, list(map(page_of, flat)))
-        for start, page, hit in zip(pool.starts(indices), flat, loaded, strict=True):
+        if pool.has_addresses:
+            return self._load(pool, keys, pool.pages_in_place(indices))
+        flat_pages = [pool.new_flat_page() for _ in keys]
+        hits = self._load(pool, keys, [page_of(flat) for flat in flat_pages])
+        for first_slot, flat, hit in zip(pool.first_slots(indices), flat_pages, hits, strict=True):
             if hit:
-                pool.pool.set_from_flat_data_page(start, pool.typed(page))
-        return loaded
+                pool.write_flat_page(first_slot, flat)
+        return hits
 
-    def _save_pool(self, name: str, keys: Keys, indices: torch.Tensor) -> list[bool]:
-        pool = self._pool(name)
-        if not _fits(pool, keys, indices):
+    def _save_from_pool(self, pool_name: str, keys: Keys, indices: torch.Tensor) -> list[bool]:
+        pool = self._pool(pool_name)
+        if not _has_pages_to_move(pool, keys, indices):
             return [False] * len(keys)
-        if pool.direct:
-            return self._save(pool.shelf, keys, pool.pages(indices))
-        flat = (pool.pool.get_data_page(start).contiguous() for start in pool.starts(indices))
-        return self._save(pool.shelf, keys, list(map(page_of, flat)))
+        if pool.has_addresses:
+            return self._save(pool, keys, pool.pages_in_place(indices))
+        return self._save(pool, keys, [page_of(flat) for flat in pool.read_flat_pages(indices)])
 
-    def _load(self, shelf: KeySpace, keys: Keys, pages: Sequence[Page]) -> list[bool]:
-        return self._timed(self._mover.load, self._loads, shelf, keys, pages)
+    def _load(self, pool: HostPool, keys: Keys, pages: Sequence[Page]) -> list[bool]:
+        return self._timed(self._store.load, self._load_samples, pool.key_space, keys, pages)
 
-    def _save(self, shelf: KeySpace, keys: Keys, pages: Sequence[Page]) -> list[bool]:
-        return self._timed(self._mover.save, self._saves, shelf, keys, pages)
+    def _save(self, pool: HostPool, keys: Keys, pages: Sequence[Page]) -> list[bool]:
+        return self._timed(self._store.save, self._save_samples, pool.key_space, keys, pages)
 
     def _timed(
         self,
-        move: Move,
-        samples: deque[tuple[int, float]],
-        shelf: KeySpace,
+        move: Callable[[KeySpace, Keys, Sequence[Page]], list[bool]],
+        samples: deque[_SpeedSample],
+        key_space: KeySpace,
         keys: Keys,
         pages: Sequence[Page],
     ) -> list[bool]:
+        """Load or save pages with `move`, and add the batch's speed to `samples`."""
         began = time.perf_counter()
-        moved = move(shelf, keys, pages) if self._in_use() else [False] * len(keys)
-        if count := sum(moved):
-            samples.append((count, count * shelf.page_bytes / 1e9 / (time.perf_counter() - began)))
+        if not self._may_use_store():
+            return [False] * len(keys)
+        moved = move(key_space, keys, pages)
+        count = sum(moved)
+        if count:
+            seconds = time.perf_counter() - began
+            gigabytes = count * key_space.page_bytes / 1e9
+            samples.append(_SpeedSample(count, gigabytes / seconds))
         return moved
 
 
-def _fits(pool: HostPool, keys: Keys, indices: torch.Tensor | None) -> bool:
+def _parse_options(extra_config: Mapping[str, object]) -> Options:
+    """Take kvconn's options from `--hicache-storage-backend-extra-config`."""
+    settings = {name: value for name, value in extra_config.items() if name not in SGLANG_OPTIONS}
+    for name in settings:
+        if name not in KVCONN_OPTIONS:
+            raise ValueError(_explain_refused_option(name))
+    options = Options.parse(settings)
+    if options.store is None:
+        raise ValueError(
+            'kvconn needs the option store, such as "store":"file:///dev/shm/kv", in '
+            "--hicache-storage-backend-extra-config"
+        )
+    return options
+
+
+def _explain_refused_option(name: str) -> str:
+    if any(field.name == name for field in dataclasses.fields(Options)):
+        return f"kvconn option {name} has no effect in SGLang; remove it"
+    known = KVCONN_OPTIONS + SGLANG_OPTIONS
+    (nearest,) = difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0)
+    return (
+        f"kvconn has no option {name!r}; the nearest is {nearest!r}. "
+        f"In SGLang the options are {', '.join(KVCONN_OPTIONS)}."
+    )
+
+
+def _has_pages_to_move(pool: HostPool, keys: Keys, indices: torch.Tensor | None) -> bool:
+    """Return whether there are keys, and exactly one page of slots for each."""
     slots = 0 if indices is None else len(indices)
     if slots != len(keys) * pool.span:
         log.error("kvconn: %d slots are not %d pages of %d", slots, len(keys), pool.span)
@@ -230,34 +323,42 @@ def _fits(pool: HostPool, keys: Keys, indices: torch.Tensor | None) -> bool:
     return bool(keys)
 
 
-def _flat_pages(pool: HostPool, keys: Keys, tensors: Sequence[torch.Tensor]) -> list[Page]:
-    size = pool.shelf.page_bytes
-    if len(tensors) != len(keys) or not all(
+def _checked_pages(pool: HostPool, keys: Keys, tensors: Sequence[torch.Tensor]) -> list[Page]:
+    """Return views of flat pages that a caller has passed in, or raise ValueError."""
+    size = pool.key_space.page_bytes
+    all_are_pages = all(
         tensor.is_cpu and tensor.is_contiguous() and tensor.nbytes == size for tensor in tensors
-    ):
+    )
+    if len(tensors) != len(keys) or not all_are_pages:
         raise ValueError(f"give each key a page: a contiguous CPU tensor of {size:,} bytes")
-    return list(map(page_of, tensors))
+    return [page_of(tensor) for tensor in tensors]
 
 
-def _by_pool(
-    move: Callable[[str, Keys, torch.Tensor], list[bool]], transfers: Sequence[Any]
+def _run_transfers(
+    move: Callable[[str, Keys, torch.Tensor], list[bool]], transfers: Sequence[PoolTransfer]
 ) -> dict[str, list[bool]]:
+    """Return which pages were moved, by pool. One pool may have several transfers."""
     results: dict[str, list[bool]] = {}
-    for transfer in transfers:  # a pool may come in several
+    for transfer in transfers:
         moved = move(transfer.name, transfer.keys or [], transfer.host_indices)
         results.setdefault(transfer.name, []).extend(moved)
     return results
 
 
-def _leading(found: Sequence[bool]) -> int:
-    return [*found, False].index(False)
+def _lengths_with_whole_window(found: Sequence[bool], window_pages: int) -> list[int]:
+    """Return the lengths of the prefixes whose last `window_pages` pages were all found."""
+    lengths = []
+    consecutive = 0
+    for length, is_stored in enumerate(found, start=1):
+        consecutive = consecutive + 1 if is_stored else 0
+        if consecutive >= min(window_pages, length):
+            lengths.append(length)
+    return lengths
 
 
-def _window_ends(found: Sequence[bool], window: int) -> list[int]:
-    """The prefixes, in pages, whose last `window` pages are all there."""
-    ends, run = [], 0
-    for end, there in enumerate(found, 1):
-        run = run + 1 if there else 0
-        if run >= min(window, end):
-            ends.append(end)
-    return ends
+def _take_all(samples: deque[_SpeedSample]) -> list[_SpeedSample]:
+    """Empty a deque to which other threads may be appending."""
+    taken = []
+    while samples:
+        taken.append(samples.popleft())
+    return taken

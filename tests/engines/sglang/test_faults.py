@@ -88,7 +88,7 @@ def test_a_call_that_was_given_up_never_touches_its_pages(attach, tmp_path, call
     backend = attach(pool, {"timeout": "0.2s"})
     if call == "batch_get_v1":
         backend.batch_set_v1(KEYS, slots(pool, PAGES))
-    store = backend._mover._store
+    store = backend._store._store
     for name in "get", "find":
         real = getattr(store, name)
         setattr(store, name, lambda *args, real=real: release.wait() and real(*args))
@@ -103,8 +103,8 @@ def test_a_call_that_was_given_up_never_touches_its_pages(attach, tmp_path, call
 def test_a_read_in_place_ends_before_its_call_does(attach, tmpfs):
     backend = attach(pool := make("mla"), {"store": f"file://{tmpfs}", "timeout": "0.1s"})
     backend.batch_set_v1(KEYS, slots(pool, PAGES))
-    real = backend._mover._store.get_split
-    backend._mover._store.get_split = lambda *args: time.sleep(0.3) or real(*args)
+    real = backend._store._store.get_split
+    backend._store._store.get_split = lambda *args: time.sleep(0.3) or real(*args)
     assert backend.batch_get_v1(KEYS, slots(pool, PAGES)) == [False] * 3
     reused = digests(fill(pool))
     store_threads_rest()
@@ -113,8 +113,8 @@ def test_a_read_in_place_ends_before_its_call_does(attach, tmpfs):
 
 def test_a_write_in_place_that_was_given_up_stores_nothing(attach, tmpfs):
     backend = attach(pool := make("mla"), {"store": f"file://{tmpfs}/late", "timeout": "0.1s"})
-    real = backend._mover._store.put_with
-    backend._mover._store.put_with = lambda *args: time.sleep(0.3) or real(*args)
+    real = backend._store._store.put_with
+    backend._store._store.put_with = lambda *args: time.sleep(0.3) or real(*args)
     assert backend.batch_set_v1(KEYS, slots(pool, PAGES)) == [False] * 3
     store_threads_rest()
     assert not entries(tmpfs / "late")

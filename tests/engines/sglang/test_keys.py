@@ -190,10 +190,10 @@ def test_new_weights_neither_take_nor_give(attach, tmp_path, change):
         assert backend.batch_set_v1(["new"], slots(pool, [1])) == [False]
 
 
-@pytest.mark.parametrize("writer", updates.WRITERS)
+@pytest.mark.parametrize("writer", updates.WEIGHT_WRITERS)
 def test_an_update_counts_even_if_it_fails(attach, monkeypatch, caplog, writer):
-    runner = importlib.import_module(updates.RUNNER)
-    monkeypatch.setattr(updates, "_writes", 0)
+    runner = importlib.import_module(updates.RUNNER_MODULE)
+    monkeypatch.setattr(updates, "_writer_calls", 0)
     backend = saved(attach(pool := make("mha")), pool)
     assert backend.exists(KEY) and "to watch" not in caplog.text
     with server(), pytest.raises(AttributeError, match="NoneType"):
@@ -204,13 +204,13 @@ def test_an_update_counts_even_if_it_fails(attach, monkeypatch, caplog, writer):
 
 
 def test_every_method_that_sglang_marks_as_changing_weights_is_watched():
-    source = inspect.getsource(importlib.import_module(updates.RUNNER).WeightUpdater)
+    source = inspect.getsource(importlib.import_module(updates.RUNNER_MODULE).WeightUpdater)
     marked = re.findall(r"@_in_weight_scope\s+def (\w+)", source)
-    assert marked and {f"WeightUpdater.{name}" for name in marked} <= set(updates.WRITERS)
+    assert marked and {f"WeightUpdater.{name}" for name in marked} <= set(updates.WEIGHT_WRITERS)
 
 
 def test_an_sglang_whose_updates_cannot_be_watched_gets_a_warning(attach, monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, updates.RUNNER, ModuleType("moved"))
+    monkeypatch.setitem(sys.modules, updates.RUNNER_MODULE, ModuleType("moved"))
     saved(attach(pool := make("mha")), pool)
     assert "Send a new weight_version" in caplog.text
 
