@@ -1,50 +1,108 @@
-"""The vLLM plugin. vLLM loads it in every process, so the connector is imported on demand."""
+"""kvconn's adapter for vLLM. This file is the plugin, which vLLM loads in every process.
 
+Most of those processes never use kvconn, so the plugin only registers the connector's name and
+keeps passwords out of the log. The rest is imported when vLLM looks that name up:
+
+    connector   vLLM's hooks, and all that a worker does
+    scheduler   a request's way through the scheduler; it calls the next three
+    prefill     the prefiller's side of a direct hand-off
+    decode      the decoder's side of a direct hand-off
+    store       lookups, loads and saves
+    cache       vLLM's cache and block tables in kvconn's terms
+    identity    what the engine's KV depends on; `prompt` and `adapters` do the same for a request
+    compat      everything that depends on vLLM's version or on its private names
+    metrics, kv_events, profiling
+"""
+
+import functools
 import logging
+from contextlib import suppress
 from importlib.metadata import entry_points
 from typing import Any
 
 from kvconn.config import retired
+from kvconn.config.urls import without_passwords
 from kvconn.engines.vllm import compat
-from kvconn.engines.vllm.logs import hide_passwords
 
 log = logging.getLogger(__name__)
 
 NAME = "kvconn"
-CLASS = "KVConnConnector"  # a MultiConnector finds its children's metrics by this name
+CLASS_NAME = "KVConnConnector"  # A MultiConnector finds its children's metrics by this name.
 PLUGINS = "vllm.general_plugins"
 
 
 def register() -> bool:
-    """Whether it worked. An error would stop every vLLM here, with or without kvconn."""
+    """Register the connector with vLLM, and return whether that worked.
+
+    This never raises. An error would stop every vLLM in this environment, with or without kvconn.
+    """
     hide_passwords()
     try:
-        from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-
-        if CLASS in KVConnectorFactory._registry:  # each lookup of the connector comes here
+        if compat.is_registered(CLASS_NAME):  # Each lookup of the connector comes here again.
             return True
-        # A name can be registered only once, and another plugin may bring the old connector back.
-        for name in NAME, CLASS, *([] if _other_plugins() else [retired.CONNECTOR]):
-            if name not in KVConnectorFactory._registry:
-                KVConnectorFactory.register_connector(name, __name__, name)
+        names = [NAME, CLASS_NAME]
+        # Under the name of the connector that vLLM removed, kvconn explains what replaces it. A
+        # name can be registered only once, though, and another plugin may bring that one back.
+        if not _has_other_plugins():
+            names.append(retired.CONNECTOR)
+        for name in names:
+            if not compat.is_registered(name):
+                compat.register_connector(name, __name__)
     except Exception:
         log.debug("kvconn: cannot register with this vLLM; run `kvconn doctor`", exc_info=True)
         return False
     return True
 
 
-def _other_plugins() -> bool:
+def __getattr__(name: str) -> type:
+    """Give vLLM the connector's class, which it looks up here by the name that the user gave."""
+    if name == retired.CONNECTOR:
+        raise ValueError(retired.CONNECTOR_ADVICE)
+    if name not in (NAME, CLASS_NAME):
+        raise AttributeError(name)
+    register()  # With `kv_connector_module_path`, vLLM comes here even if plugins are off.
+    connector = compat.load_connector()
+    compat.warn_if_untested()
+    return connector
+
+
+def _has_other_plugins() -> bool:
     packages = {plugin.module.partition(".")[0] for plugin in entry_points(group=PLUGINS)}
     return bool(packages - {"vllm", "kvconn"})
 
 
-def __getattr__(name: str) -> Any:
-    """With `kv_connector_module_path`, vLLM looks the connector's name up in this module."""
-    if name == retired.CONNECTOR:
-        raise ValueError(retired.CONNECTOR_ADVICE)
-    if name not in (NAME, CLASS):
-        raise AttributeError(name)
-    register()  # plugins may be off
-    connector = compat.load_connector()
-    compat.warn_if_untested()
-    return connector
+def log_through_vllm() -> None:
+    """Send kvconn's lines to vLLM's handlers, since vLLM configures only its own logger."""
+    ours = logging.getLogger("kvconn")
+    theirs = logging.getLogger("vllm")
+    if theirs.handlers and not ours.handlers:
+        ours.handlers = list(theirs.handlers)
+        ours.propagate = False
+        ours.setLevel(theirs.getEffectiveLevel())
+
+
+@functools.cache
+def hide_passwords() -> None:
+    """Keep a store's password out of vLLM's log.
+
+    vLLM logs its arguments, and the store's URL is among them. It makes its handlers after it has
+    loaded the plugins, so this changes each record as it is made and does not filter a handler.
+    """
+    make_record = logging.getLogRecordFactory()
+
+    def make_safe_record(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make_record(*args, **kwargs)
+        with suppress(Exception):  # The handler will report a record that cannot be formatted.
+            if record.name.startswith("vllm"):
+                _remove_passwords(record)
+        return record
+
+    logging.setLogRecordFactory(make_safe_record)
+
+
+def _remove_passwords(record: logging.LogRecord) -> None:
+    text = record.getMessage()
+    safe_text = without_passwords(text)
+    if safe_text != text:
+        record.msg = safe_text
+        record.args = ()

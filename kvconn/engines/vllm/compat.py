@@ -1,17 +1,46 @@
-"""Whether the installed vLLM has what the connector needs."""
+"""Everything that depends on vLLM's version or on its private names. Start here to port kvconn.
 
+There are three parts:
+
+1. The check that the installed vLLM suits kvconn.
+2. Functions that use a private name of vLLM's, or rely on behaviour that it does not document.
+3. Protocols that list what kvconn uses of each object that vLLM hands it. mypy does not read
+   vLLM, so it checks the adapter against these, and a test checks these against vLLM.
+
+The other modules import vLLM's public names where they use them. `load_connector` imports all of
+those modules, and so reports a name that is gone.
+
+The plugin and `kvconn doctor` import this module, and must work with any vLLM or with none. So it
+imports neither vLLM nor torch until a function is called.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
 import logging
 import os
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    import torch
+
+    from kvconn.loads import Result
+
+log = logging.getLogger("vllm.kvconn")  # kvconn's own loggers have no handler this early.
+
+
+# Part 1: the installed version.
 
 TESTED = "0.35"
 FIX = f'Run: pip install "vllm=={TESTED}.*", or install a kvconn that supports this vLLM.'
-WARNED = "_KVCONN_WARNED_OF_VLLM"  # the engine's other processes inherit it
-
-log = logging.getLogger("vllm.kvconn")  # kvconn's own loggers have no handler this early
+WARNED = "_KVCONN_WARNED_OF_VLLM"  # The engine's other processes inherit this variable.
 
 
 class UnsupportedVllm(RuntimeError):
-    pass
+    """The installed vLLM lacks a name or a hook that the connector needs."""
 
 
 def installed() -> str:
@@ -21,33 +50,499 @@ def installed() -> str:
 
 
 def untested() -> str | None:
-    """What to say of a version that kvconn has not been tested with."""
+    """Return a warning's text if kvconn has not been tested with the installed version."""
     if installed().startswith(f"{TESTED}."):
         return None
     return f"vLLM {installed()} is installed, and kvconn is tested only with {TESTED}.x"
 
 
 def warn_if_untested() -> None:
-    if (text := untested()) and os.environ.get(WARNED) != installed():
+    """Warn once for the whole engine, however many processes it has."""
+    warning = untested()
+    if warning and os.environ.get(WARNED) != installed():
         os.environ[WARNED] = installed()
-        log.warning("kvconn: %s. %s", text, FIX)
+        log.warning("kvconn: %s. %s", warning, FIX)
 
 
 def load_connector() -> type:
-    """The connector's class, if vLLM has all that it imports and every hook that it overrides."""
+    """Return the connector's class, if vLLM has all that it imports and every hook it overrides."""
     try:
         from kvconn.engines.vllm.connector import KVConnConnector
     except ImportError as error:
-        if (error.name or "").partition(".")[0] != "vllm":
+        package = (error.name or "").partition(".")[0]
+        if package != "vllm":
             raise
-        raise _unsupported(str(error).partition(" (/")[0]) from None
+        message_without_path = str(error).partition(" (/")[0]
+        raise _unsupported(message_without_path) from None
     # An override that vLLM never calls would raise nothing, and could leak blocks or worse.
-    hooks = (name for name in vars(KVConnConnector) if not name.startswith("_"))
+    hooks = [name for name in vars(KVConnConnector) if not name.startswith("_")]
     bases = KVConnConnector.__bases__
-    if missing := [name for name in hooks if not any(hasattr(base, name) for base in bases)]:
+    missing = [name for name in hooks if not any(hasattr(base, name) for base in bases)]
+    if missing:
         raise _unsupported(f"its connector interface has no {', '.join(missing)}")
     return KVConnConnector
 
 
-def _unsupported(cause: str) -> UnsupportedVllm:
-    return UnsupportedVllm(f"kvconn cannot work with vLLM {installed()}: {cause}. {FIX}")
+def _unsupported(reason: str) -> UnsupportedVllm:
+    return UnsupportedVllm(f"kvconn cannot work with vLLM {installed()}: {reason}. {FIX}")
+
+
+# Part 2: private names and undocumented behaviour.
+
+# vLLM makes a request's id from the id of its HTTP call.
+_REQUEST_ID = re.compile(
+    r"""
+    (?:\d+_)?                       # The sample's number, if the call asks for several.
+    (?:
+        (?P<completion>cmpl-.*?)-\d+  # A completion's id is followed by the prompt's number.
+        | (?P<other>.*?)
+    )
+    (?:-[0-9a-f]{8})?               # A random ending, which differs from engine to engine.
+    """,
+    re.DOTALL | re.VERBOSE,
+)
+
+# These attention backends order a page's bytes in a way that the tensor's strides do not show.
+_REORDERING_BACKENDS = ("CPU_ATTN", "AMX", "ROCM", "HPC_ATTN")
+# A model's own attention class may write its pages in any way. These classes are vLLM's.
+_STANDARD_LAYERS = {"Attention", "MLAAttention"}
+
+
+def is_registered(name: str) -> bool:
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+    return name in KVConnectorFactory._registry
+
+
+def register_connector(name: str, module: str) -> None:
+    """Make vLLM look for the connector `name` as the attribute `name` of `module`."""
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+    KVConnectorFactory.register_connector(name, module, name)
+
+
+def block_pool(connector: Any) -> BlockPool:
+    """Return the pool of the cache manager that vLLM has bound to a scheduler's connector."""
+    return connector._kv_cache_manager.block_pool
+
+
+def call_id(request_id: str) -> str:
+    """Return the part of a request's id that all requests of one HTTP call have in common."""
+    parts = _REQUEST_ID.fullmatch(request_id)
+    if parts is None:
+        return ""
+    return parts["completion"] or parts["other"]
+
+
+def truncate_prompt(request: Request, tokens: int, hash_block_size: int, lookahead: int) -> None:
+    """Make a new request compute only its first `tokens`, and stop after one sampled token.
+
+    The prompt's lists are replaced and not cut in place, so an earlier `copy.copy` keeps them.
+    """
+    if request.prompt_token_ids is not None:
+        request.prompt_token_ids = request.prompt_token_ids[:tokens]
+    if request.prompt_embeds is not None:
+        request.prompt_embeds = request.prompt_embeds[:tokens]
+    if request.prompt_is_token_ids is not None:
+        request.prompt_is_token_ids = request.prompt_is_token_ids[:tokens]
+    del request._all_token_ids[tokens:]
+    request.num_prompt_tokens = tokens
+    request.max_tokens = 1
+    request.truncate_block_hashes(hash_block_size, lookahead)
+
+
+def config_as_given(model: ModelConfig) -> dict[str, Any]:
+    """Read the model's Hugging Face config anew, and apply the user's overrides as vLLM does.
+
+    Some models edit `model.hf_config` while they load. The scheduler sees those edits only if it
+    shares a process with its worker, so engines of different TP would not match.
+    """
+    from vllm.transformers_utils.config import get_config
+
+    override_function = None
+    flat_overrides = {}
+    nested_overrides = {}
+    if callable(model.hf_overrides):
+        override_function = model.hf_overrides
+    else:
+        for key, value in model.hf_overrides.items():
+            if isinstance(value, dict):
+                nested_overrides[key] = value
+            else:
+                flat_overrides[key] = value
+    config = get_config(
+        model.hf_config_path or model.model,
+        trust_remote_code=model.trust_remote_code,
+        revision=model._hf_config_revision or model.revision,
+        code_revision=model.code_revision,
+        config_format=model.config_format,
+        hf_overrides_kw=flat_overrides,
+        hf_overrides_fn=override_function,
+        token=model.hf_token,
+    )
+    model._apply_dict_overrides(config, nested_overrides)
+    return config.to_dict()
+
+
+def kv_scales(layer: AttentionLayer) -> list[float]:
+    """Return a layer's K scales and then its V scales, which vLLM keeps outside the cache."""
+    scales = []
+    for name in ("_k_scale", "_v_scale"):
+        tensor = getattr(layer, name, None)
+        if tensor is not None:
+            scales += tensor.flatten().tolist()
+    return scales
+
+
+def follows_strides(layer: AttentionLayer) -> bool:
+    """Return whether a layer is known to put its bytes where its tensor's strides say."""
+    class_names = {base.__name__ for base in type(layer).__mro__}
+    if not class_names & _STANDARD_LAYERS:
+        return False
+    return not layer.get_attn_backend().get_name().startswith(_REORDERING_BACKENDS)
+
+
+def page_format(layer: AttentionLayer) -> str:
+    """Name the order of the bytes in a layer's pages. On a CPU, the instruction set decides it."""
+    backend = layer.get_attn_backend().get_name()
+    return f"{backend} {getattr(layer, 'isa', 'pages')}"
+
+
+def scratch_blocks(group: CacheGroup) -> int:
+    """Return how many blocks at the end of a state's table hold states of draft tokens."""
+    return getattr(group.manager_config.params, "num_speculative_blocks", 0)
+
+
+def block_stored_event(
+    pool: BlockPool,
+    request: Request,
+    *,
+    hashes: list[EventHash],
+    parent_hash: EventHash | None,
+    first_block: int,
+    block_size: int,
+) -> BlockStored:
+    """Build the event that vLLM itself would publish for these blocks of its first group."""
+    start = first_block * block_size
+    stop = start + len(hashes) * block_size
+    extra_keys = []
+    next_image = 0
+    for position in range(start, stop, block_size):
+        keys, next_image = pool.generate_event_extra_keys(
+            request, position, position + block_size, next_image
+        )
+        extra_keys.append(keys)
+    return pool._build_block_stored_event(
+        request,
+        block_hashes=hashes,
+        parent_block_hash=parent_hash,
+        start_token_idx=start,
+        end_token_idx=stop,
+        block_size=block_size,
+        kv_cache_group_id=0,
+        extra_keys_list=extra_keys,
+        lookahead_token_ids=None,
+    )
+
+
+@functools.cache
+def profile_all_threads() -> None:
+    """Make vLLM's torch profiler record every thread.
+
+    By default torch records only the thread that started it, and vLLM has no flag to change that.
+    """
+    try:
+        from torch._C._profiler import _ExperimentalConfig
+        from vllm.profiler.wrapper import TorchProfilerWrapper
+
+        defaults = {"experimental_config": _ExperimentalConfig(profile_all_threads=True)}
+        set_kwargs = TorchProfilerWrapper.set_profiler_kwargs
+    except (AttributeError, ImportError, TypeError) as error:
+        log.warning("kvconn: profiles will lack its background threads: %s", error)
+        return
+
+    def set_kwargs_with_defaults(profiler: object, given: dict[str, Any] | None) -> None:
+        set_kwargs(profiler, defaults | (given or {}))
+
+    TorchProfilerWrapper.set_profiler_kwargs = set_kwargs_with_defaults
+
+
+# Part 3: what kvconn uses of vLLM's objects. First, the engine's settings.
+
+
+class VllmConfig(Protocol):
+    model_config: ModelConfig
+    cache_config: CacheConfig
+    parallel_config: ParallelConfig
+    scheduler_config: SchedulerConfig
+    load_config: LoadConfig
+    compilation_config: CompilationConfig
+    profiler_config: ProfilerConfig
+    kv_transfer_config: KVTransferConfig
+    speculative_config: SpeculativeConfig | None
+    lora_config: LoRAConfig | None
+    weight_transfer_config: object | None
+    num_prefill_lookahead_tokens: int
+    num_hash_lookahead_tokens: int
+
+
+class ModelConfig(Protocol):
+    model: str
+    model_weights: str
+    revision: str | None
+    code_revision: str | None
+    config_format: str
+    trust_remote_code: bool
+    hf_config_path: str | None
+    hf_token: bool | str | None
+    hf_overrides: dict[str, Any] | Callable[[Any], Any]
+    dtype: torch.dtype
+    quantization: str | None
+    seed: int
+    runner_type: str
+    max_model_len: int
+    disable_sliding_window: bool
+    is_prefix_caching_supported: bool
+    multimodal_config: MultiModalConfig | None
+    _hf_config_revision: str | None
+
+    def get_total_num_kv_heads(self) -> int: ...
+    def _apply_dict_overrides(self, config: object, overrides: dict[str, Any]) -> None: ...
+
+
+class MultiModalConfig(Protocol):
+    mm_processor_cache_gb: float
+    mm_processor_kwargs: dict[str, object] | None
+
+
+class CacheConfig(Protocol):
+    cache_dtype: str
+    enable_prefix_caching: bool
+    enable_extensible_kv_cache: bool | None
+    kv_cache_layout: object | None
+
+    def get_resolved_kv_cache_layout(self) -> CacheLayout: ...
+
+
+class CacheLayout(Protocol):
+    is_block_compact: bool
+    is_block_outermost: bool
+
+
+class ParallelConfig(Protocol):
+    rank: int
+    tensor_parallel_size: int
+    data_parallel_index: int
+    decode_context_parallel_size: int
+    prefill_context_parallel_size: int
+    distributed_executor_backend: object
+
+
+class SchedulerConfig(Protocol):
+    max_num_batched_tokens: int
+
+
+class LoadConfig(Protocol):
+    load_format: str
+    download_dir: str | None
+
+
+class CompilationConfig(Protocol):
+    static_forward_context: Mapping[str, AttentionLayer]
+
+
+class ProfilerConfig(Protocol):
+    profiler: str | None
+
+
+class KVTransferConfig(Protocol):
+    engine_id: str
+    is_kv_producer: bool
+    is_kv_consumer: bool
+    kv_load_failure_policy: str
+    kv_connector_extra_config: dict[str, Any]
+
+
+class SpeculativeConfig(Protocol):
+    method: str
+    draft_model_config: ModelConfig | None
+
+
+class LoRAConfig(Protocol):
+    target_modules: list[str] | None
+
+
+# The cache.
+
+
+class KVCacheConfig(Protocol):
+    num_blocks: int
+    kv_cache_groups: Sequence[CacheGroup]
+
+
+class CacheGroup(Protocol):
+    """The layers that share a block table. The manager's class says which blocks they keep."""
+
+    block_size: int
+    kv_cache_specs: Mapping[str, object]  # By layer. Each is an AttentionSpec or a MambaSpec.
+    manager_cls: type
+    manager_config: ManagerConfig
+    sliding_window_reach: int
+    prefix_cacheable: bool
+    host_resident: bool
+    enable_kv_transfer: bool
+
+
+class ManagerConfig(Protocol):
+    params: Any  # Each class of manager has its own fields.
+
+
+class AttentionSpec(Protocol):
+    """The format of a layer that keeps K/V or an MLA latent. A "state" is one row of a page."""
+
+    block_size: int
+    dtype: torch.dtype
+    num_heads: int
+    num_kv_heads: int
+    max_tp_shards: int | None
+    head_size: int
+    head_size_v: int
+    num_states: int
+    tokens_per_state: int
+    state_content_size_bytes: int
+    page_size_bytes: int
+    uses_slot_mapping: bool
+    kv_quant_mode: QuantMode
+
+
+class QuantMode(Protocol):
+    name: str
+    is_per_token_head: bool
+
+
+class MambaSpec(Protocol):
+    """The format of a layer that keeps a recurrent state."""
+
+    mamba_type: enum.Enum
+    shapes: tuple[tuple[int, ...], ...]
+    dtypes: tuple[torch.dtype, ...]
+    state_alignment: object
+    tp_replicated: bool
+
+
+class AttentionLayer(Protocol):
+    def get_attn_backend(self) -> AttentionBackend: ...
+
+
+class AttentionBackend(Protocol):
+    def get_name(self) -> str: ...
+
+
+BlockIds = Sequence[Sequence[int]]  # A request's block table in each group.
+EventHash = bytes | int  # A block's hash in the form that KV events carry.
+
+
+class Block(Protocol):
+    block_id: int
+
+
+class BlockPool(Protocol):
+    blocks: Sequence[Block]
+    null_block: Block
+    hash_block_size: int
+    enable_kv_cache_events: bool
+
+    def touch(self, blocks: Sequence[Block]) -> None: ...
+    def free_blocks(self, ordered_blocks: Iterable[Block]) -> None: ...
+    def get_usage(self) -> float: ...
+    def generate_event_extra_keys(
+        self, request: Request, start: int, end: int, start_mm_idx: int
+    ) -> tuple[object, int]: ...
+    def _build_block_stored_event(self, request: Request, **fields: object) -> BlockStored: ...
+
+
+class BlockStored(Protocol):
+    medium: str | None
+
+
+class AllocatedBlocks(Protocol):
+    def get_block_ids(self) -> BlockIds: ...
+
+
+# Requests and steps.
+
+
+class Request(Protocol):
+    request_id: str
+    status: enum.IntEnum
+    kv_transfer_params: object  # A client sends this, so it may be anything.
+    prompt_token_ids: list[int] | None
+    prompt_embeds: torch.Tensor | None
+    prompt_is_token_ids: list[bool] | None
+    mm_features: Sequence[MultiModalItem] | None
+    lora_request: LoRARequest | None
+    cache_salt: str | None
+    sampling_params: object | None
+    max_tokens: int
+    resumable: bool  # Its prompt is streamed in, and grows while it runs.
+    abort_immediately: bool  # It stands for a call that the front end has rejected.
+    skip_reading_external_kv: bool
+    num_prompt_tokens: int
+    num_computed_tokens: int
+    num_in_flight_tokens: int
+    num_preemptions: int
+    block_hashes: Sequence[bytes]
+    _all_token_ids: list[int]
+
+    def truncate_block_hashes(self, hash_block_size: int, lookahead: int, /) -> None: ...
+
+
+class MultiModalItem(Protocol):
+    identifier: str
+    mm_position: PlaceholderRange
+
+
+class PlaceholderRange(Protocol):
+    offset: int
+    length: int
+
+
+class LoRARequest(Protocol):
+    lora_int_id: int
+    lora_path: str
+    load_inplace: bool
+
+
+class SchedulerOutput(Protocol):
+    """The step that vLLM is planning. Requests do not yet count its tokens as computed."""
+
+    num_scheduled_tokens: Mapping[str, int]
+    total_num_scheduled_tokens: int
+    scheduled_new_reqs: Sequence[NewRequest]
+    preempted_req_ids: Collection[str] | None
+    has_sync_kv_loads: bool
+    kv_connector_block_state: StepBlocks
+
+
+class NewRequest(Protocol):
+    req_id: str
+
+
+class StepBlocks(Protocol):
+    """The block tables of a step's requests, which vLLM shows only while it plans that step."""
+
+    # By request, the copies of recurrent state that the step leaves, as (group, block, position).
+    boundary_state_offloads: Mapping[str, Sequence[tuple[int, int, int]]]
+
+    def get_block_ids(self, req_id: str) -> BlockIds: ...
+
+
+class ConnectorOutput(Protocol):
+    """What all the workers reported after a step."""
+
+    finished_recving: Collection[str] | None
+    kv_connector_worker_meta: WorkerReport | None
+
+
+class WorkerReport(Protocol):
+    results: list[Result]

@@ -1,6 +1,17 @@
-"""vLLM's connector interface, passed on to a Scheduler in one role and a Connector in the other."""
+"""vLLM's connector interface.
+
+vLLM makes one KVConnConnector in its scheduler and one in each worker. The scheduler's passes its
+hooks on to a `Scheduler`, and a worker's to the core's `Connector`. They exchange three messages:
+
+    Handshake      worker to scheduler, at start-up: how the rank can be reached
+    StepMetadata   scheduler to workers, in each step: the loads and saves to start
+    StoreResults   workers to scheduler, after a step: how loads from the store and saves ended
+
+vLLM itself collects which loads have ended, and tells the scheduler once every rank has reported.
+"""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +22,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
+    KVConnectorRole,
     KVConnectorTransferResults,
     KVConnectorWorkerMetadata,
     SupportsHMA,
@@ -22,11 +34,9 @@ from kvconn import tracing
 from kvconn.config.options import STORE, Options
 from kvconn.config.secret import load_secret
 from kvconn.connector import Connector, Step
-from kvconn.engines.vllm import caches, tally
+from kvconn.engines.vllm import cache, compat, log_through_vllm, metrics
 from kvconn.engines.vllm.identity import has_drafter
-from kvconn.engines.vllm.logs import log_through_vllm
-from kvconn.engines.vllm.metrics import Prometheus, Stats
-from kvconn.engines.vllm.profiling import can_profile, profile_all_threads
+from kvconn.engines.vllm.profiling import can_profile
 from kvconn.engines.vllm.scheduler import Scheduler
 from kvconn.loads import Result
 from kvconn.net import sockets
@@ -35,6 +45,8 @@ from kvconn.store.backends import check_store
 
 log = logging.getLogger(__name__)
 
+# While a load runs, vLLM runs empty steps, which compete with the load's thread for the GIL. A
+# worker that has nothing to compute waits this long for the load instead.
 IDLE_WAIT_SECONDS = 0.004
 
 
@@ -44,11 +56,11 @@ class Handshake(KVConnectorHandshakeMetadata):
 
 
 @dataclass
-class Metadata(KVConnectorMetadata):
+class StepMetadata(KVConnectorMetadata):
     step: Step
-    idle: bool
-    settle: bool  # its output must not leave before the drafter has written its KV
-    past: list[tracing.RecordedSpan]
+    idle: bool  # No request is running, so a worker may wait for its loads.
+    wait_for_drafter: bool  # The step's output must not leave before the drafter's KV is written.
+    spans: list[tracing.RecordedSpan]  # The scheduler's, for a worker's profiler.
 
 
 @dataclass
@@ -60,38 +72,57 @@ class StoreResults(KVConnectorWorkerMetadata):
 
 
 class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
-    _scheduler: Scheduler
+    """kvconn as vLLM sees it. The scheduler's thread or the model's thread owns it, by its role.
 
-    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+    Every public method must be a hook of vLLM's, which `compat.load_connector` checks.
+    """
+
+    _scheduler: Scheduler  # Set in the scheduler's role, once the workers have shaken hands.
+
+    def __init__(
+        self,
+        vllm_config: compat.VllmConfig,
+        role: KVConnectorRole,
+        kv_cache_config: compat.KVCacheConfig,
+    ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         log_through_vllm()
-        caches.check_engine(vllm_config)
-        self._groups = caches.groups(kv_cache_config)
+        cache.check_parallelism(vllm_config)
+        self._config = vllm_config
+        self._cache_config = kv_cache_config
+        self._groups = cache.describe_groups(kv_cache_config)
+        self._options = Options.parse(vllm_config.kv_transfer_config.kv_connector_extra_config)
+        if self._options.store:  # Any store may evict an entry, and that must not fail a request.
+            vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
+
+        # These are used only in a worker's role.
         self._worker: Connector | None = None
-        self._loading, self._idle, self._settle, self._replays = 0, False, False, False
+        self._running_loads = 0
+        self._may_wait = False
+        self._wait_for_drafter = False
+        self._replays_spans = False
         self._store_results: list[Result] = []
-        self._options = Options.parse(self._kv_transfer_config.kv_connector_extra_config)
-        if self._options.store:  # any store may evict, and that must not fail a request
-            self._kv_transfer_config.kv_load_failure_policy = "recompute"
+
+    # Hooks of both roles, and of vLLM's front end.
 
     @classmethod
-    def kv_cache_access(cls, kv_transfer_config: Any) -> KVCacheAccess:
-        # The first hook that vLLM calls: bad settings fail here, before the model loads.
+    def kv_cache_access(cls, kv_transfer_config: compat.KVTransferConfig) -> KVCacheAccess:
+        """Ask for a cache that decoders can map, if this engine serves them and vLLM can make one.
+
+        This is the first hook that vLLM calls, so bad settings fail here, before the model loads.
+        """
         options = Options.parse(kv_transfer_config.kv_connector_extra_config)
         load_secret(options.secret_file)
         check_store(options)
         serves = kv_transfer_config.is_kv_producer and options.backend != STORE
-        config = get_current_vllm_config_or_none()
-        if config is None and serves:
-            sockets.check_prefiller(options)
-        # vLLM refuses EXPORTS_FD unless the cache is VMM, and asks before it has settled that.
-        # It asks again, with its config current, when it allocates.
-        cache = config.cache_config if config else None
-        if not (cache and cache.enable_extensible_kv_cache and cache.kv_cache_layout):
+        config: compat.VllmConfig | None = get_current_vllm_config_or_none()
+        # vLLM refuses EXPORTS_FD unless the cache is VMM, and first asks before it has settled
+        # that. It asks again, with its config current, when it allocates the cache.
+        if config is None:
+            if serves:
+                sockets.check_prefiller(options)
             return KVCacheAccess.IN_PROCESS
-        layout = cache.get_resolved_kv_cache_layout()
-        exportable = layout.is_block_compact or layout.is_block_outermost
-        if exportable and options.map_gpu and serves:
+        if cache.is_exportable(config.cache_config) and options.map_gpu and serves:
             return KVCacheAccess.EXPORTS_FD
         return KVCacheAccess.IN_PROCESS
 
@@ -99,16 +130,26 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
     def supports_transfer_polling(self) -> bool:
         return True
 
-    def get_kv_connector_stats(self) -> Stats | None:
-        return Stats(data) if (data := tally.take()) else None
+    def get_kv_connector_stats(self) -> metrics.Stats | None:
+        observations = metrics.take_observations()
+        return metrics.Stats(observations) if observations else None
 
     @classmethod
-    def build_kv_connector_stats(cls, data: dict[str, Any] | None = None) -> Stats:
-        return Stats({series: list(values) for series, values in (data or {}).items()})
+    def build_kv_connector_stats(cls, data: metrics.Observations | None = None) -> metrics.Stats:
+        # The lists are copied because `Stats.aggregate` extends them, and other loggers share them.
+        return metrics.Stats({series: list(values) for series, values in (data or {}).items()})
 
     @classmethod
-    def build_prom_metrics(cls, *args: Any) -> Prometheus:
-        return Prometheus(*args)
+    def build_prom_metrics(
+        cls,
+        vllm_config: compat.VllmConfig,
+        metric_types: Mapping[type, type],
+        labelnames: list[str],
+        per_engine_labelvalues: Mapping[int, list[object]],
+    ) -> metrics.PrometheusMetrics:
+        return metrics.PrometheusMetrics(
+            vllm_config, metric_types, labelnames, per_engine_labelvalues
+        )
 
     def shutdown(self) -> None:
         if self._worker:
@@ -116,83 +157,110 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         if hasattr(self, "_scheduler"):
             self._scheduler.close()
 
-    # The scheduler's role.
+    # The scheduler's hooks, in the order in which a request meets them.
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: dict[Any, Handshake]) -> None:
-        if not hasattr(self, "_scheduler"):  # a later handshake has the same endpoints
-            ranks = [metadata[rank].endpoint for rank in sorted(metadata)]
-            pool = self._kv_cache_manager.block_pool
-            self._scheduler = Scheduler(self._vllm_config, self._kv_cache_config, ranks, pool)
+    def set_xfer_handshake_metadata_pp_aware(
+        self, metadata: Mapping[tuple[int, int], Handshake]
+    ) -> None:
+        if hasattr(self, "_scheduler"):  # vLLM repeats this on waking, with the same endpoints.
+            return
+        ranks = [metadata[rank].endpoint for rank in sorted(metadata)]
+        blocks = cache.SchedulerBlocks(self._cache_config, compat.block_pool(self))
+        self._scheduler = Scheduler(self._config, self._options, ranks, blocks)
 
-    def on_new_request(self, request: Any) -> None:
-        self._scheduler.arrived(request)
+    def on_new_request(self, request: compat.Request) -> None:
+        self._scheduler.add_request(request)
 
     def get_num_new_matched_tokens(
-        self, request: Any, num_computed_tokens: int
+        self, request: compat.Request, num_computed_tokens: int
     ) -> tuple[int | None, bool]:
-        tokens = self._scheduler.loadable(request, num_computed_tokens)
-        return tokens, bool(tokens)
+        tokens = self._scheduler.loadable_tokens(request.request_id, num_computed_tokens)
+        loads_in_background = bool(tokens)  # Every load does.
+        return tokens, loads_in_background
 
-    def get_loaded_kv_cache_group_ids(self, request: Any) -> tuple[int, ...]:
-        """vLLM zeroes the new blocks of all others, before our loads, and rebuilds what it must."""
-        fills = self._scheduler.fills_all(request.request_id)
-        return tuple(i for i, group in enumerate(self._groups) if fills and not group.stored)
+    def get_loaded_kv_cache_group_ids(self, request: compat.Request) -> tuple[int, ...]:
+        """Name the groups that vLLM would rebuild after a hit, if this load brings them.
 
-    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        self._scheduler.allocated(request, blocks, num_external_tokens)
+        vLLM zeroes the new blocks of every group that is not named, before the load starts.
+        """
+        if not self._scheduler.loads_from_peer(request.request_id):
+            return ()
+        return tuple(index for index, group in enumerate(self._groups) if not group.stored)
 
-    def build_connector_meta(self, scheduler_output: Any) -> Metadata:
-        scheduler = self._scheduler
-        idle = not scheduler_output.total_num_scheduled_tokens and scheduler.idle()
-        step, offered = scheduler.step(scheduler_output)
-        return Metadata(
-            step, idle, offered and has_drafter(self._vllm_config), scheduler.stages.take()
-        )
+    def update_state_after_alloc(
+        self, request: compat.Request, blocks: compat.AllocatedBlocks, num_external_tokens: int
+    ) -> None:
+        self._scheduler.blocks_allocated(request.request_id, blocks, num_external_tokens)
 
-    def update_connector_output(self, connector_output: Any) -> None:
-        meta = connector_output.kv_connector_worker_meta
-        self._scheduler.reported(
-            connector_output.finished_recving or (), meta.results if meta else ()
-        )
+    def get_external_cache_hit_sources(
+        self, request: compat.Request, num_external_tokens: int
+    ) -> dict[CacheHitSource, int]:
+        if not num_external_tokens:
+            return {}
+        store = self._options.store
+        if not (store and self._scheduler.loads_from_store(request.request_id)):
+            source = CacheHitSource.P2P
+        elif store.folder:
+            source = CacheHitSource.DISK
+        else:
+            source = CacheHitSource.EXTERNAL_UNSPECIFIED
+        return {source: num_external_tokens}
 
-    def get_external_cache_hit_sources(self, request: Any, tokens: int) -> dict[Any, int]:
-        source, store = CacheHitSource.P2P, self._scheduler.store
-        if self._options.store and store and store.loads(request.request_id):
-            in_folder = self._options.store.folder
-            source = CacheHitSource.DISK if in_folder else CacheHitSource.EXTERNAL_UNSPECIFIED
-        return {source: tokens} if tokens else {}
+    def build_connector_meta(self, scheduler_output: compat.SchedulerOutput) -> StepMetadata:
+        idle = not scheduler_output.total_num_scheduled_tokens and self._scheduler.is_idle()
+        planned = self._scheduler.plan_step(scheduler_output)
+        # vLLM returns a step's output before a draft model has written its KV. The ticket would
+        # then leave too early, so the workers must wait for the GPU in such a step.
+        wait_for_drafter = planned.completes_offer and has_drafter(self._config)
+        return StepMetadata(planned.step, idle, wait_for_drafter, self._scheduler.take_spans())
+
+    def update_connector_output(self, connector_output: compat.ConnectorOutput) -> None:
+        self._scheduler.loads_ended(connector_output.finished_recving or ())
+        report = connector_output.kv_connector_worker_meta
+        if report:
+            self._scheduler.store_reported(report.results)
+
+    def request_finished(
+        self, request: compat.Request, block_ids: list[int]
+    ) -> tuple[bool, dict[str, Any] | None]:
+        return self.request_finished_all_groups(request, [block_ids])
+
+    def request_finished_all_groups(
+        self, request: compat.Request, block_ids: compat.BlockIds
+    ) -> tuple[bool, dict[str, Any] | None]:
+        reply_params = self._scheduler.finish_request(request.request_id, block_ids)
+        delay_free = False  # Leases and saves hold their own references to blocks.
+        return delay_free, reply_params
 
     def has_pending_push_work(self) -> bool:
+        """Keep an idle engine stepping while blocks are held, since only a step frees them."""
         return self._scheduler.holds_blocks
 
-    def take_events(self) -> list[Any]:
-        return self._scheduler.store.events.take() if self._scheduler.store else []
+    def take_events(self) -> list[object]:
+        return self._scheduler.take_events()
 
     def reset_cache(self) -> bool:
         return self._scheduler.reset()
 
-    def request_finished(self, request: Any, block_ids: list[int]) -> tuple[bool, Any]:
-        return self.request_finished_all_groups(request, [block_ids])
-
-    def request_finished_all_groups(self, request: Any, block_ids: Any) -> tuple[bool, Any]:
-        return False, self._scheduler.finished(request, block_ids)
-
-    # A worker's role.
+    # A worker's hooks at start-up, and when the engine sleeps and wakes.
 
     def register_kv_caches(self, kv_caches: dict[str, torch.Tensor]) -> None:
-        transfer, parallel = self._kv_transfer_config, self._vllm_config.parallel_config
-        first = parallel.data_parallel_index * parallel.tensor_parallel_size
         if self._worker:
             raise RuntimeError("kvconn cannot follow a KV cache that is allocated anew")
-        if can_profile(self._vllm_config):
-            profile_all_threads()
-        self._replays = parallel.rank == 0
+        if can_profile(self._config):
+            compat.profile_all_threads()
+        parallel = self._config.parallel_config
+        self._replays_spans = parallel.rank == 0
+        first_rank = parallel.data_parallel_index * parallel.tensor_parallel_size
         self._worker = Connector(
-            caches.describe(self._vllm_config, self._kv_cache_config, kv_caches),
-            rank=first + get_tensor_model_parallel_rank(),
-            serve=transfer.is_kv_producer,
-            **transfer.kv_connector_extra_config,
+            cache.describe_cache(self._config, self._cache_config, kv_caches),
+            parsed=self._options,
+            rank=first_rank + get_tensor_model_parallel_rank(),
+            serve=self._config.kv_transfer_config.is_kv_producer,
         )
+
+    def get_handshake_metadata(self) -> Handshake | None:
+        return Handshake(self._worker.endpoint) if self._worker else None
 
     def unregister_kv_caches(self) -> None:
         if self._worker:
@@ -202,61 +270,68 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         if self._worker:
             self._worker.resume()
 
-    def get_handshake_metadata(self) -> Handshake | None:
-        return Handshake(self._worker.endpoint) if self._worker else None
+    # A worker's hooks in each step, in the order in which vLLM calls them.
 
-    def bind_connector_metadata(self, connector_metadata: Metadata) -> None:
+    def bind_connector_metadata(self, connector_metadata: StepMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
-        self._loading += len(connector_metadata.step.loads)
-        self._idle, self._settle = connector_metadata.idle, connector_metadata.settle
-        if self._replays:
-            tracing.replay(connector_metadata.past)
+        self._running_loads += len(connector_metadata.step.loads)
+        self._may_wait = connector_metadata.idle
+        self._wait_for_drafter = connector_metadata.wait_for_drafter
+        if self._replays_spans:
+            tracing.replay(connector_metadata.spans)
         if self._worker:
-            self._worker.clear()  # a step that vLLM cut short is still bound
+            self._worker.clear()  # A step that vLLM cut short is still bound.
             self._worker.bind(connector_metadata.step)
 
-    def clear_connector_metadata(self) -> None:
-        super().clear_connector_metadata()
-        if self._worker:
-            self._worker.clear()
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """Do nothing: a request runs only after its load, and FULL graphs skip this hook."""
 
-    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+    def save_kv_layer(
+        self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: object, **kwargs: object
+    ) -> None:
+        """Do nothing: all layers are saved at once, after the step."""
+
+    def start_load_kv(self, forward_context: object, **kwargs: object) -> None:
         if self._worker:
             self._worker.start_loads()
 
+    def wait_for_save(self) -> None:
+        """Start the step's saves. They need no waiting for, as the scheduler holds their blocks."""
+        if self._worker:
+            self._worker.start_saves()
+            if self._wait_for_drafter:
+                self._worker.synchronize()
+
     def get_transfer_results(self, finished_req_ids: set[str]) -> KVConnectorTransferResults:
+        """Report the loads that have ended. vLLM also calls this between steps."""
         results = KVConnectorTransferResults()
-        wait = IDLE_WAIT_SECONDS if self._idle and self._loading else 0
-        self._idle = False
-        for result in self._worker.poll(wait) if self._worker else ():
-            self._loading -= 1
-            tally.ended("load", result)
+        wait = IDLE_WAIT_SECONDS if self._may_wait and self._running_loads else 0
+        self._may_wait = False
+        if self._worker is None:
+            return results
+        for result in self._worker.poll(wait):
+            self._running_loads -= 1
+            metrics.record_result("load", result)
             results.finished_recving.add(result.request_id)
             if result.error:
                 results.failed_recving.add(result.request_id)
-            if result.backend == STORE:  # the scheduler warns, once for all ranks and requests
+            if result.backend == STORE:  # The scheduler warns, once for all ranks and requests.
                 self._store_results.append(result)
             elif result.error:
                 log.warning("kvconn: the load of %r failed: %s", result.request_id, result.error)
             log.debug("kvconn: %s", result)
         return results
 
-    def wait_for_save(self) -> None:
-        """The scheduler holds the blocks, so saves only start here."""
-        if self._worker:
-            self._worker.start_saves()
-            if self._settle:
-                self._worker.synchronize()
-
     def build_connector_worker_meta(self) -> StoreResults | None:
-        results, self._store_results = self._store_results, []
-        for result in self._worker.poll_saves() if self._worker else ():
-            tally.ended("save", result)
-            results.append(result)
+        results = self._store_results
+        self._store_results = []
+        if self._worker:
+            for result in self._worker.poll_saves():
+                metrics.record_result("save", result)
+                results.append(result)
         return StoreResults(results) if results else None
 
-    def wait_for_layer_load(self, layer_name: str) -> None:
-        """A request runs only once its load is over, and FULL graphs skip this hook."""
-
-    def save_kv_layer(self, layer_name: str, kv_layer: Any, attn_metadata: Any, **_: Any) -> None:
-        """All layers are saved at once, after the step."""
+    def clear_connector_metadata(self) -> None:
+        super().clear_connector_metadata()
+        if self._worker:
+            self._worker.clear()

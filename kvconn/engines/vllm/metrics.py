@@ -1,8 +1,13 @@
-"""kvconn in vLLM's /metrics and in its periodic log line."""
+"""kvconn's series in vLLM's /metrics and in its periodic log line.
 
+The scheduler and the workers record observations as plain data. vLLM takes them after each step
+and sends them to its front end, where `Stats` makes the log line and `PrometheusMetrics` the rest.
+"""
+
+import logging
 import statistics
-from collections import defaultdict
-from typing import Any
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from prometheus_client import Counter, Gauge, Histogram
 from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
@@ -10,23 +15,85 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
     KVConnectorStats,
 )
 
-BUCKETS = [float(f"{m}e{e}") for e in range(-4, 1) for m in (1, 2.5, 5)] + [10, 30]
+from kvconn.engines.vllm import compat
+from kvconn.errors import Failure
+from kvconn.loads import Result
+
+log = logging.getLogger(__name__)
+
+# The values observed in each series. A series is written as its metric's name and then the values
+# of its labels, with spaces between, such as "bytes load tcp".
+Observations = dict[str, list[float]]
+
+
+class _Metric(NamedTuple):
+    kind: type
+    labels: tuple[str, ...]
+    documentation: str
+
+
 METRICS = {
-    "bytes": (Counter, ("operation", "backend"), "KV bytes loaded or saved, over all ranks"),
-    "seconds": (Histogram, ("operation", "backend"), "How long a rank's load or save took"),
-    "wait_seconds": (Histogram, ("source",), "From a request's arrival to the start of its load"),
-    "hits": (Counter, ("source",), "Loads begun, from a peer or from the store"),
-    "hit_tokens": (Counter, ("source",), "The tokens of those loads"),
-    "lookups": (Counter, (), "Prompts looked up in the store"),
-    "failures": (Counter, ("stage", "cause"), "Tickets that missed, and work that failed"),
-    "leases": (Gauge, (), "Prompts held for a decoder"),
-    "leases_expired": (Counter, (), "Leases that no decoder released"),
+    "bytes": _Metric(Counter, ("operation", "backend"), "KV bytes loaded or saved, over all ranks"),
+    "seconds": _Metric(Histogram, ("operation", "backend"), "How long a rank's load or save took"),
+    "wait_seconds": _Metric(
+        Histogram, ("source",), "From a request's arrival to the start of its load"
+    ),
+    "hits": _Metric(Counter, ("source",), "Loads begun, from a peer or from the store"),
+    "hit_tokens": _Metric(Counter, ("source",), "The tokens of those loads"),
+    "lookups": _Metric(Counter, (), "Prompts looked up in the store"),
+    "failures": _Metric(Counter, ("stage", "cause"), "Tickets that missed, and work that failed"),
+    "leases": _Metric(Gauge, (), "Prompts held for a decoder"),
+    "leases_expired": _Metric(Counter, (), "Leases that no decoder released"),
 }
+
+# The histograms' bounds in seconds: 1, 2.5 and 5 in each decade from 0.1 ms, and then two more.
+BUCKETS = [float(f"{digits}e{power}") for power in range(-4, 1) for digits in (1, 2.5, 5)]
+BUCKETS += [10, 30]
+
+
+# Recording, in the scheduler's and the workers' processes.
+
+_observations: Observations = {}  # Since vLLM last took them.
+
+
+def observe(series: str, value: float = 1) -> None:
+    _observations.setdefault(series, []).append(value)
+
+
+def record_failure(stage: str, failure: Failure) -> None:
+    observe(f"failures {stage} {failure.cause}")
+
+
+def record_miss(request_id: str, failure: Failure) -> None:
+    """Log and count a request that was to be handed off, and is computed here instead."""
+    log.warning("kvconn: computing request %r here: %s", request_id, failure.message)
+    record_failure("miss", failure)
+
+
+def record_result(operation: str, result: Result) -> None:
+    """Count a rank's "load" or "save"."""
+    failure = result.failure
+    if failure:
+        record_failure(operation, failure)
+    else:
+        observe(f"bytes {operation} {result.backend}", result.nbytes)
+        observe(f"seconds {operation} {result.backend}", result.seconds)
+
+
+def take_observations() -> Observations:
+    return {series: _observations.pop(series) for series in list(_observations)}
+
+
+# Reporting, in vLLM's front end.
 
 
 class Stats(KVConnectorStats):
+    """Holds observations, which vLLM adds up over ranks and over a logging interval."""
+
+    data: Observations
+
     def reset(self) -> None:
-        self.data: dict[str, list[float]] = {}
+        self.data = {}
 
     def is_empty(self) -> bool:
         return not self.data
@@ -37,47 +104,60 @@ class Stats(KVConnectorStats):
         return self
 
     def reduce(self) -> dict[str, float]:
-        line: dict[str, float] = defaultdict(int)
+        """Return the figures of vLLM's periodic log line."""
+        figures: dict[str, float] = {}
         for series, values in sorted(self.data.items()):
-            name, *labels = series.split()
-            what = " ".join(labels)
+            name, _, labels = series.partition(" ")
             if name == "bytes":
-                line[f"{what} MB"] = round(sum(values) / 1e6, 2)
+                figures[f"{labels} MB"] = round(sum(values) / 1e6, 2)
             elif name == "seconds":
-                line[f"{what} median ms"] = round(statistics.median(values) * 1e3, 2)
-                line[f"{what} max ms"] = round(max(values) * 1e3, 2)
+                figures[f"{labels} median ms"] = round(statistics.median(values) * 1e3, 2)
+                figures[f"{labels} max ms"] = round(max(values) * 1e3, 2)
             elif name == "leases":
-                line[name] = values[-1]
+                figures[name] = values[-1]
             elif name != "wait_seconds":
-                line[series] = sum(values)
-        return dict(line)
+                figures[series] = sum(values)
+        return figures
 
 
-class Prometheus(KVConnectorPromMetrics):
-    def __init__(self, config: Any, types: Any, labels: list[str], engines: Any) -> None:
-        super().__init__(config, types, labels, engines)
+class PrometheusMetrics(KVConnectorPromMetrics):
+    """Holds a Prometheus metric for each of `METRICS`. vLLM's front end owns it."""
+
+    def __init__(
+        self,
+        config: compat.VllmConfig,
+        metric_types: Mapping[type, type],
+        engine_labels: list[str],
+        engine_label_values: Mapping[int, list[object]],
+    ) -> None:
+        super().__init__(config, metric_types, engine_labels, engine_label_values)
+        extra_arguments: dict[type, dict[str, object]] = {
+            Counter: {},
+            Histogram: {"buckets": BUCKETS},
+            Gauge: {"multiprocess_mode": "mostrecent"},
+        }
         self._metrics = {}
-        for name, (kind, own, text) in METRICS.items():
-            extra: dict[type, dict[str, Any]] = {
-                Histogram: {"buckets": BUCKETS},
-                Gauge: {"multiprocess_mode": "mostrecent"},
-            }
-            self._metrics[name] = types[kind](
+        for name, metric in METRICS.items():
+            metric_class = metric_types[metric.kind]  # Under Ray, vLLM has its own classes.
+            self._metrics[name] = metric_class(
                 name=f"vllm:kvconn_{name}",
-                documentation=text,
-                labelnames=[*labels, *own],
-                **extra.get(kind, {}),
+                documentation=metric.documentation,
+                labelnames=[*engine_labels, *metric.labels],
+                **extra_arguments[metric.kind],
             )
-            for engine in engines.values() if not own else ():
-                self._metrics[name].labels(*engine)
+            if not metric.labels:  # All of its series are known, so they can start at zero.
+                for values in engine_label_values.values():
+                    self._metrics[name].labels(*values)
 
-    def observe(self, transfer_stats_data: dict[str, list[float]], engine_idx: int = 0) -> None:
+    def observe(self, transfer_stats_data: Observations, engine_idx: int = 0) -> None:
+        engine_labels = self.per_engine_labelvalues[engine_idx]
         for series, values in transfer_stats_data.items():
             name, *labels = series.split()
-            metric = self._metrics[name].labels(*self.per_engine_labelvalues[engine_idx], *labels)
-            if METRICS[name][0] is Counter:
+            metric = self._metrics[name].labels(*engine_labels, *labels)
+            kind = METRICS[name].kind
+            if kind is Counter:
                 metric.inc(sum(values))
-            elif METRICS[name][0] is Gauge:
+            elif kind is Gauge:
                 metric.set(values[-1])
             else:
                 for value in values:

@@ -1,60 +1,65 @@
-"""Getting into vLLM's torch profiles what they would miss: threads, and the scheduler's side."""
+"""The scheduler's part of a torch profile: the stages of each request's life.
 
-import functools
-import logging
+vLLM profiles only its workers, and a stage lasts for many steps. So the scheduler records each
+stage with its own times, and the next step carries it to a worker, which puts it into the profile.
+"""
+
 import time
 from collections import deque
-from typing import Any
 
 from kvconn import tracing
-from kvconn.engines.vllm.prompts import call_id
+from kvconn.engines.requests import OpenStage
+from kvconn.engines.vllm import compat
+from kvconn.engines.vllm.prompt import State
 
-log = logging.getLogger(__name__)
-
-MAX_KEPT = 4096  # between two steps
-
-
-def can_profile(config: Any) -> bool:
-    return bool(config.profiler_config.profiler == "torch")
+MAX_SPANS = 4096  # Between two steps. Beyond that, the oldest are dropped.
+MAX_ID_LENGTH = 128  # A client chooses the request's id.
 
 
-@functools.cache
-def profile_all_threads() -> None:
-    """torch sees only the thread that started it, unless told, and vLLM has no flag for that."""
-    try:
-        from torch._C._profiler import _ExperimentalConfig
-        from vllm.profiler.wrapper import TorchProfilerWrapper
-
-        ours = {"experimental_config": _ExperimentalConfig(profile_all_threads=True)}
-        original = TorchProfilerWrapper.set_profiler_kwargs
-    except (AttributeError, ImportError, TypeError) as error:
-        log.warning("kvconn: profiles will lack its background threads: %s", error)
-    else:
-        TorchProfilerWrapper.set_profiler_kwargs = lambda self, given: original(
-            self, ours | (given or {})
-        )
+def can_profile(config: compat.VllmConfig) -> bool:
+    return config.profiler_config.profiler == "torch"
 
 
 class Stages:
-    """Each request's way through this engine. A step carries it to a worker's profiler."""
+    """Holds the spans that have ended since the last step. The scheduler's thread owns it.
 
-    def __init__(self, config: Any) -> None:
-        self._on = can_profile(config)
-        self._open: dict[str, tuple[str, int]] = {}
-        self._ended: deque[tracing.RecordedSpan] = deque(maxlen=MAX_KEPT)
-        if self._on and config.parallel_config.distributed_executor_backend != "uni":
+    The stages are "wait", "load", "prefill", "generate" and "lease". They are coarser than a
+    request's phases: a failed load or a preemption does not begin a new one.
+    """
+
+    def __init__(self, config: compat.VllmConfig) -> None:
+        self._enabled = can_profile(config)
+        self._ended: deque[tracing.RecordedSpan] = deque(maxlen=MAX_SPANS)
+        # A scheduler in a process of its own has no profiler, so all of its spans go this way.
+        if self._enabled and config.parallel_config.distributed_executor_backend != "uni":
             tracing.kept = self._ended
 
-    def enter(self, request_id: str, stage: str | None) -> None:
-        """None ends its last."""
-        if not self._on or self._open.get(request_id, [None])[0] == stage:
+    def enter(self, state: State, name: str) -> None:
+        """End the request's stage and begin the stage `name`, unless it is already in that one."""
+        if not self._enabled or (state.stage and state.stage.name == name):
             return
         now = time.time_ns()
-        if last := self._open.pop(request_id, None):
-            ids = request_id[:128], call_id(request_id)[:128] or "?"
-            self._ended.append(tracing.RecordedSpan(last[0], ids[0], last[1], now, call=ids[1]))
-        if stage:
-            self._open[request_id] = stage, now
+        self._end_at(state, now)
+        state.stage = OpenStage(name, now)
 
-    def take(self) -> list[tracing.RecordedSpan]:
+    def end(self, state: State) -> None:
+        """End the request's last stage."""
+        if self._enabled:
+            self._end_at(state, time.time_ns())
+
+    def take_ended(self) -> list[tracing.RecordedSpan]:
+        # Other threads may append spans meanwhile, so the deque is not copied and then cleared.
         return [self._ended.popleft() for _ in range(len(self._ended))]
+
+    def _end_at(self, state: State, now: int) -> None:
+        if state.stage is None:
+            return
+        span = tracing.RecordedSpan(
+            name=state.stage.name,
+            request_id=state.request_id[:MAX_ID_LENGTH],
+            start=state.stage.start_ns,
+            stop=now,
+            call=compat.call_id(state.request_id)[:MAX_ID_LENGTH] or "?",
+        )
+        self._ended.append(span)
+        state.stage = None

@@ -1,26 +1,40 @@
-"""The scheduler's side: `kv_transfer_params` in and out, and which of peer and store serves."""
+"""A request's way through vLLM's scheduler, and the choice between a prefiller and the store.
+
+vLLM's hooks arrive here and move the request through the phases of `kvconn.engines.requests`:
+
+    add_request        Read `kv_transfer_params`, and start a claim or a lookup.   WAITING
+    loadable_tokens    Say how much can be loaded. vLLM asks until it has room.
+    blocks_allocated   Make the Load, if there is one.                             LOADING
+    plan_step          Send the step's loads and saves to the workers.
+    loads_ended        Every rank has reported the load.                           LOAD_ENDED
+    blocks_allocated   vLLM calls this again, for the rest of the prompt.          PREFILLING
+    plan_step          The step computes the end of the prompt.                    GENERATING
+    finish_request     Put a ticket into the reply, if one was asked for.          LEASED or DONE
+
+The work itself is done by `DecodeSide`, `PrefillSide` and `StoreSide`.
+"""
 
 import functools
 import logging
 import time
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from vllm.v1.request import RequestStatus
 
 from kvconn.config.options import STORE, Options
-from kvconn.config.secret import load_secret
 from kvconn.connector import Step
-from kvconn.engines.vllm import tally
+from kvconn.engines.requests import LoadSource, OfferState, Phase, RequestTable
+from kvconn.engines.vllm import compat, metrics
 from kvconn.engines.vllm.adapters import adapter_identity
-from kvconn.engines.vllm.blocks import Blocks
-from kvconn.engines.vllm.failures import Failures
+from kvconn.engines.vllm.cache import SchedulerBlocks
+from kvconn.engines.vllm.decode import DecodeSide
 from kvconn.engines.vllm.identity import engine_identity, lookahead
-from kvconn.engines.vllm.offers import Offers
-from kvconn.engines.vllm.peers import Peers
+from kvconn.engines.vllm.prefill import PrefillSide
 from kvconn.engines.vllm.profiling import Stages
-from kvconn.engines.vllm.prompts import Prompt
-from kvconn.engines.vllm.store import StoreScheduler
+from kvconn.engines.vllm.prompt import PrefillChunk, Prompt, State
+from kvconn.engines.vllm.store import StoreSide
+from kvconn.errors import Cause, Failure
 from kvconn.handoff.consumer import Consumer
 from kvconn.handoff.producer import Producer
 from kvconn.loads import Load, Result
@@ -28,125 +42,295 @@ from kvconn.net.registration import DECODE, PREFILL, Registration
 from kvconn.net.wire import is_store_ticket
 from kvconn.rank import Endpoint
 from kvconn.store.ticket import unequal_resets
+from kvconn.tracing import RecordedSpan
 
 log = logging.getLogger(__name__)
 
+# kvconn's own keys in `kv_transfer_params`.
 TICKET_KEY = "kvconn_ticket"
-RESETS_KEY = "kvconn_resets"  # a ticket fits only with the count that it was made under
+RESETS_KEY = "kvconn_resets"  # How often the prefiller's cache had been reset. Tickets cover it.
+
+NO_TICKET = Failure("it has no kvconn ticket; does the prefiller run kvconn?", Cause.NO_TICKET)
+BOTH_ROLES = Failure("a recurrent model cannot both take and give a hand-off", Cause.ROLE)
+NOT_A_CONSUMER = Failure("a kv_producer does not load; use kv_consumer or kv_both", Cause.ROLE)
+
+
+class PlannedStep(NamedTuple):
+    step: Step
+    completes_offer: bool  # It computes the end of a prompt that a decoder will read directly.
 
 
 class Scheduler:
-    def __init__(self, config: Any, cache_config: Any, ranks: Sequence[Endpoint], pool: Any):
-        self._config, self._transfer = config, config.kv_transfer_config
-        model, settings = engine_identity(config), self._transfer.kv_connector_extra_config
-        options, self._blocks = Options.parse(settings), Blocks(cache_config, pool)
-        self.store = StoreScheduler(config, model, ranks, self._blocks) if options.store else None
-        self._peers = Peers(Consumer(model, ranks, **settings), self._blocks, options.timeout)
-        self.stages = Stages(config)
-        self._through_store, self._offers = options.backend == STORE, None
-        if self._transfer.is_kv_producer and not self._through_store:
-            self._offers = Offers(Producer(model, ranks, **settings), self._blocks, self.stages)
-        self._failures = Failures()
-        self._loads: list[Load] = []
-        self._requests: dict[str, Any] = {}
-        self._resets, self._reset_failed = 0, False
-        self._members = _join_proxy(options, self._transfer)
-        self._arrivals: dict[str, float] = {}
+    """The table of requests, and the three sides that act on it. The scheduler's thread owns it."""
+
+    def __init__(
+        self,
+        config: compat.VllmConfig,
+        options: Options,
+        ranks: Sequence[Endpoint],
+        blocks: SchedulerBlocks,
+    ) -> None:
+        self._config = config
+        self._transfer = config.kv_transfer_config
+        self._blocks = blocks
+        self._hands_off_through_store = options.backend == STORE
+        self._requests: RequestTable[Prompt] = RequestTable()
+        self._stages = Stages(config)
+        self._new_loads: list[Load] = []
+        self._last_offered_load: State | None = None
+        self._resets = 0
+        self._reset_failed = False
+
+        model = engine_identity(config)
+        self._store: StoreSide | None = None
+        if options.store:
+            self._store = StoreSide(config, options, model, ranks, blocks)
+        consumer = Consumer(model, ranks, parsed=options)
+        self._decode = DecodeSide(consumer, self._requests, options.timeout)
+        self._prefill: PrefillSide | None = None
+        if self._transfer.is_kv_producer and not self._hands_off_through_store:
+            producer = Producer(model, ranks, parsed=options)
+            self._prefill = PrefillSide(producer, self._requests, blocks, self._stages)
+        self._registrations = _register_with_proxy(options, self._transfer)
+
+    def close(self) -> None:
+        for registration in self._registrations:
+            registration.close()
+        self._decode.close()
+        if self._prefill:
+            self._prefill.close()
+        if self._store:
+            self._store.close()
+
+    # Arrival.
+
+    def add_request(self, request: compat.Request) -> None:
+        prompt = Prompt(request, lookahead(self._config))
+        state = self._requests.add(request.request_id, prompt, time.monotonic())
+        self._stages.enter(state, "wait")
+        if request.lora_request:
+            adapter_identity(request.lora_request)  # Read the files now, as the workers will.
+
+        params = _transfer_params(request)
+        hand_off = bool(params.get("do_remote_decode")) and self._prepare_hand_off(prompt)
+        if hand_off and self._prefill:
+            state.offer = OfferState()
+        store_ticket = None
+        if params.get("do_remote_prefill"):
+            store_ticket = self._accept_ticket(state, params)
+        if self._store:
+            self._store.add_request(state, store_ticket, hand_off and self._hands_off_through_store)
+
+    def _prepare_hand_off(self, prompt: Prompt) -> bool:
+        """Return whether this engine can give a ticket for the prompt, and shorten it if needed."""
+        if not self._transfer.is_kv_producer:
+            _warn_consumer_gives_no_ticket()
+            return False
+        if self._blocks.has_state and prompt.limit:
+            return prompt.truncate(self._config, self._blocks.pool.hash_block_size)
+        return True
+
+    def _accept_ticket(self, state: State, params: Mapping[str, Any]) -> str | None:
+        """Claim a prefiller's ticket. Return it instead if the hand-off goes through the store."""
+        if TICKET_KEY not in params:
+            if not self._store:  # An engine with a store may take hand-offs by another connector.
+                metrics.record_miss(state.request_id, NO_TICKET)
+            return None
+        if state.prompt.is_truncated:
+            metrics.record_miss(state.request_id, BOTH_ROLES)
+            return None
+        ticket = params[TICKET_KEY]
+        if self._store and is_store_ticket(ticket):
+            return ticket
+
+        resets = params.get(RESETS_KEY, 0)
+        if type(resets) is not int:
+            resets = 0
+        self._decode.claim(state, ticket, resets)
+        if not self._transfer.is_kv_consumer:
+            self._decode.refuse(state, NOT_A_CONSUMER)
+        elif self._store and resets != self._resets:
+            # The weights may differ, and what this engine loads could end up in the store.
+            failure = Failure(unequal_resets(resets, self._resets), Cause.OTHER_MODEL)
+            self._decode.refuse(state, failure)
+        return None
+
+    # Admission.
+
+    def loadable_tokens(self, request_id: str, computed: int) -> int | None:
+        """Return how many tokens after the first `computed` can be loaded, or None to be re-asked.
+
+        vLLM asks only about a request that has no blocks. So the question also tells us that a
+        load has failed, or that the request was preempted.
+        """
+        state = self._requests.get(request_id)
+        if state is None:
+            return 0
+        if state.phase is Phase.LOAD_ENDED:
+            self._requests.move(state, Phase.LOAD_FAILED)
+            # Computing may need more blocks than loading did, and vLLM's queue stops at the first
+            # request that has no room. So the requests that already hold blocks go first.
+            return None
+        if state.phase not in (Phase.WAITING, Phase.LOAD_FAILED):
+            self._requests.move(state, Phase.WAITING)
+        state.source = None
+
+        tokens = self._find_tokens(state, computed)
+        if tokens and self._requests.in_phase(Phase.LOAD_FAILED):
+            # vLLM keeps blocks reserved for a request whose load failed, and admits no load into
+            # them, not even that request's own. If it asks about the same load twice, it had no
+            # room and its queue may be stuck. Computing is not held up by the reservation.
+            if self._last_offered_load is state:
+                return 0
+            self._last_offered_load = state
+        return tokens
+
+    def _find_tokens(self, state: State, computed: int) -> int | None:
+        """Try the prefiller first, and the store if there is no ticket or it misses."""
+        state.planned_load = None
+        if state.claim:
+            tokens = self._decode.loadable_tokens(state, state.claim, computed)
+            if state.claim:  # A miss would have removed it.
+                return tokens
+        if self._store:
+            return self._store.loadable_tokens(state, computed, self.is_idle)
+        return 0
+
+    def blocks_allocated(
+        self, request_id: str, blocks: compat.AllocatedBlocks, tokens: int
+    ) -> None:
+        """Take vLLM's decision to load `tokens`, which may be fewer than it was offered, or 0."""
+        state = self._requests.get(request_id)
+        if state is None:
+            return
+        if self._last_offered_load is state:
+            self._last_offered_load = None
+        planned = state.planned_load if tokens else None
+        state.planned_load = None
+        source = LoadSource.PEER if state.claim else LoadSource.STORE
+        self._decode.blocks_allocated(state, loads=planned is not None)
+        if self._store and not (planned and source is LoadSource.PEER):
+            self._store.blocks_allocated(state, loads=planned is not None)
+
+        if planned is None:
+            self._requests.move(state, Phase.PREFILLING)
+            prefills_only = _transfer_params(state.prompt.request).get("do_remote_decode")
+            self._stages.enter(state, "prefill" if prefills_only else "generate")
+            return
+        stop = planned.start + tokens
+        tables = self._blocks.tables(blocks.get_block_ids(), stop)
+        load = Load(request_id, planned.grant, tables, start=planned.start, stop=stop)
+        self._queue_load(state, load, source, tokens)
+
+    def _queue_load(self, state: State, load: Load, source: LoadSource, tokens: int) -> None:
+        self._new_loads.append(load)
+        state.source = source
+        state.loads += 1
+        self._requests.move(state, Phase.LOADING)
+        self._stages.enter(state, "load")
+        metrics.observe(f"hits {source}")
+        metrics.observe(f"hit_tokens {source}", tokens)
+        if state.loads == 1:
+            metrics.observe(f"wait_seconds {source}", time.monotonic() - state.arrived_at)
+
+    def loads_from_peer(self, request_id: str) -> bool:
+        """Return whether the request's coming or latest load is from a prefiller."""
+        state = self._requests.get(request_id)
+        if state is None:
+            return False
+        return state.claim is not None or state.source is LoadSource.PEER
+
+    def loads_from_store(self, request_id: str) -> bool:
+        """Return whether a load from the store is running for the request."""
+        state = self._requests.loading(request_id)
+        return state is not None and state.source is LoadSource.STORE
+
+    # Steps.
+
+    def plan_step(self, output: compat.SchedulerOutput) -> PlannedStep:
+        """Collect the loads and saves that go to the workers with vLLM's next step."""
+        chunks = self._prefill_chunks(output)
+        completes_offer = False
+        if self._prefill:
+            self._prefill.free_ended_leases()
+            completes_offer = self._prefill.plan_step(output, chunks)
+        self._decode.break_deadlock(output.total_num_scheduled_tokens)
+        saves = self._store.plan_saves(output, chunks) if self._store else ()
+        for chunk in chunks:
+            if chunk.ends_prompt:
+                self._requests.move(chunk.state, Phase.GENERATING)
+
+        loads = self._new_loads
+        self._new_loads = []
+        return PlannedStep(Step(loads, saves), completes_offer)
+
+    def _prefill_chunks(self, output: compat.SchedulerOutput) -> list[PrefillChunk]:
+        prefilling = self._requests.in_phase(Phase.PREFILLING)
+        scheduled = output.num_scheduled_tokens
+        chunks = []
+        for request_id in prefilling.keys() & scheduled.keys():
+            state = prefilling[request_id]
+            start = state.prompt.request.num_computed_tokens
+            chunks.append(PrefillChunk(state, start, start + scheduled[request_id]))
+        return chunks
+
+    def loads_ended(self, request_ids: Iterable[str]) -> None:
+        """Take the loads that every rank has reported, whether they succeeded or failed."""
+        for request_id in request_ids:
+            state = self._requests.loading(request_id)
+            if state is None:  # It was another connector's load.
+                continue
+            if state.source is LoadSource.PEER:
+                self._decode.release(state)
+            still_wanted = state.phase is Phase.LOADING
+            self._requests.move(state, Phase.LOAD_ENDED if still_wanted else Phase.DONE)
+
+    def store_reported(self, results: Iterable[Result]) -> None:
+        if self._store:
+            self._store.report(results)
+
+    def is_idle(self) -> bool:
+        """Return whether no request is running, so that a short wait holds up no model."""
+        for phase in (Phase.GENERATING, Phase.PREFILLING):
+            for state in self._requests.in_phase(phase).values():
+                if state.prompt.request.status == RequestStatus.RUNNING:
+                    return False
+        return True
 
     @property
     def holds_blocks(self) -> bool:
-        return bool(
-            (self.store and self.store.saving.held) or (self._offers and self._offers.leased)
-        )
+        """Whether a lease or a save holds any blocks."""
+        if self._requests.in_phase(Phase.LEASED):
+            return True
+        return self._store is not None and self._store.holds_blocks
 
-    def idle(self) -> bool:
-        """Then a short wait holds up no model, and saves the empty steps that hog the GIL."""
-        return all(r.status != RequestStatus.RUNNING for r in self._requests.values())
+    def take_events(self) -> list[object]:
+        return self._store.take_events() if self._store else []
 
-    def arrived(self, request: Any) -> None:
-        params, prompt = _params(request), Prompt(request, lookahead(self._config))
-        self._requests[request.request_id], voucher = request, None
-        self._arrivals[request.request_id] = time.monotonic()
-        self.stages.enter(request.request_id, "wait")
-        if request.lora_request:
-            adapter_identity(request.lora_request)  # now, when the workers read it too
-        hand_off = bool(params.get("do_remote_decode")) and self._can_hand_off(prompt)
-        if hand_off and self._offers:
-            self._offers.arrived(prompt)
-        if not params.get("do_remote_prefill"):
-            pass
-        elif TICKET_KEY not in params:
-            if not self.store:  # with one, the hand-off may be another connector's
-                tally.missed(
-                    request.request_id, "it has no kvconn ticket; does the prefiller run kvconn?"
-                )
-        elif prompt.original is not request:
-            tally.missed(
-                request.request_id, "a recurrent model cannot both take and give a hand-off"
-            )
-        elif self.store and is_store_ticket(params[TICKET_KEY]):
-            voucher = params[TICKET_KEY]
-        else:
-            self._claim(prompt, params)
-        if self.store:
-            look_now = not self._peers.expects(request.request_id)
-            self.store.arrived(prompt, voucher, hand_off and self._through_store, look_now)
+    def take_spans(self) -> list[RecordedSpan]:
+        return self._stages.take_ended()
 
-    def loadable(self, request: Any, computed: int) -> int | None:
-        """How many tokens after the local hit can be loaded, or None if that is not yet known."""
-        return self._failures.loadable(request.request_id, lambda: self._find(request, computed))
+    # The end of a request, and resets.
 
-    def _find(self, request: Any, computed: int) -> int | None:
-        self._peers.served.discard(request.request_id)
-        if self._peers.expects(request.request_id):
-            tokens = self._peers.loadable(request, computed)
-            if self._peers.expects(request.request_id):  # else the ticket has failed
-                return tokens
-        return self.store.loadable(request, computed, self.idle) if self.store else 0
+    def finish_request(self, request_id: str, block_ids: compat.BlockIds) -> dict[str, Any] | None:
+        """Return the `kv_transfer_params` of the request's reply, if it gets a ticket."""
+        state = self._requests.get(request_id)
+        if state is None:
+            return None
+        if self._last_offered_load is state:
+            self._last_offered_load = None
+        self._decode.finish_request(state)
+        prefilled = _is_prefilled(state.prompt.request)
+        ticket = None
+        if self._store:
+            ticket = self._store.finish_request(state, prefilled)
+        if self._prefill:
+            ticket = self._prefill.finish_request(state, block_ids, prefilled, self._resets)
 
-    def fills_all(self, request_id: str) -> bool:
-        """Whether its load also brings the groups that a store leaves out."""
-        return self._peers.expects(request_id) or request_id in self._peers.served
-
-    def allocated(self, request: Any, blocks: Any, tokens: int) -> None:
-        load = self._peers.allocated(request, blocks, tokens)
-        source = "peer" if load else "store"
-        if self.store and not load:
-            load = self.store.allocated(request, blocks, tokens)
-        self._failures.allocated(request.request_id, bool(load))
-        self.stages.enter(request.request_id, "load" if load else _computing(request))
-        if load:
-            self._loads.append(load)
-            tally.observe(f"hits {source}")
-            tally.observe(f"hit_tokens {source}", tokens)
-            if arrived := self._arrivals.pop(request.request_id, None):
-                tally.observe(f"wait_seconds {source}", time.monotonic() - arrived)
-
-    def step(self, output: Any) -> tuple[Step, bool]:
-        """With whether it computes KV that a decoder may read as soon as its output is here."""
-        offered = bool(self._offers and self._offers.step(output))
-        lends = bool(self._offers and self._offers.leased)
-        self._peers.stepped(output.total_num_scheduled_tokens, lends)
-        loads, self._loads = self._loads, []
-        return Step(loads, self.store.saving.step(output) if self.store else ()), offered
-
-    def reported(self, loaded: Collection[str], results: Sequence[Result]) -> None:
-        self._peers.loaded(loaded)
-        if self.store:
-            self.store.reported(results, loaded)
-
-    def finished(self, request: Any, ids: Sequence[Sequence[int]]) -> dict[str, Any] | None:
-        """Its reply's parameters."""
-        self._requests.pop(request.request_id, None)
-        self._arrivals.pop(request.request_id, None)
-        self._failures.forget(request.request_id)
-        self._peers.finished(request.request_id)
-        prefilled = _prefilled(request)
-        ticket = self.store.finished(request, prefilled) if self.store else None
-        if self._offers:
-            ticket = self._offers.finished(request.request_id, ids, prefilled, self._resets)
-        leased = self._offers and request.request_id in self._offers.leased
-        self.stages.enter(request.request_id, "lease" if leased else None)
+        if state.phase is not Phase.LEASED:
+            loading = state.phase is Phase.LOADING
+            self._requests.move(state, Phase.DRAINING if loading else Phase.DONE)
+            self._stages.end(state)
         if not ticket:
             return None
         return {
@@ -158,58 +342,46 @@ class Scheduler:
         }
 
     def reset(self) -> bool:
-        """Engines compare their counts, so the tries of one reset count once."""
-        self._resets += not self._reset_failed
+        """Note that the weights may have changed. Return False if the caller must try again."""
+        # vLLM's reset fails while blocks are in use, and its caller then repeats it. Engines
+        # compare their counts, so all the tries of one reset count once.
+        if not self._reset_failed:
+            self._resets += 1
         self._reset_failed = self._blocks.pool.get_usage() > 0
-        return self.store.reset(self._resets) if self.store else True
-
-    def close(self) -> None:
-        for part in *self._members, self._peers, self._offers, self.store:
-            if part:
-                part.close()
-
-    def _can_hand_off(self, prompt: Prompt) -> bool:
-        if not self._transfer.is_kv_producer:
-            _warn_once("kvconn: a kv_consumer gives no ticket; use kv_producer or kv_both")
-            return False
-        if not (self._blocks.has_state and prompt.limit):
+        if self._store is None:
             return True
-        return prompt.cut(self._config, self._blocks.pool.hash_block_size)
-
-    def _claim(self, prompt: Prompt, params: Mapping[str, Any]) -> None:
-        resets, refusal = params.get(RESETS_KEY, 0), None
-        if type(resets) is not int:
-            resets = 0
-        if not self._transfer.is_kv_consumer:
-            refusal = "a kv_producer does not load; use kv_consumer or kv_both"
-        elif self.store and resets != self._resets:  # what it loads could end up in the store
-            refusal = unequal_resets(resets, self._resets)
-        self._peers.arrived(prompt, params[TICKET_KEY], resets, refusal)
+        self._store.reset(self._resets, self._requests.unfinished())
+        # A load that began before the reset would put the old weights' KV into the cache.
+        return not self._requests.any_loading_from(LoadSource.STORE)
 
 
-def _join_proxy(options: Options, transfer: Any) -> list[Registration]:
+def _register_with_proxy(options: Options, transfer: compat.KVTransferConfig) -> list[Registration]:
     if not (options.proxy and options.url):
         return []
-    roles = [PREFILL] * transfer.is_kv_producer + [DECODE] * transfer.is_kv_consumer
-    secret = load_secret(options.secret_file)
-    return [Registration(options.proxy, options.url, role, secret) for role in roles]
-
-
-def _computing(request: Any) -> str:
-    return "prefill" if _params(request).get("do_remote_decode") else "generate"
+    roles = []
+    if transfer.is_kv_producer:
+        roles.append(PREFILL)
+    if transfer.is_kv_consumer:
+        roles.append(DECODE)
+    return [Registration(options.proxy, options.url, role, options.secret) for role in roles]
 
 
 @functools.cache
-def _warn_once(text: str) -> None:
-    log.warning(text)
+def _warn_consumer_gives_no_ticket() -> None:
+    log.warning("kvconn: a kv_consumer gives no ticket; use kv_producer or kv_both")
 
 
-def _params(request: Any) -> Mapping[str, Any]:
+def _transfer_params(request: compat.Request) -> Mapping[str, Any]:
+    """Return the request's `kv_transfer_params`. A streamed prompt takes no part in a hand-off."""
     params = request.kv_transfer_params
-    return params if isinstance(params, dict) and not request.resumable else {}
+    if isinstance(params, dict) and not request.resumable:
+        return params
+    return {}
 
 
-def _prefilled(request: Any) -> bool:
-    done = request.status in (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
+def _is_prefilled(request: compat.Request) -> bool:
+    """Return whether the request ended normally, with all of its prompt's KV written."""
+    normal_ends = (RequestStatus.FINISHED_LENGTH_CAPPED, RequestStatus.FINISHED_STOPPED)
+    # Under async scheduling, vLLM counts tokens as computed while their step is still running.
     written = request.num_computed_tokens - request.num_in_flight_tokens
-    return bool(done and written >= request.num_prompt_tokens)
+    return request.status in normal_ends and written >= request.num_prompt_tokens

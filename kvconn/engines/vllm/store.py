@@ -1,182 +1,314 @@
-"""The scheduler's side of a store: vLLM's requests and block pool, passed on to Prefixes."""
+"""The scheduler's side of a store: looking prompts up, loading what is found, saving the rest.
+
+A request that may use the store has a `store` record. Its prompt is looked up in the background
+while it waits, and what was found is offered to vLLM as a load. Each step that computes more of
+the prompt then makes saves, which hold their blocks until every rank has reported them.
+
+A hand-off through the store is the same with two differences. The prefiller saves every token and
+gives a store ticket, and the decoder's lookup waits for all that the ticket promises.
+"""
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-import vllm
 from vllm import envs
 
+from kvconn.cache.groups import BlockTables
 from kvconn.config.options import Options
-from kvconn.engines.vllm import tally
-from kvconn.engines.vllm.blocks import Blocks
-from kvconn.engines.vllm.events import Events
-from kvconn.engines.vllm.identity import lookahead, store_identity, stored_inputs
-from kvconn.engines.vllm.prompts import Prompt
-from kvconn.engines.vllm.saving import Saving
-from kvconn.errors import TransferError
-from kvconn.loads import Grant, Load, Result
+from kvconn.engines.requests import PlannedLoad, StoreState
+from kvconn.engines.vllm import compat, metrics
+from kvconn.engines.vllm.cache import SchedulerBlocks
+from kvconn.engines.vllm.identity import lookahead, store_identity
+from kvconn.engines.vllm.kv_events import KVEvents
+from kvconn.engines.vllm.prompt import PrefillChunk, Prompt, State, store_inputs
+from kvconn.errors import Cause, Failure, TransferError
+from kvconn.loads import Grant, Result
 from kvconn.rank import Endpoint
 from kvconn.store.keys import CHUNK_TOKENS
 from kvconn.store.prefixes import Prefixes
+from kvconn.store.save import Save
 
 log = logging.getLogger(__name__)
 
-# The second try gets what came before a damaged or evicted entry.
+# After a failed load, a second one gets the part before the damaged or evicted entry.
 MAX_FAILED_LOADS = 2
-LAG_STEPS = 4  # from planning a save to hearing of it, under async scheduling
+# Under async scheduling, a save is reported this many steps after it was planned.
+LAG_STEPS = 4
+# An idle scheduler waits this long for a lookup, which is cheaper than running empty steps.
 IDLE_WAIT_SECONDS = 0.005
 
-
-@dataclass
-class _Request:
-    prompt: Prompt
-    ticket: str | None
-    hand_off: bool
-    looking: bool = False  # Prefixes has a lookup that no allocation has used up
-    wait_until: float = 0
-    tokens: int = 0  # that were looked up
-    grant: Grant | None = None
-    start: int = 0
-    loads: int = 0
-    troubled: bool = False  # counted once, though vLLM asks until there is room
+StateBlocks = dict[int, list[int]]  # The table of each group that keeps a recurrent state.
 
 
-class StoreScheduler:
+class _OpenSave(NamedTuple):
+    """A save that some rank has yet to report. It may outlive its request."""
+
+    request: compat.Request
+    held_blocks: tuple[int, ...]
+
+
+class StoreSide:
+    """Holds the Prefixes and the open saves. The scheduler's thread owns it."""
+
     def __init__(
-        self, config: Any, model: dict[str, str], ranks: Sequence[Endpoint], blocks: Blocks
+        self,
+        config: compat.VllmConfig,
+        options: Options,
+        model: dict[str, str],
+        ranks: Sequence[Endpoint],
+        blocks: SchedulerBlocks,
     ) -> None:
-        options = config.kv_transfer_config.kv_connector_extra_config
-        self._options = Options.parse(options)
-        model = store_identity(model, config, self._options, vllm.__version__)
-        self._prefixes = Prefixes(model, ranks, **options)
+        self._options = options
+        self._blocks = blocks
+        self._lookahead = lookahead(config)
+        self._events = KVEvents(blocks)
+        self._open_saves: dict[int, _OpenSave] = {}  # By the save's number.
+        # A load costs a step or two, so one that gains less than a block is not worth it.
+        block_sizes = [group.block_size for group in blocks.groups]
+        self._min_load_tokens = min(CHUNK_TOKENS, *block_sizes)
+        self._state_groups = {
+            index for index, group in enumerate(blocks.groups) if group.stored and group.state
+        }
+
+        self._prefixes = Prefixes(store_identity(model, config, options), ranks, parsed=options)
         self._prefixes.allow_lag(LAG_STEPS * config.scheduler_config.max_num_batched_tokens)
-        if config.weight_transfer_config and not self._options.store_namespace:
-            self._prefixes.use_private_keys(
-                0
-            )  # one update without a reset would mislead every engine
+        if config.weight_transfer_config and not options.store_namespace:
+            # With shared keys, one update of the weights without a reset would mislead all engines.
+            self._prefixes.use_private_keys(0)
             log.info("kvconn: these weights can change; to share prefixes, set store_namespace")
-        self._blocks, self._lookahead = blocks, lookahead(config)
-        self._least = min(CHUNK_TOKENS, *(group.block_size for group in blocks.groups))
-        self.events = Events(blocks)
-        self.saving = Saving(self._prefixes, blocks, self.events)
-        self._requests: dict[str, _Request] = {}
-        self._loading: set[str] = set()
-
-    def loads(self, request_id: str) -> bool:
-        return request_id in self._loading
-
-    def arrived(self, prompt: Prompt, ticket: str | None, hand_off: bool, look_now: bool) -> None:
-        """A request that a prefiller may hand off directly is looked up only if that fails."""
-        if not (request := prompt.request).resumable:  # a streamed prompt changes as it goes
-            state = _Request(prompt, ticket, hand_off)
-            self._requests[request.request_id] = state
-            if look_now or hand_off:
-                self._look_up(state)
-
-    def loadable(self, request: Any, computed: int, idle: Callable[[], bool]) -> int | None:
-        """How many tokens after the local hit can be loaded, or None if that is not yet known."""
-        state = self._requests.get(request.request_id)
-        if state is None or not (state.looking or self._look_up(state)):
-            return 0
-        state.grant, last = None, min(state.prompt.limit, request.num_prompt_tokens - 1)
-        least = 1 if state.ticket else self._least  # a load costs a step or two
-        tried = state.loads >= MAX_FAILED_LOADS + request.num_preemptions
-        if last - computed < least or tried or request.skip_reading_external_kv:
-            return 0
-        left = state.wait_until - time.monotonic()
-        grant = self._prefixes.grant(request.request_id, left if left > 0 and idle() else 0)
-        if grant is None:
-            return None
-        if not state.troubled and (trouble := self._prefixes.outage()):
-            state.troubled = True
-            tally.failed("lookup", trouble.message)
-        if state.ticket and grant.tokens < state.tokens:
-            tally.missed(
-                request.request_id, f"the prefiller's KV did not all reach {self._options.store}"
-            )
-            self._look_up(state, forget_ticket=True)
-            return None
-        self.events.looked_up(self._prefixes, request.request_id, grant.tokens)
-        stop = min(grant.tokens, last)
-        if self._blocks.needs_checkpoints and stop < grant.tokens:
-            return 0  # a prefiller that was cut short at this point
-        tokens = stop - stop % self._prefixes.alignment - computed
-        state.grant, state.start = grant, computed
-        return tokens if tokens >= least else 0
-
-    def allocated(self, request: Any, blocks: Any, tokens: int) -> Load | None:
-        state = self._requests.get(request.request_id)
-        if state is None:
-            return None
-        grant, state.grant, state.looking = state.grant, None, False
-        if not (grant and tokens):
-            return None
-        state.loads += 1
-        self._loading.add(request.request_id)
-        tables = self._blocks.tables(blocks.get_block_ids(), stop := state.start + tokens)
-        return Load(request.request_id, grant, tables, state.start, stop)
-
-    def reported(self, results: Iterable[Result], loaded: Iterable[str]) -> None:
-        for result in results:
-            self._prefixes.report(result)
-        self._loading.difference_update(loaded)
-        self.saving.collect()
-
-    def finished(self, request: Any, prefilled: bool) -> str | None:
-        """The ticket, if the request is a hand-off that went into the store."""
-        state, ticket = self._requests.pop(request.request_id, None), None
-        self.saving.unsaved.pop(request.request_id, None)
-        if state and state.hand_off and prefilled:
-            try:
-                ticket = self._prefixes.offer(request.request_id)
-            except TransferError as error:  # its cause has had a warning
-                log.debug("kvconn: request %r gets no ticket: %s", request.request_id, error)
-        self._prefixes.release(request.request_id)
-        return ticket
-
-    def reset(self, resets: int) -> bool:
-        """False if a load that began before the reset is still on its way."""
-        self._prefixes.use_private_keys(resets)
-        self.events.forget()
-        self.saving.unsaved.clear()
-        for state in self._requests.values():
-            state.looking, state.ticket, state.hand_off = False, None, False
-        log.info(
-            "kvconn: after a reset, this engine shares no prefixes with others until restarted"
-        )
-        return not self._loading
 
     def close(self) -> None:
         self._prefixes.close()
 
-    def _look_up(self, state: _Request, forget_ticket: bool = False) -> bool:
+    @property
+    def holds_blocks(self) -> bool:
+        return bool(self._open_saves)
+
+    def take_events(self) -> list[object]:
+        return self._events.take()
+
+    # Lookups and loads.
+
+    def add_request(self, state: State, ticket: str | None, hand_off: bool) -> None:
+        """Start the lookup. A request that has a claim is looked up only if the claim misses."""
+        if state.prompt.request.resumable:  # A streamed prompt changes as it goes.
+            return
+        state.store = StoreState(ticket, hand_off)
+        if hand_off or not state.claim:
+            self._look_up(state, state.store)
+
+    def loadable_tokens(
+        self, state: State, computed: int, is_idle: Callable[[], bool]
+    ) -> int | None:
+        """Return how many tokens after the first `computed` the store can supply.
+
+        None means that the lookup has not ended yet.
+        """
+        if state.store and not state.store.looked_up:
+            self._look_up(state, state.store)
+        store = state.store
+        if store is None:
+            return 0
         request = state.prompt.request
-        prompt, unit, late = (
-            state.prompt,
-            self._prefixes.alignment,
-            envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING,
+        # A truncated prompt ends at `limit`, and vLLM must compute its last token too.
+        last = min(state.prompt.limit, request.num_prompt_tokens - 1)
+        min_tokens = 1 if store.ticket else self._min_load_tokens
+        out_of_tries = store.loads >= MAX_FAILED_LOADS + request.num_preemptions
+        if last - computed < min_tokens or out_of_tries or request.skip_reading_external_kv:
+            return 0
+
+        grant = self._poll_lookup(state, store, is_idle)
+        if grant is None:
+            return None
+        if self._blocks.needs_checkpoints and grant.tokens > last:
+            return 0  # The checkpoint is at a truncated prompt's end, and cannot be loaded in part.
+        stop = min(grant.tokens, last)
+        stop -= stop % self._prefixes.alignment
+        if stop - computed < min_tokens:
+            return 0
+        state.planned_load = PlannedLoad(grant, start=computed)
+        return stop - computed
+
+    def blocks_allocated(self, state: State, loads: bool) -> None:
+        """Use up the lookup. If vLLM asks again, the store may have changed in the meantime."""
+        if state.store:
+            state.store.looked_up = False
+            if loads:
+                state.store.loads += 1
+
+    def _look_up(self, state: State, store: StoreState) -> None:
+        """Start a lookup. If the request must not use the store, remove its `store` instead."""
+        store.lookup_tokens = self._tokens_to_look_up(state.prompt)
+        inputs = store_inputs(
+            state.prompt.original,
+            adapters_load_late=envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING,
+            lookahead=self._lookahead,
+            count=store.lookup_tokens,
         )
-        count = max(prompt.original.num_prompt_tokens - self._lookahead, 0)
-        if (
-            self._blocks.needs_checkpoints or unit > 1
-        ):  # they cannot be loaded but for their last token
-            count = prompt.limit - prompt.limit % unit
-        state.tokens, inputs = count, stored_inputs(prompt.original, late, self._lookahead, count)
         if inputs is None:
-            del self._requests[request.request_id]
-            self.saving.unsaved.pop(request.request_id, None)
-            return False
-        if forget_ticket or state.loads:
-            state.ticket = None
+            state.store = None
+            return
+        if store.loads:  # A ticket gets one try.
+            store.ticket = None
         try:
-            self._prefixes.look_up(request.request_id, **inputs, ticket=state.ticket)
+            self._prefixes.look_up(
+                state.request_id,
+                inputs.tokens,
+                context=inputs.context,
+                marks=inputs.extra_keys,
+                ticket=store.ticket,
+            )
         except TransferError as error:
-            tally.missed(request.request_id, str(error))
-            return self._look_up(state, forget_ticket=True)
-        tally.observe("lookups")
-        state.looking, self.saving.unsaved[request.request_id] = True, (prompt, state.hand_off)
-        state.wait_until = time.monotonic() + IDLE_WAIT_SECONDS
-        return True
+            self._drop_ticket(state, store, Failure.of(error))
+            return
+        metrics.observe("lookups")
+        store.looked_up = True
+        store.saving = True
+        store.wait_until = time.monotonic() + IDLE_WAIT_SECONDS
+
+    def _tokens_to_look_up(self, prompt: Prompt) -> int:
+        alignment = self._prefixes.alignment
+        if self._blocks.needs_checkpoints or alignment > 1:
+            # Such a hit is loaded whole or not at all, so it must end where a load may end.
+            return prompt.limit - prompt.limit % alignment
+        return max(prompt.original.num_prompt_tokens - self._lookahead, 0)
+
+    def _poll_lookup(
+        self, state: State, store: StoreState, is_idle: Callable[[], bool]
+    ) -> Grant | None:
+        """Return what the lookup found, or None if vLLM must ask again."""
+        wait = store.wait_until - time.monotonic()
+        if wait <= 0 or not is_idle():
+            wait = 0
+        grant = self._prefixes.grant(state.request_id, wait)
+        if grant is None:
+            return None
+        if not store.outage_counted:  # vLLM asks again and again until it has room.
+            outage = self._prefixes.outage()
+            if outage:
+                store.outage_counted = True
+                metrics.record_failure("lookup", outage)
+        if store.ticket and grant.tokens < store.lookup_tokens:
+            message = f"the prefiller's KV did not all reach {self._options.store}"
+            self._drop_ticket(state, store, Failure(message, Cause.STORE_SLOW))
+            return None
+        self._events.looked_up(self._prefixes, state.request_id, grant.tokens)
+        return grant
+
+    def _drop_ticket(self, state: State, store: StoreState, failure: Failure) -> None:
+        """Count a store ticket's miss, and look for whatever prefix the store has without it."""
+        metrics.record_miss(state.request_id, failure)
+        store.ticket = None
+        self._look_up(state, store)
+
+    # Saves.
+
+    def plan_saves(
+        self, output: compat.SchedulerOutput, chunks: Iterable[PrefillChunk]
+    ) -> list[Save]:
+        """Return the saves of what this step computes, and hold the blocks that they read."""
+        # Another connector's synchronous load may turn out to have failed after we have saved it.
+        # vLLM does not say which of the step's new requests has one.
+        unsafe = set()
+        if output.has_sync_kv_loads:
+            unsafe = {new.req_id for new in output.scheduled_new_reqs}
+
+        saves = []
+        for chunk in chunks:
+            store = chunk.state.store
+            if store is None or not store.saving:
+                continue
+            if chunk.state.request_id in unsafe:
+                store.saving = False
+                continue
+            if chunk.ends_prompt:
+                store.saving = False
+            for save in self._saves_of(chunk, store.hand_off, output.kv_connector_block_state):
+                held = self._blocks.hold(self._prefixes.blocks_read(save))
+                self._open_saves[save.number] = _OpenSave(chunk.state.prompt.request, held)
+                saves.append(save)
+        return saves
+
+    def report(self, results: Iterable[Result]) -> None:
+        """Take the ranks' results of loads and saves, and free the blocks of saves that ended."""
+        for result in results:
+            self._prefixes.report(result)
+        for save, error in self._prefixes.ended():
+            ended = self._open_saves.pop(save.number)
+            self._blocks.free(ended.held_blocks)
+            if not error:
+                self._events.saved(ended.request, save)
+
+    def _saves_of(
+        self, chunk: PrefillChunk, hand_off: bool, step_blocks: compat.StepBlocks
+    ) -> Iterator[Save]:
+        """Yield the save of the full-attention layers, and then one for each checkpoint."""
+        request_id = chunk.state.request_id
+        block_ids = step_blocks.get_block_ids(request_id)
+        tables = self._blocks.tables(block_ids, chunk.stop)
+        save = self._prefixes.save(request_id, tables, chunk.stop, hand_off=hand_off)
+        if save:
+            yield save
+        if not self._blocks.needs_checkpoints:
+            return
+        for position, states in self._checkpoints(chunk, hand_off, step_blocks).items():
+            tables = self._blocks.tables(block_ids, position)
+            tables = BlockTables(states.get(group, table) for group, table in enumerate(tables))
+            if not self._blocks.can_resume(tables, position, stored_only=True):
+                continue
+            save = self._prefixes.save_checkpoint(request_id, tables, position, hand_off)
+            if save:
+                yield save
+
+    def _checkpoints(
+        self, chunk: PrefillChunk, hand_off: bool, step_blocks: compat.StepBlocks
+    ) -> Mapping[int, StateBlocks]:
+        """Return the positions that can be saved as checkpoints, with the states' blocks there."""
+        request_id = chunk.state.request_id
+        if not self._state_groups:  # Windows can be saved anywhere, while vLLM still has them.
+            wanted = self._prefixes.wanted_checkpoints(request_id, hand_off)
+            return {position: {} for position in wanted if position <= chunk.stop}
+
+        # A state is overwritten as the request goes on, except where vLLM leaves a copy of it.
+        copies: dict[int, StateBlocks] = defaultdict(dict)
+        for group, block, position in step_blocks.boundary_state_offloads.get(request_id, ()):
+            copies[position][group] = [block]
+        checkpoints = {
+            position: states
+            for position, states in copies.items()
+            if states.keys() == self._state_groups
+        }
+        limit = chunk.state.prompt.limit
+        if hand_off and chunk.stop >= limit:  # The request ends here, so its last state stays.
+            checkpoints.setdefault(limit, {})
+        return checkpoints
+
+    # The end of a request, and resets.
+
+    def finish_request(self, state: State, prefilled: bool) -> str | None:
+        """Return a store ticket, if the request is a hand-off that went into the store."""
+        ticket = None
+        if state.store and state.store.hand_off and prefilled:
+            try:
+                ticket = self._prefixes.offer(state.request_id)
+            except TransferError as error:  # Prefixes has already warned of the reason.
+                log.debug("kvconn: request %r gets no ticket: %s", state.request_id, error)
+        self._prefixes.release(state.request_id)
+        return ticket
+
+    def reset(self, resets: int, unfinished: Iterable[State]) -> None:
+        """Go on under keys that no other engine has, since the weights may have changed."""
+        self._prefixes.use_private_keys(resets)
+        self._events.remove_all()
+        for state in unfinished:
+            if state.store:
+                state.store.ticket = None
+                state.store.hand_off = False
+                state.store.looked_up = False
+                state.store.saving = False
+        log.info(
+            "kvconn: after a reset, this engine shares no prefixes with others until restarted"
+        )

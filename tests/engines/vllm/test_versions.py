@@ -5,6 +5,9 @@ import sys
 from importlib.metadata import EntryPoint
 
 import pytest
+
+pytest.importorskip("vllm")
+
 import vllm
 from vllm.config import KVTransferConfig, kv_transfer
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
@@ -18,7 +21,8 @@ from kvconn.engines.vllm.connector import KVConnConnector
 
 
 @pytest.fixture(autouse=True)
-def fresh(monkeypatch, caplog):
+def unregistered(monkeypatch, caplog):
+    """Start each test as a process does that has not loaded the plugin."""
     monkeypatch.setattr(KVConnectorFactory, "_registry", {})
     monkeypatch.setattr(plugin, "hide_passwords", lambda: None)
     monkeypatch.setattr(compat.log, "handlers", [caplog.handler])
@@ -27,9 +31,10 @@ def fresh(monkeypatch, caplog):
     monkeypatch.delenv("VLLM_PLUGINS", raising=False)
 
 
-def load(name="kvconn", **config):
+def load(name="kvconn", **fields):
+    """Find the connector's class as vLLM does."""
     plugin.register()
-    config = KVTransferConfig(kv_connector=name, kv_role="kv_both", **config)
+    config = KVTransferConfig(kv_connector=name, kv_role="kv_both", **fields)
     return KVConnectorFactory.get_connector_class(config)
 
 
@@ -38,27 +43,31 @@ def diagnose(**settings):
 
 
 @pytest.mark.parametrize(
-    ("version", "warnings"), [("0.35.2.dev1+gabc", 0), ("0.36.0", 1), ("0.350.0", 1), ("dev", 1)]
+    ("version", "tested"),
+    [("0.35.2.dev1+gabc", True), ("0.36.0", False), ("0.350.0", False), ("dev", False)],
 )
 def test_an_untested_version_gets_one_warning_and_only_when_kvconn_is_used(
-    version, warnings, monkeypatch, caplog
+    version, tested, monkeypatch, caplog
 ):
     monkeypatch.setattr(vllm, "__version__", version)
     plugin.register()
     assert not caplog.messages
     assert load() is load() is KVConnConnector
-    assert [version in text and "0.35" in text for text in caplog.messages] == [True] * warnings
-    assert diagnose()["vllm"].level == ["ok", "warn"][warnings]
+    assert len(caplog.messages) == (0 if tested else 1)
+    for warning in caplog.messages:
+        assert version in warning
+        assert "0.35" in warning
+    assert diagnose()["vllm"].level == ("ok" if tested else "warn")
 
 
-def test_a_hook_that_vllm_would_never_call(monkeypatch):
+def test_a_hook_that_vllm_would_never_call_is_named(monkeypatch):
     monkeypatch.delattr(KVConnectorBase_V1, "has_pending_push_work")
     with pytest.raises(RuntimeError, match=r"vLLM 0\.35.* no has_pending_push_work\. .*pip inst"):
         load()
     assert diagnose()["vllm"].level == "fail"
 
 
-def test_a_name_that_vllm_lacks(monkeypatch):
+def test_an_import_that_vllm_lacks_is_named(monkeypatch):
     monkeypatch.delitem(sys.modules, KVConnConnector.__module__)
     monkeypatch.delattr(kv_transfer, "KVCacheAccess")
     with pytest.raises(RuntimeError, match=r"vLLM 0\.35.*'KVCacheAccess'.*\. Run: pip install"):
@@ -68,7 +77,8 @@ def test_a_name_that_vllm_lacks(monkeypatch):
 def test_registering_never_stops_vllm(monkeypatch, caplog):
     caplog.set_level(logging.INFO)
     monkeypatch.setitem(sys.modules, KVConnectorFactory.__module__, None)
-    assert not plugin.register() and not caplog.messages
+    assert not plugin.register()
+    assert not caplog.messages
     assert diagnose()["plugin"].level == "fail"
 
 
@@ -84,7 +94,7 @@ def test_another_plugin_can_have_the_removed_connectors_name(monkeypatch):
     assert list(KVConnectorFactory._registry) == ["kvconn", "KVConnConnector"]
 
 
-def test_under_a_name_that_dynamo_knows(tmp_path, monkeypatch):
+def test_it_loads_under_a_name_that_dynamo_knows(tmp_path, monkeypatch):
     line = "from kvconn.engines.vllm import kvconn as NeuronNixlConnector"
     (tmp_path / "kvconn_for_dynamo.py").write_text(line)
     monkeypatch.syspath_prepend(tmp_path)

@@ -1,77 +1,118 @@
-"""In place of a model: it marks the cache with hashes of the prompt, and checks what it attends."""
+"""A layer that stands in for a model: it writes marks into the cache, and checks what it attends.
 
-import itertools
+A position's mark is a row of bytes made from the layer's name and a hash of all tokens up to that
+position. Like real KV, it is therefore the same in every engine, and differs for another prompt.
+"""
+
 import zlib
 
 import torch
 from vllm.v1.core import single_type_kv_cache_manager as managers
 
-SAMPLED = 7
+SAMPLED = 7  # The token that every step samples.
+RING_GROUP = 4  # A circular buffer holds the tokens since the last multiple of this.
 
 
 class MarkedLayer:
-    """With `scrambled`, a token's bytes lie all over its page. A drafter has a `lookahead`."""
+    """One layer of one engine.
+
+    With `scrambled`, a token's bytes lie all over its page, so a copy that cuts pages by token
+    fails. A drafter's layer has a `lookahead`: its marks depend on that many later tokens.
+    """
 
     def __init__(self, name, group, tensor, scrambled, lookahead):
-        self._name, self._group, self.spec = name, group, group.kv_cache_specs[name]
-        self._lookahead, self._raw = lookahead, tensor.view(torch.uint8)
-        _, heads, self._rows, width = self._raw.shape
+        self._name = name
+        self._group = group
+        self._spec = group.kv_cache_specs[name]
+        self._lookahead = lookahead
+        self._bytes = tensor.view(torch.uint8)
+        _, heads, self._rows_per_page, width = self._bytes.shape
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        self._keys = torch.randint(1 << 30, (heads * width,), generator=generator)
-        self._order = scrambled and torch.randperm(self._raw[0].numel(), generator=generator)
+        self._multipliers = torch.randint(1 << 30, (heads * width,), generator=generator)
+        self._byte_order = None
+        if scrambled:
+            self._byte_order = torch.randperm(self._bytes[0].numel(), generator=generator)
 
     def run(self, request, table, start, stop):
-        tokens = [*request.all_token_ids, *[SAMPLED] * self._lookahead]
-        hashes = itertools.accumulate(tokens, lambda h, t: zlib.crc32(b"%d" % t, h), initial=0)
-        self._hashes = torch.tensor(list(hashes)[1 + self._lookahead :])
-        manager, size = self._group.manager_cls, self._group.block_size
+        """Compute positions `start` to `stop`: check what they read, and write their marks."""
+        self._hashes = self._prefix_hashes(request)
+        manager = self._group.manager_cls
         if manager is managers.MambaManager:
-            self._step_state(
-                table[max(start - 1, 0) // size], table[(stop - 1) // size], start, stop
-            )
-            for end in range(start - start % size + size, stop, size):  # checkpoints on the way
-                if block := table[end // size - 1]:
-                    self._step_state(0, block, 0, end)
-        elif manager is managers.CircularBufferManager:  # it holds a group that is still open
-            self._step_state(table[0], table[0], start * bool(start % 4), stop)
+            self._run_mamba(table, start, stop)
+        elif manager is managers.CircularBufferManager:
+            if start % RING_GROUP:
+                self._check_state(table[0], start)
+            self._write_state(table[0], stop)
         else:
-            self._attend(torch.tensor(table), self._first(request, start), start, stop)
+            self._run_attention(request, torch.tensor(table), start, stop)
 
-    def _first(self, request, start):
-        first, params = 0, self._group.manager_config.params
-        if self._group.manager_cls is managers.ChunkedLocalAttentionManager:
-            first = start - start % params.attention_chunk_size
-        elif issubclass(self._group.manager_cls, managers.SlidingWindowManager):
-            first = max(start - params.sliding_window + 1, 0)
-        if (
-            self._group.manager_cls is managers.DFlashSlidingWindowManager
-        ):  # it reads only at the end
-            first = max(first, request.num_tokens - params.sliding_window + 1)
-        return first if self._group.prefix_cacheable else max(first, request.replay_start)
+    def _prefix_hashes(self, request):
+        tokens = [*request.all_token_ids, *[SAMPLED] * self._lookahead]
+        hashes = []
+        running = 0
+        for token in tokens:
+            running = zlib.crc32(b"%d" % token, running)
+            hashes.append(running)
+        return torch.tensor(hashes[self._lookahead :])
 
-    def _step_state(self, old, new, start, stop):
-        row = torch.zeros(1, dtype=torch.long)
+    def _run_mamba(self, table, start, stop):
+        size = self._group.block_size
         if start:
-            self._check(row + old, row, row + start - 1)
-        self._write(row + new, row, row + stop - 1)
+            self._check_state(table[(start - 1) // size], start)
+        self._write_state(table[(stop - 1) // size], stop)
+        # Where vLLM has allocated a block on the way, the kernel leaves the state there too.
+        next_boundary = start - start % size + size
+        for boundary in range(next_boundary, stop, size):
+            block = table[boundary // size - 1]
+            if block:
+                self._write_state(block, boundary)
 
-    def _attend(self, table, first, start, stop):
-        step, per_block = self.spec.tokens_per_state, self.spec.num_states
-        for act, lo, hi in (self._check, first, start), (self._write, start, stop):
-            states = torch.arange(lo // step, max(hi, lo) // step)
-            blocks = table[states // per_block]
-            if act == self._write:
-                states, blocks = states[blocks > 0], blocks[blocks > 0]
-            act(blocks, states % per_block, states * step + step - 1)
+    def _check_state(self, block, tokens):
+        self._check(torch.tensor([block]), torch.tensor([0]), torch.tensor([tokens - 1]))
+
+    def _write_state(self, block, tokens):
+        self._write(torch.tensor([block]), torch.tensor([0]), torch.tensor([tokens - 1]))
+
+    def _run_attention(self, request, table, start, stop):
+        self._check(*self._locate(table, self._first_attended(request, start), start))
+        blocks, rows, positions = self._locate(table, start, stop)
+        allocated = blocks > 0  # Block 0 is vLLM's null block.
+        self._write(blocks[allocated], rows[allocated], positions[allocated])
+
+    def _first_attended(self, request, start):
+        manager = self._group.manager_cls
+        params = self._group.manager_config.params
+        first = 0
+        if manager is managers.ChunkedLocalAttentionManager:
+            first = start - start % params.attention_chunk_size
+        elif issubclass(manager, managers.SlidingWindowManager):
+            first = max(start - params.sliding_window + 1, 0)
+        if manager is managers.DFlashSlidingWindowManager:  # It reads only at the prompt's end.
+            first = max(first, request.num_tokens - params.sliding_window + 1)
+        if not self._group.prefix_cacheable:  # vLLM rebuilds this group from `replay_start`.
+            first = max(first, request.replay_start)
+        return first
+
+    def _locate(self, table, start, stop):
+        """Return the block, the row and the last token of each row that these tokens complete."""
+        tokens_per_row = self._spec.tokens_per_state
+        rows_per_block = self._spec.num_states
+        rows = torch.arange(start // tokens_per_row, max(stop, start) // tokens_per_row)
+        last_tokens = (rows + 1) * tokens_per_row - 1
+        return table[rows // rows_per_block], rows % rows_per_block, last_tokens
 
     def _marks(self, positions):
-        return (self._hashes[positions, None] * self._keys >> 24).to(torch.uint8)
+        products = self._hashes[positions, None] * self._multipliers
+        return (products >> 24).to(torch.uint8)
 
     def _cells(self, blocks, rows):
-        if self._order is False:
-            return self._raw, (blocks, slice(None), rows)
-        pages = self._raw.as_strided((len(self._raw), len(self._order)), (self._raw.stride(0), 1))
-        return pages, (blocks[:, None], self._order.view(self._rows, -1)[rows])
+        """Return a view of the cache, and the index of these rows' bytes in it."""
+        if self._byte_order is None:
+            return self._bytes, (blocks, slice(None), rows)
+        shape = (len(self._bytes), len(self._byte_order))
+        pages = self._bytes.as_strided(shape, (self._bytes.stride(0), 1))
+        offsets = self._byte_order.view(self._rows_per_page, -1)[rows]
+        return pages, (blocks[:, None], offsets)
 
     def _check(self, blocks, rows, positions):
         cells, index = self._cells(blocks, rows)

@@ -1,11 +1,18 @@
-"""vLLM's own engine core, scheduler and cache allocator, around any layers and no model."""
+"""vLLM's own engine core, scheduler and cache allocator, around any layers and no model.
+
+A test drives a Rig one step at a time, in its own thread. Each step checks every byte that
+attention would read (see marks.py), and any move of a request that kvconn's table of transitions
+lacks fails the test.
+"""
 
 import itertools
 import json
+import logging
 import time
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from types import SimpleNamespace
+from typing import NamedTuple
 from unittest import mock
 
 import torch
@@ -20,88 +27,116 @@ from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.worker.utils import allocate_kv_cache
 
+from kvconn.engines import requests
+from kvconn.engines.vllm import metrics
 from tests.helpers.vllm.marks import SAMPLED, MarkedLayer
 
-CHUNK = 320
-MODEL = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_hidden_layers": 2}
+STEP_TOKENS = 320  # The most that one step computes.
+MODEL = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "num_hidden_layers": 2,
+    "max_position_embeddings": 4096,
+}
 ARGUMENTS = {
     "load_format": "dummy",
     "skip_tokenizer_init": True,
     "async_scheduling": False,
     "enable_prefix_caching": True,
     "disable_hybrid_kv_cache_manager": False,
-    "max_num_batched_tokens": CHUNK,
+    "max_num_batched_tokens": STEP_TOKENS,
     "max_num_seqs": 8,
     "max_model_len": 2048,
 }
 
 
 @dataclass(frozen=True)
-class Kind:
-    layers: dict  # of vLLM's layer configs
+class CacheKind:
+    """What a model would tell vLLM about its cache."""
+
+    layers: dict  # vLLM's layer configs by name. "own..." is a model's own attention class.
     block_size: int = 16
-    scrambled: tuple = ()  # the beginnings of the names of such layers
+    scrambled: tuple = ()  # Layers whose names begin with one of these have scrambled pages.
     backend: str = "FLASH_ATTN"
     layout: str = "LBNHC"
-    arguments: dict = field(default_factory=dict)
+    arguments: dict = field(default_factory=dict)  # For vLLM's EngineArgs.
+
+
+class Reply(NamedTuple):
+    params: dict | None  # Its `kv_transfer_params`.
+    loaded_tokens: int
 
 
 class Attention(SimpleNamespace):
-    """kvconn tells vLLM's standard layer by its name."""
+    """Stands in for vLLM's standard layer, which kvconn knows by this name."""
 
 
-class Worker(Executor):
-    """The connector's hooks come in the order in which vLLM's runner calls them."""
+class RigWorker(Executor):
+    """The engine's one rank. It calls the connector's hooks in the order of vLLM's model runner."""
 
-    kind = scheduler = connector = None
+    kind = None
+    scheduler = None
+    connector = None
 
     def _init_executor(self):
-        self.load_errors, self.loads = [], 0
+        self.failed_loads = []  # Their requests' ids.
+        self.good_loads = 0
 
     def check_health(self):
         pass
 
     def collective_rpc(self, method, timeout=None, args=(), kwargs=None, non_block=False):
+        """Answer the calls that have a method below, and ignore the others."""
         answer = getattr(self, f"_{method}", None)
         return [answer(*args)] if answer else []
 
     def execute_model(self, step, non_block=False):
-        for block in step.new_block_ids_to_zero or ():
-            for tensor in self._tensors.values():
-                tensor[block] = 0
-        for source, dest in step.kv_cache_block_copies or ():
-            for tensor in self._tensors.values():
-                tensor[dest] = tensor[source]
-        connector, sampled = self.connector, []
-        connector.bind_connector_metadata(step.kv_connector_metadata)
-        for request_id, count in step.num_scheduled_tokens.items():
-            request = self.scheduler.requests[request_id]
-            start = request.num_computed_tokens - count
-            stop = min(start + count, request.num_tokens)  # less the placeholders for drafts
-            tables = self.scheduler.kv_cache_manager.get_block_ids(request_id)
-            for table, layer in self._layers:
-                layer.run(request, tables[table], start, stop)
-            sampled.append([SAMPLED] * (stop >= request.num_tokens))
-        connector.start_load_kv(None)
-        connector.wait_for_save()
-        results = connector.get_transfer_results(step.finished_req_ids)
-        self.load_errors += results.failed_recving
-        self.loads += len(results.finished_recving - results.failed_recving)
+        self._prepare_blocks(step)
+        self.connector.bind_connector_metadata(step.kv_connector_metadata)
+        sampled = self._forward(step)
+        self.connector.start_load_kv(None)
+        self.connector.wait_for_save()
+        results = self.connector.get_transfer_results(step.finished_req_ids)
+        self.failed_loads += results.failed_recving
+        self.good_loads += len(results.finished_recving - results.failed_recving)
         output = ModelRunnerOutput(list(step.num_scheduled_tokens), sampled)
         output.kv_connector_output = KVConnectorOutput(
             finished_recving=results.finished_recving,
             failed_recving=results.failed_recving,
-            kv_connector_worker_meta=connector.build_connector_worker_meta(),
+            kv_connector_worker_meta=self.connector.build_connector_worker_meta(),
         )
-        connector.clear_connector_metadata()
-        (future := Future()).set_result(output)
+        self.connector.clear_connector_metadata()
+        future = Future()
+        future.set_result(output)
         return future
 
     def sleep_and_wake(self):
         self.connector.unregister_kv_caches()
-        for tensor in self._tensors.values():
+        for tensor in self.tensors.values():
             tensor.view(torch.uint8).random_()
         self.connector.restore_kv_caches()
+
+    def _prepare_blocks(self, step):
+        for tensor in self.tensors.values():
+            for block in step.new_block_ids_to_zero or ():
+                tensor[block] = 0
+        for source, dest in step.kv_cache_block_copies or ():
+            for tensor in self.tensors.values():
+                tensor[dest] = tensor[source]
+
+    def _forward(self, step):
+        """Run every layer for every request, and return the tokens sampled for each request."""
+        sampled = []
+        for request_id, count in step.num_scheduled_tokens.items():
+            request = self.scheduler.requests[request_id]
+            start = request.num_computed_tokens - count
+            stop = min(start + count, request.num_tokens)  # `count` includes draft placeholders.
+            tables = self.scheduler.kv_cache_manager.get_block_ids(request_id)
+            for table, layers in zip(tables, self._layers_by_group, strict=True):
+                for layer in layers:
+                    layer.run(request, table, start, stop)
+            sampled.append([SAMPLED] if stop == request.num_tokens else [])
+        return sampled
 
     def _get_kv_cache_layer_configs(self):
         return dict(self.kind.layers)
@@ -116,94 +151,154 @@ class Worker(Executor):
         return {(0, 0): self.connector.get_handshake_metadata()}
 
     def _initialize_from_config(self, cache_configs):
-        (cache,), config, kind = cache_configs, self.vllm_config, self.kind
-        self._tensors = allocate_kv_cache(
-            *(cache, torch.device("cpu"), config.cache_config.get_resolved_kv_cache_layout()),
+        (cache_config,) = cache_configs
+        config = self.vllm_config
+        self.tensors = allocate_kv_cache(
+            cache_config,
+            torch.device("cpu"),
+            config.cache_config.get_resolved_kv_cache_layout(),
             allocate=lambda size: torch.randint(-128, 128, [size], dtype=torch.int8),
         )
-        backend, self._layers = SimpleNamespace(get_name=lambda: kind.backend), []
-        for table, group in enumerate(cache.kv_cache_groups):
-            for name in group.kv_cache_specs:
-                scrambled = name.startswith(kind.scrambled)
-                ahead = config.num_prefill_lookahead_tokens * kind.layers[name].is_draft
-                layer = MarkedLayer(name, group, self._tensors[name], scrambled, ahead)
-                self._layers.append((table, layer))
-                module = SimpleNamespace if name.startswith("own") else Attention
-                modules = config.compilation_config.static_forward_context
-                modules[name] = module(get_attn_backend=lambda: backend)
-        self.connector = KVConnectorFactory.create_connector(config, KVConnectorRole.WORKER, cache)
-        with mock.patch("vllm.distributed.parallel_state._TP", SimpleNamespace(rank_in_group=0)):
-            self.connector.register_kv_caches(self._tensors)
+        self._layers_by_group = []
+        for group in cache_config.kv_cache_groups:
+            layers = [self._make_layer(name, group) for name in group.kv_cache_specs]
+            self._layers_by_group.append(layers)
+        role = KVConnectorRole.WORKER
+        self.connector = KVConnectorFactory.create_connector(config, role, cache_config)
+        with tensor_parallel_rank(0):
+            self.connector.register_kv_caches(self.tensors)
+
+    def _make_layer(self, name, group):
+        config = self.vllm_config
+        backend = SimpleNamespace(get_name=lambda: self.kind.backend)
+        module_class = SimpleNamespace if name.startswith("own") else Attention
+        module = module_class(get_attn_backend=lambda: backend)
+        config.compilation_config.static_forward_context[name] = module
+        scrambled = name.startswith(self.kind.scrambled)
+        lookahead = config.num_prefill_lookahead_tokens if self.kind.layers[name].is_draft else 0
+        return MarkedLayer(name, group, self.tensors[name], scrambled, lookahead)
+
+
+def tensor_parallel_rank(rank):
+    """Return a context in which vLLM reports this TP rank, with no process group."""
+    return mock.patch("vllm.distributed.parallel_state._TP", SimpleNamespace(rank_in_group=rank))
+
+
+class FailOnLog(logging.Handler):
+    def emit(self, record):
+        raise AssertionError(record.getMessage())
 
 
 class Rig:
-    def __init__(self, kind, folder, policy="fail", **options):
-        (folder / "config.json").write_text(json.dumps(MODEL | {"max_position_embeddings": 4096}))
-        arguments = ARGUMENTS | {"block_size": kind.block_size} | kind.arguments
-        if drafter := arguments.get("speculative_config"):
-            arguments["speculative_config"] = drafter | {"model": str(folder)}
-        options = {"ring_size": "1MiB", "tcp_sockets": 2, **options}
-        with mock.patch.multiple(
-            "vllm.platforms.current_platform",
-            device_type="cpu",
-            support_hybrid_kv_cache=lambda: True,
-        ):
-            config = EngineArgs(
-                str(folder),
-                kv_transfer_config=KVTransferConfig(
-                    "kvconn",
-                    kv_role="kv_both",
-                    kv_load_failure_policy=policy,
-                    kv_connector_extra_config=options,
-                ),
-                **arguments,
-            ).create_engine_config()
-        self.core = EngineCore(config, type("Worker", (Worker,), {"kind": kind}), False)
-        self.worker, self.scheduler = self.core.model_executor, self.core.scheduler
-        self.worker.scheduler, self._ids = self.scheduler, itertools.count()
+    """One engine, in the role kv_both. `options` are kvconn's."""
 
-    def submit(self, prompt, tokens=3, **params):
+    def __init__(self, kind, folder, policy="fail", **options):
+        options = {"ring_size": "1MiB", "tcp_sockets": 2} | options
+        config = _make_config(kind, folder, policy, options)
+        worker_class = type("RigWorker", (RigWorker,), {"kind": kind})
+        self.core = EngineCore(config, worker_class, collect_stats=False)
+        self.scheduler = self.core.scheduler
+        self.worker = self.core.model_executor
+        self.worker.scheduler = self.scheduler
+        # All engines of a process record their metrics together. So this one takes them after
+        # each of its calls, and vLLM's scheduler is given none.
+        self.scheduler.connector.get_kv_connector_stats = lambda: None
+        metrics.take_observations()
+        self.stats = metrics.Stats({})
+        self.request_table = self.scheduler.connector._scheduler._requests
+        self._numbers = itertools.count()
+        self._unexpected_moves = FailOnLog()
+        requests.log.addHandler(self._unexpected_moves)
+
+    def close(self):
+        requests.log.removeHandler(self._unexpected_moves)
+        self.worker.connector.shutdown()
+        self.scheduler.shutdown()
+
+    def submit(self, prompt, tokens=3, request_id=None, **params):
+        """Add a request for `tokens` tokens, with `params` as its `kv_transfer_params`."""
+        request_id = request_id or f"r{next(self._numbers)}"
         sampling = SamplingParams(max_tokens=tokens, extra_args={"kv_transfer_params": params})
         hasher = self.core.request_block_hasher
-        request = Request(f"r{next(self._ids)}", list(prompt), sampling, None, block_hasher=hasher)
+        request = Request(request_id, list(prompt), sampling, None, block_hasher=hasher)
         self.scheduler.add_request(request)
+        self._take_metrics()
         return request
 
-    def run(self, request):
-        """Its reply's parameters, and how many tokens it loaded."""
-        deadline, failures, loaded = time.monotonic() + 20, len(self.worker.load_errors), 0
-        while time.monotonic() < deadline:
-            for output in (out for some in self.step().values() for out in some.outputs):
-                if output.request_id == request.request_id:
-                    if output.prefill_stats:
-                        loaded = output.prefill_stats.num_external_cached_tokens
-                    if output.finish_reason is not None:
-                        assert len(self.worker.load_errors) == failures
-                        return output.kv_transfer_params, loaded
-        raise TimeoutError
+    def abort(self, request):
+        self.core.abort_requests([request.request_id])
 
     def step(self):
-        return self.core.step()[0]
+        """Run one step, and return its outputs for all requests."""
+        outputs_by_client, _ = self.core.step()
+        self._take_metrics()
+        return [output for batch in outputs_by_client.values() for output in batch.outputs]
+
+    def run(self, request):
+        """Step until the request finishes. No load may fail meanwhile."""
+        deadline = time.monotonic() + 20
+        failures_before = len(self.worker.failed_loads)
+        loaded_tokens = 0
+        while time.monotonic() < deadline:
+            for output in self.step():
+                if output.request_id != request.request_id:
+                    continue
+                if output.prefill_stats:
+                    loaded_tokens = output.prefill_stats.num_external_cached_tokens
+                if output.finish_reason is not None:
+                    assert len(self.worker.failed_loads) == failures_before
+                    return Reply(output.kv_transfer_params, loaded_tokens)
+        raise TimeoutError
 
     def prefill(self, prompt):
-        return self.run(self.submit(prompt, 1, do_remote_decode=True))[0]
+        """Run a prompt for a hand-off, and return the parameters for the decoder."""
+        return self.run(self.submit(prompt, 1, do_remote_decode=True)).params
 
     def decode(self, prompt, params=None):
-        return self.run(self.submit(prompt, **params or {}))[1]
+        """Run a prompt, and return how many of its tokens were loaded."""
+        return self.run(self.submit(prompt, **(params or {}))).loaded_tokens
 
     def drain(self):
-        """Until it holds no blocks."""
+        """Step until the engine has no work, and check that nothing is left of its requests."""
         deadline = time.monotonic() + 10
         while self.scheduler.has_requests():
             assert time.monotonic() < deadline
             self.step()
             time.sleep(0.001)
         assert self.scheduler.get_kv_cache_usage() == 0
+        assert len(self.request_table) == 0
 
-    def forget(self):
+    def clear_prefix_cache(self):
         self.drain()
         assert self.scheduler.reset_prefix_cache()
 
-    def close(self):
-        self.worker.connector.shutdown()
-        self.scheduler.shutdown()
+    def failures(self):
+        """Return the count of failures so far by their stage and cause, as in "miss role"."""
+        return {
+            series.removeprefix("failures "): count
+            for series, count in self.stats.reduce().items()
+            if series.startswith("failures ")
+        }
+
+    def _take_metrics(self):
+        self.stats.aggregate(metrics.Stats(metrics.take_observations()))
+
+
+def _make_config(kind, folder, policy, options):
+    (folder / "config.json").write_text(json.dumps(MODEL))
+    arguments = ARGUMENTS | {"block_size": kind.block_size} | kind.arguments
+    if "speculative_config" in arguments:
+        arguments["speculative_config"] = arguments["speculative_config"] | {"model": str(folder)}
+    transfer = KVTransferConfig(
+        "kvconn",
+        kv_role="kv_both",
+        kv_load_failure_policy=policy,
+        kv_connector_extra_config=options,
+    )
+    with mock.patch.multiple(
+        "vllm.platforms.current_platform",
+        device_type="cpu",
+        support_hybrid_kv_cache=lambda: True,
+    ):
+        engine_args = EngineArgs(str(folder), kv_transfer_config=transfer, **arguments)
+        return engine_args.create_engine_config()

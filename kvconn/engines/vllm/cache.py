@@ -1,0 +1,259 @@
+"""vLLM's cache in kvconn's terms: its groups, a worker's tensors and a scheduler's block tables.
+
+A layer's kind comes from vLLM's cache spec, never from a model's name. Whatever is not known here
+is refused at start-up, by name.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import cast
+
+import torch
+from vllm.distributed.parallel_state import get_tensor_model_parallel_rank
+from vllm.v1.core import single_type_kv_cache_manager as managers
+from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MambaSpec, MLAAttentionSpec
+
+from kvconn.cache.groups import NULL_BLOCK, BlockTables
+from kvconn.cache.spec import Group, ceil_div
+from kvconn.cache.tensors import GroupedCache, KVCache, Layer, Pages
+from kvconn.engines.vllm import compat
+from kvconn.engines.vllm.identity import has_drafter
+
+
+def check_parallelism(config: compat.VllmConfig) -> None:
+    parallel = config.parallel_config
+    if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
+        raise _unsupported("a cache under context parallelism")
+
+
+def is_exportable(settings: compat.CacheConfig) -> bool:
+    """Return whether vLLM will allocate a VMM cache, in a layout that it can export."""
+    if not (settings.enable_extensible_kv_cache and settings.kv_cache_layout):
+        return False
+    layout = settings.get_resolved_kv_cache_layout()
+    return layout.is_block_compact or layout.is_block_outermost
+
+
+def _unsupported(what: str) -> ValueError:
+    return ValueError(f"kvconn cannot move {what}. Serve this model without kvconn.")
+
+
+# Groups.
+
+
+def describe_groups(cache_config: compat.KVCacheConfig) -> list[Group]:
+    """Say for each of vLLM's groups what it needs of a prompt in order to go on from it."""
+    return [_describe_group(group) for group in cache_config.kv_cache_groups]
+
+
+def _describe_group(vllm_group: compat.CacheGroup) -> Group:
+    # Classes are compared exactly, because a subclass could keep its blocks by other rules.
+    manager = vllm_group.manager_cls
+    group = Group(vllm_group.block_size, stored=vllm_group.prefix_cacheable)
+    if manager in (managers.SlidingWindowManager, managers.DFlashSlidingWindowManager):
+        group = group._replace(window=max(vllm_group.sliding_window_reach, 1))
+    elif manager is managers.ChunkedLocalAttentionManager:
+        group = group._replace(chunk=vllm_group.manager_config.params.attention_chunk_size)
+    elif manager in (managers.MambaManager, managers.CircularBufferManager):
+        group = group._replace(state=True)
+    elif manager not in (managers.FullAttentionManager, managers.RSWAManager):
+        kind = manager.__name__.strip("_").removesuffix("Manager")
+        raise _unsupported(f"a {kind} cache")
+    if vllm_group.host_resident or not vllm_group.enable_kv_transfer:
+        raise _unsupported("a HiSparse cache")
+    for name, spec in vllm_group.kv_cache_specs.items():
+        if type(spec) not in (AttentionSpec, MLAAttentionSpec, MambaSpec):
+            raise _unsupported(f"a {type(spec).__name__} cache (layer {name})")
+    return group
+
+
+# A worker's tensors.
+
+
+def describe_cache(
+    config: compat.VllmConfig,
+    cache_config: compat.KVCacheConfig,
+    tensors: Mapping[str, torch.Tensor],
+) -> KVCache:
+    """Describe this rank's cache. vLLM gives each layer as a view [page, head, row, content]."""
+    describer = _LayerDescriber(config, cache_config)
+    described = []
+    for vllm_group in cache_config.kv_cache_groups:
+        group = _describe_group(vllm_group)
+        layers = {}
+        # Layers that share another's KV are in `tensors`, but own no memory and have no spec.
+        for name, spec in vllm_group.kv_cache_specs.items():
+            layers[name] = describer.describe(name, spec, tensors[name], group)
+        if group.state:  # A state is one page, however many tokens it stands for.
+            group = group._replace(block_size=1)
+        described.append((group, layers))
+    return GroupedCache(described)
+
+
+class _LayerDescriber:
+    """Holds what all of a rank's layers have in common, while `describe_cache` runs.
+
+    The `form` of Pages is compared between peers and is a part of store keys, so its text must
+    not change.
+    """
+
+    def __init__(self, config: compat.VllmConfig, cache_config: compat.KVCacheConfig) -> None:
+        self._modules = config.compilation_config.static_forward_context
+        self._num_blocks = cache_config.num_blocks
+        self._tp_size = config.parallel_config.tensor_parallel_size
+        self._tp_rank = int(get_tensor_model_parallel_rank())
+        # Ranks beyond the number of KV heads hold copies. The config gives only one number, which
+        # may be wrong for a hybrid's other layers or a drafter's. There, no rank counts as a copy.
+        self._max_heads = self._tp_size
+        if len(cache_config.kv_cache_groups) == 1 and not has_drafter(config):
+            self._max_heads = config.model_config.get_total_num_kv_heads()
+
+    def describe(
+        self, name: str, spec: object, tensor: torch.Tensor, group: Group
+    ) -> Layer | Pages:
+        if isinstance(spec, MambaSpec):
+            return self._recurrent_state(spec, tensor)
+        return self._attention(self._modules[name], cast(compat.AttentionSpec, spec), tensor, group)
+
+    def _recurrent_state(self, spec: compat.MambaSpec, tensor: torch.Tensor) -> Pages:
+        shards = 1 if spec.tp_replicated else self._tp_size
+        form = f"{spec.mamba_type.name} state {spec.shapes} {spec.dtypes} {spec.state_alignment}"
+        return Pages(
+            tensor[: self._num_blocks],
+            tokens=1,
+            form=form,
+            shard=self._first_of(shards),
+            shards=shards,
+        )
+
+    def _attention(
+        self,
+        module: compat.AttentionLayer,
+        spec: compat.AttentionSpec,
+        tensor: torch.Tensor,
+        group: Group,
+    ) -> Layer | Pages:
+        # An attention kernel may split each of the scheduler's blocks into several pages.
+        pages_per_block = 1 if group.state else spec.num_states // tensor.shape[2]
+        tensor = tensor[: self._num_blocks * pages_per_block]
+        total_heads = self._total_heads(spec)
+        scales = [] if spec.kv_quant_mode == KVQuantMode.NONE else compat.kv_scales(module)
+
+        # vLLM zeroes no block of a group that it would rebuild, so a load must fill those whole.
+        if group.state or not group.stored or not _is_addressable_by_token(spec, module):
+            shards = max(total_heads // spec.num_kv_heads, 1)
+            return Pages(
+                tensor,
+                tokens=1 if group.state else spec.block_size // pages_per_block,
+                form=_page_form(module, spec, tensor, scales),
+                shard=self._first_of(shards),
+                shards=shards,
+                size=spec.page_size_bytes // pages_per_block,  # A kernel may use the padding too.
+            )
+        if isinstance(spec, MLAAttentionSpec):
+            return Layer.mla(tensor, scales=scales)
+        return Layer.packed_kv(
+            tensor,
+            k_width=spec.head_size,
+            first_head=self._first_of(total_heads),
+            total_heads=total_heads,
+            scales=scales,
+        )
+
+    def _total_heads(self, spec: compat.AttentionSpec) -> int:
+        """Return how many different KV heads a layer has over all ranks."""
+        if isinstance(spec, MLAAttentionSpec):
+            return 1
+        if spec.num_kv_heads == 1:  # Other ranks may hold copies of this head.
+            return min(self._tp_size, spec.max_tp_shards or self._max_heads)
+        return spec.num_kv_heads * self._tp_size
+
+    def _first_of(self, total: int) -> int:
+        """Return the first of `total` heads or shards that this rank holds."""
+        return self._tp_rank * total // self._tp_size
+
+
+def _is_addressable_by_token(spec: compat.AttentionSpec, module: compat.AttentionLayer) -> bool:
+    """Return whether each token is known to have one row, where the tensor's strides say."""
+    if not (compat.follows_strides(module) and spec.uses_slot_mapping):
+        return False
+    if spec.tokens_per_state != 1 or spec.num_heads != spec.num_kv_heads:
+        return False
+    if spec.kv_quant_mode.is_per_token_head:  # Each row has its own scales in it.
+        return True
+    if spec.kv_quant_mode not in (KVQuantMode.NONE, KVQuantMode.FP8_PER_TENSOR):
+        return False
+    dense_bytes = (spec.head_size + spec.head_size_v) * spec.dtype.itemsize
+    return spec.state_content_size_bytes == dense_bytes
+
+
+def _page_form(
+    module: compat.AttentionLayer,
+    spec: compat.AttentionSpec,
+    tensor: torch.Tensor,
+    scales: list[float],
+) -> str:
+    """Name everything that decides what the bytes of a page mean."""
+    shape = tuple(tensor.shape[1:])
+    dimension_order = [dim for dim in (1, 2) if tensor.shape[dim] > 1]
+    dimension_order.sort(key=tensor.stride)
+    encoding = f"{spec.dtype} {spec.kv_quant_mode.name}"
+    return f"{compat.page_format(module)} {encoding} {shape} {dimension_order} {scales}"
+
+
+# A scheduler's block tables.
+
+
+class SchedulerBlocks:
+    """Holds vLLM's block pool and the cache's groups. The scheduler's thread owns it."""
+
+    def __init__(self, cache_config: compat.KVCacheConfig, pool: compat.BlockPool) -> None:
+        self.pool = pool
+        self.groups = describe_groups(cache_config)
+        self.has_state = any(group.state for group in self.groups)
+        self.needs_checkpoints = any(
+            group.stored and not group.full_attention for group in self.groups
+        )
+        self._scratch = [compat.scratch_blocks(group) for group in cache_config.kv_cache_groups]
+
+    def tables(self, block_ids: compat.BlockIds, stop: int) -> BlockTables:
+        """Convert vLLM's tables for a request's first `stop` tokens.
+
+        A state's table gets one block: the one that the latest step leaves the state in.
+        """
+        vllm_null = self.pool.null_block.block_id
+        tables = []
+        for group, scratch, table in zip(self.groups, self._scratch, block_ids, strict=True):
+            if group.state:
+                end = max(len(table) - scratch, 1)
+                table = table[end - 1 : end]
+            table = table[: ceil_div(stop, group.block_size)]
+            # vLLM puts its null block in the place of those that have left a window.
+            if not group.full_attention and vllm_null in table:
+                gone = len(table) - table[::-1].index(vllm_null)
+                table = [NULL_BLOCK] * gone + list(table[gone:])
+            tables.append(table)
+        return BlockTables(tables)
+
+    def can_resume(self, tables: BlockTables, stop: int, stored_only: bool = False) -> bool:
+        """Return whether the tables have every block that is needed to go on from `stop`."""
+        for group, table in zip(self.groups, tables, strict=True):
+            if group.full_attention or (stored_only and not group.stored):
+                continue
+            first = 0 if group.state else group.first(stop) // group.block_size
+            if NULL_BLOCK in table[first:]:
+                return False
+        return True
+
+    def hold(self, block_ids: Iterable[int]) -> tuple[int, ...]:
+        """Take a reference to each block, and return the ids that must be passed to `free`.
+
+        vLLM can also be asked to delay freeing a finished request's blocks. That would protect
+        them neither from a preemption nor from a window that moves on.
+        """
+        held = tuple(block for block in block_ids if block != NULL_BLOCK)
+        self.pool.touch([self.pool.blocks[block] for block in held])
+        return held
+
+    def free(self, held: Sequence[int]) -> None:
+        # vLLM evicts blocks in the order in which they were freed, and a tail should go first.
+        self.pool.free_blocks([self.pool.blocks[block] for block in reversed(held)])

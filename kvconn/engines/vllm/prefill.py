@@ -1,0 +1,133 @@
+"""The prefiller's side of a direct hand-off: holding a prompt's blocks until its lease ends.
+
+A request that asks for a hand-off has an `offer`. kvconn takes its own references to the prompt's
+blocks, so vLLM can free the request as usual. When the request finishes, it gets a ticket and is
+LEASED. Once the decoder has released the lease, or it has expired, the blocks are freed.
+"""
+
+from collections.abc import Iterable
+
+from kvconn.cache.groups import NULL_BLOCK, BlockTables
+from kvconn.engines.requests import OfferState, Phase, RequestTable
+from kvconn.engines.vllm import compat, metrics
+from kvconn.engines.vllm.cache import SchedulerBlocks
+from kvconn.engines.vllm.profiling import Stages
+from kvconn.engines.vllm.prompt import PrefillChunk, Prompt, State
+from kvconn.handoff.producer import Producer
+from kvconn.tracing import span
+
+# A window is held from a multiple of this many tokens, since a decoder with larger blocks needs
+# it from further back.
+WINDOW_ALIGNMENT = 256
+
+
+class PrefillSide:
+    """Holds the Producer, and moves requests in and out of LEASED, on the scheduler's thread."""
+
+    def __init__(
+        self,
+        producer: Producer,
+        requests: RequestTable[Prompt],
+        blocks: SchedulerBlocks,
+        stages: Stages,
+    ) -> None:
+        self._producer = producer
+        self._requests = requests
+        self._leased = requests.in_phase(Phase.LEASED)
+        self._blocks = blocks
+        self._stages = stages
+        self._expired_leases = 0
+        # vLLM recycles the blocks of a window or a state as a request goes on. So those are held
+        # from the step that computes them, and other blocks only when the request finishes.
+        self._holds_early = not all(group.full_attention for group in blocks.groups)
+
+    def close(self) -> None:
+        self._producer.close()
+
+    def plan_step(self, output: compat.SchedulerOutput, chunks: Iterable[PrefillChunk]) -> bool:
+        """Hold what must be held in this step, and return whether it completes an offer's KV."""
+        for request_id in output.preempted_req_ids or ():
+            state = self._requests.get(request_id)
+            if state and state.offer:  # Its prompt will be computed again, in other blocks.
+                self._free_blocks(state.offer)
+
+        completes_offer = False
+        for chunk in chunks:
+            state = chunk.state
+            if state.offer is None or state.offer.tables is not None:
+                continue
+            if chunk.stop < state.prompt.limit:
+                continue
+            if chunk.start < state.prompt.request.num_prompt_tokens:
+                completes_offer = True
+            if self._holds_early:
+                block_ids = output.kv_connector_block_state.get_block_ids(state.request_id)
+                self._hold_blocks(state, block_ids)
+        return completes_offer
+
+    def finish_request(
+        self, state: State, block_ids: compat.BlockIds, prefilled: bool, resets: int
+    ) -> str | None:
+        """Lease the request's blocks and return the ticket, if it can be handed off."""
+        if state.offer and prefilled and not self._holds_early:
+            self._hold_blocks(state, block_ids)
+        offer = state.offer
+        if offer is None or offer.tables is None:
+            return None
+        # The Producer knows a lease by its request's id, which an earlier request may still have.
+        if not prefilled or state.request_id in self._leased:
+            self._free_blocks(offer)
+            return None
+
+        self._requests.move(state, Phase.LEASED)
+        metrics.observe("leases", len(self._leased))
+        inputs = state.prompt.ticket_inputs(resets)
+        ticket = self._producer.offer(
+            state.request_id,
+            inputs.tokens,
+            offer.tables,
+            context=inputs.context,
+            written=True,  # The engine has the request's output, so every rank has written its KV.
+            family=compat.call_id(state.request_id),
+        )
+        self._stages.enter(state, "lease")
+        return ticket
+
+    def free_ended_leases(self) -> None:
+        for request_id in self._producer.ended():
+            state = self._leased[request_id]
+            with span("release", request_id):
+                if state.offer:
+                    self._free_blocks(state.offer)
+            self._requests.move(state, Phase.DONE)
+            self._stages.end(state)
+            metrics.observe("leases", len(self._leased))
+            self._count_expired_leases()
+
+    def _count_expired_leases(self) -> None:
+        newly_expired = self._producer.expired_leases - self._expired_leases
+        if newly_expired:
+            self._expired_leases += newly_expired
+            metrics.observe("leases_expired", newly_expired)
+
+    def _hold_blocks(self, state: State, block_ids: compat.BlockIds) -> None:
+        """Hold the blocks that a decoder needs, or drop the offer if vLLM no longer has them."""
+        stop = state.prompt.ticket_tokens
+        tables = self._blocks.tables(block_ids, stop)
+        if not self._blocks.can_resume(tables, stop):
+            state.offer = None
+            return
+        needed_tables = []
+        for group, table in zip(self._blocks.groups, tables, strict=True):
+            first_token = group.first(stop)
+            first_token -= first_token % WINDOW_ALIGNMENT
+            skipped = first_token // group.block_size
+            needed_tables.append([NULL_BLOCK] * skipped + list(table[skipped:]))
+        held = self._blocks.hold(block for table in needed_tables for block in table)
+        state.offer = OfferState(BlockTables(needed_tables), held)
+
+    def _free_blocks(self, offer: OfferState) -> None:
+        if offer.tables is not None:
+            self._blocks.free(offer.held_blocks)
+            offer.tables = None
+            offer.held_blocks = ()
