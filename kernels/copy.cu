@@ -28,7 +28,7 @@ struct Run {
 struct Job {
   const CopyDescriptor* descriptors;
   const Run* uploaded;  // This is null if the runs are few enough to be in `runs`.
-  u64 chunk, chunk_size, *sums;  // The buffer that copy_and_sum checksums, and its results.
+  u64 buffer, buffer_size, *sums;  // The buffer that copy_and_sum checksums, and its results.
   u32 num_runs, tiles_per_run, num_tiles, unused;
   Run runs[INLINE_RUNS];
 };
@@ -67,10 +67,10 @@ struct NoChecksum {
   __device__ __forceinline__ void add(T, const char*, const char*) {}
 };
 
-// One thread's part of the checksum of a chunk (kvconn/copy/checksum.py). It is taken from the very
-// values that the thread moves. The chunk is either the source or the destination of the copy.
+// One thread's part of the checksum of a buffer (kvconn/copy/checksum.py). It is taken from the
+// very values that the thread moves. The buffer is either the copy's source or its destination.
 struct Checksum {
-  u64 chunk, size, total;
+  u64 buffer, size, total;
 
   static __device__ __forceinline__ u64 key(u32 index) {
     u64 x = (index + 1) * 0x9E3779B97F4A7C15ull;
@@ -92,7 +92,7 @@ struct Checksum {
   template <class T>
   __device__ __forceinline__ void add(T value, const char* source, const char* dest) {
     constexpr u32 COLUMNS = 1024, ROW_BYTES = 4 * COLUMNS;
-    const u32 byte = (u64)((u64)dest - chunk < size ? dest : source) - chunk;
+    const u32 byte = (u64)((u64)dest - buffer < size ? dest : source) - buffer;
     total += weigh(value, byte % ROW_BYTES) * key(COLUMNS + byte / ROW_BYTES);
   }
 };
@@ -173,7 +173,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) copy_plan(const __grid_con
 // which is in host memory.
 extern "C" __global__ void __launch_bounds__(THREADS)
     copy_and_sum(const __grid_constant__ Job job) {
-  Checksum sum = {job.chunk, job.chunk_size, 0};
+  Checksum sum = {job.buffer, job.buffer_size, 0};
   move_tiles(job, sum);
   for (u32 step = WARP / 2; step; step /= 2) sum.total += __shfl_down_sync(~0u, sum.total, step);
   if (threadIdx.x % WARP == 0) job.sums[blockIdx.x * WARPS + threadIdx.x / WARP] += sum.total;

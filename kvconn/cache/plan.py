@@ -23,7 +23,7 @@ from kvconn.cache.sharding import HeadSlice, check_same_format
 from kvconn.cache.spec import CacheSpec, Field, LayerSpec
 
 MAX_RUN_TOKENS = 256  # With MAX_TOKEN_BYTES, this keeps the size of a run within 32 bits.
-FEW_RUNS = 8  # Up to about this many runs, as in a ring's chunk, Python is faster than NumPy.
+FEW_RUNS = 8  # Up to about this many runs, as in a ring's slot, Python is faster than NumPy.
 MAX_UNIT = 16  # The widest load or store of a GPU thread, in bytes.
 REGION_BITS = 40  # One NumPy array spans only addresses that agree above this many bits.
 

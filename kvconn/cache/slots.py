@@ -2,7 +2,7 @@
 
 KV that cannot go straight from one cache to another passes through buffers of a fixed size, which
 are called slots. Described as a cache with one block for each slot, they are filled and emptied by
-ordinary plans.
+ordinary plans. Such a slot holds many tokens, unlike the slot of one token in a paged cache.
 """
 
 from collections.abc import Sequence
