@@ -1,4 +1,4 @@
-"""One cache with a full group, a window, packed pages and a state, through every way."""
+"""A hybrid cache, handed off over every transport and passed through a store."""
 
 import hashlib
 import shutil
@@ -12,122 +12,159 @@ from kvconn.cache.groups import NULL_BLOCK, BlockTables
 from kvconn.cache.spec import Group
 from kvconn.cache.tensors import GroupedCache, Pages
 from kvconn.cli.child import Child
+from kvconn.errors import Cause
 from tests.helpers import SAMPLES
-from tests.helpers.caches import vmm_bytes
+from tests.helpers.caches import move_bytes
 from tests.helpers.peers import MODEL, Decoder, Prefiller
 from tests.helpers.store.engines import entry_files
 from tests.helpers.transports import WAYS, released, ways
 
-BLOCKS, PAGE, STATE = 96, 4608, 4100  # every group lies over the same bytes, as in vLLM
+BLOCKS = 96
+PAGE_BYTES = 4608
+KV_BYTES = 512  # A page of attention holds 16 tokens of 32 bytes.
+PACKED_BYTES = 132
+STATE_BYTES = 4100
 TOKENS = 300
-FIXTURE = SAMPLES / "store-format-1-groups"
+RELEASED_STORE = SAMPLES / "store-format-1-groups"
 
 
-class Mixed:
+class Hybrid:
+    """A geometry with full attention, opaque pages, a sliding window and two recurrent states.
+
+    As in vLLM, every group lies over the same memory, which here is two arrays of pages.
+    """
+
     def build(self, seed, device="cpu", vmm=False):
-        data = hashlib.shake_128(b"%d" % seed).digest(2 * BLOCKS * PAGE)
+        # RELEASED_STORE holds these bytes, so they must not depend on torch's random numbers.
+        data = hashlib.shake_128(b"%d" % seed).digest(2 * BLOCKS * PAGE_BYTES)
         raw = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-        raw = vmm_bytes(len(raw)).copy_(raw) if vmm else raw.to(device)
-        a, b = raw.view(2, BLOCKS, PAGE)
-
-        def kv(memory):
-            return kvconn.Layer.packed_kv(memory[:, :512].unflatten(1, (16, 2, 16)).transpose(1, 2))
-
+        raw = move_bytes(raw, device, vmm)
+        first, second = raw.view(2, BLOCKS, PAGE_BYTES)
+        attention = kvconn.Layer.packed_kv(
+            first[:, :KV_BYTES].unflatten(1, (16, 2, 16)).transpose(1, 2)
+        )
+        packed = Pages(second[:, :PACKED_BYTES], tokens=16, form="packed")
+        states = {
+            "state 0": Pages(first[:, :STATE_BYTES], tokens=1, form="state"),
+            "state 1": Pages(second[:, :STATE_BYTES], tokens=1, form="state"),
+        }
         groups = [
-            (Group(16), {"full": kv(a), "packed": Pages(b[:, :132], 16, "packed")}),
-            (Group(16, window=40), {"window": kv(a)}),
-            (
-                Group(1, state=True),
-                {f"state {i}": Pages(m[:, :STATE], 1, "state") for i, m in enumerate((a, b))},
-            ),
+            (Group(16), {"full": attention, "packed": packed}),
+            (Group(16, window=40), {"window": attention}),
+            (Group(1, state=True), states),
         ]
         return GroupedCache(groups), raw
 
 
-def tables(first):
-    return BlockTables(
-        [
-            range(first, first + 19),
-            [NULL_BLOCK] * 16 + [first + 22, first + 21, first + 20],
-            [first + 30],
-        ]
-    )
+def block_tables(first):
+    full = range(first, first + 19)
+    window = [NULL_BLOCK] * 16 + [first + 22, first + 21, first + 20]
+    state = [first + 30]
+    return BlockTables([full, window, state])
 
 
-def expect(dest, source, start=0):
-    """From `tables(40)` in `source` to `tables(5)`, written out by hand."""
-    ours, theirs = dest.view(2, BLOCKS, PAGE), source.view(2, BLOCKS, PAGE)
+SOURCE_TABLES = block_tables(40)
+DEST_TABLES = block_tables(5)
+
+
+def expect_load(decoder, start):
+    """Write into `decoder.expected` what a load from position `start` should leave there."""
+    _, source_bytes = Hybrid().build(0)
+    source = source_bytes.view(2, BLOCKS, PAGE_BYTES)
+    dest = decoder.expected.view(2, BLOCKS, PAGE_BYTES)
+    source_full, source_window, source_state = SOURCE_TABLES
+    dest_full, dest_window, dest_state = DEST_TABLES
     for position in range(start, TOKENS):
-        block, row = position // 16, slice(position % 16 * 32, position % 16 * 32 + 32)
-        ours[0, 5 + block, row] = theirs[0, 40 + block, row]
-        ours[1, 5 + block, :132] = theirs[1, 40 + block, :132]
-        if position >= 256:
-            ours[0, 43 - block, row] = theirs[0, 78 - block, row]
-    ours[:, 35, :STATE] = theirs[:, 70, :STATE]
+        index, token = divmod(position, 16)
+        row = slice(32 * token, 32 * (token + 1))
+        dest[0, dest_full[index], row] = source[0, source_full[index], row]
+        dest[1, dest_full[index], :PACKED_BYTES] = source[1, source_full[index], :PACKED_BYTES]
+        if position >= 256:  # The window's first block begins here.
+            dest[0, dest_window[index], row] = source[0, source_window[index], row]
+    dest[:, dest_state[0], :STATE_BYTES] = source[:, source_state[0], :STATE_BYTES]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ways(*WAYS))
 def test_hand_off(name):
     way = WAYS[name]
-    with Child(Prefiller, [Mixed()], way.source, way.options, way.vmm) as prefiller:
-        for start in 0, 272:
-            with way.decoder(Mixed()) as decoder:
-                for _ in range(2):  # the second may take the short way
-                    decoder.raw.copy_(Mixed().build(1000)[1])
-                    ticket = prefiller.call("offer", "p", TOKENS, tables(40))
-                    result = decoder.load("d", ticket, TOKENS, tables(5), start)
-                    expect(decoder.expected, Mixed().build(0)[1], start)
-                    assert (result.error, result.backend) == (None, way.backend)
-                    assert decoder.exact() and released(prefiller, "p")
+    _, before_load = Hybrid().build(1000)
+    with Child(Prefiller, [Hybrid()], way.source, way.options, way.vmm) as prefiller:
+        for start in (0, 272):
+            with way.decoder(Hybrid()) as decoder:
+                for _ in range(2):  # The second load finds the transport open, and may be direct.
+                    decoder.raw.copy_(before_load)
+                    ticket = prefiller.call("offer", "p", TOKENS, SOURCE_TABLES)
+                    result = decoder.load("d", ticket, TOKENS, DEST_TABLES, start)
+                    assert result.error is None
+                    assert result.backend == way.backend
+                    expect_load(decoder, start)
+                    assert decoder.exact()
+                    assert released(prefiller, "p")
 
 
 def test_a_state_is_not_loaded_for_part_of_its_prompt():
-    with Prefiller([Mixed()]) as prefiller, Decoder(Mixed()) as decoder:
-        load = decoder.claim("d", prefiller.offer("p", TOKENS, tables(40)), TOKENS, tables(5))
-        decoder.start(kvconn.Load("d", load.grant, load.blocks, 0, TOKENS - 1))
-        assert "recurrent state" in decoder.finish()[0].error and decoder.exact()
+    with Prefiller([Hybrid()]) as prefiller, Decoder(Hybrid()) as decoder:
+        ticket = prefiller.offer("p", TOKENS, SOURCE_TABLES)
+        load = decoder.claim("d", ticket, TOKENS, DEST_TABLES)
+        decoder.start(kvconn.Load("d", load.grant, load.blocks, stop=TOKENS - 1))
+        (result,) = decoder.finish()
+        assert "recurrent state" in result.error
+        assert result.cause == Cause.OTHER
+        assert decoder.exact()
 
 
-def save(root, device="cpu", **options):
-    options |= {"store": f"file://{root}", "backend": "store"}
+def save_prompt(folder, device="cpu", **options):
+    options |= {"store": f"file://{folder}", "backend": "store"}
+    cache, _ = Hybrid().build(0, device)
     with (
-        kvconn.Connector(Mixed().build(0, device)[0], **options) as rank,
-        kvconn.Prefixes(MODEL, [rank.endpoint], **options) as prefixes,
+        kvconn.Connector(cache, **options) as connector,
+        kvconn.Prefixes(MODEL, [connector.endpoint], **options) as prefixes,
     ):
         prefixes.look_up("r", range(TOKENS))
-        chunks = prefixes.save("r", tables(40), TOKENS, hand_off=True)
-        for one in chunks, prefixes.save_checkpoint("r", tables(40), TOKENS, True):
-            rank.bind(kvconn.Step(saves=[one]))
-            rank.start_saves()
-            rank.clear()
-            assert [result.error for result in rank.poll_saves(30)] == [None]
+        chunks = prefixes.save("r", SOURCE_TABLES, TOKENS, hand_off=True)
+        checkpoint = prefixes.save_checkpoint("r", SOURCE_TABLES, TOKENS, True)
+        for save in (chunks, checkpoint):
+            connector.bind(kvconn.Step(saves=[save]))
+            connector.start_saves()
+            connector.clear()
+            assert [result.error for result in connector.poll_saves(30)] == [None]
 
 
-def loads_whole(root, device, start=0, **options):
-    options |= {"store": f"file://{root}"}
+def check_prompt_loads(folder, device, start=0, **options):
+    options |= {"store": f"file://{folder}"}
     with (
-        Decoder(Mixed(), device, **options) as decoder,
+        Decoder(Hybrid(), device, **options) as decoder,
         kvconn.Prefixes(MODEL, [decoder.connector.endpoint], **options) as prefixes,
     ):
         prefixes.look_up("r", range(TOKENS))
         grant = prefixes.grant("r")
-        decoder.start(kvconn.Load("r", grant, tables(5), start))
-        expect(decoder.expected, Mixed().build(0)[1], start)
-        return grant.tokens == TOKENS and not decoder.finish()[0].error and decoder.exact()
+        assert grant.tokens == TOKENS
+        decoder.start(kvconn.Load("r", grant, DEST_TABLES, start))
+        (result,) = decoder.finish()
+        assert not result.error
+        expect_load(decoder, start)
+        assert decoder.exact()
 
 
 @pytest.mark.parametrize("pinned", [False, True])
-def test_a_store(device, pinned):
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as root:
-        options = {"store_pin": pinned, "store_size": "32MiB"}
-        save(root, device, **options)
-        assert loads_whole(root, device, **options) and loads_whole(root, device, 272, **options)
+def test_save_and_load(device, pinned):
+    options = {"store_pin": pinned, "store_size": "32MiB"}
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        save_prompt(folder, device, **options)
+        check_prompt_loads(folder, device, **options)
+        check_prompt_loads(folder, device, start=272, **options)
 
 
-def test_the_fixture_opens_whole_and_is_what_this_release_writes(tmp_path):
-    """Never write it anew."""
-    shutil.copytree(FIXTURE, tmp_path / "old")
-    assert loads_whole(tmp_path / "old", "cpu")
-    save(tmp_path / "new")
-    old, new = ({f.name: f.read_bytes() for f in entry_files(tmp_path / n)} for n in ("old", "new"))
-    assert old == new and len(old) == 9
+def read_entries(folder):
+    return {file.name: file.read_bytes() for file in entry_files(folder)}
+
+
+def test_the_released_store_loads_and_is_what_this_version_writes(tmp_path):
+    """Users have stores like RELEASED_STORE, so never regenerate it to make this test pass."""
+    shutil.copytree(RELEASED_STORE, tmp_path / "old")
+    check_prompt_loads(tmp_path / "old", "cpu")
+    save_prompt(tmp_path / "new")
+    old_entries = read_entries(tmp_path / "old")
+    assert old_entries == read_entries(tmp_path / "new")
+    assert len(old_entries) == 9

@@ -9,7 +9,7 @@ from kvconn.cache.identity import difference
 from kvconn.engines.vllm.adapters import adapter_identity
 
 
-def save(folder, *shards):
+def fingerprint_of(folder, *shards):
     folder.mkdir()
     for number, shard in enumerate(shards):
         save_file(shard, folder / f"{folder.name}-{number}.safetensors")
@@ -17,39 +17,45 @@ def save(folder, *shards):
 
 
 def test_a_fingerprint_follows_the_weights_and_not_their_files(tmp_path):
-    q, k, scale = torch.randn(256, 256), torch.randn(256, 256), torch.ones(1)
-    whole = save(tmp_path / "whole", {"q": q, "k": k, "scale": scale})
-    assert save(tmp_path / "in two", {"k": k}, {"scale": scale, "q": q}) == whole
-    assert save(tmp_path / "tuned", {"q": q, "k": k + 1e-3, "scale": scale}) != whole
-    assert save(tmp_path / "swapped", {"q": k, "k": q, "scale": scale}) != whole
-    assert save(tmp_path / "rescaled", {"q": q, "k": k, "scale": scale * 2}) != whole
+    q = torch.randn(256, 256)
+    k = torch.randn(256, 256)
+    scale = torch.ones(1)
+    whole = fingerprint_of(tmp_path / "whole", {"q": q, "k": k, "scale": scale})
+    assert fingerprint_of(tmp_path / "in two", {"k": k}, {"scale": scale, "q": q}) == whole
+    assert fingerprint_of(tmp_path / "tuned", {"q": q, "k": k + 1e-3, "scale": scale}) != whole
+    assert fingerprint_of(tmp_path / "swapped", {"q": k, "k": q, "scale": scale}) != whole
+    assert fingerprint_of(tmp_path / "rescaled", {"q": q, "k": k, "scale": scale * 2}) != whole
 
 
-def test_other_weight_files(tmp_path):
+def test_a_fingerprint_needs_weights_but_not_safetensors(tmp_path):
     with pytest.raises(ValueError, match="holds no weights"):
         kvconn.fingerprint(tmp_path)
-    prints = set()
+    fingerprints = set()
     for _ in range(2):
         torch.save({"q": torch.randn(64)}, tmp_path / "pytorch_model.bin")
-        prints.add(kvconn.fingerprint(tmp_path))
-    assert len(prints) == 2
+        fingerprints.add(kvconn.fingerprint(tmp_path))
+    assert len(fingerprints) == 2
 
 
-def test_an_adapter_is_its_content_and_matches_none_once_its_files_change(tmp_path):
-    def write(name, value):
-        (tmp_path / name).mkdir(exist_ok=True)
-        (tmp_path / name / "adapter_config.json").write_text("{}")
-        save_file({"a": torch.ones(value)}, tmp_path / name / "adapter_model.safetensors")
+def test_a_lora_is_known_by_its_content_and_matches_no_other_once_its_files_change(tmp_path):
+    def write(name, size):
+        folder = tmp_path / name
+        folder.mkdir(exist_ok=True)
+        (folder / "adapter_config.json").write_text("{}")
+        save_file({"a": torch.ones(size)}, folder / "adapter_model.safetensors")
 
     def identity(name, load_id):
         return adapter_identity(
             SimpleNamespace(lora_path=tmp_path / name, lora_int_id=load_id, load_inplace=True)
         )
 
-    for name, value in ("here", 1), ("there", 1), ("other", 2):
-        write(name, value)
-    assert identity("here", 1) == identity("there", 2) != identity("other", 3)
-    write("here", 2)
+    write("here", size=1)
+    write("there", size=1)
+    write("other", size=2)
+    assert identity("here", 1) == identity("there", 2)
+    assert identity("there", 2) != identity("other", 3)
+
+    write("here", size=2)
     assert identity("here", 1) not in (identity("there", 2), identity("other", 3))
     assert identity("here", 4) == identity("other", 3)
 

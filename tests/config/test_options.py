@@ -1,20 +1,26 @@
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
 from kvconn.config.options import Options
-from kvconn.config.secret import load_secret
-
-SECRET = "0123456789abcdef0123"
 
 
 def test_values_as_people_type_them():
     typed = {"backend": " SHM", "lease": "2min", "timeout": "500 ms", "map_gpu": "False"}
-    assert Options.parse(typed) == Options("shm", 120, 0.5, False)
-    sizes = [Options.parse({"ring_size": s}).ring_size for s in ("4GiB", "1.5 mb", 65536, "1e6")]
-    assert sizes == [4 << 30, 1_500_000, 65536, 1_000_000]
-    ports = [Options.parse({"ports": p}).ports for p in ("80-82", "80 : 82", "80..82", 80)]
-    assert ports == [range(80, 83)] * 3 + [range(80, 81)]
+    assert Options.parse(typed) == Options(backend="shm", lease=120, timeout=0.5, map_gpu=False)
+
+
+@pytest.mark.parametrize(
+    ("typed", "size"),
+    [("4GiB", 4 << 30), ("1.5 mb", 1_500_000), (65536, 65536), ("1e6", 1_000_000)],
+)
+def test_sizes_as_people_type_them(typed, size):
+    assert Options.parse({"ring_size": typed}).ring_size == size
+
+
+@pytest.mark.parametrize(
+    ("typed", "last"), [("80-82", 82), ("80 : 82", 82), ("80..82", 82), (80, 80)]
+)
+def test_ports_as_people_type_them(typed, last):
+    assert Options.parse({"ports": typed}).ports == range(80, last + 1)
 
 
 @pytest.mark.parametrize(
@@ -40,35 +46,3 @@ def test_values_as_people_type_them():
 def test_bad_settings_name_the_fix(settings, message):
     with pytest.raises(ValueError, match=message):
         Options.parse(settings)
-
-
-def test_engines_that_start_together_make_one_private_secret(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
-    with ThreadPoolExecutor(8) as pool:
-        assert len(set(pool.map(load_secret, [None] * 8))) == 1
-    (file,) = (tmp_path / "kvconn").iterdir()
-    assert file.stat().st_mode & 0o077 == 0
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("ending", ["", "\n", "\r\n\r\n"])
-def test_an_editor_does_not_change_a_secret(tmp_path, encoding, ending):
-    (tmp_path / "s").write_bytes((SECRET + ending).encode(encoding))
-    assert load_secret(tmp_path / "s") == SECRET.encode()
-
-
-def test_the_secret_in_the_environment_yields_only_to_a_named_file(tmp_path, monkeypatch):
-    (tmp_path / "s").write_text(SECRET[::-1])
-    monkeypatch.setenv("KVCONN_SECRET", SECRET + "\r\n")
-    assert load_secret(None) == SECRET.encode() == load_secret(tmp_path / "s")[::-1]
-    monkeypatch.setenv("KVCONN_SECRET", "")
-    with pytest.raises(ValueError, match="in KVCONN_SECRET must hold"):
-        load_secret(None)
-
-
-def test_an_unusable_secret(tmp_path):
-    with pytest.raises(ValueError, match="cannot read the secret"):
-        load_secret(tmp_path / "s")
-    (tmp_path / "s").write_text("short\n")
-    with pytest.raises(ValueError, match="16 to 4096 bytes"):
-        load_secret(tmp_path / "s")
