@@ -5,6 +5,7 @@ A hand-off needs two processes, so the commands that run one put each side in a 
 
 import contextlib
 import multiprocessing
+import os
 import signal
 import traceback
 from collections.abc import Callable
@@ -70,6 +71,14 @@ class Child:
         self.process.join(0 if error_type else EXIT_SECONDS)
         self.process.kill()
         self.process.join()
+
+
+def print_to_stderr() -> None:
+    """Send all that this process prints to standard error. A child calls this.
+
+    Native libraries print to standard output, which the parent keeps for its results.
+    """
+    os.dup2(2, 1)
 
 
 def _serve(pipe: Connection, factory: Callable[..., object], args: tuple[object, ...]) -> None:

@@ -1,1 +1,13 @@
-"""`kvconn bench`. Every figure is beside its limit or its peer, from the same run."""
+"""`kvconn bench`, which reports every figure beside a limit or a peer measured in the same run.
+
+`command` picks one of these benchmarks:
+
+    sweep          hand-offs and the store on synthetic caches; the default
+    compression    the codec on a model's real KV
+    proxy          the latency that the proxy adds
+    sglang         the store against SGLang's own storage backends
+    vllm_handoff   hand-offs between real vLLM servers
+    vllm_store     the store in real vLLM servers
+
+docs/benchmarks.md gives the method and the results.
+"""

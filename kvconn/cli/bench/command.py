@@ -1,68 +1,132 @@
-"""The arguments of `kvconn bench`, and which benchmark they ask for."""
+"""The flags of `kvconn bench`, and the choice of benchmark that they make.
+
+Every `kvconn` command imports this module to build its parser. The benchmarks need torch or an
+optional extra, so each is imported only once it has been chosen.
+"""
 
 import argparse
 import importlib.util
+import signal
 import sys
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from kvconn.cli.arguments import add_device, count, pick_device
+from kvconn.cli.bench.report import Output
 from kvconn.cli.bench.shapes import SHAPES
 from kvconn.cli.proxy import require_extra
 from kvconn.config.options import STORE, TRANSPORTS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, instead = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
-    add("--shape", action="append", type=str.lower, choices=SHAPES, help="repeatable; default: all")
-    add(
+    parser.add_argument(
+        "--shape", action="append", type=str.lower, choices=SHAPES, help="repeatable; default: all"
+    )
+    parser.add_argument(
         "--backend",
         action="append",
         type=str.lower,
         choices=(*TRANSPORTS, STORE),
         help="repeatable; default: shm on every shape, and the others on the first",
     )
-    add("--tokens", type=count(), help="default: 4096 on a GPU, 512 on a CPU")
-    add("--repeat", type=count(), default=15, help="runs for each median")
-    add("--json", action="store_true", help="print only a list of rows")
+    parser.add_argument("--tokens", type=count(), help="default: 4096 on a GPU, 512 on a CPU")
+    parser.add_argument("--repeat", type=count(), default=15, help="runs for each median")
+    parser.add_argument("--json", action="store_true", help="print only a list of rows")
     add_device(parser)
-    instead("--plot", type=Path, metavar="FILE", help="draw bandwidth against size, up to --tokens")
-    instead("--engines", type=str.lower, choices=("handoff", "store"), help="time this in vLLM")
-    instead("--compression", metavar="FILE", help="time it, on KV from examples/capture_kv.py")
-    instead("--proxy", action="store_true", help="time `kvconn proxy`")
-    instead("--sglang", action="store_true", help="time the store against SGLang's own")
+
+    benchmark = parser.add_mutually_exclusive_group()
+    benchmark.add_argument(
+        "--plot", type=Path, metavar="FILE", help="draw bandwidth against size, up to --tokens"
+    )
+    benchmark.add_argument(
+        "--engines", type=str.lower, choices=("handoff", "store"), help="time this in vLLM"
+    )
+    benchmark.add_argument(
+        "--compression", metavar="FILE", help="time it, on KV from examples/capture_kv.py"
+    )
+    benchmark.add_argument("--proxy", action="store_true", help="time `kvconn proxy`")
+    benchmark.add_argument(
+        "--sglang", action="store_true", help="time the store against SGLang's own"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    how = args.repeat, args.json
-    progress, fixed = partial(_progress, args.json), args.engines or args.proxy or args.sglang
-    if (args.shape or args.backend) and (fixed or args.compression is not None):
+    """Run the chosen benchmark, and return the exit status."""
+    _refuse_unused_flags(args)
+    output = Output(as_json=args.json)
+    with _exit_on_sigterm():
+        if args.proxy:
+            return _run_proxy(args, output)
+        if args.sglang:
+            return _run_sglang(args, output)
+        device = pick_device(args.device)
+        if args.engines:
+            return _run_in_vllm(args, device, output)
+        if args.compression is not None:
+            return _run_compression(args, device, output)
+        return _run_sweep(args, device, output)
+
+
+def _refuse_unused_flags(args: argparse.Namespace) -> None:
+    has_own_sizes = args.engines or args.proxy or args.sglang
+    has_own_shapes = has_own_sizes or args.compression is not None
+    if has_own_shapes and (args.shape or args.backend):
         raise ValueError("this benchmark has its own shapes; leave out --shape and --backend")
-    if args.tokens and fixed:
+    if has_own_sizes and args.tokens:
         raise ValueError("this benchmark has its own sizes; leave out --tokens")
-    if args.proxy:
-        require_extra()
-        from kvconn.cli.bench import proxy
-
-        return proxy.run(*how)
-    if args.sglang:
-        if not importlib.util.find_spec("sglang"):
-            raise ValueError("--sglang needs SGLang 1.0 in this environment")
-        from kvconn.cli.bench import sglang
-
-        return sglang.run(*how, progress)
-    from kvconn.cli.bench import compression, engines, sweep
-
-    device = pick_device(args.device)
-    if args.engines:
-        if device != "cuda" or not importlib.util.find_spec("vllm"):
-            raise ValueError("--engines needs vLLM, and a GPU with 80 GB")
-        return engines.run(args.engines, *how, progress)
-    if args.compression is not None:
-        return compression.run(args.compression, device, args.tokens, *how, progress)
-    return sweep.run(args.shape, args.backend, device, args.tokens, *how, progress, args.plot)
 
 
-def _progress(as_json: bool, text: str) -> None:
-    if not as_json or sys.stderr.isatty():
-        print(text, file=sys.stderr, flush=True)
+@contextmanager
+def _exit_on_sigterm() -> Iterator[None]:
+    """Make SIGTERM unwind the stack, so that servers stop and folders in /dev/shm are deleted."""
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _run_proxy(args: argparse.Namespace, output: Output) -> int:
+    require_extra()
+    from kvconn.cli.bench import proxy
+
+    return proxy.run(args.repeat, output)
+
+
+def _run_sglang(args: argparse.Namespace, output: Output) -> int:
+    if not importlib.util.find_spec("sglang"):
+        raise ValueError("--sglang needs SGLang 1.0 in this environment")
+    from kvconn.cli.bench import sglang
+
+    return sglang.run(args.repeat, output)
+
+
+def _run_in_vllm(args: argparse.Namespace, device: str, output: Output) -> int:
+    if device != "cuda" or not importlib.util.find_spec("vllm"):
+        raise ValueError("--engines needs vLLM, and a GPU with 80 GB")
+    from kvconn.cli.bench import vllm_handoff, vllm_store
+
+    if args.engines == "handoff":
+        return vllm_handoff.run(args.repeat, output)
+    return vllm_store.run(args.repeat, output)
+
+
+def _run_compression(args: argparse.Namespace, device: str, output: Output) -> int:
+    from kvconn.cli.bench import compression
+
+    return compression.run(args.compression, device, args.tokens, args.repeat, output)
+
+
+def _run_sweep(args: argparse.Namespace, device: str, output: Output) -> int:
+    from kvconn.cli.bench.sweep import Sweep
+
+    sweep = Sweep(
+        shapes=args.shape,
+        backends=args.backend,
+        device=device,
+        tokens=args.tokens,
+        repeat=args.repeat,
+        plot=args.plot,
+    )
+    return sweep.run(output)

@@ -1,6 +1,6 @@
-"""`kvconn bench --proxy`: what the proxy adds to a request, and how it holds many streams.
+"""`kvconn bench --proxy`: the latency that the proxy adds, and how it holds many streams.
 
-The engines are stand-ins that answer at once. They, the proxy and the client are processes apart.
+The engines are stand-ins that answer at once. They, the proxy and the client each have a process.
 """
 
 import asyncio
@@ -8,43 +8,63 @@ import contextlib
 import json
 import os
 import random
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import aiohttp
+from aiohttp import web
 
-from kvconn.cli.bench.stand_in import EVENT, EVENT_SECONDS, EVENTS, PARAMS, StandIn
+from kvconn.cli.bench.report import MIB, Output, resident_bytes
 from kvconn.cli.child import Child
 from kvconn.cli.vllm_process import free_port
+from kvconn.net.sockets import LOOPBACK
 from kvconn.proxy.bodies import CHAT, COMPLETIONS
-from kvconn.proxy.server import run_loop
+from kvconn.proxy.server import BACKLOG, run_loop
 
-STREAMS = 1000
-WARM_UP = 100
+WARM_UP_CALLS = 100
 CALLS_PER_REPEAT = 100
+STREAMS = 1000
+EVENTS = 100  # Each held stream gets this many after its first, one every EVENT_SECONDS.
+EVENT_SECONDS = 0.05
 START_SECONDS = 120
-RUN_SECONDS = 120
-JSON = {"Content-Type": "application/json"}
+STREAMS_SECONDS = 120
+JSON_HEADERS = {"Content-Type": "application/json"}
+
+# The stand-ins' replies have the shape and size of vLLM's. The ticket is one for 4,096 tokens.
+DECODE_PARAMS = {"do_remote_prefill": True, "kvconn_ticket": "t" * 1600}
+COMPLETION = {
+    "id": "cmpl-" + "0" * 32,
+    "object": "text_completion",
+    "created": 0,
+    "model": "m",
+    "choices": [{"index": 0, "text": " word", "logprobs": None, "finish_reason": None}],
+}
+PREFILL_REPLY = json.dumps(COMPLETION | {"kv_transfer_params": DECODE_PARAMS}).encode()
+DECODE_REPLY = json.dumps(COMPLETION).encode()
+EVENT = f"data: {json.dumps(COMPLETION)}\n\n".encode()
+LAST_EVENT = b"data: [DONE]\n\n"
 
 
-class Latency(NamedTuple):
+class LatencyRow(NamedTuple):
     request: str
     bytes: int
-    direct_ms: float  # both legs, from a client that has its bodies ready
+    direct_ms: float  # Both calls to the engines, from a client that has their bodies ready.
     proxy_ms: float
     added_ms: float
     added_p99_ms: float
 
 
-class Streams(NamedTuple):
+class StreamsRow(NamedTuple):
     streams: int
-    held: int  # open at one moment
+    held: int  # The streams that were open at the same moment.
     completed: int
     open_seconds: float
     events_per_s: float
@@ -53,30 +73,97 @@ class Streams(NamedTuple):
     held_mib: float
 
 
-def run(repeat: int, as_json: bool) -> int:
-    with Child(StandIn) as prefiller, Child(StandIn) as decoder:
-        urls = prefiller.call("start"), decoder.call("start")
-        with _proxy(*urls) as (url, process):
-            rows, streams = run_loop(_measure(urls, url, process, repeat * CALLS_PER_REPEAT))
-    if as_json:
-        print(json.dumps([*(row._asdict() for row in rows), streams._asdict()]))
-    else:
-        print(_table(rows, streams))
+class _RequestKind(NamedTuple):
+    name: str
+    path: str
+    fields: Mapping[str, object]
+
+    def body(self, **more: object) -> bytes:
+        fields = {"model": "m", **self.fields, **more}
+        return json.dumps(fields, separators=(",", ":")).encode()
+
+
+class _Deployment(NamedTuple):
+    prefiller_url: str
+    decoder_url: str
+    proxy_url: str
+    proxy_process: subprocess.Popen[bytes]
+
+
+def run(repeat: int, output: Output) -> int:
+    """Measure and print. Return 1 if a stream did not arrive exactly."""
+    with Child(StandInEngine) as prefiller, Child(StandInEngine) as decoder:
+        prefiller_url = prefiller.call("start")
+        decoder_url = decoder.call("start")
+        with _start_proxy(prefiller_url, decoder_url) as deployment:
+            latencies, streams = run_loop(_measure(deployment, repeat * CALLS_PER_REPEAT))
+    output.results([*latencies, streams], _table(latencies, streams))
     return 0 if streams.completed == STREAMS else 1
 
 
+class StandInEngine:
+    """An HTTP server that answers as vLLM would, but at once. Its event loop's thread owns it.
+
+    A streamed request with `"hold":true` stops after its first event, until `/go` is called.
+    """
+
+    def __init__(self) -> None:
+        self._held = 0
+        self._go = asyncio.Event()
+
+    def start(self) -> str:
+        """Start serving, and return the URL."""
+        listener = socket.create_server((LOOPBACK, 0))
+        threading.Thread(target=run_loop, args=(self._serve(listener),), daemon=True).start()
+        return f"http://{LOOPBACK}:{listener.getsockname()[1]}"
+
+    async def _serve(self, listener: socket.socket) -> None:
+        runner = web.ServerRunner(web.Server(self._answer, access_log=None))
+        await runner.setup()
+        await web.SockSite(runner, listener, backlog=BACKLOG).start()
+        await asyncio.Event().wait()  # It serves until the process ends.
+
+    async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
+        if request.path == "/go":
+            self._go.set()
+            return web.Response(text=str(self._held))
+        body = await request.content.read()
+        # The fields that matter are at the ends. Parsing the prompt between them would take time.
+        ends = body[:100] + body[-2000:]
+        if b'"do_remote_decode":' in ends:
+            return web.Response(body=PREFILL_REPLY, content_type="application/json")
+        if b'"stream":true' not in ends:
+            return web.Response(body=DECODE_REPLY, content_type="application/json")
+        stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await stream.prepare(request)
+        await stream.write(EVENT)
+        if b'"hold":true' in ends:
+            await self._hold(stream)
+        await stream.write(LAST_EVENT)
+        return stream
+
+    async def _hold(self, stream: web.StreamResponse) -> None:
+        self._held += 1
+        await self._go.wait()
+        loop = asyncio.get_running_loop()
+        began = loop.time()
+        for number in range(1, EVENTS + 1):
+            await asyncio.sleep(began + number * EVENT_SECONDS - loop.time())
+            await stream.write(EVENT)
+
+
 @contextlib.contextmanager
-def _proxy(prefiller: str, decoder: str) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
+def _start_proxy(prefiller_url: str, decoder_url: str) -> Iterator[_Deployment]:
     port = free_port()
-    flags = f"--port={port}", f"--prefill={prefiller}", f"--decode={decoder}"
-    command = [sys.executable, "-m", "kvconn", "proxy", *flags]
+    command = [sys.executable, "-m", "kvconn", "proxy", f"--port={port}"]
+    command += [f"--prefill={prefiller_url}", f"--decode={decoder_url}"]
     env = os.environ | {"KVCONN_SECRET": os.urandom(16).hex()}
     with (
         tempfile.TemporaryFile("w+") as log,
         subprocess.Popen(command, env=env, stderr=log) as process,
     ):
         try:
-            yield f"http://127.0.0.1:{port}", process
+            yield _Deployment(prefiller_url, decoder_url, f"http://{LOOPBACK}:{port}", process)
         except (aiohttp.ClientError, OSError) as error:
             log.seek(0)
             raise ValueError(f"the run failed: {error!r}\n{log.read()[-2000:]}") from None
@@ -84,103 +171,132 @@ def _proxy(prefiller: str, decoder: str) -> Iterator[tuple[str, subprocess.Popen
             process.kill()
 
 
-async def _measure(
-    engines: tuple[str, str], url: str, process: subprocess.Popen[bytes], calls: int
-) -> tuple[list[Latency], Streams]:
+async def _measure(deployment: _Deployment, calls: int) -> tuple[list[LatencyRow], StreamsRow]:
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         async with asyncio.timeout(START_SECONDS):
-            while not await _ready(session, url):
-                if process.poll() is not None:
+            while not await _is_ready(session, deployment.proxy_url):
+                if deployment.proxy_process.poll() is not None:
                     raise ChildProcessError("the proxy ended")
                 await asyncio.sleep(0.1)
-        rows = [await _latency(session, engines, url, calls, *case) for case in _cases()]
-        async with asyncio.timeout(RUN_SECONDS):
-            return rows, await _streams(session, engines[1], url, process.pid)
+        latencies = []
+        for kind in _request_kinds():
+            latencies.append(await _measure_latency(session, deployment, kind, calls))
+        async with asyncio.timeout(STREAMS_SECONDS):
+            streams = await _measure_streams(session, deployment)
+    return latencies, streams
 
 
-async def _ready(session: aiohttp.ClientSession, url: str) -> bool:
+async def _is_ready(session: aiohttp.ClientSession, proxy_url: str) -> bool:
+    """Tell whether the proxy has a healthy engine in each role."""
     with contextlib.suppress(aiohttp.ClientError):
-        async with session.get(f"{url}/health") as reply:
-            return all(count["healthy"] for count in (await reply.json()).values())
+        async with session.get(f"{proxy_url}/health") as reply:
+            roles = await reply.json()
+            return all(counts["healthy"] for counts in roles.values())
     return False
 
 
-def _cases() -> Iterator[tuple[str, str, dict[str, Any]]]:
-    def chat(tokens: int) -> dict[str, Any]:
+def _request_kinds() -> Iterator[_RequestKind]:
+    def chat(tokens: int) -> dict[str, object]:
         text = " ".join(f"{random.getrandbits(16):x}" for _ in range(tokens))
         return {"messages": [{"role": "user", "content": text}]}
 
-    yield "chat, 32 tokens", CHAT, chat(32)
-    yield "chat, 4,096 tokens", CHAT, chat(4096)
-    yield "chat, 4,096, streamed", CHAT, chat(4096) | {"stream": True}
-    yield "4,096 token ids", COMPLETIONS, {"prompt": random.choices(range(128_000), k=4096)}
-    yield "chat, 131,072 tokens", CHAT, chat(1 << 17)
+    yield _RequestKind("chat, 32 tokens", CHAT, chat(32))
+    yield _RequestKind("chat, 4,096 tokens", CHAT, chat(4096))
+    yield _RequestKind("chat, 4,096, streamed", CHAT, chat(4096) | {"stream": True})
+    token_ids = random.choices(range(128_000), k=4096)
+    yield _RequestKind("4,096 token ids", COMPLETIONS, {"prompt": token_ids})
+    yield _RequestKind("chat, 131,072 tokens", CHAT, chat(131_072))
 
 
-async def _latency(
-    session: aiohttp.ClientSession,
-    engines: tuple[str, str],
-    url: str,
-    calls: int,
-    name: str,
-    path: str,
-    fields: dict[str, Any],
-) -> Latency:
-    def body(**more: Any) -> bytes:
-        return json.dumps({"model": "m"} | fields | more, separators=(",", ":")).encode()
+async def _measure_latency(
+    session: aiohttp.ClientSession, deployment: _Deployment, kind: _RequestKind, calls: int
+) -> LatencyRow:
+    """Compare a request through the proxy with the same two calls made straight to the engines."""
 
-    async def timed(*legs: tuple[str, bytes]) -> float:
+    async def post(url: str, body: bytes) -> None:
+        async with session.post(url + kind.path, data=body, headers=JSON_HEADERS) as reply:
+            reply.raise_for_status()
+            await reply.read()
+
+    prefill_body = kind.body(stream=False, kv_transfer_params={"do_remote_decode": True})
+    decode_body = kind.body(kv_transfer_params=DECODE_PARAMS)
+    client_body = kind.body()
+    direct_ms = []
+    proxy_ms = []
+    # The two ways take turns, so that a change in the machine's load affects both alike.
+    for number in range(WARM_UP_CALLS + calls):
         began = time.perf_counter()
-        for address, data in legs:
-            async with session.post(address + path, data=data, headers=JSON) as reply:
-                reply.raise_for_status()
-                await reply.read()
-        return (time.perf_counter() - began) * 1e3
+        await post(deployment.prefiller_url, prefill_body)
+        await post(deployment.decoder_url, decode_body)
+        between = time.perf_counter()
+        await post(deployment.proxy_url, client_body)
+        ended = time.perf_counter()
+        if number >= WARM_UP_CALLS:
+            direct_ms.append((between - began) * 1e3)
+            proxy_ms.append((ended - between) * 1e3)
 
-    prefill = body(stream=False, kv_transfer_params={"do_remote_decode": True})
-    legs = (engines[0], prefill), (engines[1], body(kv_transfer_params=PARAMS))
-    whole = url, body()
-    # In turns, so that a change in the machine's load falls on both.
-    pairs = [(await timed(*legs), await timed(whole)) for _ in range(WARM_UP + calls)][WARM_UP:]
-    direct, proxied = (statistics.median(times) for times in zip(*pairs, strict=True))
-    added = statistics.quantiles([through - plain for plain, through in pairs], n=100)
-    return Latency(name, len(whole[1]), direct, proxied, added[49], added[98])
+    added_ms = [proxied - direct for direct, proxied in zip(direct_ms, proxy_ms, strict=True)]
+    percentiles = statistics.quantiles(added_ms, n=100)  # The first is the 1st percentile.
+    return LatencyRow(
+        request=kind.name,
+        bytes=len(client_body),
+        direct_ms=statistics.median(direct_ms),
+        proxy_ms=statistics.median(proxy_ms),
+        added_ms=percentiles[49],
+        added_p99_ms=percentiles[98],
+    )
 
 
-async def _streams(session: aiohttp.ClientSession, decoder: str, url: str, pid: int) -> Streams:
-    async def begin(number: int) -> aiohttp.ClientResponse:
+async def _measure_streams(session: aiohttp.ClientSession, deployment: _Deployment) -> StreamsRow:
+    """Open all the streams and hold them, and then let them all run to their end."""
+
+    async def open_stream(number: int) -> aiohttp.ClientResponse:
         body = {"hold": True, "stream": True, "prompt": f"{number} " * 100}
-        reply = await session.post(url + COMPLETIONS, json=body)
+        reply = await session.post(deployment.proxy_url + COMPLETIONS, json=body)
         reply.raise_for_status()
         return reply
 
-    async def finish(reply: aiohttp.ClientResponse) -> bool:
+    async def arrives_exactly(reply: aiohttp.ClientResponse) -> bool:
         async with reply:
-            return await reply.read() == EVENT * (1 + EVENTS) + b"data: [DONE]\n\n"
+            return await reply.read() == EVENT * (1 + EVENTS) + LAST_EVENT
 
-    idle, began = _mib(pid), time.perf_counter()
-    replies = await asyncio.gather(*map(begin, range(STREAMS)))
-    opening, memory = time.perf_counter() - began, _mib(pid)
-    cpu, began = _cpu_seconds(pid), time.perf_counter()
-    async with session.post(f"{decoder}/go") as reply:
+    pid = deployment.proxy_process.pid
+    idle_bytes = resident_bytes(pid)
+    began = time.perf_counter()
+    replies = await asyncio.gather(*map(open_stream, range(STREAMS)))
+    open_seconds = time.perf_counter() - began
+    held_bytes = resident_bytes(pid)
+
+    cpu_before = _cpu_seconds(pid)
+    began = time.perf_counter()
+    async with session.post(f"{deployment.decoder_url}/go") as reply:
         held = int(await reply.text())
-    completed = sum(await asyncio.gather(*map(finish, replies)))
-    rate = STREAMS * EVENTS / (time.perf_counter() - began)
-    cost = (_cpu_seconds(pid) - cpu) / STREAMS / EVENTS * 1e6
-    return Streams(STREAMS, held, completed, opening, rate, cost, idle, memory)
+    exact = await asyncio.gather(*map(arrives_exactly, replies))
+    seconds = time.perf_counter() - began
+    cpu_seconds = _cpu_seconds(pid) - cpu_before
 
-
-def _mib(pid: int) -> float:
-    pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
-    return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+    events = STREAMS * EVENTS
+    return StreamsRow(
+        streams=STREAMS,
+        held=held,
+        completed=sum(exact),
+        open_seconds=open_seconds,
+        events_per_s=events / seconds,
+        cpu_us_per_event=cpu_seconds / events * 1e6,
+        idle_mib=idle_bytes / MIB,
+        held_mib=held_bytes / MIB,
+    )
 
 
 def _cpu_seconds(pid: int) -> float:
+    # The fields are counted from the end of the command's name, which may hold spaces.
     fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    user_ticks = int(fields[11])
+    system_ticks = int(fields[12])
+    return (user_ticks + system_ticks) / os.sysconf("SC_CLK_TCK")
 
 
-def _table(rows: list[Latency], streams: Streams) -> str:
+def _table(rows: list[LatencyRow], streams: StreamsRow) -> str:
     headings = "request", "bytes", "direct ms", "proxy ms", "added ms", "added p99"
     lines = ["{:<24}{:>9}{:>11}{:>10}{:>10}{:>11}".format(*headings)]
     lines += ["{:<24}{:>9,}{:>11.2f}{:>10.2f}{:>10.2f}{:>11.2f}".format(*row) for row in rows]

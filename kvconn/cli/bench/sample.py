@@ -1,77 +1,136 @@
-"""The caches that the benchmark moves, filled with seeded random bytes."""
+"""A cache of seeded random bytes that holds one request, and the timing of work on it.
+
+Two processes that use the same seed get the same bytes, so a decoder can check what it loaded
+without asking the prefiller.
+"""
 
 import random
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from typing import NamedTuple
 
 import torch
 
-import kvconn
+from kvconn import KVCache, Layer
+from kvconn.cache.spec import ceil_div
 from kvconn.cli.bench.shapes import Shape
 
+MODEL = {"weights": "random"}
+SOURCE_SEED = 1
+DEST_SEED = 2
+VALUE_BYTES = 2  # bf16
+WARM_UP_RUNS = 2
 QUICK_SECONDS = 0.005
 
 
+class Timing(NamedTuple):
+    """The median time of a transfer, and whether the right bytes arrived."""
+
+    seconds: float
+    exact: bool
+
+
 class Sample:
-    """A cache twice the size of one request, and the blocks that the request has in it."""
+    """A cache twice the size of one request, and the blocks that the request has in it.
+
+    `memory` is the allocation. `pages` views it as [layer, block, value], and `layers` as
+    [layer, block, head, token, width]. All three are int16, because random bf16 holds NaNs, which
+    never compare equal.
+    """
 
     def __init__(self, shape: Shape, tokens: int, device: str, seed: int) -> None:
-        count = -(-tokens // shape.shrink // shape.block_size) or 1
-        self.shape, self.tokens = shape, count * shape.block_size
-        ids = range(2 * count)
-        self.blocks = random.Random(seed).sample(ids, count) if shape.scattered else [*ids[:count]]
-        page = shape.block_size * shape.heads * shape.width
-        self.nbytes = 2 * page * shape.layers * count
-        outer = (len(ids), shape.layers) if shape.block_outermost else (shape.layers, len(ids))
-        self.memory = torch.empty(*outer, page, dtype=torch.int16, device=device)
-        generator = torch.Generator(device).manual_seed(seed)
-        self.memory.view(torch.int64).random_(-(1 << 63), None, generator=generator)
-        self.pages = self.memory.transpose(0, 1) if shape.block_outermost else self.memory
+        request_blocks = max(1, ceil_div(tokens, shape.shrink * shape.block_size))
+        cache_blocks = 2 * request_blocks
+        page_values = shape.block_size * shape.heads * shape.width
+        self.shape = shape
+        self.tokens = request_blocks * shape.block_size
+        self.nbytes = request_blocks * shape.layers * page_values * VALUE_BYTES
+
+        if shape.scattered:
+            self.blocks = random.Random(seed).sample(range(cache_blocks), request_blocks)
+        else:
+            self.blocks = list(range(request_blocks))
+
+        if shape.block_outermost:
+            self.memory = _random_bits((cache_blocks, shape.layers, page_values), device, seed)
+            self.pages = self.memory.transpose(0, 1)
+        else:
+            self.memory = _random_bits((shape.layers, cache_blocks, page_values), device, seed)
+            self.pages = self.memory
+
         if shape.heads_first:
             self.layers = self.pages.unflatten(2, (shape.heads, shape.block_size, -1))
         else:
-            self.layers = self.pages.unflatten(2, (shape.block_size, shape.heads, -1)).transpose(
-                2, 3
-            )
-        total = shape.heads * shape.tp
-        packed = partial(kvconn.Layer.packed_kv, first_head=total - shape.heads, total_heads=total)
-        layers = map(kvconn.Layer.mla if shape.mla else packed, self.layers.view(torch.bfloat16))
-        self.cache = kvconn.KVCache({str(i): layer for i, layer in enumerate(layers)})
-        self.settle()
+            tokens_first = self.pages.unflatten(2, (shape.block_size, shape.heads, -1))
+            self.layers = tokens_first.transpose(2, 3)
 
-    def settle(self) -> None:
+        self.cache = _describe(self.layers.view(torch.bfloat16), shape)
+        self.synchronize()
+
+    def synchronize(self) -> None:
         if self.memory.is_cuda:
             torch.cuda.synchronize()
 
     def poison(self) -> None:
+        """Overwrite the whole cache, so that an earlier load cannot pass for the next one."""
         self.memory.fill_(-1)
-        self.settle()
+        self.synchronize()
 
-    def equals(self, other: "Sample") -> bool:
-        pairs = zip(self._kv(), other._kv(), strict=True)
-        return all(torch.equal(a, b[:, -self.shape.heads :]) for a, b in pairs)
+    def contiguous(self) -> torch.Tensor:
+        """Return one run of the cache's memory that is as large as the request."""
+        return self.memory.view(-1)[: self.nbytes // VALUE_BYTES]
 
-    def _kv(self) -> Iterator[torch.Tensor]:
-        """Each layer of the request, as [token, head, width]."""
+    def equals(self, source: "Sample") -> bool:
+        """Tell whether this request's KV is that of the last heads of `source`'s request."""
+        pairs = zip(self._request_kv(), source._request_kv(), strict=True)
+        return all(torch.equal(ours, theirs[:, -self.shape.heads :]) for ours, theirs in pairs)
+
+    def _request_kv(self) -> Iterator[torch.Tensor]:
+        """Yield each layer of the request as [token, head, width]."""
         blocks = torch.tensor(self.blocks, device=self.memory.device)
-        return (layer.transpose(1, 2)[blocks].flatten(0, 1) for layer in self.layers)
+        for layer in self.layers:
+            yield layer.transpose(1, 2)[blocks].flatten(0, 1)
+
+
+def _random_bits(size: tuple[int, ...], device: str, seed: int) -> torch.Tensor:
+    memory = torch.empty(size, dtype=torch.int16, device=device)
+    generator = torch.Generator(device).manual_seed(seed)
+    memory.view(torch.int64).random_(-(1 << 63), None, generator=generator)
+    return memory
+
+
+def _describe(tensors: torch.Tensor, shape: Shape) -> KVCache:
+    total_heads = shape.heads * shape.tp
+    first_head = total_heads - shape.heads
+    layers = {}
+    for index, tensor in enumerate(tensors):
+        if shape.mla:
+            layer = Layer.mla(tensor)
+        else:
+            layer = Layer.packed_kv(tensor, first_head=first_head, total_heads=total_heads)
+        layers[str(index)] = layer
+    return KVCache(layers)
 
 
 def quick_runs(repeat: int) -> int:
-    """For what takes under QUICK_SECONDS, where a few runs would end before the core is warm."""
+    """Return how often to run what takes under QUICK_SECONDS.
+
+    The usual number of such runs would be over before the core is warm.
+    """
     return min(10 * repeat, 200)
 
 
 def time_in_turn(sample: Sample, repeat: int, *actions: Callable[[], object]) -> list[float]:
-    """The median seconds of each action, after two runs to warm up. They take turns, so that
-    a drift in the machine's speed falls on all alike."""
+    """Return the median seconds of each action, including its work on the sample's GPU.
+
+    The actions take turns, so that a drift in the machine's speed affects them all alike.
+    """
     seconds: list[list[float]] = [[] for _ in actions]
-    for _ in range(repeat + 2):
+    for _ in range(WARM_UP_RUNS + repeat):
         for action, runs in zip(actions, seconds, strict=True):
             began = time.perf_counter()
             action()
-            sample.settle()
+            sample.synchronize()
             runs.append(time.perf_counter() - began)
-    return [statistics.median(runs[2:]) for runs in seconds]
+    return [statistics.median(runs[WARM_UP_RUNS:]) for runs in seconds]

@@ -1,106 +1,135 @@
-"""Saves, loads and lookups in a file store, through the public API, in one process."""
+"""Saves, loads and lookups in a file store on tmpfs, through the public API, in one process."""
 
 import os
 import statistics
 import tempfile
 import time
 from array import array
-from contextlib import ExitStack, closing
-from typing import Any
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from typing import NamedTuple
 
 import torch
 
-import kvconn
-from kvconn.cli.bench.sample import Sample, time_in_turn
-from kvconn.cli.bench.shapes import Shape
-from kvconn.config.options import Options
+from kvconn import Connector, Load, Prefixes, Result, Step, TransferError
+from kvconn.cli.bench.sample import DEST_SEED, MODEL, Sample, Timing, time_in_turn
+from kvconn.cli.harness import LOAD_SECONDS, REQUEST_ID, run_load
+from kvconn.config.options import STORE, Options
 from kvconn.store.backends import open_store
+from kvconn.store.backends.base import KEY_BYTES
 
-MODEL = {"weights": "random"}
 TMPFS = "/dev/shm"
-FEW_ENTRIES, MANY_ENTRIES = 10_000, 100_000
+LOOKUP_ENTRIES = (10_000, 100_000)
+PROMPTS_IN_STORE = 3  # The store holds so few that most saves also evict.
 MIN_STORE_BYTES = 128 << 20
 
-Measure = tuple[str, float, float, bool]  # its name, its seconds, its limit's, and exactness
+
+class StoreFigure(NamedTuple):
+    measure: str
+    timing: Timing
+    limit_seconds: float | None = None  # Of a copy to or from host memory. A lookup has none.
 
 
-class StoreSide(ExitStack):
-    def __init__(self, shape: Shape, tokens: int, device: str, pinned: bool) -> None:
-        super().__init__()
-        self.source, self._dest = (Sample(shape, tokens, device, seed) for seed in (1, 2))
-        self._prompt = array("i", range(self.source.tokens))
-        folder = self.enter_context(tempfile.TemporaryDirectory(prefix="kvconn-bench-", dir=TMPFS))
-        # Room for a few prompts, so that most saves also evict.
-        size = max(3 * self.source.nbytes, MIN_STORE_BYTES)
-        self._small: dict[str, Any] = {"store_size": size, "store_pin": pinned}
-        self._counts = () if pinned else (FEW_ENTRIES, MANY_ENTRIES)
-        self._options: dict[str, Any] = {
-            "store": f"file://{folder}",
-            "backend": "store",
-            "timeout": "1min",
-        }
+def measure_store(
+    source: Sample, repeat: int, options: Mapping[str, object], lookup_entries: Sequence[int] = ()
+) -> list[StoreFigure]:
+    """Time a save and a load of `source`'s request, in a store that is deleted afterwards.
 
-    def measure(self, repeat: int) -> list[Measure]:
-        """The store is gone afterwards."""
-        with self:
-            self._writer, self._reader = (
-                self.enter_context(
-                    kvconn.Connector(sample.cache, **{**self._options, **self._small})
-                )
-                for sample in (self.source, self._dest)
-            )
-            ranks = [self._writer.endpoint]
-            self._prefixes = self.enter_context(kvconn.Prefixes(MODEL, ranks, **self._options))
-            return self._measure(repeat)
+    `options` go to the two Connectors. A lookup is then timed in a store of each size in
+    `lookup_entries`.
+    """
+    shape = source.shape
+    dest = Sample(shape, source.tokens * shape.shrink, source.memory.device.type, DEST_SEED)
+    store_size = max(PROMPTS_IN_STORE * source.nbytes, MIN_STORE_BYTES)
+    with tempfile.TemporaryDirectory(prefix="kvconn-bench-", dir=TMPFS) as folder:
+        common = {"store": f"file://{folder}", "backend": STORE, "timeout": "1min"}
+        lookup_options = Options.parse(common)
+        rank_options = Options.parse({**common, "store_size": store_size, **options})
+        with (
+            Connector(source.cache, parsed=rank_options) as writer,
+            Connector(dest.cache, parsed=rank_options) as reader,
+            Prefixes(MODEL, [writer.endpoint], parsed=lookup_options) as prefixes,
+        ):
+            timer = _StoreTimer(source, dest, writer, reader, prefixes)
+            figures = timer.time_save_and_load(repeat)
+            for entries in lookup_entries:
+                _pad_store(lookup_options, entries)
+                figures.append(StoreFigure(f"find {entries // 1000}k", timer.time_lookup(repeat)))
+            return figures
 
-    def _measure(self, repeat: int) -> list[Measure]:
-        dest, gpu = self._dest, self._dest.memory.is_cuda
-        plain = dest.memory.view(-1)[: dest.nbytes // 2]
-        host = torch.ones_like(plain, device="cpu", pin_memory=gpu)
+
+class _StoreTimer:
+    """Saves a request from `source` and loads it into `dest`, on the calling thread."""
+
+    def __init__(
+        self, source: Sample, dest: Sample, writer: Connector, reader: Connector, prefixes: Prefixes
+    ) -> None:
+        self._source = source
+        self._dest = dest
+        self._writer = writer
+        self._reader = reader
+        self._prefixes = prefixes
+        self._prompt = array("i", range(source.tokens))
+        self._context = b""  # It is new for each save, so that the store never has the prompt yet.
+
+    def time_save_and_load(self, repeat: int) -> list[StoreFigure]:
+        dest = self._dest
+        plain = dest.contiguous()
+        host = torch.ones_like(plain, device="cpu", pin_memory=plain.is_cuda)
         save, to_host = time_in_turn(dest, repeat, self._save, lambda: host.copy_(plain))
         from_host, load = time_in_turn(dest, repeat, lambda: plain.copy_(host), self._load)
+
         dest.poison()
         self._load()
-        exact = dest.equals(self.source)
-        measures = [("save", save, to_host, exact), ("load", load, from_host, exact)]
-        for count in self._counts:
-            self._fill(count)
-            seconds, tokens = zip(*(self._look_up() for _ in range(10 * repeat)), strict=True)
-            found = set(tokens) == {dest.tokens}
-            measures.append((f"find {count // 1000}k", statistics.median(seconds), 0, found))
-        return measures
+        exact = dest.equals(self._source)
+        return [
+            StoreFigure("save", Timing(save, exact), to_host),
+            StoreFigure("load", Timing(load, exact), from_host),
+        ]
+
+    def time_lookup(self, repeat: int) -> Timing:
+        """Time a lookup of the last prompt saved. It is exact if it finds all of the prompt."""
+        seconds = []
+        exact = True
+        for _ in range(10 * repeat):
+            began = time.perf_counter()
+            self._look_up()
+            found = self._prefixes.grant(REQUEST_ID).tokens
+            seconds.append(time.perf_counter() - began)
+            exact &= found == self._dest.tokens
+        return Timing(statistics.median(seconds), exact)
+
+    def _look_up(self) -> None:
+        self._prefixes.look_up(REQUEST_ID, self._prompt, context=self._context)
 
     def _save(self) -> None:
         self._context = os.urandom(16)
-        self._prefixes.look_up("request", self._prompt, context=self._context)
-        save = self._prefixes.save("request", self.source.blocks, len(self._prompt))
-        self._writer.bind(kvconn.Step(saves=[save] if save else []))
+        self._look_up()
+        save = self._prefixes.save(REQUEST_ID, self._source.blocks, len(self._prompt))
+        self._writer.bind(Step(saves=[save] if save else []))
         self._writer.start_saves()
         self._writer.clear()
-        self._check(self._writer.poll_saves(timeout=600))
+        (result,) = self._writer.poll_saves(timeout=LOAD_SECONDS)
+        self._report(result)
         self._prefixes.ended()
 
     def _load(self) -> None:
-        self._prefixes.look_up("request", self._prompt, context=self._context)
-        load = kvconn.Load("request", self._prefixes.grant("request"), self._dest.blocks)
-        self._reader.bind(kvconn.Step([load]))
-        self._reader.clear()
-        self._check(self._reader.poll(timeout=600))
+        self._look_up()
+        load = Load(REQUEST_ID, self._prefixes.grant(REQUEST_ID), self._dest.blocks)
+        self._report(run_load(self._reader, load))
 
-    def _check(self, results: list[kvconn.Result]) -> None:
-        (result,) = results
+    def _report(self, result: Result) -> None:
         self._prefixes.report(result)
-        if result.nbytes != self.source.nbytes:
-            raise kvconn.TransferError(result.error or "the store moved only part of the prompt")
+        if result.nbytes == self._source.nbytes:
+            return
+        if result.failure:
+            raise result.failure.as_error()
+        raise TransferError("the store moved only part of the prompt")
 
-    def _look_up(self) -> tuple[float, int]:
-        began = time.perf_counter()
-        self._prefixes.look_up("request", self._prompt, context=self._context)
-        tokens = self._prefixes.grant("request").tokens
-        return time.perf_counter() - began, tokens
 
-    def _fill(self, count: int) -> None:
-        """With empty entries, since a lookup reads none."""
-        with closing(open_store(Options.parse(self._options))) as store:
-            keys = [os.urandom(32) for _ in range(count - sum(1 for _ in store.entries()))]
-            store.put(keys, [memoryview(b"")] * len(keys), [time.time_ns()] * len(keys))
+def _pad_store(options: Options, entries: int) -> None:
+    """Bring the store up to this many entries. They can be empty, since a lookup reads none."""
+    with closing(open_store(options)) as store:
+        missing = entries - sum(1 for _ in store.entries())
+        keys = [os.urandom(KEY_BYTES) for _ in range(missing)]
+        store.put(keys, [memoryview(b"")] * missing, [time.time_ns()] * missing)

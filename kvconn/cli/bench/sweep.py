@@ -1,92 +1,266 @@
-"""Whole hand-offs, their parts, the limit and NIXL, all in one run."""
+"""The default benchmark: whole hand-offs, their parts, the store, the limits and NIXL."""
 
 import importlib.util
-import json
+import itertools
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from itertools import product
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from kvconn.cli.bench import plot
-from kvconn.cli.bench.nixl import NixlSide
-from kvconn.cli.bench.report import Row, table
-from kvconn.cli.bench.shapes import SHAPES
-from kvconn.cli.bench.sides import Decoder, Prefiller
-from kvconn.cli.bench.trial import Trial
+from kvconn.cli.bench import report
+from kvconn.cli.bench.baselines import NixlSide
+from kvconn.cli.bench.report import MIB, Output, SweepRow, to_gbps, to_ms
+from kvconn.cli.bench.sample import SOURCE_SEED, Sample, Timing, quick_runs
+from kvconn.cli.bench.shapes import CONVERSIONS, SHAPES
+from kvconn.cli.bench.sides import BenchDecoder, BenchPair, BenchPrefiller, KernelTimes, RingTimes
+from kvconn.cli.bench.store import LOOKUP_ENTRIES, measure_store
 from kvconn.cli.child import Child, ChildError
 from kvconn.config.options import STORE
 
+DEFAULT_TOKENS = {"cuda": 4096, "cpu": 512}
+PLOT_TOKENS = {"cuda": 16384, "cpu": 1024}
+PLOT_SHAPES = ("llama-8b", "llama-8b-block-outer")
+MIN_PLOT_TOKENS = 64
+MAX_PLOT_POINTS = 11
+
+CONNECT_SECONDS = 0.3
+IDLE_SECONDS = 0.02  # This is long enough for a core to sleep and lose its caches.
+MAX_LIMIT_BYTES = 512 << 20  # A link is no faster for more bytes than these.
+MAX_NCCL_RUNS = 5
 MAX_NIXL_TCP_RUNS = 3
-PLOTTED = "llama-8b", "llama-8b-block-outer"
 
 
-def run(
-    names: Sequence[str] | None,
-    backends: Sequence[str] | None,
-    device: str,
-    tokens: int | None,
-    repeat: int,
-    as_json: bool,
-    progress: Callable[[str], None],
-    picture: Path | None,
-) -> int:
-    """With no `backends`, the slow ones run on the first shape alone, and not for a picture."""
-    gpu = device == "cuda"
-    if not gpu and "nccl" in (backends or ()):
-        raise ValueError("the nccl back end needs a GPU")
-    names = list(dict.fromkeys(names or (PLOTTED if picture else SHAPES)))
-    sizes = [tokens or (4096 if gpu else 512)]
-    if picture:
-        plot.check(picture)
-        most = tokens or (16384 if gpu else 1024)
-        sizes = [most >> shift for shift in range(20, 0, -2) if most >> shift >= 64] + [most]
-    rows: list[Row] = []
-    with Child(Prefiller, device) as prefiller, Child(Decoder, device) as decoder:
-        for number, (name, size) in enumerate(cases := list(product(names, sizes)), 1):
-            trial = Trial(prefiller, decoder, name, size, repeat)
-            usual = ["shm", STORE, "tcp", "nccl"][: 1 if number > 1 or picture else 3 + gpu]
-            for backend in dict.fromkeys(backends or usual):
-                progress(f"[{number}/{len(cases)}] {name}: {backend}")
+@dataclass(frozen=True)
+class Sweep:
+    """The flags of one run. None stands for a flag that was not given."""
+
+    shapes: Sequence[str] | None
+    backends: Sequence[str] | None
+    device: str
+    tokens: int | None
+    repeat: int
+    plot: Path | None
+
+    def run(self, output: Output) -> int:
+        """Measure and print. Return 1 if kvconn moved a wrong byte, whatever NIXL did."""
+        if self.device != "cuda" and "nccl" in (self.backends or ()):
+            raise ValueError("the nccl transport needs a GPU")
+        if self.plot:
+            report.check_plot(self.plot)
+
+        with (
+            Child(BenchPrefiller, self.device) as prefiller,
+            Child(BenchDecoder, self.device) as decoder,
+        ):
+            ours = list(self._measure_kvconn(BenchPair(prefiller, decoder), output))
+            hardware = decoder.call("hardware")
+        rows = [*ours, *self._measure_nixl(ours, output)]
+
+        names = self._shape_names()
+        rows.sort(key=lambda row: (names.index(row.shape), row.tokens))
+        output.results(rows, report.sweep_table(rows, hardware))
+        if self.plot:
+            report.draw_plot(rows, hardware, self.plot)
+        return 0 if all(row.exact for row in ours) else 1
+
+    def _shape_names(self) -> list[str]:
+        default = PLOT_SHAPES if self.plot else SHAPES
+        return list(dict.fromkeys(self.shapes or default))
+
+    def _sizes(self) -> list[int]:
+        """Return the request sizes in tokens. In a chart, each is four times the one before."""
+        if not self.plot:
+            return [self.tokens or DEFAULT_TOKENS[self.device]]
+        sizes = [self.tokens or PLOT_TOKENS[self.device]]
+        while sizes[0] // 4 >= MIN_PLOT_TOKENS and len(sizes) < MAX_PLOT_POINTS:
+            sizes.insert(0, sizes[0] // 4)
+        return sizes
+
+    def _backends(self, first_case: bool) -> list[str]:
+        """By default the slow ones run only on the first shape, and never for a chart."""
+        if self.backends:
+            return list(dict.fromkeys(self.backends))
+        if self.plot or not first_case:
+            return ["shm"]
+        if self.device == "cuda":
+            return ["shm", STORE, "tcp", "nccl"]
+        return ["shm", STORE, "tcp"]
+
+    def _measure_kvconn(self, pair: BenchPair, output: Output) -> Iterator[SweepRow]:
+        cases = list(itertools.product(self._shape_names(), self._sizes()))
+        for number, (name, tokens) in enumerate(cases, 1):
+            case = SweepCase(pair, name, tokens, self.device, self.repeat)
+            for backend in self._backends(first_case=number == 1):
+                output.progress(f"[{number}/{len(cases)}] {name}: {backend}")
                 if backend == STORE:
-                    rows += trial.store(device)
-                elif backend == "shm":
-                    rows += [trial.shm(gpu), *(trial.parts() if gpu and not picture else ())]
+                    yield from case.store()
+                elif backend == "tcp":
+                    yield case.tcp()
+                elif backend == "nccl":
+                    yield case.nccl()
                 else:
-                    rows.append(getattr(trial, backend)())
-        hardware = decoder.call("hardware")
-    exact = all(row.exact for row in rows)
-    if importlib.util.find_spec("nixl"):
-        for backend in "shm", "tcp":
-            ours = {(r.shape, r.tokens): r for r in rows[::-1] if r.backend.startswith(backend)}
-            like = list(ours.values())[::-1]
-            rows += _nixl(like, backend == "tcp", device, repeat, progress) if like else ()
-    else:
-        progress("NIXL is not installed, so there is no peer to compare with.")
-    rows.sort(key=lambda row: (names.index(row.shape), row.tokens))
-    print(json.dumps([row._asdict() for row in rows]) if as_json else table(rows, hardware))
-    if picture:
-        plot.draw(rows, hardware, picture)
-    return 0 if exact else 1
+                    yield case.shm()
+                    if self.device == "cuda" and not self.plot:
+                        yield from case.shm_parts()
 
+    def _measure_nixl(self, ours: Sequence[SweepRow], output: Output) -> Iterator[SweepRow]:
+        if not importlib.util.find_spec("nixl"):
+            output.progress("NIXL is not installed, so there is no peer to compare with.")
+            return
+        for transport in ("shm", "tcp"):
+            # The first row of each case over a transport is its whole hand-off.
+            hand_offs: dict[tuple[str, int], SweepRow] = {}
+            for row in ours:
+                if row.backend.startswith(transport):
+                    hand_offs.setdefault((row.shape, row.tokens), row)
+            if not hand_offs:
+                continue
+            try:
+                yield from self._nixl_rows(list(hand_offs.values()), transport == "tcp", output)
+            except ChildError as error:
+                print(f"NIXL failed, and its remaining rows are left out: {error}", file=sys.stderr)
 
-def _nixl(
-    like: Sequence[Row],
-    tcp: bool,
-    device: str,
-    repeat: int,
-    progress: Callable[[str], None],
-) -> Iterator[Row]:
-    """NIXL's figure for each of our rows, against the same limit."""
-    backend, repeat = ("nixl-tcp", min(repeat, MAX_NIXL_TCP_RUNS)) if tcp else ("nixl", repeat)
-    try:
-        with Child(NixlSide, device, tcp) as server, Child(NixlSide, device, tcp) as reader:
-            for number, ours in enumerate(like, 1):
-                progress(f"[{number}/{len(like)}] {ours.shape}: {backend}")
+    def _nixl_rows(
+        self, hand_offs: Sequence[SweepRow], over_tcp: bool, output: Output
+    ) -> Iterator[SweepRow]:
+        """Yield NIXL's figure for each of kvconn's, against the same limit."""
+        backend = "nixl-tcp" if over_tcp else "nixl"
+        repeat = min(self.repeat, MAX_NIXL_TCP_RUNS) if over_tcp else self.repeat
+        with (
+            Child(NixlSide, self.device, over_tcp) as server,
+            Child(NixlSide, self.device, over_tcp) as reader,
+        ):
+            for number, ours in enumerate(hand_offs, 1):
+                output.progress(f"[{number}/{len(hand_offs)}] {ours.shape}: {backend}")
                 shape = SHAPES[ours.shape]
                 tokens = ours.tokens * shape.shrink
-                peer = server.call("serve", shape, tokens, timeout=120)
-                seconds, exact = reader.call("read", shape, tokens, peer, repeat, timeout=600)
-                speed = round(seconds * 1e3, 4), round(ours.bytes / seconds / 1e9, 3)
-                yield Row(ours.shape, backend, "read", *ours[3:5], *speed, ours.limit_gbps, exact)
-    except ChildError as error:
-        print(f"NIXL failed, and its remaining rows are left out: {error}", file=sys.stderr)
+                source = server.call("serve", shape, tokens, timeout=120)
+                timing: Timing = reader.call("read", shape, tokens, source, repeat, timeout=600)
+                yield ours._replace(
+                    backend=backend,
+                    measure="read",
+                    ms=to_ms(timing.seconds),
+                    gbps=to_gbps(ours.bytes, timing.seconds),
+                    exact=timing.exact,
+                    gpu_mib=None,
+                    host_mib=None,
+                )
+
+
+class SweepCase:
+    """The measurements of kvconn on one shape at one size. The parent's main thread runs them."""
+
+    def __init__(self, pair: BenchPair, name: str, tokens: int, device: str, repeat: int) -> None:
+        self._pair = pair
+        self._name = name
+        self._asked_tokens = tokens
+        self._device = device
+        self._repeat = repeat
+        self._request = pair.prepare(SHAPES[name], tokens)
+        self._limit_bytes = min(self._request.nbytes, MAX_LIMIT_BYTES)
+
+    def shm(self) -> SweepRow:
+        limit = self._pair.decoder.call("time_contiguous_copy", self._repeat)
+        repeat = quick_runs(self._repeat) if self._device == "cuda" else self._repeat
+        return self._hand_off("hand-off", limit, repeat)
+
+    def shm_parts(self) -> Iterator[SweepRow]:
+        """Yield the other figures for shm on a GPU: the kernel, idle cores, and the host ring."""
+        decoder = self._pair.decoder
+        repeat = self._repeat
+        limit = decoder.call("time_contiguous_copy", repeat)
+        yield self._row("shm", "kernel", limit, decoder.call("time_kernel", repeat))
+
+        if self._name == "llama-8b":
+            for conversion, shape in CONVERSIONS.items():
+                times: KernelTimes = decoder.call("time_conversion", shape, repeat)
+                yield self._row("shm", conversion, times.limit_seconds, times.kernel, times.nbytes)
+
+        yield self._hand_off("from idle", limit, repeat, pause=IDLE_SECONDS)
+
+        ring: RingTimes = decoder.call("time_ring", repeat)
+        slower_copy = max(ring.copy_to_host, ring.copy_from_host)
+        yield self._hand_off("hand-off", slower_copy, repeat, map_gpu=False)
+        fill = Timing(ring.fill, ring.exact)
+        yield self._row("shm-ring", "to host", ring.copy_to_host, fill)
+        drain = Timing(ring.drain, ring.exact)
+        yield self._row("shm-ring", "from host", ring.copy_from_host, drain)
+
+    def tcp(self) -> SweepRow:
+        seconds = self._pair.time_plain_sockets(self._limit_bytes, self._repeat)
+        limit = seconds * self._request.nbytes / self._limit_bytes
+        return self._hand_off("hand-off", limit, self._repeat, backend="tcp")
+
+    def nccl(self) -> SweepRow:
+        repeat = min(self._repeat, MAX_NCCL_RUNS)
+        seconds = self._pair.time_plain_nccl(self._limit_bytes, repeat)
+        limit = seconds * self._request.nbytes / self._limit_bytes
+        return self._hand_off("hand-off", limit, repeat, backend="nccl")
+
+    def store(self) -> Iterator[SweepRow]:
+        if self._device == "cuda":
+            yield from self._store("store-pin", lookup_entries=(), store_pin=True)
+        yield from self._store(STORE, lookup_entries=LOOKUP_ENTRIES, store_pin=False)
+
+    def _store(
+        self, backend: str, lookup_entries: Sequence[int], **options: object
+    ) -> Iterator[SweepRow]:
+        source = Sample(SHAPES[self._name], self._asked_tokens, self._device, SOURCE_SEED)
+        for figure in measure_store(source, self._repeat, options, lookup_entries):
+            if figure.limit_seconds is None:
+                row = self._row(backend, figure.measure, figure.timing.seconds, figure.timing)
+                yield row._replace(bytes=0, gbps=0, limit_gbps=0)
+            else:
+                yield self._row(backend, figure.measure, figure.limit_seconds, figure.timing)
+
+    def _hand_off(
+        self, measure: str, limit: float, repeat: int, pause: float = 0, **options: object
+    ) -> SweepRow:
+        """Time hand-offs from the offer until the prefiller has its blocks back."""
+        pair = self._pair
+        before = pair.memory_use()
+        pair.open(options)
+
+        # The first hand-off makes contact, but the two sides are connected only a moment later.
+        exact = pair.warm_up(1)
+        pair.collect(1)
+        time.sleep(CONNECT_SECONDS)
+        warm_ups = 1 + repeat // 6
+        exact &= pair.warm_up(warm_ups)
+        pair.collect(warm_ups)
+
+        loads = pair.hand_off(repeat, pause)
+        seconds = loads.seconds + pair.collect(repeat)
+        after = pair.memory_use()
+        pair.close()
+
+        row = self._row(loads.backend, measure, limit, Timing(seconds, exact and loads.exact))
+        return row._replace(
+            gpu_mib=_growth_mib(before.gpu_bytes, after.gpu_bytes),
+            host_mib=_growth_mib(before.host_bytes, after.host_bytes),
+        )
+
+    def _row(
+        self, backend: str, measure: str, limit: float, timing: Timing, nbytes: int | None = None
+    ) -> SweepRow:
+        """Make a row. `limit` is in seconds, and `nbytes` defaults to the request's."""
+        nbytes = nbytes or self._request.nbytes
+        return SweepRow(
+            shape=self._name,
+            backend=backend,
+            measure=measure,
+            tokens=self._request.tokens,
+            bytes=nbytes,
+            ms=to_ms(timing.seconds),
+            gbps=to_gbps(nbytes, timing.seconds),
+            limit_gbps=to_gbps(nbytes, limit),
+            exact=timing.exact,
+        )
+
+
+def _growth_mib(before: int, after: int) -> float | None:
+    """Return None if there is no such memory to measure, as for a GPU's in a run on the CPU."""
+    if not before:
+        return None
+    return round((after - before) / MIB, 1)

@@ -1,1 +1,12 @@
-"""`kvconn doctor`: what will work on this host and on the way to a peer, and each fix."""
+"""`kvconn doctor` says what will work on this host and on the way to a peer, and how to fix it.
+
+`command` has the flags, `settings` reads them, and `checks` runs the rest in order:
+
+    local     the GPUs, CuPy, NCCL, shared memory, the secret and the addresses
+    store     one entry written to the store, read and deleted
+    engine    vLLM's version, and whether vLLM finds kvconn
+    handoff   a real hand-off between two processes
+    remote    --listen and --peer, which run that hand-off between two hosts
+
+Each check yields Findings, which `report` prints. docs/doctor.md is the user's guide.
+"""

@@ -1,63 +1,121 @@
-"""The command's flags, and the order of its checks."""
+"""The order of the doctor's checks, and the child process in which the local ones run.
 
-import argparse
+A broken driver or library can crash or hang the process that touches it. The doctor must live to
+report that, so the checks of this host run in a child.
+"""
+
+import logging
 import signal
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 
-from kvconn.cli.child import ChildError
-from kvconn.cli.doctor import engine, gpus, handoff, host, peer, store
-from kvconn.cli.doctor.findings import NOTE, Finding, Report
-from kvconn.cli.doctor.isolation import Check, run_checks
-from kvconn.cli.doctor.listening import Listening
-from kvconn.cli.doctor.settings import Settings, read_settings
+from kvconn.cli.child import Child, ChildError, print_to_stderr
+from kvconn.cli.doctor import engine, handoff, local, remote, store
+from kvconn.cli.doctor.report import CHECK_SECONDS, FAIL, NOTE, Finding, Report
+from kvconn.cli.doctor.settings import Settings
 from kvconn.config.options import STORE
 
+Check = Callable[[Settings], Iterable[Finding]]
+
 CHECKS: dict[str, Check] = {
-    "gpu": gpus.check_gpus,
-    "cupy": gpus.check_cupy,
-    "nccl": gpus.check_nccl,
-    "memory": host.check_memory,
-    "secret": host.check_secret,
-    "network": host.check_network,
+    "gpu": local.check_gpus,
+    "cupy": local.check_cupy,
+    "nccl": local.check_nccl,
+    "memory": local.check_memory,
+    "secret": local.check_secret,
+    "network": local.check_network,
     "store": store.check_store,
     "vllm": engine.check_vllm,
 }
+CRASH_FIX = "Fix what it names, or what was printed above; engines would fail in the same way."
 
 
-def run(args: argparse.Namespace, flags: dict[str, str | None]) -> int:
-    settings = read_settings(args.kv_transfer_config, flags, args.device)
-    place = None if args.peer is None else peer.read_place(args.peer.strip())
-    report = Report(args.json)
-    report.add(run_checks(CHECKS, settings))
-    if reason := _against_hand_off(settings, report.failed(), args.listen):
-        report.add([Finding(handoff.CHECK, NOTE, f"not tried: {reason}")])
+def run(settings: Settings, as_json: bool, listen: bool, peer: str | None) -> int:
+    """Check this host, then try a hand-off, and return the exit status."""
+    if peer is not None:
+        peer = remote.read_address(peer.strip())
+    report = Report(as_json)
+    report.add(run_in_child(CHECKS, settings))
+
+    obstacle = _obstacle_to_hand_off(settings, report.failed(), listen)
+    if obstacle:
+        report.add([Finding(handoff.CHECK, NOTE, f"not tried: {obstacle}")])
         return report.finish()
-    count = report.fact("gpus") or 0
-    # The trial's bytes must reach no store, nor its prefiller a proxy.
-    settings = settings.without("store", "proxy", "url")._replace(device="cuda" if count else "cpu")
-    if args.listen:
+
+    gpus = report.fact("gpus") or 0
+    settings = _for_hand_off(settings, gpus)
+    if listen:
         return _listen(settings, report)
-    report.add(peer.check_peer(settings, place) if place else handoff.check_here(settings, count))
+    if peer:
+        report.add(remote.check_peer(settings, peer))
+    else:
+        report.add(handoff.check_local_hand_off(settings, gpus))
     return report.finish()
 
 
-def _against_hand_off(settings: Settings, failed: set[str], listens: bool) -> str | None:
+class _CheckRunner:
+    """The object in the child process."""
+
+    def __init__(self) -> None:
+        print_to_stderr()
+        logging.disable(logging.ERROR)  # vLLM logs a traceback for each extra that it lacks.
+
+    def run(self, check: Check, settings: Settings) -> list[Finding]:
+        return list(check(settings))
+
+
+def run_in_child(checks: Mapping[str, Check], settings: Settings) -> Iterator[Finding]:
+    """Run the checks in order. A child takes seconds to start, so it is kept until one fails it."""
+    waiting = list(checks)
+    while waiting:
+        try:
+            with Child(_CheckRunner) as child:
+                while waiting:
+                    name = waiting.pop(0)
+                    yield from child.call("run", checks[name], settings, timeout=CHECK_SECONDS)
+        except ChildError as error:
+            yield Finding(name, FAIL, f"the check did not finish: {str(error).strip()}", CRASH_FIX)
+
+
+def _obstacle_to_hand_off(settings: Settings, failed: set[str], listen: bool) -> str | None:
     if settings.options.backend == STORE:
         return "these engines hand off through the store, and do not connect to each other"
-    needed = ["gpu", "cupy", "secret", *["network"] * listens]
-    return next((f"it needs the {name} check to pass" for name in needed if name in failed), None)
+    needed = ["gpu", "cupy", "secret"]
+    if listen:
+        needed.append("network")
+    for name in needed:
+        if name in failed:
+            return f"it needs the {name} check to pass"
+    return None
+
+
+def _for_hand_off(settings: Settings, gpus: int) -> Settings:
+    """The trial's random bytes must not reach a store, nor may its prefiller join a proxy."""
+    options = replace(
+        settings.options,
+        store=None,
+        store_size=None,
+        store_namespace="",
+        store_pin=None,
+        proxy=None,
+        url=None,
+    )
+    return settings._replace(options=options, device="cuda" if gpus else "cpu")
 
 
 def _listen(settings: Settings, report: Report) -> int:
+    """Print the report, and then serve other doctors until Ctrl-C."""
     try:
-        listening = Listening(settings)
+        listener = remote.DoctorListener(settings)
     except (ChildError, ValueError) as error:
-        report.add([handoff.failed(error)._replace(check="listen")])
+        report.add([handoff.describe_failure(error, check="listen")])
         return report.finish()
-    for number in signal.SIGINT, signal.SIGTERM:  # a shell's `&` leaves the first ignored
+    # A shell starts a background job with SIGINT ignored, so its handler has to be set too.
+    for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
-    with closing(listening):
-        report.add([listening.invitation()])
+    with closing(listener):
+        report.add([listener.invitation()])
         report.finish()
-        listening.wait()
+        listener.wait_for_prefiller_exit()
     raise ValueError("the listener's prefiller has died; run it again")

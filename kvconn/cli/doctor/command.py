@@ -1,8 +1,16 @@
-"""The flags of `kvconn doctor`."""
+"""The flags of `kvconn doctor`.
+
+Every `kvconn` command imports this module to build its parser. The checks need torch, so they are
+imported only when the doctor runs.
+"""
 
 import argparse
 
-OPTIONS = {
+from kvconn.cli.arguments import add_device
+from kvconn.cli.doctor.settings import read_settings
+
+# The options that also have a flag, with its help.
+OPTION_FLAGS = {
     "backend": "auto, shm, nccl, tcp or store",
     "host": "the address at which other hosts reach this one",
     "ports": "the ports that a prefiller may listen on, such as 9000-9015",
@@ -13,11 +21,9 @@ OPTIONS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kv-transfer-config", metavar="JSON", help="as the engines get it")
-    for name, text in OPTIONS.items():
+    for name, text in OPTION_FLAGS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", help=text)
-    parser.add_argument(
-        "--device", type=str.lower, choices=("cpu", "cuda"), help="default: a GPU if there is one"
-    )
+    add_device(parser)
     side = parser.add_mutually_exclusive_group()
     side.add_argument("--listen", action="store_true", help="be the prefiller for a --peer")
     side.add_argument("--peer", metavar="ADDRESS:PORT", help="load from a --listen on another host")
@@ -25,6 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Run the checks, and return 1 if any of them fails."""
+    flags = {name: getattr(args, name) for name in OPTION_FLAGS}
+    settings = read_settings(args.kv_transfer_config, flags, args.device)
+
     from kvconn.cli.doctor import checks
 
-    return checks.run(args, {name: getattr(args, name) for name in OPTIONS})
+    return checks.run(settings, as_json=args.json, listen=args.listen, peer=args.peer)

@@ -1,16 +1,16 @@
-"""Checks that vLLM suits kvconn, and will find it."""
+"""The checks that the installed vLLM suits kvconn, and that it will find kvconn's connector."""
 
 import importlib.util
 import os
 from collections.abc import Iterator
 from importlib.metadata import entry_points
 
-from kvconn.cli.doctor.findings import FAIL, NOTE, OK, WARN, Finding, failure
-from kvconn.cli.doctor.settings import MODULE, Settings
+from kvconn.cli.doctor.report import FAIL, NOTE, OK, WARN, Finding, from_error
+from kvconn.cli.doctor.settings import MODULE_PATH, Settings
 from kvconn.engines import vllm as plugin
 from kvconn.engines.vllm import compat
 
-BY_PATH = f'add "{MODULE}":"{plugin.__name__}" to --kv-transfer-config'
+USE_MODULE_PATH = f'add "{MODULE_PATH}":"{plugin.__name__}" to --kv-transfer-config'
 
 
 def check_vllm(settings: Settings) -> Iterator[Finding]:
@@ -21,24 +21,27 @@ def check_vllm(settings: Settings) -> Iterator[Finding]:
     try:
         compat.load_connector()
     except compat.UnsupportedVllm as error:
-        yield failure("vllm", error, compat.FIX)
+        yield from_error("vllm", error, compat.FIX)
         return
-    if text := compat.untested():
-        yield Finding("vllm", WARN, text, compat.FIX)
+    warning = compat.untested()
+    if warning:
+        yield Finding("vllm", WARN, warning, compat.FIX)
     else:
         yield Finding("vllm", OK, f"vLLM {compat.installed()} has every hook that kvconn uses")
-    yield _plugin(settings)
+    yield _check_plugin(settings)
 
 
-def _plugin(settings: Settings) -> Finding:
+def _check_plugin(settings: Settings) -> Finding:
     if settings.by_path:
-        return Finding("plugin", OK, f"not needed with {MODULE}")
+        return Finding("plugin", OK, f"not needed with {MODULE_PATH}")
     if not entry_points(group=plugin.PLUGINS, name=plugin.NAME):
-        fix = f"Install kvconn with pip, or {BY_PATH}."
+        fix = f"Install kvconn with pip, or {USE_MODULE_PATH}."
         return Finding("plugin", FAIL, "kvconn can be imported, but is not installed", fix)
-    if plugin.NAME not in os.environ.get("VLLM_PLUGINS", plugin.NAME).split(","):
-        fix = f"Add {plugin.NAME} to that list, with commas and no spaces, or {BY_PATH}."
+    # vLLM splits this list at commas, and does not strip spaces.
+    allowed = os.environ.get("VLLM_PLUGINS", plugin.NAME).split(",")
+    if plugin.NAME not in allowed:
+        fix = f"Add {plugin.NAME} to that list, with commas and no spaces, or {USE_MODULE_PATH}."
         return Finding("plugin", FAIL, "VLLM_PLUGINS leaves kvconn out", fix)
     if not plugin.register():
-        return Finding("plugin", FAIL, "this vLLM does not take it", f"Instead, {BY_PATH}.")
+        return Finding("plugin", FAIL, "this vLLM does not take it", f"Instead, {USE_MODULE_PATH}.")
     return Finding("plugin", OK, f'vLLM finds "kv_connector":"{plugin.NAME}"')

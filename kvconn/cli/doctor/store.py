@@ -1,4 +1,7 @@
-"""A check of the store: one small entry is written, read and deleted."""
+"""The check of the store: one small entry is written, read and deleted.
+
+Engines may be using the store, so the check takes care to leave it as it was.
+"""
 
 import mmap
 import os
@@ -11,19 +14,21 @@ from pathlib import Path
 
 import numpy as np
 
-from kvconn.cli.doctor.findings import FAIL, OK, WARN, Finding
+from kvconn.cli.doctor.report import FAIL, OK, WARN, Finding
 from kvconn.cli.doctor.settings import Settings
-from kvconn.config.urls import PASSWORD_VARIABLE
+from kvconn.config.urls import PASSWORD_VARIABLE, Location
 from kvconn.copy import checksum
-from kvconn.errors import StoreError
+from kvconn.errors import Cause, Failure, StoreError
 from kvconn.store import entry
 from kvconn.store.backends import open_store
 from kvconn.store.backends.base import KEY_BYTES, StorageBackend
 from kvconn.store.backends.file import FOLDER
 
 ENTRY_BYTES = 1024
-# With no limit and the oldest of stamps, a full folder evicts nothing for this entry.
-NO_LIMIT, STAMP = 1 << 50, 0
+# With no limit on its size and the oldest last-access time, a full folder evicts nothing for us.
+UNLIMITED_BYTES = 1 << 50
+OLDEST_ACCESS_TIME = 0
+
 REDIS_FIX = f"Check the address, the password ({PASSWORD_VARIABLE}) and the user's ACL."
 FIXES = {
     "file": "Choose a folder with room, in which the engines' user may write.",
@@ -33,56 +38,74 @@ FIXES = {
 
 def check_store(settings: Settings) -> Iterator[Finding]:
     options = settings.options
-    if not (location := options.store):
+    location = options.store
+    if not location:
         return
     remark = ""
     try:
         with ExitStack() as stack:
             if location.folder:
-                folder = location.folder
-                if not os.path.lexists(Path(folder, FOLDER)):
+                options = replace(options, store_size=UNLIMITED_BYTES)
+                store_folder = Path(location.folder, FOLDER)
+                if not os.path.lexists(store_folder):
                     # A store made now would be private to this user, who may not be the engines'.
-                    parent = next(p for p in Path(folder, FOLDER).parents if p.exists())
-                    folder = stack.enter_context(tempfile.TemporaryDirectory(dir=parent))
+                    trial_folder = stack.enter_context(_temporary_folder_above(store_folder))
+                    options = replace(options, store=replace(location, folder=trial_folder))
                     remark = "; no engine has used it yet"
-                options = replace(
-                    options, store=replace(location, folder=folder), store_size=NO_LIMIT
-                )
-            seconds = _round_trip(stack.enter_context(closing(open_store(options))))
+            store = stack.enter_context(closing(open_store(options)))
+            seconds = _time_round_trip(store)
     except ImportError as error:
         yield Finding("store", FAIL, str(error), "Install that in the engines' environment.")
     except (OSError, StoreError, ValueError) as error:
-        cause = getattr(error, "strerror", None) or str(error)
-        if "nobody lends" in cause:  # what others put into memory lent from here would be lost
-            text = f"{location} answers, but is full or has no memory lent to it"
-            yield Finding("store", WARN, text, "Run this again once an engine is up.")
-        else:
-            fix = FIXES.get(location.scheme, REDIS_FIX)
-            yield Finding("store", FAIL, f"cannot use {location}: {cause}", fix)
+        yield _describe_failure(location, error)
     else:
         text = f"{location}: wrote, read and deleted an entry in {seconds * 1e3:.1f} ms{remark}"
         yield Finding("store", OK, text)
 
 
-def _round_trip(store: StorageBackend) -> float:
-    """The entry is a sound one, in case `kvconn store verify` meets it."""
-    key, payload = os.urandom(KEY_BYTES), os.urandom(ENTRY_BYTES - entry.HEADER_BYTES)
-    total = checksum.of_bytes(np.frombuffer(payload, np.uint8))
-    memory = memoryview(mmap.mmap(-1, 2 * mmap.PAGESIZE))
-    written, read = memory[:ENTRY_BYTES], memory[mmap.PAGESIZE :]
-    header = entry.Header(1, key, len(payload), len(payload), total)
-    written[:] = entry.pack_header(header) + payload
-    store.pin(memory)
-    store.find([key], [STAMP])  # connecting is not timed
+def _temporary_folder_above(path: Path) -> tempfile.TemporaryDirectory[str]:
+    nearest = next(parent for parent in path.parents if parent.exists())
+    return tempfile.TemporaryDirectory(dir=nearest)
+
+
+def _describe_failure(location: Location, error: Exception) -> Finding:
+    if location.scheme == "mooncake" and Failure.of(error).cause == Cause.NO_ROOM:
+        # Mooncake's memory comes from its clients. The doctor contributes none, because the
+        # entries that engines put there would be lost when it exits.
+        text = f"{location} answers, but is full, or no engine contributes memory to it"
+        return Finding("store", WARN, text, "Run this again once an engine is up.")
+    reason = getattr(error, "strerror", None) or str(error)
+    fix = FIXES.get(location.scheme, REDIS_FIX)
+    return Finding("store", FAIL, f"cannot use {location}: {reason}", fix)
+
+
+def _time_round_trip(store: StorageBackend) -> float:
+    key = os.urandom(KEY_BYTES)
+    buffer = memoryview(mmap.mmap(-1, 2 * mmap.PAGESIZE))
+    written = buffer[:ENTRY_BYTES]
+    read = buffer[mmap.PAGESIZE :]
+    written[:] = _random_entry(key)
+    store.pin(buffer)
+    store.find([key], [OLDEST_ACCESS_TIME])  # This connects, which is not timed.
+
     began = time.perf_counter()
-    store.put([key], [written], [STAMP])
+    store.put([key], [written], [OLDEST_ACCESS_TIME])
     try:
         sizes = store.get([key], [read])
     finally:
         store.delete([key])
     seconds = time.perf_counter() - began
+
     if sizes != [ENTRY_BYTES] or read[:ENTRY_BYTES] != written:
-        raise StoreError("an entry did not come back as it was written")
-    if store.find([key], [STAMP]) != [False]:
+        raise StoreError("an entry did not come back as it was written", cause=Cause.DAMAGED)
+    if store.find([key], [OLDEST_ACCESS_TIME]) != [False]:
         raise StoreError("an entry is still there after it was deleted")
     return seconds
+
+
+def _random_entry(key: bytes) -> bytes:
+    """Make a valid entry, so that a `kvconn store verify` that meets it reports no damage."""
+    payload = os.urandom(ENTRY_BYTES - entry.HEADER_BYTES)
+    payload_checksum = checksum.of_bytes(np.frombuffer(payload, np.uint8))
+    header = entry.Header(1, key, len(payload), len(payload), payload_checksum)
+    return entry.pack_header(header) + payload

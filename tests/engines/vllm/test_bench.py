@@ -1,13 +1,17 @@
 """`kvconn bench --engines handoff`, with a small model."""
 
+import contextlib
+
 import pytest
 
-from kvconn.cli.bench.engines import handoff, site
+from kvconn.cli import vllm_process
+from kvconn.cli.bench import vllm_handoff, vllm_servers
+from kvconn.cli.bench.report import Output
 from tests.helpers.vllm import servers
 
 pytestmark = pytest.mark.engine
 
-SMALL = site.LLAMA_8B | {
+SMALL_MODEL = vllm_servers.LLAMA_8B | {
     "hidden_size": 128,
     "intermediate_size": 128,
     "num_hidden_layers": 2,
@@ -16,33 +20,48 @@ SMALL = site.LLAMA_8B | {
     "vocab_size": 512,
     "max_position_embeddings": 2048,
 }
+SMALL_RUN = {
+    "TOKENS": 129,
+    "LONG_TOKENS": 513,
+    "AT_ONCE": 3,
+    "STREAMS": 2,
+    "STREAM_TOKENS": 8,
+    "ROUNDS": 1,
+    "CACHE_BYTES": 64 << 20,
+    "CONNECTORS": {"kvconn": vllm_handoff.CONNECTORS["kvconn"]},
+}
 
 
-class Server(servers.Server):
+class BenchServer(servers.Server):
+    """A server that starts as the tests' servers do, but with the benchmark's own flags."""
+
     def __init__(self, model, log, flags, env):
-        self._place, self._fresh = servers.contextlib.nullcontext, False
-        servers.server.Server.__init__(self, model, log, flags, servers.ENVIRONMENT | env)
+        self._place = contextlib.nullcontext
+        self._fresh = False
+        vllm_process.Server.__init__(self, model, log, flags, servers.ENVIRONMENT | env)
 
 
 def test_the_hand_off_benchmark_counts_only_real_loads(monkeypatch):
-    sizes = {"TOKENS": 129, "LONG_TOKENS": 513, "AT_ONCE": 3, "STREAMS": 2, "STREAM_TOKENS": 8}
-    sizes |= {"ROUNDS": 1, "CACHE_BYTES": 64 << 20, "CONNECTORS": {"kvconn": ("kvconn", {})}}
-    for name, value in sizes.items():
-        monkeypatch.setattr(handoff, name, value)
-    monkeypatch.setattr(site, "Server", Server)
-    monkeypatch.setattr(site, "FLAGS", [*site.FLAGS[:2], *servers.FLAGS, "--enforce-eager"])
-    first_tokens = handoff._first_tokens
+    for name, value in SMALL_RUN.items():
+        monkeypatch.setattr(vllm_handoff, name, value)
+    monkeypatch.setattr(vllm_servers, "Server", BenchServer)
+    kept_flags = vllm_servers.FLAGS[:2]  # The others are limits, which the tests' flags replace.
+    flags = [*kept_flags, *servers.FLAGS, "--enforce-eager"]
+    monkeypatch.setattr(vllm_servers, "FLAGS", flags)
+    first_tokens = vllm_handoff._first_tokens
 
-    def also_without_tickets(name, pair, prompts, rounds, **extra):
+    def also_without_tickets(name, pair, prompts, **counts):
         if len(prompts) > 1:
             with pytest.raises(ValueError, match="0 tokens of external"):
-                first_tokens(name, pair._replace(prefiller=None), prompts, 1, 0)
-        return first_tokens(name, pair, prompts, rounds, **extra)
+                first_tokens(name, pair._replace(prefiller=None), prompts, rounds=1, warm_up=0)
+        return first_tokens(name, pair, prompts, **counts)
 
-    monkeypatch.setattr(handoff, "_first_tokens", also_without_tickets)
-    with site.Site(SMALL) as place:
-        rows = handoff.measure(place, 1, print)
+    monkeypatch.setattr(vllm_handoff, "_first_tokens", also_without_tickets)
+    with vllm_servers.RandomModel(SMALL_MODEL) as model:
+        rows = vllm_handoff.measure(model, 1, Output())
 
-    timed = [row[1:4] for row in rows if isinstance(row, handoff.FirstTokens)]
-    assert timed == [(129, 1, 1), (129, 1, 10), (129, 3, 3), (513, 1, 1)]
-    assert handoff.table(rows).splitlines()[-2].endswith("100.0%  100.0%")
+    timed = [row for row in rows if isinstance(row, vllm_handoff.FirstTokenRow)]
+    sizes = [(row.tokens, row.at_once, row.requests) for row in timed]
+    assert sizes == [(129, 1, 1), (129, 1, 10), (129, 3, 3), (513, 1, 1)]
+    no_connector_line = vllm_handoff.table(rows).splitlines()[-2]
+    assert no_connector_line.endswith("100.0%  100.0%")

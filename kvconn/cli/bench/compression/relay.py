@@ -1,43 +1,57 @@
-"""A slow link on loopback: a relay whose connections share one rate."""
+"""A slow network link, imitated on loopback by a relay that paces the bytes that it forwards."""
 
 import socket
 import threading
 import time
 from contextlib import suppress
 
-LOOPBACK = "127.0.0.1"
-PIECE_SECONDS = 0.0004  # of the link's time, for the most that one call moves
-BURST_SECONDS = 0.002  # how much it makes up for after a late wake-up, or a rest
+from kvconn.net.sockets import LOOPBACK
+
+READ_SECONDS = 0.0004  # One read takes about as many bytes as the link carries in this time.
+CATCH_UP_SECONDS = 0.002  # After a late wake-up or an idle spell, the link makes up this much.
 
 
 class Relay:
-    """Runs in a process of its own, so that it takes no end's GIL."""
+    """Forwards TCP connections, which share one rate. Each direction of each has a thread.
+
+    The benchmark gives it a process of its own, so that it competes for neither side's GIL.
+    """
 
     def __init__(self, bytes_per_second: float) -> None:
-        self._rate, self._lock, self._busy_until = bytes_per_second, threading.Lock(), 0.0
+        self._rate = bytes_per_second
+        self._lock = threading.Lock()
+        self._busy_until = 0.0
 
     def open(self, port: int) -> int:
-        """A new port that leads to `port`."""
+        """Return a new port that leads to `port`."""
         server = socket.create_server((LOOPBACK, 0))
         threading.Thread(target=self._accept, args=(server, port), daemon=True).start()
         return int(server.getsockname()[1])
 
     def _accept(self, server: socket.socket, port: int) -> None:
         while True:
-            near, far = server.accept()[0], socket.create_connection((LOOPBACK, port))
-            for ends in (near, far), (far, near):
-                ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                threading.Thread(target=self._pass_on, args=ends, daemon=True).start()
+            client, _ = server.accept()
+            target = socket.create_connection((LOOPBACK, port))
+            self._start_forwarding(client, target)
+            self._start_forwarding(target, client)
 
-    def _pass_on(self, source: socket.socket, dest: socket.socket) -> None:
-        piece = memoryview(bytearray(int(self._rate * PIECE_SECONDS) + 4096))
+    def _start_forwarding(self, source: socket.socket, dest: socket.socket) -> None:
+        source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        threading.Thread(target=self._forward, args=(source, dest), daemon=True).start()
+
+    def _forward(self, source: socket.socket, dest: socket.socket) -> None:
+        buffer = memoryview(bytearray(int(self._rate * READ_SECONDS) + 4096))
         with suppress(OSError):
-            while count := source.recv_into(piece):
-                with self._lock:
-                    now = time.perf_counter()
-                    began = max(self._busy_until, now - BURST_SECONDS)
-                    due = self._busy_until = began + count / self._rate
-                time.sleep(max(0, due - now))
-                dest.sendall(piece[:count])
+            while count := source.recv_into(buffer):
+                time.sleep(self._reserve(count))
+                dest.sendall(buffer[:count])
         with suppress(OSError):
             dest.shutdown(socket.SHUT_RDWR)
+
+    def _reserve(self, count: int) -> float:
+        """Book the link for `count` bytes, and return the seconds until they would have crossed."""
+        with self._lock:
+            now = time.perf_counter()
+            start = max(self._busy_until, now - CATCH_UP_SECONDS)
+            self._busy_until = start + count / self._rate
+            return max(0, self._busy_until - now)

@@ -1,0 +1,111 @@
+"""The vLLM servers that `kvconn bench --engines` runs, on a model with random weights."""
+
+import json
+import random
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kvconn.cli.bench.store import TMPFS
+from kvconn.cli.vllm_process import Server
+
+STOP_SECONDS = 15
+RESET_ATTEMPTS = 200
+
+LLAMA_8B = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 33792,
+    "torch_dtype": "bfloat16",
+}
+FLAGS = [
+    "--load-format=dummy",
+    "--gpu-memory-utilization=0.2",
+    "--max-num-seqs=64",
+    "--max-num-batched-tokens=4096",
+]
+
+
+class ServerSpec(NamedTuple):
+    """How one server differs from the others."""
+
+    cache_bytes: int
+    connector: str | None = None
+    role: str = "kv_both"
+    options: Mapping[str, object] = {}
+    flags: Sequence[str] = ()
+    env: Mapping[str, str] = {}
+
+
+class RandomModel(ExitStack):
+    """A temporary folder on tmpfs with a model's config, from which servers start.
+
+    It has no weights, since vLLM makes random ones. The servers' logs go there too.
+    """
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        super().__init__()
+        folder = tempfile.TemporaryDirectory(prefix="kvconn-bench-", dir=TMPFS)
+        self.folder = Path(self.enter_context(folder))
+        (self.folder / "config.json").write_text(json.dumps(config))
+        self._vocabulary = range(100, config["vocab_size"])
+
+    def random_prompt(self, tokens: int) -> list[int]:
+        return random.choices(self._vocabulary, k=tokens)
+
+    @contextmanager
+    def serving(self, *specs: ServerSpec) -> Iterator[list[Server]]:
+        """Start the servers together, and give them to the caller once all are ready."""
+        servers: list[Server] = []
+        try:
+            for number, spec in enumerate(specs):
+                servers.append(self._start(spec, self.folder / f"{number}.log"))
+            for server in servers:
+                server.wait_ready()
+            yield servers
+        finally:
+            # SIGTERM comes first, because a killed OffloadingConnector leaves its memory in tmpfs.
+            for server in servers:
+                server.process.terminate()
+            for server in servers:
+                with suppress(Exception):
+                    server.process.wait(STOP_SECONDS)
+                server.stop()
+
+    def _start(self, spec: ServerSpec, log: Path) -> Server:
+        flags = [*FLAGS, f"--kv-cache-memory-bytes={spec.cache_bytes}", *spec.flags]
+        if spec.connector:
+            config = {
+                "kv_connector": spec.connector,
+                "kv_role": spec.role,
+                "kv_connector_extra_config": spec.options,
+            }
+            flags.append(f"--kv-transfer-config={json.dumps(config)}")
+        env = {"VLLM_SERVER_DEV_MODE": "1", **spec.env}  # This enables /reset_prefix_cache.
+        return Server(self.folder, log, flags, env)
+
+
+def time_first_token(server: Server, prompt: Sequence[int], **fields: Any) -> float:
+    """Return the seconds that a request for one token takes. `fields` go into its body."""
+    began = time.perf_counter()
+    server.complete(prompt, 1, return_token_ids=False, **fields)
+    return time.perf_counter() - began
+
+
+def reset_prefix_cache(server: Server) -> None:
+    """Empty vLLM's own prefix cache. vLLM refuses while blocks are held, so this retries."""
+    for _ in range(RESET_ATTEMPTS):
+        reply = json.loads(server.call("/reset_prefix_cache", {}))
+        if reply["success"]:
+            return
+        time.sleep(0.05)
+    raise ValueError("vLLM does not let go of its blocks")

@@ -1,0 +1,105 @@
+"""`kvconn bench`: its rows, its chart, and the flags that it refuses."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from kvconn import cli
+from kvconn.cli.bench.report import SweepRow, sweep_table
+from tests.helpers.commands import run_python
+
+# It runs the command with its stores in the folder argv[1], and not in /dev/shm.
+BENCH_IN_FOLDER = """
+import sys
+from kvconn import cli
+from kvconn.cli.bench import store
+
+store.TMPFS = sys.argv[1]
+cli.main(["bench", *sys.argv[2:]])
+"""
+
+
+def bench_rows(*flags):
+    return json.loads(run_python("-m", "kvconn", "bench", "--json", *flags))
+
+
+def column(rows, key, backend):
+    return [row[key] for row in rows if row["backend"] == backend]
+
+
+@pytest.mark.slow
+def test_bench_prints_only_json():
+    shapes = ["--shape=llama-8b-block-outer", "--shape=deepseek-v3"]
+    rows = bench_rows("--tokens=64", "--repeat=2", *shapes)
+    assert set(column(rows, "shape", "shm-ring")) == {"llama-8b-block-outer", "deepseek-v3"}
+    assert column(rows, "shape", "tcp") == ["llama-8b-block-outer"]
+    assert column(rows, "measure", "store") == ["save", "load", "find 10k", "find 100k"]
+    for row in rows:
+        assert row["exact"]
+        assert row["ms"] > 0
+        if row["bytes"]:
+            assert row["gbps"] > 0
+            assert row["limit_gbps"] > 0
+
+
+def test_the_table_shows_only_the_time_of_a_lookup():
+    load = SweepRow(
+        shape="llama-8b",
+        backend="store",
+        measure="load",
+        tokens=256,
+        bytes=32 << 20,
+        ms=1.5,
+        gbps=20,
+        limit_gbps=40,
+        exact=True,
+    )
+    lookup = load._replace(measure="find 10k", bytes=0, gbps=0, limit_gbps=0, exact=False)
+    *_, load_line, lookup_line = sweep_table([load, lookup], "a GPU").splitlines()
+    assert load_line.split()[2:] == ["load", "32", "1.500", "20.00", "40.00", "50%", "yes"]
+    assert lookup_line.split()[2:] == ["find", "10k", "1.500", "NO"]
+
+
+@pytest.mark.slow
+def test_bench_draws_each_size_beside_the_limit(tmp_path):
+    chart = tmp_path / "a chart.SVG"
+    rows = bench_rows("--shape=llama-70b-tp8", "--plot", chart, "--tokens=256", "--repeat=1")
+    assert [row["tokens"] for row in rows if row["backend"].startswith("shm")] == [64, 256]
+    svg = chart.read_text()
+    for label in ("kvconn shm", "limit of shm", "GB/s"):
+        assert label in svg
+    nixl_ran = any(row["backend"] == "nixl" for row in rows)
+    assert ("NIXL" in svg) == nixl_ran
+
+
+@pytest.mark.parametrize(("name", "reason"), [("chart", "ends in"), ("no/chart.png", "folder")])
+def test_bench_refuses_a_chart_before_it_measures(name, reason, tmp_path, capsys):
+    assert cli.main(["bench", "--plot", str(tmp_path / name)]) == 1
+    error = capsys.readouterr().err
+    assert reason in error
+    assert "[1/" not in error
+
+
+@pytest.mark.parametrize("flag", ["--shape=llama-8b", "--backend=tcp", "--tokens=9"])
+def test_bench_refuses_a_flag_that_would_do_nothing(flag, capsys):
+    assert cli.main(["bench", "--proxy", flag]) == 1
+    assert flag.partition("=")[0] in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_sigterm_leaves_no_store_behind(tmp_path):
+    flags = ["--device=cpu", "--backend=store", "--tokens=64", "--repeat=100000"]
+    with subprocess.Popen([sys.executable, "-c", BENCH_IN_FOLDER, tmp_path, *flags]) as bench:
+        try:
+            while not any(tmp_path.glob("kvconn-bench-*/*/kvconn-*")):  # Wait for a first entry.
+                assert bench.poll() is None
+                time.sleep(0.05)
+            bench.terminate()
+            assert bench.wait(60) == 128 + signal.SIGTERM
+        finally:
+            bench.kill()
+    assert not list(tmp_path.iterdir())

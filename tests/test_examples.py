@@ -1,0 +1,32 @@
+"""The examples that need no server, run as a user would run them."""
+
+import pytest
+import torch
+
+from tests.helpers import ROOT
+from tests.helpers.commands import run_python
+
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["shm", "tcp", pytest.param("nccl", marks=pytest.mark.gpu)])
+def test_a_round_trip_on_two_gpus_or_what_there_is(backend):
+    gpus = min(torch.cuda.device_count(), 2)
+    placement = {0: "on the CPU", 1: "on one GPU", 2: "two GPUs"}[gpus]
+    variants = [[], ["--see-all"]] if gpus == 2 else [[]]
+    for flags in variants:
+        report = run_python(EXAMPLES / "round_trip.py", "--backend", backend, *flags)
+        print(report)
+        assert placement in report
+        assert report.count(f"5248000 bytes over {backend}") == 2
+        assert "every bit" in report
+
+
+@pytest.mark.slow
+def test_the_hand_off_example():
+    assert "133120 bytes arrived exactly" in run_python(EXAMPLES / "handoff.py")
+
+
+def test_the_store_example():
+    assert "327680 bytes arrived exactly, over store" in run_python(EXAMPLES / "store.py")
