@@ -1,4 +1,7 @@
-"""Compressed entries. The sample store-format-1-compressed is never written anew."""
+"""Compressed entries. Every later release must open the sample store-format-1-compressed.
+
+Never write that sample anew: it stands for the stores that users already have.
+"""
 
 import logging
 import random
@@ -15,6 +18,7 @@ import pytest
 from kvconn import cli
 from kvconn.config.options import Options
 from kvconn.copy.codec import cuda, host
+from kvconn.errors import Cause
 from kvconn.store import entry
 from kvconn.store.backends import open_store
 from tests.helpers import SAMPLES
@@ -22,37 +26,44 @@ from tests.helpers.caches import Geometry
 from tests.helpers.exponents import documented_decode, tame
 from tests.helpers.store import engines
 from tests.helpers.store.engines import (
+    CODEC_OFFSET,
+    CRC_OFFSET,
+    STORE_KINDS,
     contents,
     documented_checksum,
     entry_files,
     flip,
+    key_in_name,
     prompt,
     truth,
 )
-from tests.helpers.store.places import KINDS, place
+from tests.helpers.store.places import place
 
 SHAPE = Geometry(heads=2, widths=(48, 24), blocks=48)
-TOKENS, KV_BYTES = prompt(608), 608 * 3 * 2 * 144
+TOKENS = prompt(608)
+KV_BYTES = 608 * 3 * 2 * 144  # Tokens, layers, heads, and the bytes of a head.
 
-FIXTURE = SAMPLES / "store-format-1-compressed"
-SAMPLE = Geometry(heads=1, widths=(10, 8), layers=("a", "b"), blocks=20)
+SAMPLE = SAMPLES / "store-format-1-compressed"
+SAMPLE_SHAPE = Geometry(heads=1, widths=(10, 8), layers=("a", "b"), blocks=20)
 SAMPLE_TOKENS = [7 * i for i in range(272)]
 
 
 @pytest.fixture(autouse=True)
-def shrinking_kv(monkeypatch):
+def compressible_kv(monkeypatch):
+    """Make the engines compute KV with few exponents, as a model does. Random KV never shrinks."""
     monkeypatch.setattr(engines, "truth", lambda *args: tame(truth(*args)))
 
 
 def codecs(root):
-    return {file.read_bytes()[10] for file in entry_files(root)}
+    return {file.read_bytes()[CODEC_OFFSET] for file in entry_files(root)}
 
 
 def verify(url):
+    """Return the exit status of `kvconn store verify`."""
     return cli.main(["store", "verify", url])
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", STORE_KINDS)
 def test_every_store_holds_less_and_any_reader_loads_it(kind, start, device, tmp_path):
     if kind != "file":
         pytest.importorskip(kind)
@@ -60,92 +71,121 @@ def test_every_store_holds_less_and_any_reader_loads_it(kind, start, device, tmp
         place(kind, tmp_path) as (options, _),
         start(SHAPE, device=device, compress=True, **options) as writer,
     ):
-        assert [(r.error, r.nbytes) for r in writer.save(TOKENS)] == [(None, KV_BYTES)]
+        (result,) = writer.save(TOKENS)
+        assert result.error is None
+        assert result.nbytes == KV_BYTES
         with closing(open_store(Options.parse(options))) as store:
-            assert 0.6 * KV_BYTES < sum(size for _, size in store.entries()) < 0.8 * KV_BYTES
+            stored_bytes = sum(size for _, size in store.entries())
+        assert 0.6 * KV_BYTES < stored_bytes < 0.8 * KV_BYTES
         other = replace(SHAPE, form="separate", block_size=24)
-        for where in {"cpu", device}:
-            with start(other, device=where, compress=False, **options) as reader:
-                assert reader.load(TOKENS) == 608 == reader.load(TOKENS, 100, 300)
+        for reader_device in {"cpu", device}:
+            with start(other, device=reader_device, compress=False, **options) as reader:
+                assert reader.load(TOKENS) == 608
+                assert reader.load(TOKENS, 100, 300) == 608
         assert verify(options["store"]) == 0
 
 
 def test_auto_is_on_for_a_gpu_and_says_so(start, device, tmp_path, caplog):
     caplog.set_level(logging.INFO, "kvconn")
     start(SHAPE, device=device, store_pin=False).save(TOKENS)
-    assert codecs(tmp_path) == {int(device == "cuda")}
+    on_gpu = device == "cuda"
+    assert codecs(tmp_path) == {entry.EXPONENTS if on_gpu else entry.RAW}
     assert caplog.text.count("new entries are") == 1
-    assert ("new entries are compressed" in caplog.text) == (device == "cuda")
+    assert ("new entries are compressed" in caplog.text) == on_gpu
 
 
-@pytest.mark.parametrize(("compress", "codec"), [("auto", 0), (True, 1)])
+@pytest.mark.parametrize(("compress", "codec"), [("auto", entry.RAW), (True, entry.EXPONENTS)])
 def test_a_pinned_folder_compresses_only_if_told_and_reads_both(start, device, compress, codec):
     with tempfile.TemporaryDirectory(dir="/dev/shm") as root:
         options = {"store": f"file://{root}", "store_size": "4MiB", "device": device}
         start(SHAPE, store_pin=True, compress=compress, **options).save(TOKENS)
         assert codecs(Path(root)) == {codec}
         start(SHAPE, store_pin=False, compress=True, **options).save(prompt(300, 1))
-        pinned, unpinned = (start(SHAPE, store_pin=pin, **options) for pin in (True, False))
+        pinned = start(SHAPE, store_pin=True, **options)
+        unpinned = start(SHAPE, store_pin=False, **options)
         assert pinned.load(TOKENS) == unpinned.load(TOKENS) == 608
-        assert pinned.load(prompt(300, 1)) == 288 and verify(options["store"]) == 0
+        assert pinned.load(prompt(300, 1)) == 288
+        assert verify(options["store"]) == 0
 
 
 def test_raw_and_compressed_entries_make_one_prompt(start, device, tmp_path):
     options = {"device": device, "store_pin": False, "ring_size": "8MiB"}
     start(SHAPE, compress=False, **options).save(TOKENS[:256])
     start(SHAPE, compress=True, **options).save(TOKENS)
-    assert codecs(tmp_path) == {0, 1} and start(SHAPE, **options).load(TOKENS) == 608
+    assert codecs(tmp_path) == {entry.RAW, entry.EXPONENTS}
+    assert start(SHAPE, **options).load(TOKENS) == 608
 
 
 def test_kv_that_does_not_shrink_is_raw_and_seldom_tried(start, device, tmp_path, monkeypatch):
     monkeypatch.setattr(engines, "truth", truth)
-    kind, tries = cuda.CudaCodec if device == "cuda" else host.HostCodec, []
-    gather = kind.gather
-    monkeypatch.setattr(kind, "gather", lambda *args: tries.append(1) or gather(*args))
+    codec_class = cuda.CudaCodec if device == "cuda" else host.HostCodec
+    real_gather = codec_class.gather
+    tries = 0
+
+    def counting_gather(*args):
+        nonlocal tries
+        tries += 1
+        return real_gather(*args)
+
+    monkeypatch.setattr(codec_class, "gather", counting_gather)
     engine = start(SHAPE, device=device, compress=True, store_pin=False)
     for seed in range(10):
         engine.save(prompt(64, seed))
-    assert len(tries) == 3 and codecs(tmp_path) == {0} and engine.load(prompt(64)) == 64
+    assert tries == 3
+    assert codecs(tmp_path) == {entry.RAW}
+    assert engine.load(prompt(64)) == 64
 
 
 @pytest.mark.parametrize("offset", [128, 5000, 128 + 32 + 13 * 5632 + 9, -1, None])
 def test_a_damaged_entry_is_a_miss_and_is_deleted(start, device, tmp_path, offset):
     engine = start(SHAPE, device=device, compress=True, store_pin=False)
     engine.save(TOKENS)
-    file = entry_files(tmp_path)[2]  # of the second chunk
-    file.write_bytes(file.read_bytes()[:-1]) if offset is None else flip(file, offset)
+    file = entry_files(tmp_path)[2]  # It belongs to the second chunk.
+    if offset is None:
+        file.write_bytes(file.read_bytes()[:-1])
+    else:
+        flip(file, offset)
     assert verify(f"file://{tmp_path}") == 1
-    assert "damaged" in engine.load(TOKENS) and not file.exists()
+    failure = engine.failed_load(TOKENS)
+    assert "damaged" in failure.message
+    assert failure.cause == Cause.DAMAGED
+    assert not file.exists()
     assert engine.load(TOKENS) == 256
 
 
-def test_the_fixture_opens_whole(start, device, tmp_path):
-    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
-    assert codecs(tmp_path) == {0, 1} and verify(f"file://{tmp_path}") == 0
-    assert start(SAMPLE, device=device, store_pin=False).load(SAMPLE_TOKENS) == 272
+def test_the_sample_opens_whole(start, device, tmp_path):
+    shutil.copytree(SAMPLE, tmp_path, dirs_exist_ok=True)
+    assert codecs(tmp_path) == {entry.RAW, entry.EXPONENTS}
+    assert verify(f"file://{tmp_path}") == 0
+    assert start(SAMPLE_SHAPE, device=device, store_pin=False).load(SAMPLE_TOKENS) == 272
 
 
 def test_this_release_writes_the_same_bytes(start, device, tmp_path):
-    start(SAMPLE, device=device, compress=True, store_pin=False).save(SAMPLE_TOKENS)
-    assert contents(tmp_path) == contents(FIXTURE)
+    start(SAMPLE_SHAPE, device=device, compress=True, store_pin=False).save(SAMPLE_TOKENS)
+    assert contents(tmp_path) == contents(SAMPLE)
 
 
 def compressed_sample():
-    ((name, data),) = (item for item in contents(FIXTURE).items() if item[1][10])
-    return bytes.fromhex(name[7:71]), data
+    """Return the key and the bytes of the sample's one compressed entry."""
+    entries = contents(SAMPLE)
+    (name,) = [name for name, data in entries.items() if data[CODEC_OFFSET] != entry.RAW]
+    return key_in_name(name), entries[name]
 
 
 def test_docs_format_md_is_enough_to_read_an_entry():
     _, data = compressed_sample()
-    size, stored, total = struct.unpack_from("<QQQ", data, 48)
+    size, stored_size, checksum = struct.unpack_from("<QQQ", data, 48)
     kv = documented_decode(data[128:], size)
     rows = [tame(truth(SAMPLE_TOKENS, name, 0, 36)).numpy() for name in "ab"]
     assert kv == b"".join(layer[token].tobytes() for token in range(256) for layer in rows)
-    assert (stored, total) == (len(data) - 128, documented_checksum(kv))
+    assert stored_size == len(data) - 128
+    assert checksum == documented_checksum(kv)
 
 
 def test_no_change_to_an_entry_changes_its_kv_unnoticed():
-    (key, data), rng, unnoticed = compressed_sample(), random.Random(0), 0
+    key, data = compressed_sample()
+    rng = random.Random(0)
+    unnoticed = 0
     kv = entry.verify(memoryview(data), len(data), key).tobytes()
     for position in {*range(200), *range(0, len(data), 17), *range(len(data) - 900, len(data))}:
         with pytest.raises(entry.Damaged):
@@ -157,7 +197,8 @@ def test_no_change_to_an_entry_changes_its_kv_unnoticed():
             unnoticed += 1
         except entry.Damaged:
             pass
-    assert unnoticed <= 12  # padding: ten bytes of the head, and half a byte for each tile
+    # Only padding can change: ten bytes after the table, and half a byte for each tile.
+    assert unnoticed <= 12
 
 
 @pytest.mark.parametrize(
@@ -165,7 +206,7 @@ def test_no_change_to_an_entry_changes_its_kv_unnoticed():
 )
 def test_sizes_that_no_stream_can_have_are_refused(sizes):
     key, data = compressed_sample()
-    fields = data[:48] + struct.pack("<QQ", *sizes) + data[64:124]
+    fields = data[:48] + struct.pack("<QQ", *sizes) + data[64:CRC_OFFSET]
     forged = fields + struct.pack("<I", zlib.crc32(fields)) + data[128:]
     with pytest.raises(entry.Damaged, match="wrong length"):
         entry.read_header(memoryview(forged), len(forged), key)

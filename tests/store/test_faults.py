@@ -3,12 +3,14 @@
 import os
 import shutil
 import signal
+import threading
 import time
 from contextlib import contextmanager
 
 import pytest
 
 import kvconn
+from kvconn.errors import Cause
 from kvconn.store.backends.file import FileStore
 from tests.helpers.peers import until
 from tests.helpers.store.engines import (
@@ -25,7 +27,7 @@ from tests.helpers.store.places import PASSWORD, place
 
 TOKENS = prompt(768)
 
-
+# Each function damages an entry's file, given another entry's. Its key is what kvconn then says.
 DAMAGE = {
     "its header fails": lambda file, _: flip(file, 50),
     "its KV fails": lambda file, _: flip(file, -1),
@@ -35,20 +37,39 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("cause", DAMAGE)
+def assert_damaged(failure, words="damaged"):
+    assert words in failure.message
+    assert failure.cause == Cause.DAMAGED
+
+
+def delay(monkeypatch, method, wait):
+    """Make every folder call `wait` before it runs one of its methods."""
+    real_method = getattr(FileStore, method)
+
+    def delayed(*args):
+        wait()
+        return real_method(*args)
+
+    monkeypatch.setattr(FileStore, method, delayed)
+
+
+@pytest.mark.parametrize("words", DAMAGE)
 def test_a_damaged_entry_fails_one_load_and_is_then_replaced(
-    start, device, cause, tmp_path, caplog
+    start, device, words, tmp_path, caplog
 ):
     engine = start(MLA, device=device)
     engine.save(TOKENS)
     last, middle, _ = entry_files(tmp_path)
-    DAMAGE[cause](middle, last)
-    assert f"an entry is damaged: {cause}" in engine.load(TOKENS)
-    assert engine.load(TOKENS) == start(MLA).find(TOKENS) == 256
-    assert engine.save(TOKENS)[0].nbytes == 256 * 288
+    DAMAGE[words](middle, last)
+    assert_damaged(engine.failed_load(TOKENS), f"an entry is damaged: {words}")
+    assert engine.load(TOKENS) == 256
+    assert start(MLA).find(TOKENS) == 256
+    (result,) = engine.save(TOKENS)
+    assert result.nbytes == 256 * 288  # Only the deleted chunk is written again.
     assert engine.load(TOKENS) == 768
     (warning,) = warnings(caplog)
-    assert str(tmp_path) in warning and cause in warning
+    assert str(tmp_path) in warning
+    assert words in warning
 
 
 def test_one_failed_load_clears_all_of_a_prompts_damage(start, device, tmp_path):
@@ -56,7 +77,7 @@ def test_one_failed_load_clears_all_of_a_prompts_damage(start, device, tmp_path)
     engine.save(TOKENS)
     for number, file in enumerate(entry_files(tmp_path)):
         flip(file, 2000 * number)
-    assert "damaged" in engine.load(TOKENS)
+    assert_damaged(engine.failed_load(TOKENS))
     assert entry_files(tmp_path) == []
 
 
@@ -64,8 +85,9 @@ def test_an_entry_of_a_later_release_is_left_alone_and_not_offered_again(start, 
     engine = start(MLA)
     engine.save(TOKENS)
     with_codec(entry_files(tmp_path)[0], 7)
-    assert "codec 7; upgrade kvconn" in engine.load(TOKENS)
-    assert engine.load(TOKENS) == 512 and len(entry_files(tmp_path)) == 3
+    assert_damaged(engine.failed_load(TOKENS), "codec 7; upgrade kvconn")
+    assert engine.load(TOKENS) == 512
+    assert len(entry_files(tmp_path)) == 3
 
 
 def test_damage_that_cannot_be_deleted_is_not_offered_again(start, tmp_path):
@@ -73,9 +95,20 @@ def test_damage_that_cannot_be_deleted_is_not_offered_again(start, tmp_path):
         engine = start(MLA, **options)
         engine.save(TOKENS[:256])
         server.admin.setrange(server.admin.keys()[0], 200, b"damage")
-        server.admin.replicaof("127.0.0.1", 1)  # which makes it read-only
-        assert "damaged" in engine.load(TOKENS)
-        assert engine.find(TOKENS) == 0 and server.admin.dbsize() == 1
+        server.admin.replicaof("127.0.0.1", 1)  # A replica is read-only.
+        assert_damaged(engine.failed_load(TOKENS))
+        assert engine.find(TOKENS) == 0
+        assert server.admin.dbsize() == 1
+
+
+def test_an_entry_that_cannot_be_read_is_passed_over(start, tmp_path):
+    engine = start(MLA)
+    engine.save(TOKENS)
+    last = entry_files(tmp_path)[0]
+    last.unlink()
+    last.mkdir()
+    assert_damaged(engine.failed_load(TOKENS))
+    assert engine.load(TOKENS) == 512
 
 
 def test_an_eviction_between_lookup_and_load_fails_the_load(start, device, tmp_path):
@@ -84,14 +117,16 @@ def test_an_eviction_between_lookup_and_load_fails_the_load(start, device, tmp_p
     assert engine.find(TOKENS) == 768
     entry_files(tmp_path)[0].unlink()
     engine.start(loads=[kvconn.Load("r", engine.prefixes.grant("r"), range(48))])
-    assert "evicted" in engine.finish("poll")[0].error
+    (result,) = engine.finish("poll")
+    assert "evicted" in result.error
+    assert result.cause == Cause.EVICTED
     assert engine.load(TOKENS) == 512
 
 
 @contextmanager
 def frozen(server):
     os.kill(server.process.pid, signal.SIGSTOP)
-    os.waitpid(server.process.pid, os.WUNTRACED)  # until every thread has stopped
+    os.waitpid(server.process.pid, os.WUNTRACED)  # This returns once every thread has stopped.
     try:
         yield
     finally:
@@ -105,43 +140,84 @@ def killed(server):
     server.start()
 
 
-@pytest.mark.parametrize("outage", [frozen, killed])
-@pytest.mark.parametrize("kind", ["redis", "mooncake"])
+def is_stored(engine, tokens, expected):
+    """Try to save a prompt, and return whether the store already had `expected` tokens of it."""
+    return engine.save(tokens) == [] and engine.find(tokens) == expected
+
+
+@pytest.mark.parametrize("outage", [pytest.param(frozen, marks=pytest.mark.slow), killed])
+@pytest.mark.parametrize("kind", ["redis", pytest.param("mooncake", marks=pytest.mark.slow)])
 def test_service_resumes_after_an_outage(kind, outage, tmp_path, caplog):
     with (
         place(kind, tmp_path) as (options, server),
         Engine([MLA], timeout=1, **options) as engine,
     ):
-        until(lambda: engine.save(TOKENS) == [] and engine.find(TOKENS) == 768)
+        until(lambda: is_stored(engine, TOKENS, 768))
         grant = engine.prefixes.grant("r")
         caplog.clear()
         with outage(server):
             assert engine.find(TOKENS) == 0
-            for _ in range(20):  # and now without waiting
+            for _ in range(20):  # Now that the outage is known, no lookup waits.
                 engine.prefixes.look_up("r", TOKENS)
                 assert engine.prefixes.grant("r", 0).tokens == 0
             assert engine.save(prompt(64, "down")) == []
             engine.start(loads=[kvconn.Load(str(i), grant, range(48)) for i in range(9)])
             assert all(result.error for result in engine.finish("poll", 9))
         (warning,) = warnings(caplog)
-        assert f":{server.port} " in warning and PASSWORD not in caplog.text
+        assert f":{server.port} " in warning
+        assert PASSWORD not in caplog.text
         fresh = prompt(300, "up")
-        until(lambda: engine.save(fresh) == [] and engine.find(fresh) == 288, 60)
+        until(lambda: is_stored(engine, fresh, 288), 60)
         assert engine.load(fresh) == 288
 
 
 @pytest.fixture
-def slow(monkeypatch):
-    put = FileStore.put
-    monkeypatch.setattr(FileStore, "put", lambda *args: time.sleep(0.15) or put(*args))
+def hang(monkeypatch):
+    """Return a function that makes a method of every folder hang until the test ends."""
+    test_ended = threading.Event()
+    yield lambda method: delay(monkeypatch, method, test_ended.wait)
+    test_ended.set()
 
 
-def test_a_slow_store_drops_saves_and_holds_a_bounded_share_of_the_cache(start, slow, caplog):
-    engine, saves = start(MLA), []
-    for i in range(20):
-        engine.prefixes.look_up(str(i), prompt(64, i))
-        saves.append(engine.prefixes.save(str(i), range(4), 64))
-    assert [bool(save) for save in saves] == [True] * 5 + [False] * 15  # a quarter of 80 blocks
+def test_a_lookup_that_hangs_is_an_outage_by_timeout(start, hang):
+    engine = start(MLA, timeout=0.4)
+    hang("find")
+    assert engine.find(TOKENS) == 0
+    assert engine.prefixes.outage().cause == Cause.TIMEOUT
+
+
+def test_a_load_that_hangs_fails_those_behind_it_at_once(start, hang):
+    engine = start(MLA, timeout=0.4)
+    until(lambda: is_stored(engine, TOKENS, 768))
+    grant = engine.prefixes.grant("r")
+    hang("get")
+    began = time.monotonic()
+    engine.start(loads=[kvconn.Load(str(i), grant, range(48)) for i in range(20)])
+    results = engine.finish("poll", 20)
+    assert time.monotonic() - began < 4  # A timeout for each would take 8 s.
+    assert [result.request_id for result in results] == [str(i) for i in range(20)]
+    assert {result.cause for result in results} == {Cause.TIMEOUT}
+
+
+@pytest.fixture
+def slow_puts(monkeypatch):
+    delay(monkeypatch, "put", lambda: time.sleep(0.15))
+
+
+def open_small_saves(engine, count):
+    """Make a save of four blocks for each of `count` prompts. Some may be None."""
+    saves = []
+    for index in range(count):
+        engine.prefixes.look_up(str(index), prompt(64, index))
+        saves.append(engine.prefixes.save(str(index), range(4), 64))
+    return saves
+
+
+def test_a_slow_store_drops_saves_and_holds_a_bounded_share_of_the_cache(start, slow_puts, caplog):
+    engine = start(MLA)
+    saves = open_small_saves(engine, 20)
+    # Five saves hold a quarter of the 80 blocks.
+    assert [bool(save) for save in saves] == [True] * 5 + [False] * 15
     engine.start(saves=saves[:5])
     assert not any(result.error for result in engine.finish("poll_saves", 5))
     assert engine.prefixes.save("19", range(4), 64)
@@ -149,50 +225,66 @@ def test_a_slow_store_drops_saves_and_holds_a_bounded_share_of_the_cache(start, 
     assert "saves are being dropped" in warning
 
 
-def test_a_save_that_takes_too_long_leaves_a_usable_head(start, slow):
-    engine, tokens = start(KV, timeout=0.4, ring_size="64KiB"), prompt(1280)
-    assert "dropped" in engine.save(tokens)[0].error
+def test_a_save_that_takes_too_long_leaves_a_usable_head(start, slow_puts):
+    engine = start(KV, timeout=0.4, ring_size="64KiB")
+    tokens = prompt(1280)
+    (result,) = engine.save(tokens)
+    assert "dropped" in result.error
+    assert result.cause == Cause.STORE_SLOW
     assert 256 <= engine.load(tokens) < 1280
 
 
 def test_a_load_that_waits_behind_slow_ones_is_given_up(start, monkeypatch):
-    engine, get = start(MLA, lease=1), FileStore.get
-    engine.save(tokens := prompt(64))
-    monkeypatch.setattr(FileStore, "get", lambda *args: time.sleep(0.4) or get(*args))
+    engine = start(MLA, lease=1)
+    tokens = prompt(64)
+    engine.save(tokens)
+    delay(monkeypatch, "get", lambda: time.sleep(0.4))
     engine.prefixes.look_up("r", tokens)
-    engine.start(
-        loads=[kvconn.Load(str(i), engine.prefixes.grant("r"), range(4)) for i in range(8)]
-    )
-    errors = [result.error for result in engine.finish("poll", 8)]
-    assert errors[0] is None and all("too slow" in error for error in errors[3:])
+    grant = engine.prefixes.grant("r")
+    engine.start(loads=[kvconn.Load(str(i), grant, range(4)) for i in range(8)])
+    results = engine.finish("poll", 8)
+    assert results[0].error is None
+    for result in results[3:]:
+        assert "too slow" in result.error
+        assert result.cause == Cause.STORE_SLOW
 
 
-def test_an_entry_that_cannot_be_read_is_passed_over(start, tmp_path):
+def test_suspending_lets_the_running_save_end_and_fails_those_that_wait(start, monkeypatch):
     engine = start(MLA)
-    engine.save(TOKENS)
-    (last := entry_files(tmp_path)[0]).unlink()
-    last.mkdir()
-    assert "damaged" in engine.load(TOKENS)
-    assert engine.load(TOKENS) == 512
+    (rank,) = engine.ranks
+    putting = threading.Event()
+
+    def announce_and_sleep():
+        putting.set()
+        time.sleep(0.5)
+
+    delay(monkeypatch, "put", announce_and_sleep)
+    engine.start(saves=open_small_saves(engine, 3))
+    assert putting.wait(10)
+    rank.suspend()
+    results = sorted(rank.poll_saves(), key=lambda result: result.request_id)
+    assert [result.cause for result in results] == [None, Cause.CONNECTION, Cause.CONNECTION]
 
 
 def test_every_save_is_reported_once_when_it_cannot_run(start):
     engine = start(KV)
     (rank,) = engine.ranks
 
-    def save(seed):
+    def open_save(seed):
         engine.prefixes.look_up("r", prompt(32, seed))
-        return kvconn.Step(saves=[engine.prefixes.save("r", range(2), 32)])
+        return engine.prefixes.save("r", range(2), 32)
 
-    rank.bind(save("cut short"))
+    rank.bind(kvconn.Step(saves=[open_save("cut short")]))
     rank.clear()
     assert "ended before" in engine.finish("poll_saves")[0].error
     rank.suspend()
-    engine.start(saves=save("suspended").saves)
+    engine.start(saves=[open_save("suspended")])
     assert "suspended" in engine.finish("poll_saves")[0].error
     rank.resume()
-    assert engine.find(prompt(32, "cut short")) == engine.find(prompt(32, "suspended")) == 0
-    assert len(engine.prefixes.ended()) == 2 and rank.poll_saves() == []
+    assert engine.find(prompt(32, "cut short")) == 0
+    assert engine.find(prompt(32, "suspended")) == 0
+    assert len(engine.prefixes.ended()) == 2
+    assert rank.poll_saves() == []
     assert not engine.save(TOKENS)[0].error
 
 

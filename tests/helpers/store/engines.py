@@ -1,4 +1,4 @@
-"""An engine on the public API, with all its ranks in this process, and places for it to store."""
+"""A small engine on kvconn's public API, and ways to inspect and damage the folder it stores in."""
 
 import hashlib
 import random
@@ -13,22 +13,47 @@ import torch
 import kvconn
 from tests.helpers.caches import Geometry, cells
 from tests.helpers.peers import MODEL
+from tests.helpers.store.places import KINDS
 from tests.helpers.transports import sharded
+
+KV = Geometry(heads=4, widths=(16, 8), layers=("a", "b"), blocks=80)
+MLA = Geometry("mla", heads=1, widths=(64, 8), layers=("a", "b"), blocks=80)
+
+# Every kind of store, as test parameters. A Mooncake client takes seconds to start and to close.
+STORE_KINDS = [
+    pytest.param(kind, marks=[pytest.mark.slow] if kind == "mooncake" else []) for kind in KINDS
+]
+
+# Offsets in an entry's header, from docs/format.md.
+CODEC_OFFSET = 10
+CRC_OFFSET = 124
+
+
+def tp(model, size):
+    """Return the geometry of each rank when `model` is split over `size` tensor-parallel ranks."""
+    return sharded(model, size, [model.layers])
+
+
+def prompt(length, seed=0):
+    return random.Random(seed).choices(range(50000), k=length)
 
 
 def truth(tokens, name, head, width):
-    """The bytes [token, width] that a model would compute: each depends on all tokens before."""
-    state, rows = hashlib.shake_128(f"{name} {head}".encode()), []
+    """Return one head's KV as bytes [token, width]. Each row depends on all tokens up to it."""
+    state = hashlib.shake_128(f"{name} {head}".encode())
+    rows = bytearray()
     for token in tokens:
         state.update(b" %d" % token)
-        rows.append(state.digest(width))
-    return torch.frombuffer(bytearray(b"".join(rows)), dtype=torch.uint8).view(len(tokens), width)
+        rows += state.digest(width)
+    return torch.frombuffer(rows, dtype=torch.uint8).view(len(tokens), width)
 
 
 def write_truth(cache, blocks, tokens, start=0):
+    """Write the KV of a prompt's tokens from `start` on into `blocks`, as a model would."""
     for name, layer in cache.layers.items():
         widths = [tensor.shape[3] * tensor.element_size() for tensor in layer.tensors]
-        heads = range(layer.first_head, layer.first_head + layer.tensors[0].shape[1])
+        head_count = layer.tensors[0].shape[1]
+        heads = range(layer.first_head, layer.first_head + head_count)
         rows = torch.stack([truth(tokens, name, head, sum(widths)) for head in heads], 1)
         for position in range(start, len(tokens)):
             fields = rows[position].split(widths, 1)
@@ -36,34 +61,40 @@ def write_truth(cache, blocks, tokens, start=0):
                 cell.copy_(field)
 
 
-def prompt(length, seed=0):
-    return random.Random(seed).choices(range(50000), k=length)
-
-
 class Engine(ExitStack):
-    """Its memory starts out random, and is compared whole after every load."""
+    """A Prefixes and a Connector for each rank, all in this process and on the test's thread.
+
+    It works on one request, "r". Its memory starts out random and is compared whole after every
+    load, so a stray write shows as well as a wrong one.
+    """
 
     def __init__(self, geometries, device="cpu", model=MODEL, **options):
         super().__init__()
-        self.geometries, self._random = geometries, random.Random(1)
-        built = [geometry.build(seed, device) for seed, geometry in enumerate(geometries)]
-        self.raws = [raw for _, raw in built]
-        self.ranks = [self.enter_context(kvconn.Connector(c, **options)) for c, _ in built]
+        self._geometries = geometries
+        self._random = random.Random(1)
+        self.raws = []  # All the memory of each rank's cache.
+        self.ranks = []
+        for seed, geometry in enumerate(geometries):
+            cache, raw = geometry.build(seed, device)
+            self.raws.append(raw)
+            self.ranks.append(self.enter_context(kvconn.Connector(cache, **options)))
         endpoints = [rank.endpoint for rank in self.ranks]
         self.prefixes = self.enter_context(kvconn.Prefixes(model, endpoints, **options))
 
     def find(self, tokens, **inputs):
+        """Look a prompt up, and return how many of its tokens are stored."""
         self.prefixes.look_up("r", tokens, **inputs)
         return self.prefixes.grant("r").tokens
 
     def compute(self, tokens):
-        """The blocks that now hold the prompt's KV."""
-        blocks = self._blocks()
-        for raw, expected in zip(self.raws, self._after(blocks, tokens, 0), strict=True):
-            raw.copy_(expected)
+        """Put a prompt's KV into the cache, and return the blocks that hold it."""
+        blocks = self._shuffled_blocks()
+        for raw, computed in zip(self.raws, self._memory_with(blocks, tokens, 0), strict=True):
+            raw.copy_(computed)
         return blocks
 
     def start(self, **step):
+        """Run one step on every rank, without waiting for its loads and saves."""
         for rank in self.ranks:
             rank.bind(kvconn.Step(**step))
             rank.start_loads()
@@ -71,19 +102,20 @@ class Engine(ExitStack):
             rank.clear()
 
     def finish(self, poll, count=1):
+        """Collect `count` results from each rank by the method named `poll`, and report them."""
         results = []
         for rank in self.ranks:
             wanted = len(results) + count
             while len(results) < wanted:
-                new = getattr(rank, poll)(30)
-                assert new, "it was never reported"
-                results += new
+                new_results = getattr(rank, poll)(30)
+                assert new_results, "a load or a save was never reported"
+                results += new_results
         for result in results:
             self.prefixes.report(result)
         return results
 
     def save(self, tokens, hand_off=False, **inputs):
-        """Each rank's result, or none if there was nothing to save."""
+        """Compute and save a prompt. Return each rank's result, or none if no save was made."""
         self.find(tokens, **inputs)
         save = self.prefixes.save("r", self.compute(tokens), len(tokens), hand_off=hand_off)
         if not save:
@@ -94,41 +126,88 @@ class Engine(ExitStack):
         return results
 
     def load(self, tokens, start=0, stop=None, **inputs):
-        """How many tokens were found and are now exactly in place, or else the error."""
-        found, blocks = self.find(tokens, **inputs), self._blocks()
-        expected = self._after(blocks, tokens[: stop or found], start)
+        """Load a prompt. Return the tokens that were found, or the message if the load failed."""
+        found, failure = self._load(tokens, start, stop, inputs)
+        return failure.message if failure else found
+
+    def failed_load(self, tokens):
+        """Load a prompt that must fail to load, and return the Failure."""
+        _, failure = self._load(tokens, 0, None, {})
+        assert failure, "the load succeeded"
+        return failure
+
+    def _load(self, tokens, start, stop, inputs):
+        found = self.find(tokens, **inputs)
+        blocks = self._shuffled_blocks()
+        expected = self._memory_with(blocks, tokens[: stop or found], start)
         self.start(loads=[kvconn.Load("r", self.prefixes.grant("r"), blocks, start, stop)])
-        if errors := [result.error for result in self.finish("poll") if result.error]:
-            return errors[0]
-        assert all(torch.equal(a.cpu(), b) for a, b in zip(self.raws, expected, strict=True))
-        return found
+        for result in self.finish("poll"):
+            if result.failure:
+                return found, result.failure
+        for raw, wanted in zip(self.raws, expected, strict=True):
+            assert torch.equal(raw.cpu(), wanted)
+        return found, None
 
-    def _blocks(self):
-        return self._random.sample(range(self.geometries[0].blocks), self.geometries[0].blocks)
+    def _shuffled_blocks(self):
+        count = self._geometries[0].blocks
+        return self._random.sample(range(count), count)
 
-    def _after(self, blocks, tokens, start):
+    def _memory_with(self, blocks, tokens, start):
+        """Return a copy of each rank's memory, with the KV of `tokens` from `start` written in."""
         copies = [raw.cpu().clone() for raw in self.raws]
-        for geometry, raw in zip(self.geometries, copies, strict=True):
-            if tokens:
+        if tokens:
+            for geometry, raw in zip(self._geometries, copies, strict=True):
                 write_truth(geometry.over(raw), blocks, tokens, start)
         return copies
 
 
 def entry_files(root):
-    """Oldest first, which within a prompt is from its tail to its head."""
+    """Return a folder's entries with the oldest first, which puts a prompt's tail first."""
     files = (file for file in (root / "kvconn-store").glob("kvconn-*") if not file.suffix)
     return sorted(files, key=lambda file: file.stat().st_mtime_ns)
 
 
+def contents(root):
+    """Return the bytes of each entry in a folder, by its name."""
+    return {file.name: file.read_bytes() for file in entry_files(root)}
+
+
+def key_in_name(name):
+    """Return the key of the entry that has this name, following docs/format.md."""
+    return bytes.fromhex(name.removeprefix("kvconn-")[:64])
+
+
 def flip(file, offset):
+    """Flip one bit of a file without truncating it, since an engine may have it mapped."""
     data = bytearray(file.read_bytes())
     data[offset] ^= 1
     with file.open("r+b") as stream:
         stream.write(data)
 
 
+def with_codec(file, codec):
+    """Give an entry another codec number and a header that still passes its check."""
+    data = bytearray(file.read_bytes())
+    struct.pack_into("<H", data, CODEC_OFFSET, codec)
+    struct.pack_into("<I", data, CRC_OFFSET, zlib.crc32(data[:CRC_OFFSET]))
+    file.write_bytes(data)
+
+
+def documented_checksum(data):
+    """Compute an entry's checksum from the formula in docs/format.md."""
+
+    def k(n):
+        x = (n + 1) * 0x9E3779B97F4A7C15 % 2**64
+        x = (x ^ x >> 32) * 0xD6E8FEB86659FD93 % 2**64
+        return (x ^ x >> 32) | 1
+
+    words = struct.unpack(f"<{len(data) // 4}I", data)
+    return sum(word * k(i % 1024) * k(1024 + i // 1024) for i, word in enumerate(words)) % 2**64
+
+
 @contextmanager
 def small_disk(folder, size):
+    """Mount a tmpfs of `size` on `folder`, or skip the test if that is not allowed."""
     folder.mkdir(exist_ok=True)
     mount = ["mount", "-t", "tmpfs", "-o", f"size={size}", "none", folder]
     if subprocess.run(mount, capture_output=True).returncode:
@@ -141,32 +220,3 @@ def small_disk(folder, size):
 
 def warnings(caplog):
     return [record.message for record in caplog.records if record.levelname == "WARNING"]
-
-
-def with_codec(file, codec):
-    data = bytearray(file.read_bytes())
-    struct.pack_into("<H", data, 10, codec)
-    struct.pack_into("<I", data, 124, zlib.crc32(data[:124]))
-    file.write_bytes(data)
-
-
-def contents(root):
-    return {file.name: file.read_bytes() for file in entry_files(root)}
-
-
-def documented_checksum(data):
-    def key(index):
-        x = (index + 1) * 0x9E3779B97F4A7C15 % 2**64
-        x = (x ^ x >> 32) * 0xD6E8FEB86659FD93 % 2**64
-        return x ^ x >> 32 | 1
-
-    words = enumerate(struct.unpack(f"<{len(data) // 4}I", data))
-    return sum(word * key(i % 1024) * key(1024 + i // 1024) for i, word in words) % 2**64
-
-
-KV = Geometry(heads=4, widths=(16, 8), layers=("a", "b"), blocks=80)
-MLA = Geometry("mla", heads=1, widths=(64, 8), layers=("a", "b"), blocks=80)
-
-
-def tp(model, size):
-    return sharded(model, size, [model.layers])
