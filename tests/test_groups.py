@@ -84,10 +84,7 @@ def expect_load(decoder, start):
     dest[:, dest_state[0], :STATE_BYTES] = source[:, source_state[0], :STATE_BYTES]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ways(*WAYS))
-def test_hand_off(name):
-    way = WAYS[name]
+def check_hand_off(way):
     _, before_load = Hybrid().build(1000)
     with Child(Prefiller, [Hybrid()], way.source, way.options, way.vmm) as prefiller:
         for start in (0, 272):
@@ -101,6 +98,16 @@ def test_hand_off(name):
                     expect_load(decoder, start)
                     assert decoder.exact()
                     assert released(prefiller, "p")
+
+
+def test_hand_off_through_host_memory():
+    check_hand_off(WAYS["cpu"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ways(*[name for name in WAYS if name != "cpu"]))
+def test_hand_off_in_every_other_way(name):
+    check_hand_off(WAYS[name])
 
 
 def test_a_state_is_not_loaded_for_part_of_its_prompt():
