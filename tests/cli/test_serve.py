@@ -1,6 +1,7 @@
 """`kvconn serve` up to the start of its engines. tests/engines/vllm/test_serve.py has the rest."""
 
 import gzip
+import importlib.util
 import itertools
 import json
 import os
@@ -17,59 +18,107 @@ from kvconn import cli
 from kvconn.cli.serve import logs, plan, traces
 from tests.helpers.peers import until
 
+GPUS = "CUDA_VISIBLE_DEVICES="
+MEMORY = "--gpu-memory-utilization="
+
+needs_vllm = pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="needs vLLM")
+
+
+class Script:
+    """The shell script that --dry-run prints."""
+
+    def __init__(self, text):
+        lines = text.splitlines()
+        self.waits = sum(line.startswith("until") for line in lines)
+        self.commands = {}  # The words of each program's command, by the program's name.
+        for line, next_line in itertools.pairwise(lines):
+            if line.startswith("# "):
+                self.commands[line.removeprefix("# ")] = shlex.split(next_line)
+
+    def values(self, prefix):
+        """Return what follows `prefix` in each command that has it. Its last use counts."""
+        values = []
+        for words in self.commands.values():
+            matches = [word for word in words if word.startswith(prefix)]
+            if matches:
+                values.append(matches[-1].removeprefix(prefix))
+        return values
+
 
 @pytest.fixture
-def dry(capsys, monkeypatch):
-    """Each command's words, by name."""
-
-    def run(gpus, *flags):
-        monkeypatch.setattr(plan, "visible_gpus", lambda: list(gpus))
+def dry_run(capsys, monkeypatch):
+    def run(*flags, gpus=()):
+        monkeypatch.setattr(plan, "visible_gpus", lambda: [str(gpu) for gpu in gpus])
         assert cli.main(["serve", "my model", "--dry-run", *flags]) == 0
-        run.lines = lines = capsys.readouterr().out.splitlines()
-        return {a[2:]: shlex.split(b) for a, b in itertools.pairwise(lines) if a[0] == "#"}
+        return Script(capsys.readouterr().out)
 
     return run
 
 
-def values(commands, prefix):
-    found = ([w for w in words if w.startswith(prefix)] for words in commands.values())
-    return [words[-1].removeprefix(prefix) for words in found if words]
+def test_each_rank_gets_a_gpu_of_its_own(dry_run):
+    flags = ["--prefillers=2", "--prefill-tp", "2", "--decode-flags=-pp 3"]
+    script = dry_run(*flags, gpus=[2, 3, 4, 5, 6, 7, 9])
+    assert script.values(GPUS) == ["2,3", "4,5", "6,7,9"]
+    assert not script.values("--gpu-memory")
+    assert script.waits == 0
+    ports = script.values("--port=")
+    assert len(set(ports)) == 4
+    assert ports[-1] == "8000"
+    assert script.commands["proxy"][-1] == f"--decode=http://127.0.0.1:{ports[2]}"
 
 
-def test_each_rank_gets_a_gpu_of_its_own(dry):
-    commands = dry("2345679", "--prefillers=2", "--prefill-tp", "2", "--decode-flags=-pp 3")
-    assert values(commands, "CUDA_VISIBLE_DEVICES=") == ["2,3", "4,5", "6,7,9"]
-    assert not values(commands, "--gpu-memory") and not any("until" in x for x in dry.lines)
-    ports = values(commands, "--port=")
-    assert len(set(ports)) == 4 and ports[-1] == "8000"
-    assert commands["proxy"][-1] == f"--decode=http://127.0.0.1:{ports[2]}"
+def test_engines_on_one_gpu_divide_its_memory_and_start_in_turn(dry_run):
+    script = dry_run(gpus=[0])
+    assert script.values(MEMORY) == ["0.45", "0.45"]
+    assert script.waits == 1
 
 
-def test_engines_share_what_gpus_there_are_and_start_in_turn(dry):
-    assert values(dry("0"), "--gpu-memory-utilization=") == ["0.45", "0.45"]
-    assert sum(line.startswith("until") for line in dry.lines) == 1
-    commands = dry("01", "--decoders=2", "--gpu_memory_utilization=0.5")
-    assert values(commands, "CUDA_VISIBLE_DEVICES=") == ["0", "1", "0"]
-    assert values(commands, "--gpu-memory-utilization=") == ["0.25", "0.25"]
-    for flag in "--device-memory-utilization", "--gpu-memory-util":
-        assert values(dry("0", flag, "0.4"), "--gpu-memory-utilization=") == ["0.2", "0.2"]
-    own = dry("0", "--prefill-flags=--gpu-memory-utilization=0.3")
-    assert values(own, "--gpu-memory-utilization=") == ["0.3", "0.45"]
-    assert values(dry(""), "--gpu-memory-utilization=") == ["0.25", "0.25"]
-    dry("0", "--kv-cache-memory-bytes", "1G")
-    assert not any("until" in line for line in dry.lines)
+def test_only_the_engines_that_share_a_gpu_divide_the_users_fraction(dry_run):
+    script = dry_run("--decoders=2", "--gpu_memory_utilization=0.5", gpus=[0, 1])
+    assert script.values(GPUS) == ["0", "1", "0"]
+    assert script.values(MEMORY) == ["0.25", "0.25"]
 
 
-def test_other_flags_and_options_reach_the_engines(dry):
+@pytest.mark.parametrize("flag", ["--device-memory-utilization", "--gpu-memory-util"])
+def test_the_fraction_may_be_spelled_as_vllm_allows(dry_run, flag):
+    assert dry_run(flag, "0.4", gpus=[0]).values(MEMORY) == ["0.2", "0.2"]
+
+
+def test_a_fraction_for_one_role_is_not_divided(dry_run):
+    script = dry_run("--prefill-flags=--gpu-memory-utilization=0.3", gpus=[0])
+    assert script.values(MEMORY) == ["0.3", "0.45"]
+
+
+def test_engines_on_the_cpu_divide_half_of_the_memory(dry_run):
+    assert dry_run().values(MEMORY) == ["0.25", "0.25"]
+
+
+def test_engines_whose_caches_have_a_fixed_size_start_at_once(dry_run):
+    assert dry_run("--kv-cache-memory-bytes", "1G", gpus=[0]).waits == 0
+
+
+def test_other_flags_and_options_reach_the_engines(dry_run):
     flags = ["--chat-template", "it's $(a) b", "--dtype=half", "-O1", "--seed", "-1"]
-    words = dry("", *flags, "--store", "file:///kv", "--option", "lease=5s")["decoder-0"]
-    assert words[words.index("vllm") :][:10] == ["vllm", "serve", "my model", plan.SHUTDOWN, *flags]
-    assert json.loads(words[words.index("--kv-transfer-config") + 1]) == {
+    script = dry_run(*flags, "--store", "file:///kv", "--option", "lease=5s")
+    words = script.commands["decoder-0"]
+    command = words[words.index("vllm") :]
+    assert command[:10] == ["vllm", "serve", "my model", plan.SHUTDOWN, *flags]
+    config = words[words.index("--kv-transfer-config") + 1]
+    assert json.loads(config) == {
         "kv_connector": "kvconn",
         "kv_role": "kv_consumer",
         "kv_load_failure_policy": "recompute",
         "kv_connector_extra_config": {"lease": "5s", "store": "file:///kv"},
     }
+
+
+def test_a_flag_of_vllm_is_not_taken_for_an_abbreviation(dry_run):
+    assert "--dry" in dry_run("--dry").commands["decoder-0"]
+
+
+def test_the_script_does_not_depend_on_how_a_program_is_run(dry_run, monkeypatch):
+    monkeypatch.setitem(plan.EXECUTABLES, "kvconn", ["/usr/bin/kvconn"])
+    assert dry_run().commands["proxy"][:3] == ["kvconn", "proxy", "--host=127.0.0.1"]
 
 
 @pytest.mark.parametrize(
@@ -90,33 +139,52 @@ def test_bad_flags_name_the_fix(line, message, capsys, monkeypatch):
     assert message in capsys.readouterr().err
 
 
-def serve(folder, port):
-    pytest.importorskip("vllm")
+def start_serve(folder, port):
+    """Start the command with `folder` as its model. No engine gets far enough to read that."""
     command = [sys.executable, "-m", "kvconn", "serve", folder, f"--port={port}", "--logs", folder]
     env = os.environ | {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
     return subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env)
 
 
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@needs_vllm
+@pytest.mark.slow
 def test_a_port_in_use_is_reported(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        launcher = serve(tmp_path, taken.getsockname()[1])
-        _, output = launcher.communicate(timeout=120)
-    assert launcher.returncode == 1 and "proxy has stopped" in output and "in use" in output
+        serve = start_serve(tmp_path, port=taken.getsockname()[1])
+        _, output = serve.communicate(timeout=120)
+    assert serve.returncode == 1
+    assert "proxy has stopped" in output
+    assert "in use" in output
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_nothing_outlives_a_launcher_that_is_stopped_during_start_up(tmp_path, number):
-    with serve(tmp_path, 0) as launcher:
-        next(line for line in launcher.stderr if "prefiller-0: starting" in line)
-        children = psutil.Process(launcher.pid).children()
-        launcher.send_signal(number)
-        assert launcher.wait(30) == (0 if number == signal.SIGTERM else -number)
+@needs_vllm
+@pytest.mark.parametrize(
+    ("stop_signal", "exit_status"),
+    [
+        pytest.param(signal.SIGTERM, 0, id="SIGTERM"),
+        pytest.param(signal.SIGKILL, -signal.SIGKILL, id="SIGKILL", marks=pytest.mark.slow),
+    ],
+)
+def test_no_child_outlives_a_signal_during_start_up(tmp_path, stop_signal, exit_status):
+    with start_serve(tmp_path, port=0) as serve:
+        assert any("prefiller-0: starting" in line for line in serve.stderr)
+        children = psutil.Process(serve.pid).children()
+        serve.send_signal(stop_signal)
+        assert serve.wait(30) == exit_status
     assert len(children) >= 2
-    until(lambda: not any(p.is_running() and p.status() != "zombie" for p in children), 3)
+    until(lambda: not any(is_alive(child) for child in children), 3)
 
 
-def test_the_cause_is_picked_out_of_a_log(tmp_path):
-    (log := tmp_path / "log").write_bytes(
+def test_the_real_error_is_picked_out_of_a_log(tmp_path):
+    log = tmp_path / "log"
+    log.write_bytes(
         b"(EngineCore pid=7) ERROR 01-02 03:04:05 [core.py:9]     raise ValueError(\n"
         b"(EngineCore pid=7) ERROR 01-02 03:04:05 [core.py:9] ValueError: no room\x07 \xff\n"
         b"(APIServer pid=6) WARNING 01-02 03:04:06 [a.py:1] ImportError: harmless\n"
@@ -124,17 +192,42 @@ def test_the_cause_is_picked_out_of_a_log(tmp_path):
     )
     assert logs.last_error(log) == "ValueError: no room? \ufffd"
     assert logs.last_error(tmp_path / "absent") == "it logged no cause"
-    assert "core died" in logs.last_error(log, log.read_bytes().index(b"(APIServer"))
+    after_the_real_error = log.read_bytes().index(b"(APIServer")
+    assert "core died" in logs.last_error(log, start=after_the_real_error)
 
 
-def test_traces_with_other_base_times_end_on_one_clock(tmp_path):
-    for name, base, ts in ("prefiller-0", 5_000_000, 7000.5), ("decoder-0", 9_000_000, 3002.5):
-        (tmp_path / name).mkdir()
-        events = [{"ph": "X", "name": name, "pid": 0, "tid": 0, "ts": ts, "dur": 1}]
-        trace = json.dumps({"baseTimeNanoseconds": base, "traceEvents": events})
-        (tmp_path / name / "rank0.1.pt.trace.json").write_text(trace)
-    (tmp_path / "decoder-0" / "rank1.1.pt.trace.json.gz").write_bytes(b"\x1f\x8b")
-    text = gzip.decompress(traces.merge(tmp_path).read_bytes()).decode()
-    first, second = (event for event in json.loads(text)["traceEvents"] if event["ph"] == "X")
-    assert (first["ts"], second["ts"]) == (0, 2) and first["pid"] != second["pid"]
-    assert "unreadable" in text
+def write_trace(folder, base_ns, events):
+    folder.mkdir()
+    trace = {"baseTimeNanoseconds": base_ns, "traceEvents": events}
+    (folder / "rank0.1.pt.trace.json").write_text(json.dumps(trace))
+
+
+def merged_events(folder):
+    content = gzip.decompress(traces.merge(folder).read_bytes())
+    return json.loads(content)["traceEvents"]
+
+
+def test_traces_with_different_base_times_end_on_one_clock(tmp_path):
+    work = {"ph": "X", "name": "work", "pid": 0, "tid": 0, "dur": 1}
+    write_trace(tmp_path / "prefiller-0", base_ns=5_000_000, events=[work | {"ts": 7000.5}])
+    write_trace(tmp_path / "decoder-0", base_ns=9_000_000, events=[work | {"ts": 3002.5}])
+    (tmp_path / "decoder-0" / "rank1.1.pt.trace.json.gz").write_bytes(b"\x1f\x8b")  # Cut short.
+
+    events = merged_events(tmp_path)
+    prefill, decode = [event for event in events if event["ph"] == "X"]
+    assert prefill["ts"] == 0
+    assert decode["ts"] == 2
+    assert prefill["pid"] != decode["pid"]
+    assert "unreadable" in json.dumps(events)
+
+
+def test_a_kernel_is_shortened_only_if_it_overlaps_the_next_on_its_stream(tmp_path):
+    kernel = {"ph": "X", "cat": "kernel", "name": "k", "pid": 0, "tid": 7, "dur": 10}
+    kernels = [kernel | {"ts": 1}, kernel | {"ts": 9}, kernel | {"ts": 10, "tid": 8}]
+    write_trace(tmp_path / "decoder-0", base_ns=0, events=kernels)
+
+    events = merged_events(tmp_path)
+    slices = [event for event in events if event["ph"] == "X"]
+    assert [event["dur"] for event in slices] == [7.998, 10, 10]
+    assert slices[0]["args"] == {"whole duration": 10}
+    assert events[0]["args"] == {"name": "decoder-0 rank0 GPU"}

@@ -1,8 +1,13 @@
-"""Small servers that pass for vLLM and fail on demand, and a proxy in front of them."""
+"""Small servers that pass for vLLM and fail on demand, and a real proxy in front of them.
+
+All of them run on the test's own event loop, and listen on loopback.
+"""
 
 import asyncio
+import inspect
 import json
 import time
+from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from typing import NamedTuple
 
@@ -14,35 +19,61 @@ from kvconn.proxy import ProxySettings
 from kvconn.proxy.server import running
 
 SECRET = b"a secret for the tests"
-JSON = {"Content-Type": "application/json"}
-EVENT, DONE = b'data: {"choices":[{"text":"a"}]}\n\n', b"data: [DONE]\n\n"
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
 PARAMS = "kv_transfer_params"
+JSON = {"Content-Type": "application/json"}
+EVENT = b'data: {"choices":[{"text":"a"}]}\n\n'
+DONE = b"data: [DONE]\n\n"
+ABORTED = '{"choices":[{"text":"","finish_reason":"abort"}]}'
+
+# With these settings, the proxy gives up on a frozen engine within a few seconds.
+SHORT_TIMEOUTS = {"timeout": 1, "step_timeout": 2}
 
 
 async def until(condition, seconds=20):
+    """Wait until `condition`, a plain function or a coroutine function, returns a true value."""
     deadline = time.monotonic() + seconds
-    while not (await value if asyncio.iscoroutine(value := condition()) else value):
+    while True:
+        value = condition()
+        if inspect.isawaitable(value):
+            value = await value
+        if value:
+            return
         assert time.monotonic() < deadline, "the condition never held"
         await asyncio.sleep(0.01)
 
 
 class Call(NamedTuple):
+    """A request that a FakeEngine has received."""
+
     path: str
-    headers: dict
+    headers: Mapping[str, str]
     raw: bytes
     body: dict
 
 
-class Fake:
-    """`act`, if set, answers a request in its place, or returns None to let it."""
+class FakeEngine:
+    """An HTTP server that answers as a prefiller and as a decoder, and records what it is sent.
+
+    A test changes the answers by setting `handler` to a coroutine function of the request. If that
+    returns None, the engine answers as usual.
+    """
 
     def __init__(self):
-        self.calls, self.rejected, self.act = [], [], None
-        self.running = self.hung_up = self.checks = self.step_checks = 0
-        self.health = 200
-        self.awake, self.stepping = asyncio.Event(), asyncio.Event()
+        self.handler = None
+        self.health_status = 200
+        self.awake = asyncio.Event()  # While this is clear, the whole server is frozen.
         self.awake.set()
+        self.stepping = asyncio.Event()  # While this is clear, only the model is frozen.
         self.stepping.set()
+
+        self.calls = []  # All but health checks and releases.
+        self.released = []  # The tickets that came in requests that vLLM would reject.
+        self.running = 0
+        self.hang_ups = 0
+        self.health_checks = 0
+        self.step_checks = 0
 
     async def start(self, port=0):
         server = web.Server(self._handle, handler_cancellation=True)
@@ -51,133 +82,215 @@ class Fake:
         await web.TCPSite(self._runner, "127.0.0.1", port, backlog=1024).start()
         self.port = self._runner.addresses[0][1]
         self.url = f"http://127.0.0.1:{self.port}"
-        return self
+
+    async def stop(self):
+        await self._runner.cleanup()
 
     @property
     def connections(self):
         return self._runner.server.connections
 
-    async def stop(self):
-        await self._runner.cleanup()
+    async def inject(self, fault):
+        """Make the engine fail from now on, in the way that `fault` names."""
+        if fault == "dead":
+            await self.stop()
+        elif fault == "frozen":
+            self.awake.clear()
+        elif fault == "frozen core":
+            self.stepping.clear()
+        else:
+            handlers = {
+                "500": answers(500),
+                "redirect": answers(307, Location=self.url),
+                "drops": drops_connection,
+                "headers only": _drops_in_first_event,
+                "aborts": answers(200, ABORTED),
+                "abort event": streams(f"data: {ABORTED}\n\n".encode(), DONE),
+                "error event": streams(error_event(500), DONE),
+            }
+            self.handler = handlers[fault]
 
     async def _handle(self, request):
         await self.awake.wait()
         if request.path == "/health":
-            self.checks += 1
-            return web.Response(status=self.health)
+            self.health_checks += 1
+            return web.Response(status=self.health_status)
         if request.path == "/health_generate":
             self.step_checks += 1
-            try:
-                await asyncio.wait_for(self.stepping.wait(), float(request.query["timeout_s"]))
-            except TimeoutError:
-                return web.json_response({"reason": "probe_timeout"}, status=503)
-            if self.running:
-                return web.Response()
-            return web.json_response({"reason": "probe_failed"}, status=503)
+            return await self._check_step(float(request.query["timeout_s"]))
+
         raw = await request.content.read()
         body = json.loads(raw or "{}")
         if body.get("use_beam_search") and body.get("stream"):
-            self.rejected.append(body[PARAMS]["kvconn_ticket"])
+            self.released.append(body[PARAMS]["kvconn_ticket"])
             return web.Response(status=400)
-        self.calls.append(Call(request.path, request.headers, raw, body))
+        self.calls.append(Call(path=request.path, headers=request.headers, raw=raw, body=body))
         self.running += 1
         try:
             await self.stepping.wait()
-            response = await self.act(request) if self.act else None
-            return await self._answer(request, body) if response is None else response
+            return await self._answer(request, body)
         except asyncio.CancelledError:
-            self.hung_up += 1
+            self.hang_ups += 1
             raise
         finally:
             self.running -= 1
 
+    async def _check_step(self, seconds):
+        try:
+            await asyncio.wait_for(self.stepping.wait(), seconds)
+        except TimeoutError:
+            return web.json_response({"reason": "probe_timeout"}, status=503)
+        if self.running:
+            return web.Response()
+        return web.json_response({"reason": "probe_failed"}, status=503)  # As an idle vLLM may.
+
     async def _answer(self, request, body):
+        if self.handler:
+            response = await self.handler(request)
+            if response is not None:
+                return response
         if body.get(PARAMS, {}).get("do_remote_decode"):
             ticket = f"{self.url} {len(self.calls)}"
             return web.json_response({PARAMS: {"do_remote_prefill": True, "kvconn_ticket": ticket}})
         if body.get("stream"):
-            return await stream(request, EVENT, DONE)
+            return await start_stream(request, EVENT, DONE)
         return web.json_response({"by": self.url, "ticket": PARAMS in body})
 
 
-async def stream(request, *pieces):
+def error_event(status):
+    return b'data: {"error": {"message": "the core died", "code": %d}}\n\n' % status
+
+
+async def start_stream(request, *writes):
+    """Begin an event stream with `writes`, each in a packet of its own, and return the response."""
     response = web.StreamResponse(headers={"Content-Type": "text/event-stream; charset=utf-8"})
     await response.prepare(request)
-    for piece in pieces:
-        await response.write(piece)
+    for data in writes:
+        await response.write(data)
         await asyncio.sleep(0.01)
     return response
 
 
 def answers(status, text="its own words", **headers):
-    async def act(_):
+    """Return a handler that gives every request this answer."""
+
+    async def handler(request):
         return web.Response(status=status, text=text, headers=headers)
 
-    return act
+    return handler
 
 
-def waits(gate, *before):
-    """Holds the answer, or a stream's end after the pieces `before`, until `gate` is set."""
+def streams(*writes):
+    """Return a handler that gives every request a stream of `writes`."""
 
-    async def act(request):
-        response = await stream(request, *before) if before else None
-        await gate.wait()
-        if before:
-            await response.write(DONE)
+    async def handler(request):
+        return await start_stream(request, *writes)
+
+    return handler
+
+
+def waits_for(event, *first_writes):
+    """Return a handler that holds its answer until `event` is set.
+
+    With `first_writes`, it streams those at once, and holds only the end of the stream.
+    """
+
+    async def handler(request):
+        if not first_writes:
+            await event.wait()
+            return None
+        response = await start_stream(request, *first_writes)
+        await event.wait()
+        await response.write(DONE)
         return response
 
-    return act
+    return handler
 
 
-async def drops(request):
+def never_finishes(*first_writes):
+    """Return a handler like that of `waits_for`, whose event never comes."""
+    return waits_for(asyncio.Event(), *first_writes)
+
+
+async def drops_connection(request):
     request.transport.abort()
     return web.Response()
 
 
-class Site(AsyncExitStack):
-    async def engine(self):
-        fake = await Fake().start()
-        self.push_async_callback(fake.stop)
-        return fake
+async def _drops_in_first_event(request):
+    await start_stream(request, b"data: {")
+    return await drops_connection(request)
 
-    async def start(self, prefillers=1, decoders=1, **settings):
-        """Returns the engines."""
-        engines = [await self.engine() for _ in range(prefillers + decoders)]
+
+class ProxyRig(AsyncExitStack):
+    """A proxy, its fake engines and a client. Leaving the `async with` stops them all."""
+
+    async def new_engine(self):
+        """Start an engine that the proxy does not know."""
+        engine = FakeEngine()
+        await engine.start()
+        self.push_async_callback(engine.stop)
+        return engine
+
+    async def start(self, *, prefillers=1, decoders=1, **settings):
+        """Start the engines and the proxy, and return the engines, prefillers first."""
+        engines = [await self.new_engine() for _ in range(prefillers + decoders)]
         urls = [engine.url for engine in engines]
-        self.settings = ProxySettings("127.0.0.1", 0, urls[:prefillers], urls[prefillers:], SECRET)
+        self.settings = ProxySettings(
+            port=0, prefill=urls[:prefillers], decode=urls[prefillers:], secret=SECRET
+        )
         self._proxy = await self.enter_async_context(AsyncExitStack())
         await self.restart(**settings)
         session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
         self.session = await self.enter_async_context(session)
-        await self.wait_healthy(prefillers, decoders)
+        await self.wait_healthy(prefillers=prefillers, decoders=decoders)
         return engines
 
     async def restart(self, **settings):
+        """Stop the proxy, and start a new one on the same port with these settings changed."""
         await self._proxy.aclose()
         self.settings = self.settings._replace(**settings)
         self.url = await self._proxy.enter_async_context(running(self.settings))
-        self.settings = self.settings._replace(port=int(self.url.rpartition(":")[2]))
+        _, _, port = self.url.rpartition(":")
+        self.settings = self.settings._replace(port=int(port))
 
     async def counts(self, kind):
+        """Return how many prefillers and decoders /health lists as "healthy", or as "known"."""
         async with self.session.get(f"{self.url}/health") as reply:
-            return tuple(count[kind] for count in (await reply.json()).values())
+            health = await reply.json()
+        return {role: counts[kind] for role, counts in health.items()}
 
-    async def wait_healthy(self, *counts, kind="healthy"):
-        async def reached():
-            return await self.counts(kind) == counts
+    async def wait_healthy(self, *, prefillers=0, decoders=0):
+        await self._wait_for_counts("healthy", prefillers, decoders)
 
-        await until(reached)
+    async def wait_known(self, *, prefillers=0, decoders=0):
+        await self._wait_for_counts("known", prefillers, decoders)
 
-    def post(self, path="/v1/completions", headers=None, **fields):
-        body = {"model": "m", "prompt": "Hello"} | fields
+    def post(self, path=COMPLETIONS, headers=None, **fields):
+        body = {"model": "m", "prompt": "Hello", **fields}
         return self.session.post(self.url + path, json=body, headers=headers)
 
-    async def ask(self, *args, **fields):
-        async with self.post(*args, **fields) as reply:
+    def post_bytes(self, body, headers=JSON):
+        return self.session.post(self.url + COMPLETIONS, data=body, headers=headers)
+
+    async def post_by_socket(self, body, length):
+        """Send a completion that declares `length` bytes. Return the socket's reader and writer."""
+        reader, writer = await asyncio.open_connection("127.0.0.1", self.settings.port)
+        writer.write(b"POST /v1/completions HTTP/1.1\r\nHost: h\r\n")
+        writer.write(b"Content-Length: %d\r\nContent-Type: application/json\r\n\r\n" % length)
+        writer.write(body)
+        return reader, writer
+
+    async def ask(self, path=COMPLETIONS, headers=None, **fields):
+        """Send a request that must succeed, and return its JSON, or the bytes of its stream."""
+        async with self.post(path, headers, **fields) as reply:
             assert reply.status == 200, await reply.text()
-            return await reply.read() if fields.get("stream") else await reply.json()
+            if fields.get("stream"):
+                return await reply.read()
+            return await reply.json()
 
     async def metric(self, name, **labels):
+        """Return the sum of the proxy's series of this name that have these labels."""
         async with self.session.get(f"{self.url}/metrics") as reply:
             families = text_string_to_metric_families(await reply.text())
         return sum(
@@ -186,3 +299,9 @@ class Site(AsyncExitStack):
             for sample in family.samples
             if sample.name == f"kvconn_proxy_{name}" and labels.items() <= sample.labels.items()
         )
+
+    async def _wait_for_counts(self, kind, prefillers, decoders):
+        async def reached():
+            return await self.counts(kind) == {"prefillers": prefillers, "decoders": decoders}
+
+        await until(reached)

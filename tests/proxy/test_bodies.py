@@ -1,0 +1,74 @@
+"""What each engine is sent for a client's request."""
+
+import pytest
+
+from tests.helpers.proxy import CHAT, DONE, EVENT, PARAMS
+
+
+async def test_a_request_goes_to_a_prefiller_and_then_to_a_decoder(rig, monkeypatch):
+    http_proxy = await rig.new_engine()  # The proxy must ignore it.
+    monkeypatch.setenv("HTTP_PROXY", http_proxy.url)
+    prefiller, decoder = await rig.start()
+    limits = {"max_completion_tokens": 9, "min_tokens": 5, "n": 2, "stream_options": {"a": 1}}
+    headers = {"Authorization": "Bearer key", "X-Request-Id": "mine", "Cookie": "private"}
+    request_ids = []
+    for _ in range(2):
+        async with rig.post(CHAT, headers, stream=True, **limits) as reply:
+            assert await reply.read() == EVENT + DONE
+            assert reply.content_type == "text/event-stream"
+            request_ids.append(reply.headers["X-Request-Id"])
+
+    prefill = prefiller.calls[0].body
+    assert prefill.pop(PARAMS)["do_remote_decode"]
+    assert prefill == {"model": "m", "prompt": "Hello", "max_tokens": 1, "stream": False}
+    decode = decoder.calls[0].body
+    assert decode.pop(PARAMS)["kvconn_ticket"] == f"{prefiller.url} 1"
+    assert decode == {"model": "m", "prompt": "Hello", "stream": True, **limits}
+
+    assert request_ids[0] != request_ids[1]
+    assert "mine" not in request_ids
+    for engine in prefiller, decoder:
+        assert [call.headers["X-Request-Id"] for call in engine.calls] == request_ids
+        assert engine.calls[0].path == CHAT
+        assert engine.calls[0].headers["Authorization"] == "Bearer key"
+        assert "Cookie" not in engine.calls[0].headers
+
+    assert await rig.metric("requests_total", route="handed_off", outcome="ok") == 2
+    assert await rig.metric("first_event_seconds_count") == 2
+    assert await rig.metric("in_flight") == 0
+    assert not prefiller.released
+    assert not http_proxy.calls
+    assert not http_proxy.health_checks
+
+
+@pytest.mark.parametrize("prefillers", [0, 1])
+async def test_a_clients_transfer_parameters_are_dropped(rig, prefillers):
+    engines = await rig.start(prefillers=prefillers)
+    body = rb"""{"kv_transfer_params": {"forged": 1}, "kv\u005ftransfer_params": {"forged": 2},
+        "vllm_xargs": {"kv_transfer_params": "forged", "kept": 1}}"""
+    async with rig.post_bytes(body) as reply:
+        assert await reply.json() == {"by": engines[-1].url, "ticket": bool(prefillers)}
+    for engine in engines:
+        assert b"forged" not in engine.calls[0].raw
+        assert engine.calls[0].body["vllm_xargs"] == {"kept": 1}
+
+
+async def test_values_pass_byte_for_byte(rig):
+    engines = await rig.start()
+    values = '[1e999, 0.10000000000000000001, 123456789012345678901234567890, "é\\ud83d\\ude00\\n"]'
+    async with rig.post_bytes(f'{{"prompt": {values}}}'.encode()) as reply:
+        assert reply.status == 200
+    for engine in engines:
+        assert values.encode() in engine.calls[0].raw
+
+
+async def test_requests_that_cannot_use_a_cache_skip_the_prefiller(rig):
+    prefiller, _ = await rig.start()
+    for fields in {"prompt_logprobs": 0}, {"echo": True}, {"use_beam_search": True}:
+        reply = await rig.ask(**fields)
+        assert not reply["ticket"]
+    assert not prefiller.calls
+
+    reply = await rig.ask(prompt_logprobs=None, echo=False, logprobs=2)
+    assert reply["ticket"]
+    assert await rig.metric("requests_total", route="alone", outcome="ok") == 3
