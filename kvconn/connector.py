@@ -1,27 +1,38 @@
-"""The base connector: one rank's cache, served to decoders, filled from prefillers, and stored."""
+"""The base connector, which joins one rank's cache to both features.
 
-import math
+It serves the cache to decoders, fills it from prefillers or a store, and saves it to a store. Each
+load goes to the hand-off (handoff/session.py) or to the store (store/worker.py), according to its
+grant. Both report into one queue, which `poll` empties.
+"""
+
 import os
 import queue
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
-from functools import partial
 from threading import TIMEOUT_MAX
 from typing import Any, Self
 
 from kvconn.cache.tensors import KVCache
 from kvconn.config.options import Options
 from kvconn.copy import make_copier
+from kvconn.copy.base import Fence
 from kvconn.errors import Failure
-from kvconn.handoff.session import PeerJob, Source
+from kvconn.handoff.protocol.tickets import Ticket
+from kvconn.handoff.session import PeerJob, Sessions
 from kvconn.handoff.transports.registry import Transports
-from kvconn.loader import Loader, make_job
-from kvconn.loads import STOPPED, Load, Result
+from kvconn.loads import STOPPED, Grant, Load, Result
 from kvconn.rank import Rank
+from kvconn.store.keys import Prefix
 from kvconn.store.save import Save
 from kvconn.store.worker import StoreJob, StoreWork, unsaved
 from kvconn.tracing import span
+
+_LONGEST_WAIT_SECONDS = TIMEOUT_MAX / 2  # A queue refuses a timeout that could overflow its clock.
+
+_NO_STORE = Failure("this rank has no store")
+_NOT_STARTED = Failure("a step ended before its saves began")
 
 
 @dataclass(frozen=True)
@@ -33,10 +44,17 @@ class Step:
 
 
 class Connector:
-    """One for each rank, called from the thread that runs the model.
+    """One rank's cache, transports, sessions and store. The thread that runs the model owns it.
 
-    A step is `bind`, `start_loads`, `start_saves`, the polls, `clear`. With no step bound, as in
-    graph capture, the others start nothing, allocate nothing on the GPU and raise nothing.
+    A step is `bind`, `start_loads`, `start_saves`, the polls, and `clear`. With no step bound, as
+    in a graph capture, those after `bind` start nothing, allocate nothing on the GPU and raise
+    nothing. Loads and saves outlive their step, and each is reported exactly once.
+
+        State      Call      Next state  New loads and saves
+        ---------  --------  ----------  ---------------------------
+        running    suspend   suspended   are reported as failed
+        suspended  resume    running     run
+        either     close     closed      make `bind` raise
     """
 
     def __init__(
@@ -47,93 +65,115 @@ class Connector:
         rank: int = 0,
         serve: bool = True,
         **options: Any,
-    ):
+    ) -> None:
         settings = parsed or Options.parse(options)
-        secret = settings.secret
+        secret = settings.secret  # This can raise, so it comes before anything that needs closing.
         self.cache = cache
-        self._rank = Rank(cache.spec, make_copier(cache.device), secret, settings, cache)
-        self._store, name = None, os.urandom(16) if settings.store else b""
+        self._store: StoreWork | None = None
+        store_name = b""
         with ExitStack() as stack:
-            stack.callback(self._rank.copier.close)
+            copier = stack.enter_context(closing(make_copier(cache.device)))
+            self._rank = Rank(
+                cache=cache.spec, copier=copier, secret=secret, options=settings, tensors=cache
+            )
             self._backends = stack.enter_context(closing(Transports(self._rank, serve)))
             if settings.store:
-                self._store = stack.enter_context(closing(StoreWork(self._rank, name)))
-            self._stack = stack.pop_all()
-        connect = partial(Source, self._rank, self._backends, rank)
-        self._loader = Loader(self._rank, connect, self._store)
-        self._jobs: list[PeerJob | StoreJob] | None = None
-        self._saves: list[Save] = []
-        self._saved: queue.SimpleQueue[Result] = queue.SimpleQueue()
+                store_name = os.urandom(16)
+                self._store = stack.enter_context(closing(StoreWork(self._rank, store_name)))
+            self._resources = stack.pop_all()
+        self.endpoint = self._backends.endpoint._replace(store_name=store_name)
+
+        self._load_results: queue.SimpleQueue[Result] = queue.SimpleQueue()
+        self._save_results: queue.SimpleQueue[Result] = queue.SimpleQueue()
+        self._sessions = Sessions(self._rank, self._backends, rank, self._load_results)
+        self._bound = False
+        self._unstarted_loads: list[PeerJob | StoreJob] = []
+        self._unstarted_saves: list[Save] = []
+        self._running = True
         self._closed = False
-        self.endpoint = self._backends.endpoint._replace(store_name=name)
 
     @property
     def bound(self) -> bool:
-        return self._jobs is not None
+        """Whether a step is between its `bind` and its `clear`."""
+        return self._bound
 
     def bind(self, step: Step) -> None:
         """Begin a step. Its loads write only after all that is now on the current stream."""
-        if self.bound:
+        if self._bound:
             raise RuntimeError("a step is already bound; call clear first")
-        if (step.loads or step.saves) and self._closed:
+        if self._closed and (step.loads or step.saves):
             raise RuntimeError("this Connector is closed")
-        if step.saves and not (self._store and all(isinstance(s, Save) for s in step.saves)):
-            raise ValueError("saves come from Prefixes.save, and need the option store")
+        for save in step.saves:
+            if self._store is None or not isinstance(save, Save):
+                raise ValueError("saves come from Prefixes.save, and need the option store")
         if step.loads:
             fence = self._rank.copier.fence()
-            self._jobs = [make_job(load, fence) for load in step.loads]
-        else:
-            self._jobs = []
-        self._saves = list(step.saves)
+            self._unstarted_loads = [_make_job(load, fence) for load in step.loads]
+        self._unstarted_saves = list(step.saves)
+        self._bound = True
 
     def start_loads(self) -> None:
-        """Start the bound step's loads. It waits for neither the GPU nor a peer."""
-        while self._jobs:
-            self._loader.submit(self._jobs.pop(0))
+        """Start the bound step's loads. This waits for neither the GPU nor a peer."""
+        while self._unstarted_loads:
+            job = self._unstarted_loads.pop(0)
+            if isinstance(job, PeerJob):
+                self._sessions.start(job)
+            elif self._store is None:
+                self._load_results.put(job.failed(_NO_STORE))
+            elif not self._running:
+                self._load_results.put(job.failed(STOPPED))
+            else:
+                self._store.load(job, self._load_results.put)
 
     def poll(self, timeout: float | None = 0) -> list[Result]:
-        """The loads that have ended, after waiting up to `timeout` for one. Each comes once."""
+        """Return the loads that have ended, after waiting up to `timeout` for the first."""
         if timeout == 0:
-            return self._loader.poll(0)
+            self._sessions.poll(0)
+            return _take_results(self._load_results, 0)
         with span("wait"):
-            return self._loader.poll(_seconds(timeout))
+            seconds = _wait_seconds(timeout)
+            deadline = time.monotonic() + seconds
+            self._sessions.poll(seconds)
+            return _take_results(self._load_results, deadline - time.monotonic())
 
     def start_saves(self) -> None:
         """Start the bound step's saves. They read after all that is now on the current stream."""
-        if self._saves and self._store and self._loader.running:
+        if self._unstarted_saves and self._store and self._running:
             fence = self._rank.copier.fence()
-            while self._saves:
-                self._store.save(self._saves.pop(0), fence, self._saved.put)
+            while self._unstarted_saves:
+                save = self._unstarted_saves.pop(0)
+                self._store.save(save, fence, self._save_results.put)
 
     def poll_saves(self, timeout: float | None = 0) -> list[Result]:
-        """The saves that have ended, as `poll` gives the loads."""
-        results = []
-        if self._saved.empty() and (seconds := _seconds(timeout)) > 0:
-            with suppress(queue.Empty):
-                results.append(self._saved.get(timeout=seconds))
-        while not self._saved.empty():
-            results.append(self._saved.get())
-        return results
+        """Return the saves that have ended, after waiting up to `timeout` for the first."""
+        return _take_results(self._save_results, _wait_seconds(timeout))
 
     def clear(self) -> None:
-        """End the step. So that none goes unreported, loads that wait start, and saves fail."""
+        """End the step, leaving nothing unreported.
+
+        Loads that were not started start now. Saves that were not started fail, because their KV
+        may never have been computed.
+        """
         self.start_loads()
-        while self._saves:  # their KV may never have been computed
-            cause = (
-                Failure("a step ended before its saves began") if self._loader.running else STOPPED
-            )
-            self._saved.put(unsaved(self._saves.pop(0), cause))
-        self._jobs = None
+        while self._unstarted_saves:
+            save = self._unstarted_saves.pop(0)
+            failure = _NOT_STARTED if self._running else STOPPED
+            self._save_results.put(unsaved(save, failure))
+        self._bound = False
 
     def synchronize(self) -> None:
         """Wait until the device has done the work that is now on the current stream."""
         self._rank.copier.fence().synchronize()
 
     def suspend(self) -> None:
-        """Stop touching and lending the cache. Call this before its memory is remapped."""
-        if self._loader.running:
-            self._loader.stop()
-            self._backends.pause()
+        """Stop touching the cache and exporting it to peers. Call this before it is remapped."""
+        if not self._running:
+            return
+        self._running = False
+        if self._store:
+            self._store.settle()
+        self._sessions.stop()
+        self._backends.pause()
 
     def resume(self) -> None:
         """Undo `suspend`, once the cache is back at the same addresses.
@@ -143,13 +183,16 @@ class Connector:
         if self._closed:
             raise RuntimeError("this Connector is closed")
         self._backends.resume()
-        self._loader.running = True
+        self._sessions.resume()
+        self._running = True
 
     def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            self.suspend()
-            self._stack.close()
+        """End all work and free everything. The polls still return the last results."""
+        if self._closed:
+            return
+        self._closed = True
+        self.suspend()
+        self._resources.close()
 
     def __enter__(self) -> Self:
         return self
@@ -158,5 +201,28 @@ class Connector:
         self.close()
 
 
-def _seconds(timeout: float | None) -> float:
-    return min(math.inf if timeout is None else timeout, TIMEOUT_MAX / 2)
+def _make_job(load: Load, fence: Fence) -> PeerJob | StoreJob:
+    if isinstance(load.grant, Grant):
+        source = load.grant.source
+        if isinstance(source, Ticket):
+            return PeerJob(load, fence, source)
+        if isinstance(source, Prefix):
+            return StoreJob(load, fence, source)
+    raise ValueError("a Load needs the Grant that Consumer.grant or Prefixes.grant returned")
+
+
+def _wait_seconds(timeout: float | None) -> float:
+    if timeout is None:
+        return _LONGEST_WAIT_SECONDS
+    return min(timeout, _LONGEST_WAIT_SECONDS)
+
+
+def _take_results(results: queue.SimpleQueue[Result], seconds: float) -> list[Result]:
+    """Empty the queue, after waiting up to `seconds` for it to hold something."""
+    taken = []
+    if seconds > 0 and results.empty():
+        with suppress(queue.Empty):
+            taken.append(results.get(timeout=seconds))
+    while not results.empty():
+        taken.append(results.get())
+    return taken

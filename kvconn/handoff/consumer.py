@@ -1,15 +1,18 @@
-"""The decoder's scheduler side: turn a ticket into a grant, or into a miss with its cause."""
+"""The decoder's scheduler in a hand-off: turn a ticket into a grant, or into a miss with its cause.
 
-import contextlib
+The rules are in protocol/claims.py. This module gives them a clock, sockets and a lock.
+"""
+
 import math
 import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Self, overload
 
 from kvconn.config.options import Options
-from kvconn.errors import TransferError
+from kvconn.errors import Cause, Failure, TransferError
 from kvconn.handoff.control import ControlClient
 from kvconn.handoff.lease_table import LeaseTableView
 from kvconn.handoff.protocol.claims import Claims
@@ -21,13 +24,16 @@ from kvconn.net.wire import is_store_ticket, read_signed
 from kvconn.rank import Endpoint
 from kvconn.tracing import span
 
-TICK_SECONDS = 0.2
-LOCKED_WAIT_SECONDS = 0.001
-BOARD_MARGIN_SECONDS = 1  # a lease nearer its end than this could lapse before the claim arrives
+TICK_SECONDS = 0.2  # How often the Consumer's thread looks for claims to renew.
+LOCKED_WAIT_SECONDS = 0.001  # How long `grant` may wait for a reply while it holds the lock.
+LEASE_MARGIN_SECONDS = 1  # A lease nearer its end could expire before a one-way claim is read.
 
 
 class Consumer:
-    """One for each engine. `ranks` has the `endpoint` of every rank's Connector. Thread-safe."""
+    """An engine's claims. `ranks` has the `endpoint` of every rank's Connector.
+
+    Any thread may use it. A thread of its own renews the claims, however long a step takes.
+    """
 
     def __init__(
         self,
@@ -39,11 +45,11 @@ class Consumer:
         settings = parsed or Options.parse(options)
         self._claims = Claims(model, ranks, settings.timeout)
         self._secret = settings.secret
-        self._client = ControlClient(self._secret)
         self._timeout = settings.timeout
-        self._maps = settings.map_gpu and _mappable(ranks)
-        self._boards: dict[bytes, LeaseTableView] = {}
-        self._boards_wanted: dict[bytes, str] = {}
+        self._client = ControlClient(self._secret)
+        self._reads_in_place = settings.map_gpu and _can_map(ranks)
+        self._lease_tables: dict[bytes, LeaseTableView] = {}  # By the engine id in tickets.
+        self._tables_to_open: dict[bytes, str] = {}  # The address of each, by engine id.
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._renew, name="kvconn-claims", daemon=True)
@@ -53,63 +59,76 @@ class Consumer:
         self, request_id: str, ticket: str, tokens: Sequence[int], *, context: bytes = b""
     ) -> None:
         """Start claiming `ticket` for this prompt. The lease is kept alive until `release`."""
-        prompt, nonce = prompt_digest(tokens, context), os.urandom(16)
+        prompt = prompt_digest(tokens, context)
+        nonce = os.urandom(16)
         with span("claim", request_id), self._lock:
             if self._closed.is_set():
                 raise RuntimeError("this Consumer is closed")
             try:
-                if is_store_ticket(ticket):
-                    raise TransferError("the hand-off goes through a store; set the option store")
-                decoded = read_signed(self._secret, Ticket, ticket)
+                decoded = self._decode(ticket)
             except TransferError as error:
-                self._claims.refuse(request_id, nonce, str(error))
-            else:
-                board, now = self._boards.get(decoded.engine), time.monotonic()
-                posted = bool(board and board.holds(decoded.lease, now + BOARD_MARGIN_SECONDS))
-                self._claims.open(request_id, nonce, decoded, prompt, len(tokens), posted, now)
-                self._send()
+                self._claims.refuse(request_id, nonce, Failure.of(error))
+                return
+            now = time.monotonic()
+            self._claims.open(
+                request_id,
+                decoded,
+                nonce=nonce,
+                prompt=prompt,
+                tokens=len(tokens),
+                in_lease_table=self._in_lease_table(decoded, now),
+                now=now,
+            )
+            self._send()
 
     @overload
     def grant(self, request_id: str, timeout: None = None) -> Grant: ...
+
     @overload
     def grant(self, request_id: str, timeout: float) -> Grant | None: ...
-    def grant(self, request_id: str, timeout: float | None = None) -> Grant | None:
-        """The grant, or None if the prefiller's answer takes longer than `timeout`.
 
-        Raises TransferError for a miss. With no `timeout` it waits for one or the other.
+    def grant(self, request_id: str, timeout: float | None = None) -> Grant | None:
+        """Return the grant, or None if the prefiller's answer takes longer than `timeout`.
+
+        A miss raises TransferError. With no `timeout`, this waits for a grant or a miss.
         """
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        asked = False
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        exchanged = False  # Replies that have already come are read even if no time is left.
         while True:
             with self._lock:
                 claim = self._claims.get(request_id)
                 if claim is None:
                     raise ValueError(f"request {request_id!r} has no claim; call claim first")
                 if claim.miss:
-                    raise TransferError(claim.miss)
-                left = deadline - time.monotonic()
-                if claim.grant or (asked and left <= 0):
+                    raise claim.miss.as_error()
+                if claim.grant:
                     return claim.grant
+                left = deadline - time.monotonic()
+                if exchanged and left <= 0:
+                    return None
                 self._exchange(min(left, LOCKED_WAIT_SECONDS))
-                asked = True
+                exchanged = True
 
     def release(self, request_id: str) -> None:
-        """Let the prefiller have its blocks back. Harmless if there is no claim."""
+        """Let the prefiller have its blocks back. This does nothing if there is no claim."""
         with self._lock:
-            if self._claims.get(request_id):
-                with span("release", request_id):
-                    self._claims.close(request_id)
-                    self._send()
+            if self._claims.get(request_id) is None:
+                return
+            with span("release", request_id):
+                self._claims.close(request_id)
+                self._send()
 
     def close(self) -> None:
+        """Release every claim, and wait briefly for those messages to leave."""
         with self._lock:
             self._closed.set()
             self._claims.close_all()
             self._send()
             self._client.close()
         self._thread.join()
-        while self._boards:
-            self._boards.popitem()[1].close()
+        while self._lease_tables:
+            _, table = self._lease_tables.popitem()
+            table.close()
 
     def __enter__(self) -> Self:
         return self
@@ -117,30 +136,44 @@ class Consumer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _decode(self, ticket: str) -> Ticket:
+        if is_store_ticket(ticket):
+            message = "the hand-off goes through a store; set the option store"
+            raise TransferError(message, cause=Cause.ROLE)
+        return read_signed(self._secret, Ticket, ticket)
+
+    def _in_lease_table(self, ticket: Ticket, now: float) -> bool:
+        table = self._lease_tables.get(ticket.engine)
+        return table is not None and table.holds(ticket.lease, now + LEASE_MARGIN_SECONDS)
+
     def _exchange(self, wait: float) -> None:
+        """Take all replies, after waiting up to `wait` for the first, and send what is due."""
         replies = self._client.receive(wait)
         while replies:
             for reply in replies:
                 self._receive(reply)
             replies = self._client.receive(0)
-        # Only after the replies, or a pause of this process would pass for the peer's silence.
+        # Deadlines come after replies, or a pause of this process would look like a silent peer.
         self._claims.tick(time.monotonic())
         self._send()
 
     def _receive(self, reply: LeaseReply) -> None:
-        ticket, engine = self._claims.receive(reply, time.monotonic()), reply.engine
-        # A ring needs the prefiller awake, which only an answer shows. A mapping does not.
-        if ticket and engine and self._maps and _mappable(engine.ranks):
-            self._boards_wanted[ticket.engine] = engine.lease_table
+        ticket = self._claims.receive(reply, time.monotonic())
+        if ticket is None or reply.engine is None:
+            return
+        # A lease table lists leases even while its prefiller is frozen. A copy in place works
+        # then too, but any other would time out, so there a claim must get a real reply.
+        if self._reads_in_place and _can_map(reply.engine.ranks):
+            self._tables_to_open[ticket.engine] = reply.engine.lease_table
 
     def _send(self) -> None:
-        for ticket, request in self._claims.take_notes():
-            board = self._boards.get(ticket.engine)
-            if not (board and board.tell(request)):
+        for ticket, request in self._claims.take_one_way():
+            table = self._lease_tables.get(ticket.engine)
+            if table is None or not table.send_one_way(request):
                 self._claims.sent_as_message(request)
                 self._client.send(ticket.address, request)
-        for address, request in self._claims.take_messages():
-            self._client.send(address, request)
+        for ticket, request in self._claims.take_messages():
+            self._client.send(ticket.address, request)
 
     def _renew(self) -> None:
         while not self._closed.wait(TICK_SECONDS):
@@ -148,16 +181,27 @@ class Consumer:
                 if not self._closed.is_set():
                     self._exchange(0)
                     self._client.drop_idle()
-                for engine in [key for key, board in self._boards.items() if not board.alive()]:
-                    self._boards.pop(engine).close()
-                wanted, self._boards_wanted = self._boards_wanted, {}
-            for engine in wanted.keys() - self._boards.keys():
-                # Without its board, every claim asks.
-                with contextlib.suppress(OSError, ValueError, TransferError):
-                    self._boards[engine] = LeaseTableView(
-                        wanted[engine], self._secret, self._timeout
-                    )
+                self._close_dead_tables()
+                addresses = self._tables_to_open
+                self._tables_to_open = {}
+            # Opening a table can wait for its prefiller, so it is done without the lock.
+            for engine, address in addresses.items():
+                self._open_table(engine, address)
+
+    def _close_dead_tables(self) -> None:
+        for engine, table in list(self._lease_tables.items()):
+            if not table.alive():
+                del self._lease_tables[engine]
+                table.close()
+
+    def _open_table(self, engine: bytes, address: str) -> None:
+        if engine in self._lease_tables:
+            return
+        # The prefiller may be on another host. Without its table, every claim waits for a reply.
+        with suppress(OSError, ValueError, TransferError):
+            self._lease_tables[engine] = LeaseTableView(address, self._secret, self._timeout)
 
 
-def _mappable(ranks: Sequence[Endpoint]) -> bool:
+def _can_map(ranks: Sequence[Endpoint]) -> bool:
+    """Return whether these ranks could take part in a copy from GPU to GPU in place."""
     return all(rank.cache.device == "cuda" and shm.NAME not in rank.absent for rank in ranks)

@@ -1,69 +1,107 @@
-"""Lease messages over ZeroMQ."""
+"""The ZeroMQ sockets that carry lease messages to a prefiller's scheduler and back.
 
-import contextlib
+All of a process's sockets share one ZeroMQ context, and so one I/O thread. The context is never
+terminated, since that would disturb its other users. Each user waits for its own sockets to close.
+"""
+
 import hmac
 import logging
 import math
 import os
 import threading
 import time
-from collections.abc import Callable
-from typing import Any
+import uuid
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from typing import NamedTuple
 
 import zmq
 from zmq.utils import z85
 
 from kvconn.config.options import Options
 from kvconn.errors import TransferError
-from kvconn.handoff.protocol.messages import CHECK, GONE_CAUSE, HELD, LeaseReply, LeaseRequest
+from kvconn.handoff.protocol.messages import LeaseReply, LeaseRequest
 from kvconn.net import sockets, wire
 
 log = logging.getLogger(__name__)
 
 MAX_REQUEST_BYTES = 4096
-MAX_PEERS = 256
+MAX_PEERS = 256  # A client with more closes the socket that it used least recently.
+MAX_SOCKETS = 16384  # ZeroMQ's default of 1,023 is too few for all of a process's sessions.
 IDLE_SECONDS = 120
-RECONNECT_MS = 3000
-LINGER_MS = 200  # long enough for a last release to leave
+CONNECT_TIMEOUT_MS = 3000
+MAX_RECONNECT_INTERVAL_MS = 1000
+LINGER_MS = 200  # Long enough for a last release to leave.
+
+_contexts: dict[int, zmq.Context] = {}  # By process id, since a context is useless after a fork.
 
 
 class ControlServer:
-    """Answers signed requests from a thread of its own."""
+    """A prefiller's socket, and the thread that owns it and calls `handle` for each request."""
 
     def __init__(
         self, secret: bytes, options: Options, handle: Callable[[LeaseRequest], LeaseReply | None]
     ) -> None:
-        self._secret, self._handle = secret, handle
-        server, place = sockets.listen(options)
-        server.setblocking(False)
-        self.address = f"tcp://{place}"
-        self._context = zmq.Context()
-        self._socket = _socket(self._context, zmq.ROUTER, self.address, secret)
-        self._socket.linger = 0
-        self._socket.maxmsgsize = MAX_REQUEST_BYTES
-        self._socket.use_fd = server.detach()
-        self._socket.bind(self.address)
-        self._thread = threading.Thread(target=self._serve, name="kvconn-leases", daemon=True)
-        self._thread.start()
+        self._secret = secret
+        self._handle = handle
+        listening, host_and_port = sockets.listen(options)
+        self.address = f"tcp://{host_and_port}"
+        with listening, ExitStack() as on_failure:
+            self._socket = on_failure.enter_context(_new_socket(zmq.ROUTER, self.address, secret))
+            self._socket.linger = 0
+            self._socket.maxmsgsize = MAX_REQUEST_BYTES
+
+            # `close` wakes the thread with a message from within the process, which no peer knows.
+            self._stop_message = os.urandom(16)
+            self._stopper = on_failure.enter_context(_context().socket(zmq.DEALER))
+            stop_address = _new_inproc_address()
+            self._socket.bind(stop_address)
+            self._stopper.connect(stop_address)
+
+            listening.setblocking(False)
+            self._socket.use_fd = listening.detach()
+            self._socket.bind(self.address)
+            self._close_lock = threading.Lock()
+            self._thread = threading.Thread(target=self._serve, name="kvconn-leases", daemon=True)
+            self._thread.start()
+            on_failure.pop_all()
 
     def close(self) -> None:
-        self._context.term()
+        """Return once no request is being handled and the port is free. Any thread may call it."""
+        with self._close_lock:
+            if self._thread.is_alive() and not self._stopper.closed:
+                self._stopper.send(self._stop_message)
+            # ZeroMQ cannot finish closing a socket while one that is connected in-process is idle.
+            self._stopper.close()
         self._thread.join()
 
     def _serve(self) -> None:
-        with self._socket as socket, contextlib.suppress(zmq.ContextTerminated):
+        try:
             while True:
-                sender, data = socket.recv(), socket.recv(copy=False)
-                while data.more:
-                    data = socket.recv(copy=False)
-                if answer := self._answer(data.bytes):
-                    socket.send(sender, zmq.SNDMORE)
-                    socket.send(answer)
+                sender, data = self._receive()
+                if data == self._stop_message:
+                    return
+                answer = self._answer(data)
+                if answer:
+                    self._socket.send(sender, zmq.SNDMORE)
+                    self._socket.send(answer)
+        finally:
+            _close_and_wait([self._socket])
+
+    def _receive(self) -> tuple[bytes, bytes]:
+        """Return the next message's sender and its last frame. A real request has only one."""
+        sender = self._socket.recv()
+        frame = self._socket.recv(copy=False)
+        while frame.more:
+            frame = self._socket.recv(copy=False)
+        return sender, frame.bytes
 
     def _answer(self, data: bytes) -> bytes | None:
         try:
-            reply = self._handle(wire.unseal(self._secret, LeaseRequest, data))
-            return None if reply is None else wire.seal(self._secret, reply)
+            request = wire.unseal(self._secret, LeaseRequest, data)
+            reply = self._handle(request)
+            if reply is not None:
+                return wire.seal(self._secret, reply)
         except TransferError as error:
             log.debug("kvconn: dropped a message: %s", error)
         except Exception:
@@ -71,86 +109,146 @@ class ControlServer:
         return None
 
 
+class _PeerSocket(NamedTuple):
+    """A client's socket to one prefiller."""
+
+    socket: zmq.Socket
+    last_used: float
+
+
 class ControlClient:
-    """Talks to any number of prefillers. It never blocks in a send. One thread at a time."""
+    """A decoder's sockets to any number of prefillers. One thread at a time may use it."""
 
     def __init__(self, secret: bytes) -> None:
         self._secret = secret
-        self._context = zmq.Context()
         self._poller = zmq.Poller()
-        self._peers: dict[str, tuple[Any, float]] = {}  # least recently used first
+        self._peers: dict[str, _PeerSocket] = {}  # By address, the least recently used first.
 
     def send(self, address: str, request: LeaseRequest) -> None:
-        """A message that cannot be sent is lost, which the protocol allows for."""
-        with contextlib.suppress(zmq.ZMQError):
-            socket = self._peers.pop(address)[0] if address in self._peers else self._dial(address)
-            self._peers[address] = socket, time.monotonic()
+        """Send without blocking. A message that cannot go is lost, as the protocol allows."""
+        with suppress(zmq.ZMQError):
+            peer = self._peers.pop(address, None)
+            socket = peer.socket if peer else self._connect(address)
+            self._peers[address] = _PeerSocket(socket, time.monotonic())
             socket.send(wire.seal(self._secret, request), zmq.NOBLOCK)
 
     def receive(self, timeout: float) -> list[LeaseReply]:
-        """The replies that have come, after waiting up to `timeout` for the first."""
-        if not self._peers:
-            time.sleep(max(timeout, 0))
+        """Return the next reply of each prefiller, after waiting up to `timeout` for the first."""
+        timeout = max(timeout, 0)
+        if not self._peers:  # A poller with no sockets returns at once, and the caller would spin.
+            time.sleep(timeout)
         replies = []
-        for socket, _ in self._poller.poll(math.ceil(max(timeout, 0) * 1000)):
-            with contextlib.suppress(zmq.Again, TransferError):
-                replies.append(wire.unseal(self._secret, LeaseReply, socket.recv(zmq.NOBLOCK)))
+        for socket, _ in self._poller.poll(math.ceil(timeout * 1000)):
+            with suppress(zmq.Again, TransferError):
+                data = socket.recv(zmq.NOBLOCK)
+                replies.append(wire.unseal(self._secret, LeaseReply, data))
         return replies
 
-    def check(
-        self, address: str, lease: bytes, timeout: float, describe: bool = False
-    ) -> LeaseReply:
-        """Raise TransferError if the lease is over, and TimeoutError if nobody says."""
-        request = LeaseRequest(CHECK, os.urandom(16), lease, describe)
-        for _ in range(4):
-            self.send(address, request)
-            resend = time.monotonic() + timeout / 4
-            while (left := resend - time.monotonic()) > 0:
-                for reply in self.receive(left):
-                    if reply.nonce == request.nonce:
-                        if reply.state != HELD:
-                            raise TransferError(GONE_CAUSE)
-                        return reply
-        raise TimeoutError
+    def ask(self, address: str, request: LeaseRequest, timeout: float) -> LeaseReply | None:
+        """Send a request and return its reply, or None after `timeout`. Other replies are lost."""
+        self.send(address, request)
+        deadline = time.monotonic() + timeout
+        while (left := deadline - time.monotonic()) > 0:
+            for reply in self.receive(left):
+                if reply.nonce == request.nonce:
+                    return reply
+        return None
 
     def drop_idle(self) -> None:
-        for address, (_, used) in list(self._peers.items()):
-            if time.monotonic() - used > IDLE_SECONDS:
-                self._drop(address)
+        """Close the sockets on which nothing was sent for IDLE_SECONDS."""
+        now = time.monotonic()
+        for address, peer in list(self._peers.items()):
+            if now - peer.last_used > IDLE_SECONDS:
+                self._forget(address).close()
 
     def close(self) -> None:
-        self._context.destroy(LINGER_MS)
+        """Return once every message has left, or has waited LINGER_MS for its prefiller."""
+        _close_and_wait([self._forget(address) for address in list(self._peers)])
 
-    def _dial(self, address: str) -> Any:
+    def _connect(self, address: str) -> zmq.Socket:
         if len(self._peers) >= MAX_PEERS:
-            self._drop(next(iter(self._peers)))
-        socket = _socket(self._context, zmq.DEALER, address, self._secret)
-        socket.linger = LINGER_MS
-        socket.maxmsgsize = wire.MAX_BYTES
-        socket.reconnect_ivl_max = 1000
-        socket.connect(address)
+            least_recent = next(iter(self._peers))
+            self._forget(least_recent).close()
+        with ExitStack() as on_failure:
+            socket = on_failure.enter_context(_new_socket(zmq.DEALER, address, self._secret))
+            socket.linger = LINGER_MS
+            socket.maxmsgsize = wire.MAX_BYTES
+            socket.reconnect_ivl_max = MAX_RECONNECT_INTERVAL_MS
+            socket.connect(address)
+            on_failure.pop_all()
         self._poller.register(socket, zmq.POLLIN)
         return socket
 
-    def _drop(self, address: str) -> None:
-        socket, _ = self._peers.pop(address)
+    def _forget(self, address: str) -> zmq.Socket:
+        """Stop using a prefiller's socket, and return it for the caller to close."""
+        socket = self._peers.pop(address).socket
         self._poller.unregister(socket)
-        socket.close()
+        return socket
 
 
-def _socket(context: Any, kind: int, address: str, secret: bytes) -> Any:
-    socket = context.socket(kind)
+def _context() -> zmq.Context:
+    """Return this process's context. `zmq.Context.instance()` is the engine's to terminate."""
+    pid = os.getpid()
+    if pid not in _contexts:
+        context = zmq.Context()
+        context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
+        if _contexts.setdefault(pid, context) is not context:  # Another thread was first.
+            context.term()
+    return _contexts[pid]
+
+
+def _new_socket(kind: int, address: str, secret: bytes) -> zmq.Socket:
+    socket = _context().socket(kind)
+
     # ZeroMQ buffers a message of any number of frames, so a stranger must not get to send one.
-    # CURVE lets only those connect who know the server's key, which comes from the secret.
-    key = z85.encode(hmac.digest(secret, b"curve", "sha256"))
-    public = zmq.curve_public(key)
-    socket.curve_secretkey, socket.curve_publickey = key, public
+    # CURVE admits only those who know the server's key, which is derived from the secret.
+    secret_key = z85.encode(hmac.digest(secret, b"curve", "sha256"))
+    public_key = zmq.curve_public(secret_key)
+    socket.curve_secretkey = secret_key
+    socket.curve_publickey = public_key
     if kind == zmq.ROUTER:
         socket.curve_server = True
     else:
-        socket.curve_serverkey = public
+        socket.curve_serverkey = public_key
+
     socket.ipv6 = "[" in address
     # A host that vanishes sends no hang-up, and TCP's own retries slow to minutes apart.
-    socket.tcp_keepalive, socket.tcp_keepalive_idle = 1, IDLE_SECONDS
-    socket.tcp_maxrt = socket.connect_timeout = RECONNECT_MS
+    socket.tcp_keepalive = 1
+    socket.tcp_keepalive_idle = IDLE_SECONDS
+    socket.tcp_maxrt = CONNECT_TIMEOUT_MS
+    socket.connect_timeout = CONNECT_TIMEOUT_MS
     return socket
+
+
+def _new_inproc_address() -> str:
+    return f"inproc://kvconn-{uuid.uuid4().hex}"
+
+
+def _close_and_wait(closing: Iterable[zmq.Socket]) -> None:
+    """Close sockets, and wait until their last messages have left and their ports are free.
+
+    ZeroMQ closes a socket in the background, which takes at most its linger time. It reports the
+    end only to a monitor of that socket.
+    """
+    monitors = []
+    for socket in closing:
+        inherited = socket.context is not _contexts.get(os.getpid())
+        if not inherited:  # A forked child lacks the threads that would report.
+            with suppress(zmq.ZMQError):  # The process is out of descriptors, and cannot wait.
+                monitors.append(_monitor(socket))
+        socket.close()
+    # ZeroMQ blocks its own thread on a monitor that has no reader, so none may be closed early.
+    for monitor in monitors:
+        with monitor:
+            monitor.recv_multipart()
+
+
+def _monitor(socket: zmq.Socket) -> zmq.Socket:
+    """Return a socket that gets one message, once `socket` is destroyed."""
+    address = _new_inproc_address()
+    with ExitStack() as on_failure:
+        monitor = on_failure.enter_context(socket.context.socket(zmq.PAIR))
+        socket.monitor(address, zmq.EVENT_MONITOR_STOPPED)
+        monitor.connect(address)
+        on_failure.pop_all()
+    return monitor

@@ -1,12 +1,14 @@
-"""The prefiller's scheduler side: hand out tickets, and learn when blocks may be reused."""
+"""The prefiller's scheduler in a hand-off: give out tickets, and learn when blocks may be reused.
+
+The rules are in protocol/leases.py. This module gives them a clock, sockets and a lock.
+"""
 
 import hashlib
 import os
-import struct
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -29,7 +31,10 @@ from kvconn.tracing import span
 
 
 class Producer:
-    """One for each engine. `ranks` has the `endpoint` of every rank's Connector. Thread-safe."""
+    """An engine's leases. `ranks` has the `endpoint` of every rank's Connector.
+
+    Any thread may use it. A thread of its own answers decoders, so they never wait for a step.
+    """
 
     def __init__(
         self,
@@ -44,19 +49,21 @@ class Producer:
         if not ranks or not all(rank.addresses for rank in ranks):
             raise ValueError("a Producer needs the endpoints of Connectors made with serve=True")
         self._model = model_digest(model)
+        # A block id must be valid on every rank, so it is checked against the smallest cache.
         self._cache = min((rank.cache for rank in ranks), key=lambda cache: cache.num_blocks)
-        groups = self._cache.groups or [Group(self._cache.block_size)]
-        self._groups = [(g, self._cache._replace(block_size=g.block_size)) for g in groups]
+        self._packers = _table_packers(self._cache)
         self._secret = settings.secret
-        self._engine = os.urandom(16)
-        self._lock, self._closed = threading.Lock(), False
-        self._board = LeaseTable(self._secret, settings)
-        engine = EngineDescription(dict(model), tuple(ranks), self._board.address)
-        self._leases = Leases(engine, settings.lease, self._board)
+        self._engine_id = os.urandom(16)
+        self._lock = threading.Lock()
+        self._closed = False
+
+        self._lease_table = LeaseTable(self._secret, settings)
+        description = EngineDescription(dict(model), tuple(ranks), self._lease_table.address)
+        self._leases = Leases(description, settings.lease, self._lease_table)
         try:
             self._server = ControlServer(self._secret, settings, self._handle)
         except BaseException:
-            self._board.close()
+            self._lease_table.close()
             raise
 
     def offer(
@@ -71,46 +78,54 @@ class Producer:
     ) -> str:
         """Return a ticket for the KV of `tokens`. Leave `blocks` alone until `ended` names it.
 
-        No decoder reads before the work now on the current CUDA stream is done; `written=True`
+        No decoder reads before the work now on the current CUDA stream is done, unless `written`
         says that the KV is complete already. `context` is whatever else the KV depends on.
-        Any ticket of a `family` serves for all of its prompts.
+        Requests with the same `family` form a group, in which any ticket serves for every prompt.
         """
-        if not len(tokens):
+        if len(tokens) == 0:
             raise ValueError("there is nothing to offer: tokens is empty")
-        groups = zip(self._groups, BlockTables.of(blocks), strict=True)
-        tables = tuple([_table(*group, table, len(tokens)) for group, table in groups])
-        kin = family and hashlib.sha256(family.encode(errors="surrogatepass")).digest()[:16]
+        tables = []
+        for packer, block_table in zip(self._packers, BlockTables.of(blocks), strict=True):
+            tables.append(packer.pack(block_table, len(tokens)))
         ticket = Ticket(
-            *(self._server.address, self._engine, os.urandom(16), len(tokens)),
-            *(prompt_digest(tokens, context), self._model, tables, kin or b""),
+            address=self._server.address,
+            engine=self._engine_id,
+            lease=os.urandom(16),
+            tokens=len(tokens),
+            prompt=prompt_digest(tokens, context),
+            model=self._model,
+            tables=tuple(tables),
+            family=_family_digest(family),
         )
-        written = written or self._cache.device != "cuda"
-        is_written = _yes if written else _stream_done(self._cache.gpu)
+        is_written: Callable[[], bool] = _already_written
+        if not written and self._cache.device == "cuda":
+            is_written = _watch_current_stream(self._cache.gpu)
+
         with span("offer", request_id), self._lock:
             if self._closed:
                 raise RuntimeError("this Producer is closed")
-            self._read_notes()
-            ticket = self._leases.grant(ticket, request_id, is_written, time.monotonic())
+            self._read_one_way()
+            ticket = self._leases.offer(ticket, request_id, is_written, time.monotonic())
         return write_signed(self._secret, ticket)
 
     @property
     def expired_leases(self) -> int:
-        """The number of leases so far that no decoder released."""
+        """The number of leases so far that ended because no decoder released them in time."""
         return self._leases.expired
 
     def ended(self) -> list[str]:
-        """The requests whose leases were released or have expired. Each is named once."""
+        """Return the requests whose leases were released or have expired. Each is named once."""
         with self._lock:
-            self._read_notes()
+            self._read_one_way()
             return self._leases.take_ended(time.monotonic())
 
     def close(self) -> None:
-        """End every lease: no load is confirmed after this."""
+        """End every lease. No load is confirmed after this."""
         with self._lock:
             self._closed = True
             self._leases.end_all()
         self._server.close()
-        self._board.close()
+        self._lease_table.close()
 
     def __enter__(self) -> Self:
         return self
@@ -120,33 +135,58 @@ class Producer:
 
     def _handle(self, request: LeaseRequest) -> LeaseReply | None:
         with self._lock:
-            self._read_notes()
+            self._read_one_way()
             return self._leases.handle(request, time.monotonic())
 
-    def _read_notes(self) -> None:
-        for note in self._board.take_notes() if len(self._leases) else ():
-            self._leases.handle(note, time.monotonic(), noted=True)
+    def _read_one_way(self) -> None:
+        """Catch up on one-way messages. This must precede anything that can end a lease."""
+        if len(self._leases) == 0:  # An idle engine's step then costs no system call.
+            return
+        for request in self._lease_table.take_one_way():
+            self._leases.handle(request, time.monotonic(), one_way=True)
 
 
-def _table(group: Group, cache: CacheSpec, blocks: Blocks, tokens: int) -> Table:
-    first = 0 if group.full_attention else int(np.count_nonzero(np.equal(blocks, NULL_BLOCK)))
-    size = group.block_size
-    stop = size if group.state else tokens
-    used = used_blocks(cache, blocks, first * size, max(stop - first * size, 0))
-    return Table(first, struct.pack(f"<{len(used)}i", *used))
+class _TablePacker(NamedTuple):
+    """Checks one cache group's block tables, and packs them for tickets."""
+
+    group: Group
+    cache: CacheSpec  # With the group's block size.
+
+    def pack(self, blocks: Blocks, tokens: int) -> Table:
+        dropped = 0
+        if not self.group.full_attention:
+            dropped = int(np.count_nonzero(np.equal(blocks, NULL_BLOCK)))
+        start = dropped * self.group.block_size
+        # A recurrent state takes one block, however long its prompt is.
+        stop = self.group.block_size if self.group.state else tokens
+        used = used_blocks(self.cache, blocks, start, max(stop - start, 0))
+        return Table.pack(dropped, used)
 
 
-def _yes() -> bool:
+def _table_packers(cache: CacheSpec) -> list[_TablePacker]:
+    groups = cache.groups or [Group(cache.block_size)]
+    return [_TablePacker(group, cache._replace(block_size=group.block_size)) for group in groups]
+
+
+def _family_digest(family: str) -> bytes:
+    if not family:
+        return b""
+    # A client may choose the name, so it can have any length and need not be valid Unicode.
+    return hashlib.sha256(family.encode(errors="surrogatepass")).digest()[:16]
+
+
+def _already_written() -> bool:
     return True
 
 
-def _stream_done(index: int) -> Callable[[], bool]:
+def _watch_current_stream(gpu: int) -> Callable[[], bool]:
+    """Return a function that tells any thread whether the work now on the stream is done."""
     refuse_capture()
     event = torch.cuda.Event()
-    event.record(torch.cuda.current_stream(index))
+    event.record(torch.cuda.current_stream(gpu))
 
-    def query() -> bool:
-        with on_device(index):
+    def is_done() -> bool:
+        with on_device(gpu):
             return event.query()
 
-    return query
+    return is_done

@@ -1,74 +1,109 @@
-"""The decoder's side: claiming a lease before blocks are allocated, and keeping it alive."""
+"""The rules of a decoder's scheduler: claim a lease before allocating, and keep it alive.
 
+    State    Event                                      Next state  Sends
+    -------  -----------------------------------------  ----------  -----------------------------
+    (none)   `refuse`, for a ticket that is unreadable  MISSED
+    (none)   `open`, another prompt's ticket, no group  MISSED
+    (none)   `open`, another prompt's ticket, a group   FINDING     FIND
+    (none)   `open`, a known prefiller's table has it   GRANTED     CLAIM, one-way
+    (none)   `open`, otherwise                          CLAIMING    CLAIM
+    FINDING  a reply with this prompt's ticket          CLAIMING    CLAIM
+    FINDING  any other reply                            MISSED
+    CLAIMING the reply WRITING                          CLAIMING    CLAIM, a moment later
+    CLAIMING the reply HELD, and the engines match      GRANTED     CLAIM, after a third of the
+    GRANTED  the reply HELD                             GRANTED     lease's time
+    CLAIMING the reply GONE, or the engines differ      MISSED      RELEASE
+    GRANTED  the reply GONE                             MISSED      RELEASE
+    waiting  no reply for a quarter of the timeout      unchanged   the same request again
+    waiting  no reply for the timeout                   MISSED      RELEASE
+    any      `close`                                    (none)      RELEASE, unless it was sent
+
+A claim is "waiting" whenever its last request is unanswered. "Group" is the request group, which
+leases.py explains. A one-way message goes through the lease table's socket and gets no reply.
+"""
+
+import enum
 import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvconn.cache.groups import GroupPair, group_pairs
-from kvconn.cache.identity import difference, model_digest
-from kvconn.cache.sharding import assign
-from kvconn.config.options import TRANSPORTS
+from kvconn.errors import Cause, Failure
+from kvconn.handoff.protocol.compatibility import Compatibility
 from kvconn.handoff.protocol.messages import (
     CLAIM,
     FIND,
-    GONE_CAUSE,
     HELD,
+    LEASE_OVER,
     RELEASE,
+    SENDS_PER_TIMEOUT,
     WRITING,
-    EngineDescription,
     LeaseReply,
     LeaseRequest,
-    lacking,
-    no_backend,
     silent,
 )
 from kvconn.handoff.protocol.tickets import Ticket
 from kvconn.loads import Grant
 from kvconn.rank import Endpoint
 
-MAX_ENGINES = 1024
-RETRY_WRITING = 0.001
-FOREIGN = "the ticket is for another prompt, or another adapter, image or salt"
+WRITING_RETRY_SECONDS = 0.001
+RENEWALS_PER_LEASE = 3
+REMEMBERED_RELEASES = 256
+
+_OTHER_PROMPT = Failure(
+    "the ticket is for another prompt, or another adapter, image or salt", Cause.OTHER_PROMPT
+)
+
+
+class ClaimState(enum.Enum):
+    """The states in the module's table."""
+
+    FINDING = enum.auto()
+    CLAIMING = enum.auto()
+    GRANTED = enum.auto()
+    MISSED = enum.auto()
 
 
 @dataclass
 class Claim:
+    """One request's claim on a lease. It belongs to a `Claims`, and others only read it."""
+
     nonce: bytes
-    ticket: Ticket | None
-    prompt: bytes = b""
+    ticket: Ticket | None  # None once there is nothing left to release.
+    prompt: bytes = b""  # The digest of the decoder's own prompt.
     tokens: int = 0
-    grant: Grant | None = None
-    miss: str | None = None
-    send_at: float = math.inf
-    answer_by: float = math.inf
-    noted: bool = False  # the prefiller has heard of it only by a note
-
-    @property
-    def foreign(self) -> bool:
-        return bool(self.ticket and self.ticket.prompt != self.prompt)
+    state: ClaimState = ClaimState.CLAIMING
+    grant: Grant | None = None  # Set while GRANTED.
+    miss: Failure | None = None  # Set once MISSED.
+    send_at: float = math.inf  # When to repeat or renew it.
+    answer_by: float = math.inf  # When to give up on the request that is unanswered.
+    one_way: bool = False  # Whether the prefiller has only had a one-way message about it.
 
 
-class _Fit(NamedTuple):
-    """How an engine suits this one."""
+class Outgoing(NamedTuple):
+    """A request for the prefiller that issued `ticket`."""
 
-    obstacle: str | None
-    tables: int = 0  # in each of its tickets
-    windows: Sequence[GroupPair] = ()  # that may need more than the prefiller keeps
+    ticket: Ticket
+    request: LeaseRequest
 
 
 class Claims:
-    def __init__(self, model: Mapping[str, str], ranks: Sequence[Endpoint], timeout: float):
-        self._digest = model_digest(model)
-        self._model, self._ranks, self._timeout = dict(model), ranks, timeout
-        self._claims: dict[str, Claim] = {}
+    """All of one decoder's claims. Its Consumer lets one thread at a time use it.
+
+    After each call, the caller sends `take_one_way()` and then `take_messages()`.
+    """
+
+    def __init__(self, model: Mapping[str, str], ranks: Sequence[Endpoint], timeout: float) -> None:
+        self._compatibility = Compatibility(model, ranks)
+        self._timeout = timeout
+        self._claims: dict[str, Claim] = {}  # By request id.
         self._by_nonce: dict[bytes, Claim] = {}
-        self._fits: dict[bytes, _Fit] = {}  # by engine
-        self._released: deque[bytes] = deque(maxlen=256)  # the prefiller may not have heard yet
-        self._outbox: list[tuple[str, LeaseRequest]] = []
-        self._notes: list[tuple[Ticket, LeaseRequest]] = []
-        self._next_due = math.inf
+        # A lease table still lists a released lease until its prefiller has read the release.
+        self._released: deque[bytes] = deque(maxlen=REMEMBERED_RELEASES)
+        self._messages: list[Outgoing] = []
+        self._one_way: list[Outgoing] = []
+        self._next_due = math.inf  # `tick` has nothing to do before this.
 
     def get(self, request_id: str) -> Claim | None:
         return self._claims.get(request_id)
@@ -76,31 +111,40 @@ class Claims:
     def open(
         self,
         request_id: str,
-        nonce: bytes,
         ticket: Ticket,
+        *,
+        nonce: bytes,
         prompt: bytes,
         tokens: int,
-        posted: bool,
+        in_lease_table: bool,
         now: float,
     ) -> None:
-        """`posted` says that the lease is known to hold, so the answer need not be waited for."""
-        claim = self._add(request_id, Claim(nonce, ticket, prompt, tokens))
-        if claim.foreign and not ticket.family:
-            claim.miss = FOREIGN
-            return
-        usable = posted and not (claim.foreign or self._obstacle(ticket, tokens, None))
-        if usable and ticket.lease not in self._released:
-            claim.grant, claim.noted = Grant(ticket, ticket.tokens), True
-            self._notes.append((ticket, LeaseRequest(CLAIM, nonce, ticket.lease)))
-            self._send_at(claim, now)  # a note may lie unread, so the next tick asks as well
+        """Start a claim for the decoder's own `prompt`, which has `tokens` tokens."""
+        claim = Claim(nonce, ticket, prompt, tokens)
+        self._add(request_id, claim)
+        if ticket.prompt != prompt and not ticket.family:
+            self._miss(claim, _OTHER_PROMPT)
+        elif ticket.prompt != prompt:
+            claim.state = ClaimState.FINDING
+            self._ask(claim, now)
+        elif in_lease_table and self._needs_no_reply(ticket, tokens):
+            self._grant(claim, ticket)
+            claim.one_way = True
+            self._one_way.append(Outgoing(ticket, LeaseRequest(CLAIM, nonce, ticket.lease)))
+            # A one-way message may lie unread, so a claim that lasts until the next tick also asks.
+            self._send_at(claim, now)
         else:
             self._ask(claim, now)
 
-    def refuse(self, request_id: str, nonce: bytes, cause: str) -> None:
-        self._add(request_id, Claim(nonce, None, miss=cause))
+    def refuse(self, request_id: str, nonce: bytes, failure: Failure) -> None:
+        """Record a miss for a request whose ticket cannot be read."""
+        claim = Claim(nonce, ticket=None)
+        self._add(request_id, claim)
+        self._miss(claim, failure)
 
     def close(self, request_id: str) -> None:
-        if claim := self._claims.pop(request_id, None):
+        claim = self._claims.pop(request_id, None)
+        if claim:
             del self._by_nonce[claim.nonce]
             self._release(claim)
 
@@ -109,29 +153,17 @@ class Claims:
             self.close(request_id)
 
     def receive(self, reply: LeaseReply, now: float) -> Ticket | None:
-        """Take a prefiller's answer, and return its claim's ticket if that is granted."""
+        """Take a prefiller's reply. Return its claim's ticket if the claim is now granted."""
         claim = self._by_nonce.get(reply.nonce)
-        if claim is None or claim.ticket is None or claim.miss:
+        if claim is None or claim.ticket is None or claim.state is ClaimState.MISSED:
             return None
-        if reply.ticket and not claim.foreign:  # an answer to a FIND that was sent twice
+        if claim.state is ClaimState.FINDING:
+            self._receive_find_reply(claim, reply, now)
             return None
-        claim.answer_by = math.inf
-        if reply.ticket and reply.ticket.prompt == claim.prompt:
-            claim.ticket = reply.ticket
-            self._ask(claim, now)
-        elif claim.foreign:
-            # The lease stays until `close`: a sibling with the right prompt may yet claim it.
-            claim.miss, claim.send_at = FOREIGN, math.inf
-        elif reply.state == WRITING:
-            self._send_at(claim, now + RETRY_WRITING)
-        elif reply.state != HELD:
-            self._give_up(claim, GONE_CAUSE)
-        elif obstacle := self._obstacle(claim.ticket, claim.tokens, reply.engine):
-            self._give_up(claim, obstacle)
-        else:
-            claim.grant = claim.grant or Grant(claim.ticket, claim.ticket.tokens)
-            self._send_at(claim, now + reply.seconds / 3)
-        return claim.ticket if claim.grant and not claim.miss else None
+        if reply.ticket:  # A FIND was sent twice, and this is the second reply.
+            return None
+        self._receive_claim_reply(claim, claim.ticket, reply, now)
+        return claim.ticket if claim.state is ClaimState.GRANTED else None
 
     def tick(self, now: float) -> None:
         """Renew, repeat or give up whatever is due."""
@@ -140,104 +172,127 @@ class Claims:
         self._next_due = math.inf
         for claim in self._claims.values():
             if claim.ticket and now >= claim.answer_by:
-                self._give_up(claim, self._silence(claim.ticket.address))
+                self._give_up(claim, self._timed_out(claim.ticket.address))
             elif now >= claim.send_at:
                 self._ask(claim, now)
             self._next_due = min(self._next_due, claim.send_at, claim.answer_by)
 
-    def take_messages(self) -> list[tuple[str, LeaseRequest]]:
-        """What to send, and to which address."""
-        outbox, self._outbox = self._outbox, []
-        return outbox
+    def take_one_way(self) -> list[Outgoing]:
+        """Return the requests that need no reply and need not wake the prefiller."""
+        outgoing = self._one_way
+        self._one_way = []
+        return outgoing
 
-    def take_notes(self) -> list[tuple[Ticket, LeaseRequest]]:
-        """What needs no answer and no haste, to be delivered ahead of the messages."""
-        notes, self._notes = self._notes, []
-        return notes
+    def take_messages(self) -> list[Outgoing]:
+        """Return the requests that must go as ordinary messages."""
+        outgoing = self._messages
+        self._messages = []
+        return outgoing
 
-    def sent_as_message(self, note: LeaseRequest) -> None:
-        if claim := self._by_nonce.get(note.nonce):
-            claim.noted = False
+    def sent_as_message(self, request: LeaseRequest) -> None:
+        """Record that a request from `take_one_way` had to go as an ordinary message."""
+        claim = self._by_nonce.get(request.nonce)
+        if claim:
+            claim.one_way = False
 
-    def _add(self, request_id: str, claim: Claim) -> Claim:
+    def _add(self, request_id: str, claim: Claim) -> None:
         if request_id in self._claims:
             raise ValueError(f"request {request_id!r} already has a claim; release it first")
-        self._claims[request_id] = self._by_nonce[claim.nonce] = claim
-        return claim
+        self._claims[request_id] = claim
+        self._by_nonce[claim.nonce] = claim
+
+    def _needs_no_reply(self, ticket: Ticket, tokens: int) -> bool:
+        if ticket.lease in self._released:
+            return False
+        return self._compatibility.mismatch(ticket, tokens) is None
+
+    def _receive_find_reply(self, claim: Claim, reply: LeaseReply, now: float) -> None:
+        claim.answer_by = math.inf
+        if reply.ticket and reply.ticket.prompt == claim.prompt:
+            claim.ticket = reply.ticket
+            claim.state = ClaimState.CLAIMING
+            self._ask(claim, now)
+        else:
+            # The release waits for `close`, since the call's other requests may yet claim leases.
+            self._miss(claim, _OTHER_PROMPT)
+
+    def _receive_claim_reply(
+        self, claim: Claim, ticket: Ticket, reply: LeaseReply, now: float
+    ) -> None:
+        claim.answer_by = math.inf
+        if reply.state == WRITING:
+            self._send_at(claim, now + WRITING_RETRY_SECONDS)
+            return
+        if reply.state != HELD:
+            self._give_up(claim, LEASE_OVER)
+            return
+        if reply.engine:
+            self._compatibility.learn(ticket, reply.engine)
+        mismatch = self._compatibility.mismatch(ticket, claim.tokens)
+        if mismatch:
+            self._give_up(claim, mismatch)
+            return
+        if claim.state is ClaimState.CLAIMING:
+            self._grant(claim, ticket)
+        self._send_at(claim, now + reply.seconds / RENEWALS_PER_LEASE)
+
+    def _grant(self, claim: Claim, ticket: Ticket) -> None:
+        claim.state = ClaimState.GRANTED
+        claim.grant = Grant(ticket, ticket.tokens)
+
+    def _miss(self, claim: Claim, failure: Failure) -> None:
+        claim.state = ClaimState.MISSED
+        claim.grant = None
+        claim.miss = failure
+        claim.send_at = math.inf
+        claim.answer_by = math.inf
+
+    def _give_up(self, claim: Claim, failure: Failure) -> None:
+        self._miss(claim, failure)
+        self._release(claim)
+
+    def _timed_out(self, address: str) -> Failure:
+        message = silent(address, self._timeout)
+        if "//127." in address:
+            message += "; if it is on another host, set its option host"
+        return Failure(message, Cause.TIMEOUT)
 
     def _ask(self, claim: Claim, now: float) -> None:
-        if ticket := claim.ticket:
-            claim.noted = False
-            self._send(FIND if claim.foreign else CLAIM, claim, ticket)
-            claim.answer_by = min(claim.answer_by, now + self._timeout)
-            self._send_at(claim, now + self._timeout / 4)  # again, in case this one is lost
+        """Send the claim's request, and plan to send it again in case it is lost."""
+        if claim.ticket is None:
+            return
+        op = FIND if claim.state is ClaimState.FINDING else CLAIM
+        self._send(op, claim, claim.ticket)
+        claim.one_way = False
+        claim.answer_by = min(claim.answer_by, now + self._timeout)
+        self._send_at(claim, now + self._timeout / SENDS_PER_TIMEOUT)
 
     def _send(self, op: str, claim: Claim, ticket: Ticket) -> None:
-        whose = (ticket.family, claim.prompt) if claim.foreign else ()
-        describe = op == CLAIM and ticket.engine not in self._fits
-        self._outbox.append(
-            (ticket.address, LeaseRequest(op, claim.nonce, ticket.lease, describe, *whose))
-        )
+        describe = op == CLAIM and not self._compatibility.knows(ticket)
+        request = LeaseRequest(op, claim.nonce, ticket.lease, describe)
+        if ticket.prompt != claim.prompt:
+            request = request._replace(family=ticket.family, prompt=claim.prompt)
+        self._messages.append(Outgoing(ticket, request))
 
     def _send_at(self, claim: Claim, when: float) -> None:
         claim.send_at = when
         self._next_due = min(self._next_due, when, claim.answer_by)
 
-    def _silence(self, address: str) -> str:
-        cause = silent(address, self._timeout)
-        return cause + "; if it is on another host, set its option host" * ("//127." in address)
-
-    def _give_up(self, claim: Claim, cause: str) -> None:
-        claim.miss, claim.send_at, claim.answer_by = cause, math.inf, math.inf
-        self._release(claim)
-
     def _release(self, claim: Claim) -> None:
-        if ticket := claim.ticket:
-            # A note could overtake a claim on the same lease that went as a message.
-            kin = (c for c in self._claims.values() if c.ticket and c.ticket.lease == ticket.lease)
-            if claim.noted and all(other.noted for other in kin):
-                self._notes.append((ticket, LeaseRequest(RELEASE, claim.nonce, ticket.lease)))
-            else:
-                self._send(RELEASE, claim, ticket)
-            self._released.append(ticket.lease)
-            claim.ticket = None
+        ticket = claim.ticket
+        if ticket is None:
+            return
+        # A one-way release could overtake a claim on the same lease that went as a message.
+        if claim.one_way and not self._claimed_by_message(ticket.lease):
+            request = LeaseRequest(RELEASE, claim.nonce, ticket.lease)
+            self._one_way.append(Outgoing(ticket, request))
+        else:
+            self._send(RELEASE, claim, ticket)
+        self._released.append(ticket.lease)
+        claim.ticket = None
 
-    def _obstacle(
-        self, ticket: Ticket, tokens: int, engine: EngineDescription | None
-    ) -> str | None:
-        """Why this engine's KV cannot be used, if it cannot. Worked out once for each engine."""
-        if engine and ticket.engine not in self._fits:
-            if len(self._fits) >= MAX_ENGINES:
-                del self._fits[next(iter(self._fits))]
-            self._fits[ticket.engine] = self._compare(ticket, engine)
-        fit = self._fits.get(ticket.engine, _Fit("the prefiller did not describe itself"))
-        if fit.obstacle:
-            return fit.obstacle
-        if not ticket.well_formed(tokens, fit.tables):
-            return "the ticket is malformed: its blocks do not fit its prompt or its engine"
-        for theirs, ours, _ in fit.windows:
-            kept = ticket.tables[theirs.table].first * theirs.group.block_size
-            if ours.group.first(ticket.tokens) < kept:
-                return "the prefiller kept too little of a window; give both the same block size"
-        return None
-
-    def _compare(self, ticket: Ticket, engine: EngineDescription) -> _Fit:
-        if ticket.model != self._digest:
-            differs = difference(engine.model, self._model)
-            return _Fit(f"the prefiller runs another model: {differs}")
-        caches, windows = [endpoint.cache for endpoint in engine.ranks], {}
-        tables = max([1, *(len(cache.groups) for cache in caches)])
-        try:
-            if any(layer.group not in range(tables) for c in caches for layer in c.layers):
-                raise ValueError("a layer is in no group")
-            for rank in self._ranks:
-                for peer, shares in assign(caches, rank.cache).items():
-                    for leg in group_pairs(caches[peer], rank.cache, shares):
-                        if leg.source.group.window or leg.source.group.chunk:
-                            windows[leg.source.table, leg.dest.table] = leg
-        except (ValueError, IndexError) as error:
-            return _Fit(f"the prefiller's cache does not fit this one: {error}")
-        reasons = lacking(engine.ranks[0], self._ranks[0])
-        if reasons.keys() >= set(TRANSPORTS):
-            return _Fit(no_backend(reasons))
-        return _Fit(None, tables, list(windows.values()))
+    def _claimed_by_message(self, lease: bytes) -> bool:
+        for claim in self._claims.values():
+            if claim.ticket and claim.ticket.lease == lease and not claim.one_way:
+                return True
+        return False

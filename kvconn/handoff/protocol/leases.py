@@ -1,5 +1,28 @@
-"""The prefiller's side: which requests' blocks are held, and until when."""
+"""The prefiller's rules: which requests' blocks are held for decoders, and until when.
 
+A lease ends once and never comes back, and its blocks are reused only after that. So a lease that
+still holds after a copy has held throughout the copy.
+
+    State     Event                            Next state  Effect
+    --------  -------------------------------  ----------  ----------------------------------------
+    (none)    offer, KV not yet written        WRITING     The deadline is set.
+    (none)    offer, KV written                READABLE    The same, and the lease is published.
+    WRITING   CLAIM, KV not yet written        WRITING     The claim is kept. The reply is WRITING.
+    WRITING   CLAIM, KV written                READABLE    As in the next row.
+    READABLE  CLAIM                            READABLE    The claim is kept, the deadline moves,
+                                                           and it is published. The reply is HELD.
+    either    CHECK or FIND                    unchanged   The reply is HELD.
+    either    RELEASE, other claims remain     unchanged   The claim is dropped.
+    either    RELEASE, no claim remains        ENDED       It leaves the lease table, and then
+    either    the deadline, or `end_all`       ENDED       `take_ended` names its request once.
+    ENDED     CLAIM, CHECK or FIND             ENDED       The reply is GONE.
+
+One API call can hold several prompts, or several samples of one, but its reply has room for only
+one ticket. The requests of such a call form a request group, which the wire calls a family. Any
+ticket of a group leads to the others, and samples of one prompt share a lease.
+"""
+
+import enum
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,115 +41,176 @@ from kvconn.handoff.protocol.messages import (
 )
 from kvconn.handoff.protocol.tickets import Ticket
 
-MAX_HOLDERS = 4096
+MAX_CLAIMS = 4096  # On one lease.
 
 
-class Notices(Protocol):
-    """Told of each lease that may be read, and of its end before its blocks are given back."""
+class LeasePublisher(Protocol):
+    """The lease table, in which decoders on the same host see the leases that they may read."""
 
-    def post(self, lease: bytes, deadline: float) -> None: ...
-    def withdraw(self, lease: bytes) -> None: ...
+    def publish(self, lease: bytes, deadline: float) -> None: ...
+
+    def remove(self, lease: bytes) -> None: ...
+
+
+class LeaseState(enum.Enum):
+    """The states in the module's table."""
+
+    WRITING = enum.auto()
+    READABLE = enum.auto()
+    ENDED = enum.auto()
 
 
 @dataclass
 class _Lease:
+    """The hold on one request's blocks. It belongs to a `Leases`."""
+
     ticket: Ticket
     request_id: str
-    written: Callable[[], bool]
+    is_written: Callable[[], bool]
     deadline: float
-    holders: set[bytes] = field(default_factory=set)
+    state: LeaseState = LeaseState.WRITING
+    claims: set[bytes] = field(default_factory=set)  # The nonce of each.
+
+    def readable(self) -> bool:
+        """Return whether decoders may copy, after asking whether the KV is written by now."""
+        if self.state is LeaseState.WRITING and self.is_written():
+            self.state = LeaseState.READABLE
+        return self.state is LeaseState.READABLE
 
 
 class Leases:
-    """A lease ends once and never comes back, so one that holds after a copy held throughout."""
+    """All of one prefiller's leases. Its Producer lets one thread at a time use it."""
 
-    def __init__(self, engine: EngineDescription, seconds: float, notices: Notices) -> None:
-        self._engine, self._seconds, self._notices = engine, float(seconds), notices
+    def __init__(self, engine: EngineDescription, seconds: float, table: LeasePublisher) -> None:
+        self._engine = engine
+        self._seconds = float(seconds)  # The wire refuses an int where it expects a float.
+        self._table = table
         self._leases: dict[bytes, _Lease] = {}
-        self._families: dict[bytes, dict[bytes, _Lease]] = {}  # and then by prompt
-        self._unreported: set[str] = set()
+        self._request_groups: dict[bytes, dict[bytes, _Lease]] = {}  # By family, then by prompt.
+        self._on_offer: set[str] = set()  # The requests that `take_ended` has yet to name.
         self._ended: list[str] = []
-        self._next_expiry = math.inf
-        self.expired = 0
+        self._next_expiry = math.inf  # No lease expires before this.
+        self.expired = 0  # The number of leases so far that reached their deadline.
 
     def __len__(self) -> int:
         return len(self._leases)
 
-    def grant(
-        self, ticket: Ticket, request_id: str, written: Callable[[], bool], now: float
+    def offer(
+        self, ticket: Ticket, request_id: str, is_written: Callable[[], bool], now: float
     ) -> Ticket:
-        """The ticket to give out. Samples of one prompt share the first, since a reply has one."""
-        if request_id in self._unreported:
+        """Hold a request's blocks, and return the ticket to give out.
+
+        A further sample of a prompt gets the first sample's ticket, as long as nobody has claimed
+        that. Its own blocks are then not needed, and end at once.
+        """
+        if request_id in self._on_offer:
             raise ValueError(f"request {request_id!r} is already on offer")
-        self._unreported.add(request_id)
+        self._on_offer.add(request_id)
         self._expire(now)
-        lease = self._families.get(ticket.family, {}).get(ticket.prompt)
-        if lease and not lease.holders:
+        deadline = now + self._seconds
+        lease = self._find_in_group(ticket.family, ticket.prompt)
+        if lease and not lease.claims:
+            lease.deadline = deadline
             self._ended.append(request_id)
         else:
-            lease = self._leases[ticket.lease] = _Lease(ticket, request_id, written, now)
-            if ticket.family:
-                self._families.setdefault(ticket.family, {})[ticket.prompt] = lease
-        lease.deadline = now + self._seconds
-        if lease.written():
-            self._notices.post(lease.ticket.lease, lease.deadline)
-        self._next_expiry = min(self._next_expiry, lease.deadline)
+            lease = _Lease(ticket, request_id, is_written, deadline)
+            self._add(lease)
+        if lease.readable():
+            self._table.publish(lease.ticket.lease, deadline)
+        self._next_expiry = min(self._next_expiry, deadline)
         return lease.ticket
 
-    def handle(self, request: LeaseRequest, now: float, noted: bool = False) -> LeaseReply | None:
-        if not noted:  # a note may have lain unread since before the deadline
+    def handle(self, request: LeaseRequest, now: float, one_way: bool = False) -> LeaseReply | None:
+        """Act on a decoder's request, and return the reply if it gets one.
+
+        A one-way message may have lain unread since before a deadline, so it expires nothing.
+        """
+        if not one_way:
             self._expire(now)
-        lease, family = self._leases.get(request.lease), self._families.get(request.family, {})
         if request.family:
-            lease = family.get(request.prompt)
+            lease = self._find_in_group(request.family, request.prompt)
+        else:
+            lease = self._leases.get(request.lease)
+
         if request.op == RELEASE:
-            # A prompt that the family lacks is how a decoder rejects the whole call.
-            for one in [lease] if lease else list(family.values()):
-                one.holders.discard(request.nonce)
-                if not one.holders:
-                    self._end(one.ticket.lease)
+            self._release(request, lease)
             return None
         if lease is None:
             return LeaseReply(request.nonce, GONE)
         if request.op == FIND:
             return LeaseReply(request.nonce, HELD, ticket=lease.ticket)
-        engine = self._engine if request.describe else None
-        if request.op != CLAIM:
-            return LeaseReply(request.nonce, HELD, engine=engine)
-        if len(lease.holders) >= MAX_HOLDERS and request.nonce not in lease.holders:
-            return LeaseReply(request.nonce, GONE)
-        lease.holders.add(request.nonce)
-        if not lease.written():
-            return LeaseReply(request.nonce, WRITING)
-        lease.deadline = now + self._seconds
-        self._notices.post(lease.ticket.lease, lease.deadline)
-        return LeaseReply(request.nonce, HELD, self._seconds, engine)
+        if request.op == CLAIM:
+            return self._claim(request, lease, now)
+        return LeaseReply(request.nonce, HELD, engine=self._description_for(request))
 
     def take_ended(self, now: float) -> list[str]:
-        """The requests whose blocks may be reused. Each is returned once."""
+        """Return the requests whose blocks may be reused. Each is returned once."""
         self._expire(now)
-        ended, self._ended = self._ended, []
-        self._unreported.difference_update(ended)
+        ended = self._ended
+        self._ended = []
+        self._on_offer.difference_update(ended)
         return ended
 
     def end_all(self) -> None:
-        for key in list(self._leases):
-            self._end(key)
+        for lease in list(self._leases.values()):
+            self._end(lease)
+
+    def _add(self, lease: _Lease) -> None:
+        ticket = lease.ticket
+        self._leases[ticket.lease] = lease
+        if ticket.family:
+            group = self._request_groups.setdefault(ticket.family, {})
+            group[ticket.prompt] = lease
+
+    def _find_in_group(self, family: bytes, prompt: bytes) -> _Lease | None:
+        group = self._request_groups.get(family)
+        return group.get(prompt) if group else None
+
+    def _description_for(self, request: LeaseRequest) -> EngineDescription | None:
+        return self._engine if request.describe else None
+
+    def _claim(self, request: LeaseRequest, lease: _Lease, now: float) -> LeaseReply:
+        if len(lease.claims) >= MAX_CLAIMS and request.nonce not in lease.claims:
+            return LeaseReply(request.nonce, GONE)
+        lease.claims.add(request.nonce)
+        if not lease.readable():
+            return LeaseReply(request.nonce, WRITING)
+        lease.deadline = now + self._seconds
+        self._table.publish(lease.ticket.lease, lease.deadline)
+        return LeaseReply(request.nonce, HELD, self._seconds, self._description_for(request))
+
+    def _release(self, request: LeaseRequest, named: _Lease | None) -> None:
+        if named:
+            leases = [named]
+        else:
+            # A decoder rejects a whole call by releasing a prompt that its request group lacks.
+            group = self._request_groups.get(request.family, {})
+            leases = list(group.values())
+        for lease in leases:
+            lease.claims.discard(request.nonce)
+            if not lease.claims:
+                self._end(lease)
 
     def _expire(self, now: float) -> None:
         if now < self._next_expiry:
             return
-        for key in [key for key, lease in self._leases.items() if lease.deadline <= now]:
-            self._end(key)
-            self.expired += 1
-        self._next_expiry = min((x.deadline for x in self._leases.values()), default=math.inf)
+        overdue = [lease for lease in self._leases.values() if lease.deadline <= now]
+        for lease in overdue:
+            self._end(lease)
+        self.expired += len(overdue)
+        deadlines = (lease.deadline for lease in self._leases.values())
+        self._next_expiry = min(deadlines, default=math.inf)
 
-    def _end(self, key: bytes) -> None:
-        self._notices.withdraw(key)
-        lease = self._leases.pop(key)
+    def _end(self, lease: _Lease) -> None:
+        ticket = lease.ticket
+        lease.state = LeaseState.ENDED
+        self._table.remove(ticket.lease)  # This must come before the blocks are given back.
+        del self._leases[ticket.lease]
         self._ended.append(lease.request_id)
-        family = self._families.get(lease.ticket.family, {})
-        if family.get(lease.ticket.prompt) is lease:
-            del family[lease.ticket.prompt]
-            if not family:
-                del self._families[lease.ticket.family]
+
+        # A later sample of the prompt may have taken this lease's place in the group.
+        if self._find_in_group(ticket.family, ticket.prompt) is lease:
+            group = self._request_groups[ticket.family]
+            del group[ticket.prompt]
+            if not group:
+                del self._request_groups[ticket.family]

@@ -1,59 +1,87 @@
-"""What a decoder asks of a prefiller, and the answer."""
+"""What a decoder asks a prefiller's scheduler about a lease, and how the scheduler answers.
+
+Any message may be lost, repeated or overtaken. A decoder repeats a request until it is answered,
+and recognises the answer by its nonce. Fields may only be appended.
+"""
 
 from typing import NamedTuple
 
 from kvconn.config.options import TRANSPORTS
+from kvconn.errors import Cause, Failure
 from kvconn.handoff.protocol.tickets import Ticket
 from kvconn.net import wire
 from kvconn.rank import Endpoint
 
-CLAIM = "claim"  # take or renew a hold on the lease, named by the nonce
-CHECK = "check"  # ask whether the lease still holds
-FIND = "find"  # ask for the ticket of another prompt in the same family
-RELEASE = "release"  # give the hold up; not answered
+# The values of LeaseRequest.op.
+CLAIM = "claim"  # Take or renew a claim on the lease. The nonce names the claim.
+CHECK = "check"  # Ask whether the lease still holds.
+FIND = "find"  # Ask for the ticket of another prompt in the same request group.
+RELEASE = "release"  # Give a claim up. This is not answered.
 
+# The values of LeaseReply.state.
 HELD = "held"
-WRITING = "writing"  # the prefiller's GPU has not finished: ask again
+WRITING = "writing"  # The prefiller's GPU has not finished the KV, so the decoder asks again.
 GONE = "gone"
 
-GONE_CAUSE = "the lease is over: the ticket was already used, or it expired"
-
-
-def lacking(prefiller: Endpoint, decoder: Endpoint) -> dict[str, str]:
-    """The back ends that one of the two does not have, and why."""
-    reasons = {name: f"at the prefiller, {why}" for name, why in prefiller.absent.items()}
-    return reasons | {name: f"at the decoder, {why}" for name, why in decoder.absent.items()}
-
-
-def silent(address: str, timeout: float) -> str:
-    return f"the prefiller at {address} did not answer within {timeout:g} s"
-
-
-def no_backend(reasons: dict[str, str]) -> str:
-    causes = "; ".join(f"not {name}: {reasons[name]}" for name in TRANSPORTS)
-    return f"no back end reaches the prefiller: {causes}"
+SENDS_PER_TIMEOUT = 4  # How often a request is sent before the prefiller counts as silent.
 
 
 class EngineDescription(NamedTuple):
+    """What a decoder must know of a prefiller, and asks for once."""
+
     model: dict[str, str]
     ranks: tuple[Endpoint, ...]
-    lease_table: str
+    lease_table: str  # The address at which a decoder on the same host can map the lease table.
 
 
 @wire.message("Request")
 class LeaseRequest(NamedTuple):
+    """A decoder's message to a prefiller's scheduler."""
+
     op: str
     nonce: bytes
     lease: bytes
-    describe: bool = False
-    family: bytes = b""  # with `prompt`, stands in for the lease while that is not known
+    describe: bool = False  # Whether the reply should carry the EngineDescription.
+    # A decoder that has only another prompt's ticket names its lease by these two.
+    family: bytes = b""
     prompt: bytes = b""
 
 
 @wire.message("Reply")
 class LeaseReply(NamedTuple):
+    """The scheduler's answer to the request that had this nonce."""
+
     nonce: bytes
     state: str
-    seconds: float = 0.0  # how long a claim lasts unless it is renewed
+    seconds: float = 0.0  # How long a claim lasts unless it is renewed.
     engine: EngineDescription | None = None
-    ticket: Ticket | None = None
+    ticket: Ticket | None = None  # The answer to FIND.
+
+
+# A claim and a load can fail in the same ways, and then say the same.
+
+LEASE_OVER = Failure(
+    "the lease is over: the ticket was already used, or it expired", Cause.LEASE_OVER
+)
+NOT_DESCRIBED = Failure("the prefiller did not describe itself")
+
+
+def silent(address: str, timeout: float) -> str:
+    """Explain that a prefiller let the timeout pass."""
+    return f"the prefiller at {address} did not answer within {timeout:g} s"
+
+
+def lacking(prefiller: Endpoint, decoder: Endpoint) -> dict[str, str]:
+    """Return the reason for each transport that either of the two ranks cannot use."""
+    reasons = {}
+    for name, reason in prefiller.absent.items():
+        reasons[name] = f"at the prefiller, {reason}"
+    for name, reason in decoder.absent.items():
+        reasons[name] = f"at the decoder, {reason}"
+    return reasons
+
+
+def no_backend(reasons: dict[str, str]) -> str:
+    """Explain that no transport can be used, given the reason for each."""
+    details = "; ".join(f"not {name}: {reasons[name]}" for name in TRANSPORTS)
+    return f"no back end reaches the prefiller: {details}"

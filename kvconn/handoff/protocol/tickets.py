@@ -1,37 +1,64 @@
-"""The ticket: a signed note of where one prompt's KV is held."""
+"""The ticket, which tells a decoder where a prefiller holds the KV of one prompt.
+
+A ticket passes through routers and clients as signed text. It goes on the wire, so its fields may
+only be appended to.
+"""
 
 import hashlib
+import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from kvconn.cache.groups import NULL_BLOCK
 from kvconn.cache.identity import pack_tokens
 from kvconn.net import wire
 
+_BLOCK_ID_BYTES = 4
+
 
 class Table(NamedTuple):
-    first: int  # the blocks before these have left their window
-    blocks: bytes  # little-endian int32
+    """The prefiller's block table for one cache group, as a ticket carries it."""
+
+    first: int  # The number of leading blocks that have left their window and are not listed.
+    blocks: bytes  # The ids of the other blocks, as little-endian int32.
+
+    @classmethod
+    def pack(cls, first: int, blocks: Sequence[int]) -> "Table":
+        return cls(first, struct.pack(f"<{len(blocks)}i", *blocks))
+
+    def unpack(self) -> list[int]:
+        """Return the whole block table, with a null block for each one that is not listed."""
+        count = len(self.blocks) // _BLOCK_ID_BYTES
+        table = [NULL_BLOCK] * self.first
+        table.extend(struct.unpack(f"<{count}i", self.blocks))
+        return table
 
 
 @wire.message("Ticket")
 class Ticket(NamedTuple):
-    address: str
-    engine: bytes  # new for every start, so that nothing known of an old engine is reused
+    """Names a lease, the blocks under it, and the prompt and model that their KV belongs to."""
+
+    address: str  # Where the prefiller's scheduler takes lease messages.
+    engine: bytes  # Random for each start, so nothing known of an old engine applies to a new one.
     lease: bytes
     tokens: int
-    prompt: bytes
-    model: bytes
-    tables: tuple[Table, ...]
-    family: bytes = b""  # leads to the tickets of the other prompts in the same call
+    prompt: bytes  # From `prompt_digest`.
+    model: bytes  # From `model_digest`.
+    tables: tuple[Table, ...]  # One for each cache group.
+    family: bytes = b""  # The request group, through which a call's other prompts are found.
 
     def well_formed(self, tokens: int, tables: int) -> bool:
-        """Whether it can be unpacked, into no more memory than a prompt of `tokens` may take."""
-        return (self.tokens, len(self.tables)) == (tokens, tables) and all(
-            0 <= first <= tokens and len(blocks) % 4 == 0 for first, blocks in self.tables
-        )
+        """Return whether it can be unpacked, into no more memory than `tokens` tokens need."""
+        if self.tokens != tokens or len(self.tables) != tables:
+            return False
+        for table in self.tables:
+            if not 0 <= table.first <= tokens or len(table.blocks) % _BLOCK_ID_BYTES:
+                return False
+        return True
 
 
 def prompt_digest(tokens: Sequence[int], context: bytes) -> bytes:
-    """Names a prompt whatever the block size. `context` is all else that its KV depends on."""
+    """Identify a prompt, whatever the block size. `context` is all else that its KV depends on."""
     packed = pack_tokens(tokens)
-    return hashlib.sha256(len(packed).to_bytes(8, "little") + packed + context).digest()
+    length = len(packed).to_bytes(8, "little")
+    return hashlib.sha256(length + packed + context).digest()

@@ -1,0 +1,114 @@
+"""Whether a decoder can use a prefiller's KV at all.
+
+The models must be equal, the prefiller's caches must cover the decoder's, and the two must share a
+transport. The decoder's scheduler settles this before it allocates blocks, so that a mismatch is
+a miss and not a failed load.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from kvconn.cache.groups import GroupPair, group_pairs
+from kvconn.cache.identity import difference, model_digest
+from kvconn.cache.sharding import assign
+from kvconn.cache.spec import CacheSpec
+from kvconn.config.options import TRANSPORTS
+from kvconn.errors import Cause, Failure
+from kvconn.handoff.protocol.messages import NOT_DESCRIBED, EngineDescription, lacking, no_backend
+from kvconn.handoff.protocol.tickets import Ticket
+from kvconn.rank import Endpoint
+
+MAX_ENGINES = 1024  # Beyond this, the prefiller that was learned first is forgotten.
+
+_MALFORMED = Failure(
+    "the ticket is malformed: its blocks do not fit its prompt or its engine", Cause.BAD_TICKET
+)
+_SHORT_WINDOW = Failure(
+    "the prefiller kept too little of a window; give both the same block size", Cause.OTHER_CACHE
+)
+
+
+class _Comparison(NamedTuple):
+    """The outcome of comparing one prefiller with this decoder."""
+
+    mismatch: Failure | None
+    tables: int = 0  # The number of block tables in each of the prefiller's tickets.
+    windows: Sequence[GroupPair] = ()  # The pairs in which the prefiller drops early blocks.
+
+
+class Compatibility:
+    """A decoder's comparison with each prefiller, which is made once. It belongs to a `Claims`."""
+
+    def __init__(self, model: Mapping[str, str], ranks: Sequence[Endpoint]) -> None:
+        self._digest = model_digest(model)
+        self._model = dict(model)
+        self._ranks = ranks
+        self._comparisons: dict[bytes, _Comparison] = {}  # By the engine id in tickets.
+
+    def knows(self, ticket: Ticket) -> bool:
+        """Return whether the ticket's prefiller has described itself."""
+        return ticket.engine in self._comparisons
+
+    def learn(self, ticket: Ticket, engine: EngineDescription) -> None:
+        """Take the description of the ticket's prefiller."""
+        if self.knows(ticket):
+            return
+        if len(self._comparisons) >= MAX_ENGINES:
+            oldest = next(iter(self._comparisons))
+            del self._comparisons[oldest]
+        self._comparisons[ticket.engine] = self._compare(ticket, engine)
+
+    def mismatch(self, ticket: Ticket, tokens: int) -> Failure | None:
+        """Return why the ticket cannot serve a prompt of `tokens` tokens here, or None."""
+        comparison = self._comparisons.get(ticket.engine)
+        if comparison is None:
+            return NOT_DESCRIBED
+        if comparison.mismatch:
+            return comparison.mismatch
+        if not ticket.well_formed(tokens, comparison.tables):
+            return _MALFORMED
+        for pair in comparison.windows:
+            first_kept = ticket.tables[pair.source.table].first * pair.source.group.block_size
+            first_needed = pair.dest.group.first(ticket.tokens)
+            if first_needed < first_kept:
+                return _SHORT_WINDOW
+        return None
+
+    def _compare(self, ticket: Ticket, engine: EngineDescription) -> _Comparison:
+        if ticket.model != self._digest:
+            message = f"the prefiller runs another model: {difference(engine.model, self._model)}"
+            return _Comparison(Failure(message, Cause.OTHER_MODEL))
+
+        caches = [endpoint.cache for endpoint in engine.ranks]
+        try:
+            tables = _count_tables(caches)
+            windows = self._windowed_pairs(caches)
+        except (ValueError, IndexError) as error:
+            message = f"the prefiller's cache does not fit this one: {error}"
+            return _Comparison(Failure(message, Cause.OTHER_CACHE))
+
+        reasons = lacking(engine.ranks[0], self._ranks[0])
+        if all(name in reasons for name in TRANSPORTS):
+            return _Comparison(Failure(no_backend(reasons), Cause.NO_TRANSPORT))
+        return _Comparison(None, tables, windows)
+
+    def _windowed_pairs(self, caches: Sequence[CacheSpec]) -> list[GroupPair]:
+        """Pair the prefiller's groups with every rank's here, which raises if they do not fit."""
+        windows = {}
+        for rank in self._ranks:
+            for peer, slices in assign(caches, rank.cache).items():
+                for pair in group_pairs(caches[peer], rank.cache, slices):
+                    if pair.source.group.window or pair.source.group.chunk:
+                        windows[pair.source.table, pair.dest.table] = pair
+        return list(windows.values())
+
+
+def _count_tables(caches: Sequence[CacheSpec]) -> int:
+    """Return how many block tables a request has. A cache that lists no groups has one."""
+    tables = 1
+    for cache in caches:
+        tables = max(tables, len(cache.groups))
+    for cache in caches:
+        if any(layer.group not in range(tables) for layer in cache.layers):
+            raise ValueError("a layer is in no group")
+    return tables
