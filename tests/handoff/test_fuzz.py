@@ -35,10 +35,10 @@ from kvconn.handoff.protocol.messages import (
     LeaseRequest,
 )
 from kvconn.handoff.protocol.tickets import Table, Ticket, prompt_digest
+from kvconn.handoff.session import PeerJob
 from kvconn.handoff.transports import base, ring, tcp
 from kvconn.handoff.transports.nccl import barrier, transport
 from kvconn.handoff.transports.shm import messages as shm
-from kvconn.loader import make_job
 from kvconn.net import wire
 from kvconn.net.connection import Connection
 from kvconn.net.wire import STORE_TICKET_PREFIX, read_signed, write_signed

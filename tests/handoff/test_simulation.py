@@ -1,138 +1,236 @@
-import contextlib
+"""The simulation finds no fault in the real code, and finds each bug that is planted there."""
+
 import inspect
 import textwrap
 from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
 
 import pytest
 
 from kvconn.handoff.lease_table import LeaseTableView
 from kvconn.handoff.protocol.claims import Claims
+from kvconn.handoff.protocol.compatibility import Compatibility
 from kvconn.handoff.protocol.leases import Leases
-from tests.simulation.clock import Broken
-from tests.simulation.rank import Rank
+from kvconn.handoff.protocol.loading import SessionRules
+from kvconn.handoff.session import Source
+from tests.simulation.clock import BrokenPromise
 from tests.simulation.world import World
 
 SEEDS = range(400)
+QUICK_SEEDS = range(100)
 
-# Each is a method, a piece of its source, what takes its place, and the promise that then breaks.
+# The faults must lead down each of these paths often, or passing would prove little.
+PATHS = [
+    "missed",
+    "failed",
+    "aborted",
+    "lost with a decoder",
+    "leases expired",
+    "granted by the lease table",
+    "copies on the model's thread",
+    "confirmed by the lease table",
+    "confirmed by asking",
+    "one-way messages",
+]
+
+
+class Bug(NamedTuple):
+    """A change to the source of a real method, and words of the promise that must then break."""
+
+    method: Callable
+    right: str
+    wrong: str
+    breaks: str
+
+
 BUGS = {
-    "no check after the copy": (
-        *(Rank._read, "yield from self._check(thread, ticket)", "pass"),
-        "wrong bytes",
+    "no check after the copy": Bug(
+        SessionRules._copy_and_confirm,
+        right="yield from self._check_lease(lease)",
+        wrong="pass",
+        breaks="wrong bytes",
     ),
-    "a dead rank's mapping is trusted": (Rank._read, "raise HungUp", "pass", "wrong bytes"),
-    "the board is not asked whose lease it is": (
-        *(LeaseTableView.holds, "posted == lease and ", ""),
-        "wrong bytes",
+    "a dead rank's mapping is trusted": Bug(
+        SessionRules._copy_and_confirm,
+        right="raise HungUp",
+        wrong="pass",
+        breaks="wrong bytes",
     ),
-    "the prompt is not compared": (
-        *(Claims.open, "(nonce, ticket, prompt,", "(nonce, ticket, ticket.prompt,"),
-        "wrong bytes",
+    "the lease table confirms a copy from a dead rank": Bug(
+        Source.confirms,
+        right=" and self._readers_alive()",
+        wrong="",
+        breaks="wrong bytes",
     ),
-    "the model is not compared": (
-        *(Claims._compare, "ticket.model != self._digest", "False"),
-        "wrong bytes",
+    "any lease in the table's slot counts": Bug(
+        LeaseTableView.holds,
+        right="listed == lease and ",
+        wrong="",
+        breaks="wrong bytes",
     ),
-    "a grant before the KV is written": (
-        *(Leases.handle, "not lease.written()", "False"),
-        "wrong bytes",
+    "the prompt is not compared": Bug(
+        Claims.open,
+        right="claim = Claim(",
+        wrong="prompt = ticket.prompt; claim = Claim(",
+        breaks="wrong bytes",
     ),
-    "a post before the KV is written": (Leases.grant, "if lease.written()", "if 1", "wrong bytes"),
-    "a sibling's ticket is granted from the board": (
-        *(Claims.open, "claim.foreign or ", ""),
-        "wrong bytes",
+    "the model is not compared": Bug(
+        Compatibility._compare,
+        right="ticket.model != self._digest",
+        wrong="False",
+        breaks="wrong bytes",
     ),
-    "an ended lease is found through its family": (
-        *(Leases._end, "family.get(lease.ticket.prompt) is lease", "False"),
-        "revived",
+    "a grant before the KV is written": Bug(
+        Leases._claim,
+        right="not lease.readable()",
+        wrong="False",
+        breaks="wrong bytes",
     ),
-    "a check says that any lease holds": (
-        *(Leases.handle, "nonce, GONE)", "nonce, GONE if request.op != 'check' else HELD)"),
-        "revived",
+    "a lease is published before its KV is written": Bug(
+        Leases.offer,
+        right="if lease.readable()",
+        wrong="if True",
+        breaks="wrong bytes",
     ),
-    "blocks are freed before withdrawal from the board": (
-        *(Leases._end, "self._notices.withdraw(key)", "pass"),
-        "on the board",
+    "another prompt's ticket is granted from the lease table": Bug(
+        Claims.open,
+        right="elif ticket.prompt != prompt:",
+        wrong="elif ticket.prompt != prompt and not in_lease_table:",
+        breaks="wrong bytes",
     ),
-    "anyone's release ends a lease": (
-        *(Leases.handle, "if not one.holders", "if True"),
-        "cut short",
+    "an ended lease is found through its request group": Bug(
+        Leases._end,
+        right="self._find_in_group(ticket.family, ticket.prompt) is lease",
+        wrong="False",
+        breaks="revived",
     ),
-    "a claim does not extend the lease": (
-        *(Leases.handle, "lease.deadline = now + self._seconds", "pass"),
-        "cut short",
+    "a check says that any lease holds": Bug(
+        Leases.handle,
+        right="nonce, GONE)",
+        wrong="nonce, HELD if request.op == 'check' else GONE)",
+        breaks="revived",
     ),
-    "no expiry": (Leases._expire, "now < self._next_expiry", "True", "outlived"),
-    "an end is reported again": (
-        *(Leases.take_ended, "self._ended, []", "self._ended, self._ended[-1:]"),
-        "reported twice",
+    "blocks are freed while the lease table lists them": Bug(
+        Leases._end,
+        right="self._table.remove(ticket.lease)",
+        wrong="pass",
+        breaks="while in the lease table",
     ),
-    "a claim never times out": (Claims.tick, "now >= claim.answer_by", "False", "waited too long"),
-    "a waiting decoder does not renew": (
-        *(Claims.receive, "now + reply.seconds / 3", "math.inf"),
-        "with no fault",
+    "anyone's release ends a lease": Bug(
+        Leases._release,
+        right="if not lease.claims",
+        wrong="if True",
+        breaks="cut short",
     ),
-    "a release is not sent": (
-        *(Claims._release, "self._send(RELEASE, claim, ticket)", "pass"),
-        "expired with no fault",
+    "a claim does not extend the lease": Bug(
+        Leases._claim,
+        right="lease.deadline = now + self._seconds",
+        wrong="pass",
+        breaks="cut short",
     ),
-    "a claim that a note made is never renewed": (
-        *(Claims.open, "self._send_at(claim, now)", "pass"),
-        "with no fault",
+    "no expiry": Bug(
+        Leases._expire,
+        right="now < self._next_expiry",
+        wrong="True",
+        breaks="outlived",
     ),
-    "a rejection leaves the family held": (
-        *(Leases.handle, "list(family.values())", "[]"),
-        "expired with no fault",
+    "an end is reported again": Bug(
+        Leases.take_ended,
+        right="self._ended = []",
+        wrong="self._ended = ended[-1:]",
+        breaks="reported twice",
     ),
-    "empty families are kept": (Leases._end, "if not family", "if False", "_families still holds"),
-    "nonces are kept": (
-        *(Claims.close, "del self._by_nonce[claim.nonce]", "pass"),
-        "_by_nonce still holds",
+    "a claim never times out": Bug(
+        Claims.tick,
+        right="now >= claim.answer_by",
+        wrong="False",
+        breaks="waited too long",
+    ),
+    "a waiting decoder does not renew": Bug(
+        Claims._receive_claim_reply,
+        right="now + reply.seconds / RENEWALS_PER_LEASE",
+        wrong="math.inf",
+        breaks="with no fault",
+    ),
+    "a release is not sent": Bug(
+        Claims._release,
+        right="self._send(RELEASE, claim, ticket)",
+        wrong="pass",
+        breaks="expired with no fault",
+    ),
+    "a one-way claim is never renewed": Bug(
+        Claims.open,
+        right="self._send_at(claim, now)",
+        wrong="pass",
+        breaks="with no fault",
+    ),
+    "a rejection leaves the request group held": Bug(
+        Leases._release,
+        right="list(group.values())",
+        wrong="[]",
+        breaks="expired with no fault",
+    ),
+    "empty request groups are kept": Bug(
+        Leases._end,
+        right="if not group",
+        wrong="if False",
+        breaks="_request_groups still holds",
+    ),
+    "nonces are kept": Bug(
+        Claims.close,
+        right="del self._by_nonce[claim.nonce]",
+        wrong="pass",
+        breaks="_by_nonce still holds",
     ),
 }
 
 
-def plant(monkeypatch, method, right, wrong):
-    source, scope = textwrap.dedent(inspect.getsource(method)), {}
-    assert right in source, f"{method.__qualname__} has changed; plant this bug anew"
-    exec(source.replace(right, wrong), method.__globals__, scope)
-    owner, name = method.__qualname__.split(".")
-    monkeypatch.setattr(method.__globals__[owner], name, scope[name])
+def plant(bug, monkeypatch):
+    method = bug.method
+    source = textwrap.dedent(inspect.getsource(method))
+    assert bug.right in source, f"{method.__qualname__} has changed; plant this bug anew"
+    defined = {}
+    exec(source.replace(bug.right, bug.wrong), method.__globals__, defined)
+    class_name, method_name = method.__qualname__.split(".")
+    monkeypatch.setattr(method.__globals__[class_name], method_name, defined[method_name])
 
 
-def breaches():
-    for seed in SEEDS:
-        # A planted bug may also crash, but that does not count as catching it.
-        with contextlib.suppress(KeyError):
-            try:
-                World(seed).run()
-            except Broken as error:
-                yield seed, str(error)
-
-
-def test_the_promises_hold_under_faults():
-    tally = Counter()
+def broken_promises():
     for seed in SEEDS:
         try:
-            tally.update(World(seed).run())
+            World(seed).run()
+        except BrokenPromise as error:
+            yield str(error)
+        except KeyError:
+            pass  # A planted bug may also crash the code, which does not count as catching it.
+
+
+@pytest.mark.parametrize(
+    "seeds", [QUICK_SEEDS, pytest.param(SEEDS, marks=pytest.mark.slow)], ids=["quick", "all"]
+)
+def test_the_promises_hold_under_faults(seeds):
+    counts = Counter()
+    for seed in seeds:
+        try:
+            counts.update(World(seed).run())
         except Exception as error:
             error.add_note(f"python -m tests.simulation --first {seed} --seeds 1")
             raise
-    assert tally["loaded"] > tally["requests"] / 2
-    for path in (
-        *("missed", "failed", "aborted", "lost with a decoder", "leases expired"),
-        *("granted by the board", "confirmed by the board", "confirmed by a check", "notes read"),
-    ):
-        assert tally[path] > len(SEEDS) / 4, path
+    assert counts["loaded"] > counts["requests"] / 2
+    for path in PATHS:
+        assert counts[path] > len(seeds) / 4, path
 
 
 def test_a_seed_repeats_exactly():
-    first, second = ([World(seed).run() for seed in range(10)] for _ in range(2))
-    assert first == second and first[0] != first[1]
+    first = [World(seed).run() for seed in range(10)]
+    second = [World(seed).run() for seed in range(10)]
+    assert first == second
+    assert first[0] != first[1]
 
 
-@pytest.mark.parametrize("bug", BUGS)
-def test_a_planted_bug_is_caught(bug, monkeypatch):
-    *change, broken = BUGS[bug]
-    plant(monkeypatch, *change)
-    assert any(broken in breach for _, breach in breaches())
+@pytest.mark.parametrize("name", BUGS)
+def test_a_planted_bug_is_caught(name, monkeypatch):
+    bug = BUGS[name]
+    plant(bug, monkeypatch)
+    assert any(bug.breaks in broken for broken in broken_promises())

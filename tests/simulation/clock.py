@@ -1,75 +1,111 @@
-"""Time, and processes that can be paused and killed."""
+"""Simulated time, the processes and threads that run in it, and the way to state a promise."""
 
 import heapq
 import itertools
+from collections.abc import Callable
+from typing import NamedTuple
 
 
-class Broken(AssertionError):
-    """A promise did not hold."""
+class BrokenPromise(AssertionError):
+    """The simulation saw something that kvconn promises will never happen."""
 
 
 def promise(holds, otherwise):
     if not holds:
-        raise Broken(otherwise)
+        raise BrokenPromise(otherwise)
+
+
+def promise_empty(owner):
+    """Promise that no dict, set or list among the attributes of `owner` holds anything."""
+    for name, value in vars(owner).items():
+        if isinstance(value, dict | set | list):
+            promise(not value, f"{name} still holds some")
+
+
+class _Event(NamedTuple):
+    when: float
+    order: int  # Events at the same time run in the order in which they were planned.
+    process: "Process"
+    action: Callable
+    args: tuple
 
 
 class Clock:
+    """The time, and the events that are still to come."""
+
     def __init__(self):
-        self.now, self.events = 0.0, 0
-        self._heap, self._order = [], itertools.count()
+        self.now = 0.0
+        self.events = 0  # The number that have run.
+        self._heap = []
+        self._order = itertools.count()
 
     def at(self, when, process, action, *args):
-        heapq.heappush(self._heap, (when, next(self._order), process, action, args))
+        heapq.heappush(self._heap, _Event(when, next(self._order), process, action, args))
 
     def run(self, until):
-        """Whether all had come to rest by then."""
-        while self._heap and self._heap[0][0] <= until:
-            self.now, _, process, action, args = heapq.heappop(self._heap)
+        """Run the events up to a time, and return whether none is left."""
+        while self._heap and self._heap[0].when <= until:
+            event = heapq.heappop(self._heap)
+            self.now = event.when
+            process = event.process
             if not process.alive:
                 continue
-            if process.resumes > self.now:
-                self.at(process.resumes, process, action, *args)
+            if process.paused:
+                self.at(process.resumes_at, process, event.action, *event.args)
             else:
                 self.events += 1
-                action(*args)
+                event.action(*event.args)
         return not self._heap
 
 
 class Process:
+    """Something that can be paused, which delays its events, or killed, which drops them."""
+
     def __init__(self, clock):
-        self.clock, self.alive, self.resumes, self._paused = clock, True, 0.0, 0.0
+        self.clock = clock
+        self.alive = True
+        self.resumes_at = 0.0
+        self._paused_seconds = 0.0
+
+    @property
+    def paused(self):
+        return self.resumes_at > self.clock.now
 
     def after(self, seconds, action, *args):
         self.clock.at(self.clock.now + seconds, self, action, *args)
 
     def pause(self, seconds):
-        if self.resumes <= self.clock.now:
-            self.resumes = self.clock.now + seconds
-            self._paused += seconds
-            self.after(seconds, lambda: None)  # nothing is at rest before then
+        if not self.paused:
+            self.resumes_at = self.clock.now + seconds
+            self._paused_seconds += seconds
+            self.after(seconds, lambda: None)  # The world is not at rest while a process is paused.
 
-    def ran(self):
-        """The time, less its pauses."""
-        return max(self.clock.now, self.resumes) - self._paused
+    def running_time(self):
+        """Return the time, less this process's pauses."""
+        return max(self.clock.now, self.resumes_at) - self._paused_seconds
 
 
 class Thread:
     """Runs a generator that yields how long to sleep. A reply ends the sleep early."""
 
     def __init__(self, process):
-        self._process, self._sleeps, self._steps = process, 0, None
+        self._process = process
+        self._generator = None
+        self._sleep_number = 0  # A wake-up that was planned for an earlier sleep is ignored.
         self.replies = []
 
-    def start(self, steps):
-        self._steps = steps
-        self._process.after(0, self._wake, 0)
+    def start(self, generator):
+        self._generator = generator
+        self._process.after(0, self._wake, self._sleep_number)
 
     def receive(self, reply):
         self.replies.append(reply)
-        self._wake(self._sleeps)
+        self._wake(self._sleep_number)
 
-    def _wake(self, sleep):
-        if sleep == self._sleeps:
-            self._sleeps += 1
-            if (seconds := next(self._steps, None)) is not None:
-                self._process.after(seconds, self._wake, self._sleeps)
+    def _wake(self, sleep_number):
+        if sleep_number != self._sleep_number:
+            return
+        self._sleep_number += 1
+        seconds = next(self._generator, None)
+        if seconds is not None:
+            self._process.after(seconds, self._wake, self._sleep_number)

@@ -1,59 +1,78 @@
-"""A decoder around the real `Claims`, used as kvconn/consumer.py and the vLLM adapter use it."""
+"""A decoder's scheduler around the real `Claims`, used as `Consumer` and the vLLM adapter do."""
 
+import enum
 import math
 from dataclasses import dataclass, field
 from functools import partial
 
-from kvconn.handoff.consumer import BOARD_MARGIN_SECONDS, TICK_SECONDS
+from kvconn.handoff.consumer import LEASE_MARGIN_SECONDS, TICK_SECONDS
 from kvconn.handoff.protocol.claims import Claims
-from tests.simulation.clock import Process, promise
+from tests.simulation.clock import Process, promise, promise_empty
 from tests.simulation.prefiller import endpoints, kv
 from tests.simulation.rank import Rank
 
-BOUNDED_TABLES = {"_model", "_fits"}
+WAKE_SECONDS = 0.0005  # From a request's or a reply's arrival to the scheduler's next step.
+
+
+class _Phase(enum.Enum):
+    WAITING = enum.auto()  # For a grant or a miss, and for free blocks.
+    LOADING = enum.auto()
+    ABORTED = enum.auto()  # During its load, which must end before the request can.
+    RECOMPUTING = enum.auto()
 
 
 @dataclass
 class _Request:
-    prompt: bytes
-    tokens: int
-    room_at: float  # a backed-up decoder has no blocks for it until then
-    heard: float
-    reports: list = field(default_factory=list)
-    state: str = "waiting"
+    """A request from its arrival to its end."""
+
+    prompt: object
+    room_at: float  # A busy decoder has no blocks for it until then.
+    last_heard: float  # The decoder's running time when the prefiller last replied.
+    phase: _Phase = _Phase.WAITING
+    reports: list = field(default_factory=list)  # Whether each rank that has reported loaded it.
 
 
 class Decoder(Process):
+    """One start of an engine: its scheduler, its requests and its ranks."""
+
     def __init__(self, world, model):
         super().__init__(world.clock)
-        self._world, self._model = world, model
-        self.host, self.maps = world.rng.random() < 0.25, world.rng.random() < 0.7
-        self.ranks = [Rank(world, self, i) for i in range(world.rng.choice([1, 1, 2, 3]))]
+        self._world = world
+        self._model = model
+        self.host = world.choose_host()
+        self.maps = world.rng.random() < 0.7  # Whether it reads a cache on its host in place.
+        self.ranks = [Rank(world, self, index) for index in range(world.rng.choice([1, 1, 2, 3]))]
         self._claims = Claims(model, endpoints(len(self.ranks)), world.timeout)
-        self._requests, self._boards, self._inbox = {}, {}, []
+        self._requests = {}
+        self._lease_tables = {}
+        self._replies = []
         self._next_step = math.inf
 
-    def arrive(self, name, ticket, prompt, tokens, backlog):
-        now, board = self.clock.now, self._boards.get(ticket.engine)
-        self._requests[name] = _Request(prompt, tokens, now + backlog, self.ran())
-        posted = bool(board and board.holds(ticket.lease, now + BOARD_MARGIN_SECONDS))
-        self._claims.open(name, name.encode(), ticket, prompt, tokens, posted, now)
-        self._world.tally["granted by the board"] += bool(self._claims.get(name).grant)
+    def arrive(self, request_id, ticket, prompt, backlog_seconds):
+        now = self.clock.now
+        self._requests[request_id] = _Request(prompt, now + backlog_seconds, self.running_time())
+        table = self._lease_tables.get(ticket.engine)
+        listed = table is not None and table.holds(ticket.lease, now + LEASE_MARGIN_SECONDS)
+        self._open(request_id, ticket, prompt.digest, prompt.tokens, listed)
+        if self._claims.get(request_id).grant:
+            self._world.counts["granted by the lease table"] += 1
         self._send()
-        self._wake(0.0005)
+        self._step_within(WAKE_SECONDS)
 
-    def abort(self, name):
-        if request := self._requests.get(name):
-            if request.state in ("loading", "aborted"):
-                request.state = "aborted"
-            else:
-                self._finish(name, "aborted")
+    def abort(self, request_id):
+        request = self._requests.get(request_id)
+        if request is None:
+            return
+        if request.phase in (_Phase.LOADING, _Phase.ABORTED):
+            request.phase = _Phase.ABORTED
+        else:
+            self._finish(request_id, "aborted")
 
     def reject(self, ticket):
-        """A call that is refused whole: no prompt of it is known."""
-        name = self._world.unique()
-        self._claims.open(name.decode(), name, ticket, b"no prompt", 1, False, self.clock.now)
-        self._claims.close(name.decode())
+        """Refuse a whole call, without knowing any of its prompts."""
+        request_id = self._world.unique().decode()
+        self._open(request_id, ticket, prompt=b"no prompt", tokens=1, listed=False)
+        self._claims.close(request_id)
         self._send()
 
     def kill(self):
@@ -63,89 +82,106 @@ class Decoder(Process):
     def close(self):
         self._claims.close_all()
         self._send()
-        self._check_tables()
+        promise_empty(self._claims)
         self.kill()
 
     def check_empty(self):
         promise(not self._requests, "a request never ended")
-        self._check_tables()
+        promise_empty(self._claims)
 
-    def _check_tables(self):
-        for name, table in vars(self._claims).items():
-            if isinstance(table, dict | set | list) and name not in BOUNDED_TABLES:
-                promise(not table, f"{name} still holds some")
+    def _open(self, request_id, ticket, prompt, tokens, listed):
+        self._claims.open(
+            request_id,
+            ticket,
+            nonce=request_id.encode(),
+            prompt=prompt,
+            tokens=tokens,
+            in_lease_table=listed,
+            now=self.clock.now,
+        )
 
     def _receive(self, reply):
-        self._inbox.append(reply)
-        self._wake(0.0005)
+        self._replies.append(reply)
+        self._step_within(WAKE_SECONDS)
 
-    def _wake(self, seconds):
-        if (when := self.clock.now + seconds) < self._next_step:
+    def _step_within(self, seconds):
+        when = self.clock.now + seconds
+        if when < self._next_step:
             self._next_step = when
             self.clock.at(when, self, self._step, when)
 
     def _step(self, when):
-        if when != self._next_step:
+        if when != self._next_step:  # An earlier step has taken this one's place.
             return
         self._next_step = math.inf
         self._exchange()
-        for name, request in self._requests.items():
-            if request.state == "waiting":
-                self._schedule(name, request)
+        for request_id, request in self._requests.items():
+            if request.phase is _Phase.WAITING:
+                self._schedule(request_id, request)
         if self._requests:
-            self._wake(TICK_SECONDS)
+            self._step_within(TICK_SECONDS)
 
     def _exchange(self):
-        replies, self._inbox = self._inbox, []
-        for reply in replies:
-            if request := self._requests.get(reply.nonce.decode()):
-                request.heard = self.ran()
+        while self._replies:
+            reply = self._replies.pop(0)
+            request = self._requests.get(reply.nonce.decode())
+            if request:
+                request.last_heard = self.running_time()
             ticket = self._claims.receive(reply, self.clock.now)
             if ticket and reply.engine and self.maps:
                 prefiller = self._world.engines[ticket.engine]
                 if prefiller.host == self.host:
-                    self._boards[ticket.engine] = prefiller.view
+                    self._lease_tables[ticket.engine] = prefiller.table_view
         self._claims.tick(self.clock.now)
         self._send()
 
-    def _schedule(self, name, request):
-        claim = self._claims.get(name)
-        if not (claim.miss or claim.grant):
-            waited = self.ran() - request.heard
+    def _schedule(self, request_id, request):
+        claim = self._claims.get(request_id)
+        if not claim.miss and not claim.grant:
+            waited = self.running_time() - request.last_heard
             promise(waited <= self._world.timeout + 2 * TICK_SECONDS, "a claim waited too long")
-        elif self.clock.now < request.room_at:
-            pass
-        elif claim.miss:
-            request.state = "recomputing"
-            self.after(self._world.rng.random() / 4, self._recomputed, name)
+            return
+        if self.clock.now < request.room_at:
+            return
+        if claim.miss:
+            request.phase = _Phase.RECOMPUTING
+            self.after(self._world.rng.random() / 4, self._recomputed, request_id)
         else:
-            request.state = "loading"
+            request.phase = _Phase.LOADING
             for rank in self.ranks:
-                rank.load(claim.grant.source, partial(self._report, name, request))
+                rank.load(claim.grant.source, partial(self._report, request_id, request))
 
-    def _recomputed(self, name):
-        if name in self._requests:
-            self._finish(name, "missed")
+    def _recomputed(self, request_id):
+        if request_id in self._requests:
+            self._finish(request_id, "missed")
 
-    def _report(self, name, request, copied):
-        if copied is not None:
-            right = [kv(self._model, request.prompt, i) for i in range(request.tokens)]
-            promise(all(share == right for share in copied), "a load delivered wrong bytes")
-        request.reports.append(copied is not None)
-        if len(request.reports) == len(self.ranks):
-            outcome = "loaded" if all(request.reports) else "failed"
-            self._finish(name, "aborted" if request.state == "aborted" else outcome)
+    def _report(self, request_id, request, copied):
+        loaded = copied is not None
+        if loaded:
+            prompt = request.prompt
+            right = [kv(self._model, prompt.digest, position) for position in range(prompt.tokens)]
+            promise(all(tokens == right for tokens in copied), "a load delivered wrong bytes")
+        request.reports.append(loaded)
+        if len(request.reports) < len(self.ranks):
+            return
+        if request.phase is _Phase.ABORTED:
+            self._finish(request_id, "aborted")
+        elif all(request.reports):
+            self._finish(request_id, "loaded")
+        else:
+            self._finish(request_id, "failed")
 
-    def _finish(self, name, outcome):
-        del self._requests[name]
-        self._claims.close(name)
+    def _finish(self, request_id, outcome):
+        del self._requests[request_id]
+        self._claims.close(request_id)
         self._send()
-        self._world.ended(name, outcome)
+        self._world.ended(request_id, outcome)
 
     def _send(self):
-        for ticket, request in self._claims.take_notes():
-            if not self._boards[ticket.engine].tell(request):
+        network = self._world.network
+        for ticket, request in self._claims.take_one_way():
+            if not self._lease_tables[ticket.engine].send_one_way(request):
                 self._claims.sent_as_message(request)
-                self._world.network.request(ticket.address, request, self, self._receive)
-        for address, request in self._claims.take_messages():
-            self._world.network.request(address, request, self, self._receive)
+                network.request(ticket.address, request, self, self._receive)
+        for ticket, request in self._claims.take_messages():
+            network.request(ticket.address, request, self, self._receive)

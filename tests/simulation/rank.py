@@ -1,127 +1,203 @@
-"""A decoder's rank. It copies and confirms in the order of kvconn/loading/, which blocks and so
-cannot run here itself. A change to that order belongs here too."""
+"""A decoder's rank, which drives the real `SessionRules` and confirms through the real `Source`.
 
-from array import array
+It stands where kvconn/handoff/session.py has its threads: it does each action that a load yields,
+in simulated time, and decides nothing itself. Each generator here yields the seconds to sleep.
+"""
+
+from collections import deque
+from dataclasses import dataclass
 from functools import cache
 
 from kvconn.cache.sharding import assign
 from kvconn.errors import TransferError
-from kvconn.handoff.protocol.messages import CHECK, HELD, LeaseRequest
+from kvconn.handoff.protocol.loading import Ask, Connect, Copy, Disconnect, Done, SessionRules
+from kvconn.handoff.session import RankReader, Source
+from kvconn.net.connection import HungUp
 from tests.simulation.clock import Process, Thread
 from tests.simulation.prefiller import endpoints
 
 
-class HungUp(TransferError):
-    pass
-
-
 @cache
-def _sources(theirs, ours, index):
-    caches = [endpoint.cache for endpoint in endpoints(theirs)]
-    return list(assign(caches, endpoints(ours)[index].cache, index))
+def _peers_to_read(prefiller_ranks, decoder_ranks, index):
+    caches = [endpoint.cache for endpoint in endpoints(prefiller_ranks)]
+    return list(assign(caches, endpoints(decoder_ranks)[index].cache, index))
 
 
-class Source:
-    def __init__(self, prefiller, peers, local, maps):
-        self.prefiller, self.peers = prefiller, peers
-        self.board, self.mapped = prefiller.view if local else None, local and maps
+class _Reader:
+    """As much of a transport's reader as `Source` needs in order to confirm and to close."""
 
-    def holds(self, ticket):
-        return bool(self.board) and self.board.holds(ticket.lease) and self._readers_alive()
+    transport = "simulated"
+
+    def __init__(self, peer, one_sided):
+        self._peer = peer
+        self.one_sided = one_sided
 
     def alive(self):
-        return (not self.board or self.board.alive()) and self._readers_alive()
+        return self._peer.alive
 
-    def _readers_alive(self):
-        return all(self.prefiller.ranks[peer].alive for peer in self.peers)
+    def close(self):
+        pass
+
+
+class _Source(Source):
+    """The real `Source`, which also remembers whose simulated memory it reads."""
+
+    def __init__(self, prefiller, peers, same_host, maps):
+        one_sided = same_host and maps
+        readers = [_Reader(prefiller.ranks[peer], one_sided) for peer in peers]
+        ranks = [RankReader(reader, pairs=(), row_bytes=()) for reader in readers]
+        lease_table = prefiller.table_view if same_host else None
+        super().__init__(copier=None, ranks=ranks, lease_table=lease_table)
+        self.prefiller = prefiller
+        self.peers = peers
+
+
+class _Session:
+    """The real rules for one prefiller, and the loads that take turns on its thread."""
+
+    def __init__(self, world):
+        self.rules = SessionRules(world.timeout, world.unique)
+        self.waiting = deque()  # The first of them is running.
+
+
+@dataclass
+class _Load:
+    """A load and how far it has come."""
+
+    ticket: object
+    report: object
+    session: _Session
+    steps: object
+    action: object
+    thread: Thread | None = None
+    copied: list | None = None  # What the latest copy read from each of the prefiller's ranks.
+    asked: bool = False  # Whether the prefiller was asked since that copy.
 
 
 class Rank(Process):
+    """One worker process of a decoder, with a session for each prefiller that it has met."""
+
     def __init__(self, world, decoder, index):
         super().__init__(world.clock)
-        self._world, self._decoder, self._index = world, decoder, index
-        self._sources = {}
+        self._world = world
+        self._decoder = decoder
+        self._index = index
+        self._sessions = {}
 
     def load(self, ticket, report):
-        """`report` gets what was copied from each of the prefiller's ranks, or None."""
-        thread = Thread(self)
-        thread.start(self._attempt(thread, ticket, report))
+        """Start a load. `report` gets what it copied, or None if it failed."""
+        self.after(0, self._start, ticket, report)
 
-    def _attempt(self, thread, ticket, report):
+    def _start(self, ticket, report):
+        if ticket.engine not in self._sessions:
+            self._sessions[ticket.engine] = _Session(self._world)
+        session = self._sessions[ticket.engine]
+        steps = session.rules.load("", ticket)
+        load = _Load(ticket, report, session, steps, action=next(steps))
+        self._run(load, self._on_model_thread)
+
+    def _run(self, load, driver):
+        load.thread = Thread(self)
+        load.thread.start(driver(load))
+
+    def _on_model_thread(self, load):
+        """Drive a load for as long as nothing can wait, beside any number of others."""
+        while isinstance(load.action, Copy) and load.action.on_model_thread:
+            self._world.counts["copies on the model's thread"] += 1
+            yield from self._advance(load)
+        if self._report_if_ended(load):
+            return
+        load.session.waiting.append(load)
+        if len(load.session.waiting) == 1:
+            self._run(load, self._on_session_thread)
+
+    def _on_session_thread(self, load):
+        """Drive a load to its end, and then start the next one that waits."""
+        while not self._report_if_ended(load):
+            yield from self._advance(load)
+        waiting = load.session.waiting
+        waiting.popleft()
+        if waiting:
+            self._run(waiting[0], self._on_session_thread)
+
+    def _advance(self, load):
+        """Do the load's action and get its next one, which is None if the load has failed."""
         try:
-            copied = yield from self._load(thread, ticket)
-        except (TransferError, TimeoutError):
-            copied = None
-        self._decoder.after(0, report, copied)
-
-    def _load(self, thread, ticket):
-        """Loader._from_peer and _collect, and then Peer._load."""
-        source = self._sources.get(ticket.engine)
-        if source and source.mapped:
-            copied = yield from self._copy(source, ticket)
-            if source.holds(ticket):
-                self._world.tally["confirmed by the board"] += 1
-                return copied
-        if source and source.alive():
             try:
-                return (yield from self._read(thread, source, ticket))
-            except HungUp:
-                pass
-        if not source:
-            yield from self._check(thread, ticket, describe=True)
-        source = self._sources[ticket.engine] = yield from self._connect(ticket)
-        return (yield from self._read(thread, source, ticket))
+                answer = yield from self._perform(load)
+            except (TransferError, TimeoutError) as error:
+                load.action = load.steps.throw(error)
+            else:
+                load.action = load.steps.send(answer)
+        except (TransferError, TimeoutError):
+            load.action = None
 
-    def _read(self, thread, source, ticket):
-        """Peer._read."""
-        copied = yield from self._copy(source, ticket)
-        if source.holds(ticket):
-            self._world.tally["confirmed by the board"] += 1
-        else:
-            if source.mapped and not source.alive():
-                raise HungUp
-            yield from self._check(thread, ticket)
-            self._world.tally["confirmed by a check"] += 1
-        return copied
+    def _report_if_ended(self, load):
+        if load.action is None:
+            self._decoder.after(0, load.report, None)
+            return True
+        if isinstance(load.action, Done):
+            way = "asking" if load.asked else "the lease table"
+            self._world.counts[f"confirmed by {way}"] += 1
+            self._decoder.after(0, load.report, load.copied)
+            return True
+        return False
 
-    def _check(self, thread, ticket, describe=False):
-        """ControlClient.check."""
-        request = LeaseRequest(CHECK, self._world.unique(), ticket.lease, describe)
-        for _ in range(4):
-            self._world.network.request(ticket.address, request, self, thread.receive)
-            resend = self.clock.now + self._world.timeout / 4
-            while (left := resend - self.clock.now) > 1e-9:
-                yield left
-                while thread.replies:
-                    if (reply := thread.replies.pop()).nonce == request.nonce:
-                        if reply.state != HELD:
-                            raise TransferError
-                        return
-        raise TimeoutError
+    def _perform(self, load):
+        match load.action:
+            case Copy(source):
+                load.copied = yield from self._copy(source, load.ticket)
+                load.asked = False
+            case Ask(request, seconds):
+                load.asked = True
+                return (yield from self._ask(load, request, seconds))
+            case Connect():
+                return (yield from self._connect(load.ticket))
+            case Disconnect(source):
+                source.close()
+        return None
+
+    def _ask(self, load, request, seconds):
+        thread = load.thread
+        self._world.network.request(load.ticket.address, request, self, thread.receive)
+        deadline = self.clock.now + seconds
+        while (left := deadline - self.clock.now) > 1e-9:
+            yield left
+            while thread.replies:
+                reply = thread.replies.pop()
+                if reply.nonce == request.nonce:
+                    return reply
+        return None
 
     def _connect(self, ticket):
-        prefiller, decoder = self._world.engines[ticket.engine], self._decoder
-        peers = _sources(len(prefiller.ranks), len(decoder.ranks), self._index)
+        prefiller = self._world.engines[ticket.engine]
+        peers = _peers_to_read(len(prefiller.ranks), len(self._decoder.ranks), self._index)
         for peer in peers:
-            yield from self._reach(prefiller.ranks[peer])
-        local = prefiller.host == decoder.host and prefiller.alive
-        return Source(prefiller, peers, local, decoder.maps)
+            yield from self._wait_for(prefiller.ranks[peer])
+        same_host = prefiller.host == self._decoder.host and prefiller.alive
+        return _Source(prefiller, peers, same_host, self._decoder.maps)
 
     def _copy(self, source, ticket):
-        """A mapping can be read whatever has become of its owner. A link cannot."""
-        blocks, copied = array("i", ticket.tables[0].blocks), [[] for _ in source.peers]
+        """Read in two parts, so that the blocks can change in between.
+
+        A mapping can be read whatever has become of its owner. A connection cannot.
+        """
+        prefiller = source.prefiller
+        blocks = ticket.tables[0].unpack()
+        copied = [[] for _ in source.peers]
         for part in blocks[:1], blocks[1:]:
-            yield self._world.copy_seconds(source.prefiller)
-            for peer, into in zip(source.peers, copied, strict=True):
+            yield self._world.copy_seconds(prefiller)
+            for peer, tokens in zip(source.peers, copied, strict=True):
                 if not source.mapped:
-                    yield from self._reach(source.prefiller.ranks[peer])
-                into += [source.prefiller.memory[peer][block] for block in part]
+                    yield from self._wait_for(prefiller.ranks[peer])
+                tokens += [prefiller.memory[peer][block] for block in part]
         return copied
 
-    def _reach(self, peer):
-        if (asleep := peer.resumes - self.clock.now) > 0:
-            yield min(asleep, self._world.timeout)
-            if peer.resumes > self.clock.now:
+    def _wait_for(self, peer):
+        """Wait as a connection would, until a prefiller's rank responds."""
+        if peer.paused:
+            yield min(peer.resumes_at - self.clock.now, self._world.timeout)
+            if peer.paused:
                 raise TimeoutError
         if not peer.alive:
             raise HungUp
