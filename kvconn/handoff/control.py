@@ -33,7 +33,15 @@ CONNECT_TIMEOUT_MS = 3000
 MAX_RECONNECT_INTERVAL_MS = 1000
 LINGER_MS = 200  # Long enough for a last release to leave.
 
-_contexts: dict[int, zmq.Context] = {}  # By process id, since a context is useless after a fork.
+
+class _Scope(NamedTuple):
+    """Where a context works. Its threads stay in their network namespace, and no fork has them."""
+
+    pid: int
+    network_namespace: int
+
+
+_contexts: dict[_Scope, zmq.Context] = {}
 
 
 class ControlServer:
@@ -47,13 +55,15 @@ class ControlServer:
         listening, host_and_port = sockets.listen(options)
         self.address = f"tcp://{host_and_port}"
         with listening, ExitStack() as on_failure:
-            self._socket = on_failure.enter_context(_new_socket(zmq.ROUTER, self.address, secret))
+            context = _shared_context()
+            self._socket = on_failure.enter_context(context.socket(zmq.ROUTER))
+            _configure(self._socket, self.address, secret)
             self._socket.linger = 0
             self._socket.maxmsgsize = MAX_REQUEST_BYTES
 
             # `close` wakes the thread with a message from within the process, which no peer knows.
             self._stop_message = os.urandom(16)
-            self._stopper = on_failure.enter_context(_context().socket(zmq.DEALER))
+            self._stopper = on_failure.enter_context(context.socket(zmq.DEALER))
             stop_address = _new_inproc_address()
             self._socket.bind(stop_address)
             self._stopper.connect(stop_address)
@@ -121,6 +131,8 @@ class ControlClient:
 
     def __init__(self, secret: bytes) -> None:
         self._secret = secret
+        self._context = _shared_context()
+        self._pid = os.getpid()
         self._poller = zmq.Poller()
         self._peers: dict[str, _PeerSocket] = {}  # By address, the least recently used first.
 
@@ -163,14 +175,16 @@ class ControlClient:
 
     def close(self) -> None:
         """Return once every message has left, or has waited LINGER_MS for its prefiller."""
-        _close_and_wait([self._forget(address) for address in list(self._peers)])
+        if os.getpid() == self._pid:  # A forked child would wait for threads that it lacks.
+            _close_and_wait([self._forget(address) for address in list(self._peers)])
 
     def _connect(self, address: str) -> zmq.Socket:
         if len(self._peers) >= MAX_PEERS:
             least_recent = next(iter(self._peers))
             self._forget(least_recent).close()
         with ExitStack() as on_failure:
-            socket = on_failure.enter_context(_new_socket(zmq.DEALER, address, self._secret))
+            socket = on_failure.enter_context(self._context.socket(zmq.DEALER))
+            _configure(socket, address, self._secret)
             socket.linger = LINGER_MS
             socket.maxmsgsize = wire.MAX_BYTES
             socket.reconnect_ivl_max = MAX_RECONNECT_INTERVAL_MS
@@ -186,27 +200,34 @@ class ControlClient:
         return socket
 
 
-def _context() -> zmq.Context:
-    """Return this process's context. `zmq.Context.instance()` is the engine's to terminate."""
-    pid = os.getpid()
-    if pid not in _contexts:
+def _shared_context() -> zmq.Context:
+    """Return this process's context. An engine might terminate `zmq.Context.instance()`."""
+    scope = _Scope(os.getpid(), _network_namespace())
+    if scope not in _contexts:
         context = zmq.Context()
         context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
-        if _contexts.setdefault(pid, context) is not context:  # Another thread was first.
+        context.socket(zmq.PAIR).close()  # The first socket starts the threads, so start them here.
+        if _contexts.setdefault(scope, context) is not context:  # Another thread was first.
             context.term()
-    return _contexts[pid]
+    return _contexts[scope]
 
 
-def _new_socket(kind: int, address: str, secret: bytes) -> zmq.Socket:
-    socket = _context().socket(kind)
+def _network_namespace() -> int:
+    try:
+        return os.stat("/proc/thread-self/ns/net").st_ino
+    except OSError:
+        return 0
 
+
+def _configure(socket: zmq.Socket, address: str, secret: bytes) -> None:
+    """Set the options that both ends share."""
     # ZeroMQ buffers a message of any number of frames, so a stranger must not get to send one.
     # CURVE admits only those who know the server's key, which is derived from the secret.
     secret_key = z85.encode(hmac.digest(secret, b"curve", "sha256"))
     public_key = zmq.curve_public(secret_key)
     socket.curve_secretkey = secret_key
     socket.curve_publickey = public_key
-    if kind == zmq.ROUTER:
+    if socket.type == zmq.ROUTER:
         socket.curve_server = True
     else:
         socket.curve_serverkey = public_key
@@ -217,7 +238,6 @@ def _new_socket(kind: int, address: str, secret: bytes) -> zmq.Socket:
     socket.tcp_keepalive_idle = IDLE_SECONDS
     socket.tcp_maxrt = CONNECT_TIMEOUT_MS
     socket.connect_timeout = CONNECT_TIMEOUT_MS
-    return socket
 
 
 def _new_inproc_address() -> str:
@@ -232,10 +252,8 @@ def _close_and_wait(closing: Iterable[zmq.Socket]) -> None:
     """
     monitors = []
     for socket in closing:
-        inherited = socket.context is not _contexts.get(os.getpid())
-        if not inherited:  # A forked child lacks the threads that would report.
-            with suppress(zmq.ZMQError):  # The process is out of descriptors, and cannot wait.
-                monitors.append(_monitor(socket))
+        with suppress(zmq.ZMQError):  # The process is out of descriptors, and cannot wait.
+            monitors.append(_monitor(socket))
         socket.close()
     # ZeroMQ blocks its own thread on a monitor that has no reader, so none may be closed early.
     for monitor in monitors:

@@ -108,7 +108,7 @@ class Sessions:
         if session is None or not session.accepting:
             try:
                 session = self._open_session(job.ticket.engine)
-            except Exception as error:  # The process is out of threads.
+            except Exception as error:  # The process is out of threads or descriptors.
                 self._results.put(job.failed(Failure(f"cannot start loading: {error}")))
                 return
         steps = session.rules.load(job.request_id, job.ticket)
