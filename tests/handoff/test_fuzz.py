@@ -1,7 +1,6 @@
 """Bad input ends in a miss or a failed load. Any other exception would kill an engine."""
 
 import base64
-import contextlib
 import random
 import re
 import resource
@@ -10,7 +9,10 @@ import sys
 import time
 import zlib
 from collections import Counter
+from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import msgpack
 import numpy as np
@@ -20,10 +22,10 @@ import kvconn
 from kvconn import TransferError
 from kvconn.cache.identity import model_digest
 from kvconn.cache.sharding import HeadSlice
-from kvconn.cache.spec import CacheSpec, Group
+from kvconn.cache.spec import Group
 from kvconn.config.secret import load_secret
 from kvconn.copy import checksum
-from kvconn.handoff.protocol.claims import Claims
+from kvconn.handoff.protocol.claims import Claims, ClaimState
 from kvconn.handoff.protocol.leases import Leases
 from kvconn.handoff.protocol.messages import (
     CLAIM,
@@ -36,9 +38,12 @@ from kvconn.handoff.protocol.messages import (
 )
 from kvconn.handoff.protocol.tickets import Table, Ticket, prompt_digest
 from kvconn.handoff.session import PeerJob
-from kvconn.handoff.transports import base, ring, tcp
-from kvconn.handoff.transports.nccl import barrier, transport
+from kvconn.handoff.transports.base import Handshake, HandshakeReply
+from kvconn.handoff.transports.nccl.barrier import Heartbeat
+from kvconn.handoff.transports.nccl.transport import FirstChunkReady, Introduction, UniqueId
+from kvconn.handoff.transports.ring import ReadRequest
 from kvconn.handoff.transports.shm import messages as shm
+from kvconn.handoff.transports.tcp.stream import ChunkHeader, ChunkTrailer
 from kvconn.net import wire
 from kvconn.net.connection import Connection
 from kvconn.net.wire import STORE_TICKET_PREFIX, read_signed, write_signed
@@ -55,46 +60,57 @@ from tests.helpers.caches import Geometry
 from tests.helpers.mangling import forged, mangled, mutated, mutated_fields, plain, signed
 from tests.helpers.peers import MODEL, Decoder, Prefiller, until
 
-wire.message("CacheSpec")(CacheSpec)  # One test sends a description of a cache by itself.
+SECRET = b"s" * 16
+KEY = b"k" * 32
+TOKENS = 40
+BLOCKS = [5, 1, 9]
+GEOMETRY = Geometry(blocks=16)
+SMALL = {"ring_size": "64KiB", "tcp_sockets": 1}
 
-SECRET, KEY, TOKENS, BLOCKS = b"s" * 16, b"k" * 32, 40, [5, 1, 9]
-GEOMETRY, SMALL = Geometry(blocks=16), {"ring_size": "64KiB", "tcp_sockets": 1}
-_SPEC = GEOMETRY.build(0)[0].spec
-_WINDOWED = _SPEC._replace(
-    layers=(_SPEC.layers[0], _SPEC.layers[1]._replace(group=1, page_span=16)),
-    groups=(Group(16), Group(16, window=8)),
+
+def windowed_cache():
+    """Describe a cache with one layer of full attention and one with a sliding window."""
+    spec = GEOMETRY.build(0)[0].spec
+    layers = (spec.layers[0], spec.layers[1]._replace(group=1, page_span=16))
+    return spec._replace(layers=layers, groups=(Group(16), Group(16, window=8)))
+
+
+WINDOWED = windowed_cache()
+RANKS = (Endpoint(WINDOWED, addresses={}, absent={"nccl": "no GPU"}),)
+ENGINE = EngineDescription(MODEL, RANKS, "lease table")
+SLICES = ((HeadSlice("a", 0, 2),),)
+TICKET = Ticket(
+    address="here",
+    engine=b"engine",
+    lease=b"lease",
+    tokens=TOKENS,
+    prompt=b"prompt",
+    model=model_digest(MODEL),
+    tables=(Table(0, bytes(12)), Table(2, bytes(4))),
+    family=b"call",
 )
-RANKS = (Endpoint(_WINDOWED, {}, {"nccl": "no GPU"}),)
-ENGINE, LEGS = EngineDescription(MODEL, RANKS, "board"), ((HeadSlice("a", 0, 2),),)
-TABLES = Table(0, bytes(12)), Table(2, bytes(4))
-TICKET = Ticket("here", b"engine", b"lease", TOKENS, b"prompt", model_digest(MODEL), TABLES, b"kin")
-VOUCHER = StoreTicket(b"model", b"layout", 1, b"epoch", b"prompt")
+STORE_TICKET = StoreTicket(b"model", b"layout", 1, b"epoch", b"prompt")
 MESSAGES = [
-    *(
-        TICKET,
-        VOUCHER,
-        LeaseRequest(CLAIM, b"n", b"lease"),
-        LeaseReply(b"n", HELD, 1.0, ENGINE, TICKET),
-    ),
-    *(
-        base.Handshake("tcp", LEGS, 4096),
-        base.HandshakeReply(4096),
-        ring.ReadRequest(0, bytes(4), 0, 16),
-    ),
-    *(shm.Hello(True), shm.Export((shm.Allocation(0, 1, b"h"),)), shm.Descriptor(), shm.Filled()),
-    *(
-        shm.RingRequest(LEGS),
-        shm.RingShape(4, 4096),
-        shm.Drained(),
-        tcp.ChunkTrailer(1),
-        barrier.Heartbeat(True),
-    ),
-    *(
-        transport.Introduction(b"o", True),
-        transport.UniqueId(b"id"),
-        transport.FirstChunkReady(),
-        tcp.ChunkHeader(1, 9),
-    ),
+    TICKET,
+    STORE_TICKET,
+    LeaseRequest(CLAIM, b"n", b"lease"),
+    LeaseReply(b"n", HELD, 1.0, ENGINE, TICKET),
+    Handshake("tcp", SLICES, 4096),
+    HandshakeReply(4096),
+    ReadRequest(0, bytes(4), 0, 16),
+    shm.Hello(True),
+    shm.Export((shm.Allocation(0, 1, b"h"),)),
+    shm.Descriptor(),
+    shm.Filled(),
+    shm.RingRequest(SLICES),
+    shm.RingShape(4, 4096),
+    shm.Drained(),
+    ChunkHeader(1, 9),
+    ChunkTrailer(1),
+    Heartbeat(True),
+    Introduction(b"o", True),
+    UniqueId(b"id"),
+    FirstChunkReady(),
 ]
 
 
@@ -105,25 +121,29 @@ def rng():
 
 @pytest.fixture
 def no_tracebacks(caplog):
-    """Threads catch everything, and log a traceback for what they did not expect."""
+    """Fail if a thread met an exception that it did not expect, which it only logs."""
     caplog.set_level("DEBUG", "kvconn")
     yield
     assert not [record.exc_info for record in caplog.get_records("call") if record.exc_info]
 
 
 def parsed(kind, fields):
-    with contextlib.suppress(TransferError):
+    """Return the message that a peer would read from these fields, or None if it refuses them."""
+    try:
         return wire.unseal(SECRET, kind, wire.seal(SECRET, forged(kind, fields)))
+    except TransferError:
+        return None
 
 
-def claims_with(ticket, prompt=TICKET.prompt):
-    claims = Claims(MODEL, RANKS, timeout=4)
-    claims.open("d", b"n", ticket, prompt, TOKENS, False, 0)
-    return claims
+def reply_that_describes(cache_fields):
+    """Return a prefiller's reply with these fields for its cache, or None if it is refused."""
+    endpoint = [cache_fields, {}, {}]
+    engine = [MODEL, [endpoint], ""]
+    return parsed(LeaseReply, [b"n", HELD, 30.0, engine])
 
 
 def attempt(decoder, ticket):
-    """As an engine would: it knows its own prompt, and catches only a miss."""
+    """Try a hand-off as an engine would, which knows its own prompt and catches only a miss."""
     decoder.consumer.claim("d", ticket, range(TOKENS))
     try:
         grant = decoder.consumer.grant("d")
@@ -136,7 +156,7 @@ def attempt(decoder, ticket):
 
 
 def loads_exactly(decoder, ticket):
-    """Whether it loaded. If it says so, the bytes must be right."""
+    """Return whether the hand-off says that it loaded, in which case the bytes must be right."""
     decoder.raw.zero_()
     decoder.expected.zero_()
     if attempt(decoder, ticket) != "loaded":
@@ -146,250 +166,349 @@ def loads_exactly(decoder, ticket):
     return True
 
 
+# Messages and tickets.
+
+
 @pytest.mark.parametrize("message", MESSAGES, ids=lambda message: type(message).__name__)
 def test_a_damaged_message_is_refused_or_has_the_right_types(message, rng):
-    kind, data, body = type(message), wire.seal(SECRET, message), msgpack.packb(message)
-    assert wire.unseal(SECRET, kind, data) == message
+    kind = type(message)
+    sealed = wire.seal(SECRET, message)
+    body = msgpack.packb(message)
+    assert wire.unseal(SECRET, kind, sealed) == message
     for _ in range(500):
         with pytest.raises(TransferError):
-            wire.unseal(SECRET, kind, mangled(rng, data))
-        for bad in mangled(rng, body), msgpack.packb(mutated(rng, plain(message))):
-            with contextlib.suppress(TransferError):
-                found = wire.unseal(SECRET, kind, signed(SECRET, kind, bad))
+            wire.unseal(SECRET, kind, mangled(rng, sealed))
+        for bad_body in mangled(rng, body), msgpack.packb(mutated(rng, plain(message))):
+            with suppress(TransferError):
+                found = wire.unseal(SECRET, kind, signed(SECRET, kind, bad_body))
                 for ours, theirs in zip(message, found, strict=True):
-                    assert type(theirs) is type(ours) or (kind is LeaseReply and theirs is None)
+                    may_be_none = kind is LeaseReply and theirs is None
+                    assert type(theirs) is type(ours) or may_be_none
 
 
-def test_damaged_text_never_passes_for_another_ticket_or_voucher(rng):
-    for text, read, right in (
-        (write_signed(SECRET, TICKET), lambda text: read_signed(SECRET, Ticket, text), TICKET),
-        (
-            write_store_ticket(SECRET, VOUCHER),
-            lambda text: read_store_ticket(SECRET, text),
-            VOUCHER,
-        ),
-    ):
-        for _ in range(3000):
-            for bad in mangled(rng, text.encode()).decode("latin-1"), mutated(rng, text):
-                with contextlib.suppress(TransferError):
-                    assert read(bad) == right
+@pytest.mark.parametrize(
+    ("ticket", "write", "read"),
+    [
+        (TICKET, write_signed, partial(read_signed, SECRET, Ticket)),
+        (STORE_TICKET, write_store_ticket, partial(read_store_ticket, SECRET)),
+    ],
+    ids=["ticket", "store ticket"],
+)
+def test_damaged_text_never_passes_for_another_ticket(ticket, write, read, rng):
+    text = write(SECRET, ticket)
+    for _ in range(3000):
+        for bad in mangled(rng, text.encode()).decode("latin-1"), mutated(rng, text):
+            with suppress(TransferError):
+                assert read(bad) == ticket
 
 
-def test_a_signed_voucher_fits_only_if_its_fields_do(rng):
+def test_a_signed_store_ticket_fits_only_if_its_fields_do(rng):
     for _ in range(1000):
-        text = STORE_TICKET_PREFIX + write_signed(
-            SECRET, forged(StoreTicket, mutated_fields(rng, VOUCHER))
-        )
-        with contextlib.suppress(TransferError):
-            check_store_ticket(theirs := read_store_ticket(SECRET, text), VOUCHER)
-            assert theirs._replace(epoch=VOUCHER.epoch) == VOUCHER
+        odd = forged(StoreTicket, mutated_fields(rng, STORE_TICKET))
+        text = STORE_TICKET_PREFIX + write_signed(SECRET, odd)
+        with suppress(TransferError):
+            theirs = read_store_ticket(SECRET, text)
+            check_store_ticket(theirs, STORE_TICKET)
+            assert theirs._replace(epoch=STORE_TICKET.epoch) == STORE_TICKET
+
+
+# The protocol's rules.
 
 
 def test_odd_requests_end_a_lease_once(rng):
-    class Notices:
-        post = withdraw = staticmethod(lambda *_: None)
-
+    no_table = SimpleNamespace(publish=lambda *_: None, remove=lambda *_: None)
     for _ in range(1000):
-        leases = Leases(ENGINE, 30, Notices())
-        leases.grant(TICKET, "p", lambda: True, 0)
+        leases = Leases(ENGINE, 30, no_table)
+        leases.offer(TICKET, "p", lambda: True, now=0)
         for op in rng.choices([CLAIM, FIND, RELEASE], k=4):
-            sound = LeaseRequest(op, b"n", b"lease", True, *rng.choice([(), (b"kin", b"prompt")]))
-            request = parsed(LeaseRequest, mutated_fields(rng, sound))
-            if request and (reply := leases.handle(request, 1)):
+            by_lease = LeaseRequest(op, b"n", TICKET.lease, describe=True)
+            by_prompt = by_lease._replace(family=TICKET.family, prompt=TICKET.prompt)
+            request = parsed(LeaseRequest, mutated_fields(rng, rng.choice([by_lease, by_prompt])))
+            if request is None:
+                continue
+            reply = leases.handle(request, now=1)
+            if reply:
                 assert parsed(LeaseReply, reply).nonce == request.nonce
-        assert leases.take_ended(31) == ["p"]
+        assert leases.take_ended(now=31) == ["p"]
+
+
+def odd_ticket_and_replies(rng):
+    """Return a ticket and a prefiller's replies, of which one is changed, or None if refused."""
+    held = LeaseReply(b"n", HELD, 30.0, ENGINE)
+    match rng.choice(["ticket", "found ticket", "reply", "cache", "cache"]):
+        case "ticket":
+            return parsed(Ticket, mutated_fields(rng, TICKET)), [held]
+        case "found ticket":
+            found = parsed(LeaseReply, [b"n", HELD, 0.0, None, mutated_fields(rng, TICKET)])
+            return TICKET._replace(prompt=b"another of the call"), [found, held]
+        case "reply":
+            return TICKET, [parsed(LeaseReply, mutated_fields(rng, held))]
+        case "cache":
+            return TICKET, [reply_that_describes(mutated_fields(rng, WINDOWED))]
 
 
 def test_odd_tickets_and_replies_end_in_a_miss_or_in_a_job(rng):
-    tally = Counter()
+    final_states = Counter()
     for _ in range(5000):
-        ticket, answer, prompt = TICKET, LeaseReply(b"n", HELD, 30.0, ENGINE), TICKET.prompt
-        replies, target = [answer], rng.randrange(5)
-        if target == 0:
-            ticket = parsed(Ticket, mutated_fields(rng, TICKET))
-        elif target == 1:
-            ticket = TICKET._replace(prompt=b"a sibling's")
-            replies.insert(
-                0, parsed(LeaseReply, [b"n", HELD, 0.0, None, mutated_fields(rng, TICKET)])
-            )
-        elif target == 2:
-            replies = [parsed(LeaseReply, mutated_fields(rng, answer))]
-        else:
-            rank = [mutated_fields(rng, _WINDOWED), {}, {}]
-            replies = [parsed(LeaseReply, [b"n", HELD, 30.0, [MODEL, [rank], ""]])]
-        if not (ticket and all(replies)):
+        ticket, replies = odd_ticket_and_replies(rng)
+        if ticket is None or None in replies:
             continue
-        claims = claims_with(ticket, prompt)
+        claims = Claims(MODEL, RANKS, timeout=4)
+        claims.open(
+            "d",
+            ticket,
+            nonce=b"n",
+            prompt=TICKET.prompt,
+            tokens=TOKENS,
+            in_lease_table=False,
+            now=0,
+        )
         for reply in replies:
-            claims.receive(reply, 0)
+            claims.receive(reply, now=0)
         claim = claims.get("d")
         if claim.grant:
-            assert len(make_job(kvconn.Load("d", claim.grant, BLOCKS, 0, TOKENS), None).source) > 1
+            load = kvconn.Load("d", claim.grant, BLOCKS, 0, TOKENS)
+            job = PeerJob(load, fence=None, ticket=claim.grant.source)
+            assert len(job.source) > 1
         for now in 1, 5, 10:
             claims.tick(now)
-        tally["granted" if claim.grant else "missed" if claim.miss else "stuck"] += 1
-    assert tally["granted"] > 500 and tally["missed"] > 500 and not tally["stuck"]
+        final_states[claim.state] += 1
+    assert final_states.keys() == {ClaimState.GRANTED, ClaimState.MISSED}
+    assert min(final_states.values()) > 500
+
+
+# Whole engines.
 
 
 @pytest.mark.usefixtures("no_tracebacks")
 def test_an_engine_survives_odd_signed_tickets(rng):
-    secret, tally = load_secret(None), Counter()
+    secret = load_secret(None)
+    outcomes = set()
+    # The address is never changed, so that the decoder connects to nothing else.
+    targets = ["engine", "tokens", "prompt", "model"] + ["tables"] * 5
     with Prefiller([GEOMETRY], options=SMALL) as prefiller, Decoder(GEOMETRY, **SMALL) as decoder:
-        for name in map(str, range(300)):
-            ticket = read_signed(secret, Ticket, prefiller.offer(name, TOKENS, BLOCKS))
+        for index in range(300):
+            ticket = read_signed(secret, Ticket, prefiller.offer(str(index), TOKENS, BLOCKS))
             fields = plain(ticket)
-            # The address stays, so that nothing else is dialled.
-            at = rng.choice([1, 3, 4, 5, 6, 6, 6, 6, 6])
+            at = Ticket._fields.index(rng.choice(targets))
             fields[at] = mutated(rng, fields[at])
-            tally[attempt(decoder, write_signed(secret, forged(Ticket, fields)))] += 1
+            outcomes.add(attempt(decoder, write_signed(secret, forged(Ticket, fields))))
         assert loads_exactly(decoder, prefiller.offer("sound", TOKENS, BLOCKS))
-    assert len(tally) == 3
+    assert outcomes == {"missed", "failed", "loaded"}
 
 
 @pytest.mark.parametrize("address", ["", "nonsense", "\0", "é" * 5000], ids=range(4))
-def test_an_address_that_cannot_be_dialled_is_a_miss(address):
+def test_a_ticket_whose_address_makes_no_sense_is_a_miss(address):
+    ticket = TICKET._replace(address=address, prompt=prompt_digest(range(TOKENS), b""))
     with Decoder(GEOMETRY, timeout=0.1) as decoder:
-        prompt = prompt_digest(range(TOKENS), b"")
-        ticket = TICKET._replace(address=address, prompt=prompt)
         assert attempt(decoder, write_signed(load_secret(None), ticket)) == "missed"
 
 
-def test_renewals_outlast_a_board_whose_address_makes_no_sense():
+def test_renewals_outlast_a_lease_table_whose_address_makes_no_sense():
     with kvconn.Consumer(MODEL, RANKS) as consumer:
-        for _ in range(2):  # only a thread that survived the first takes the second
+        for _ in range(2):  # Only a thread that survived the first address takes the second.
             with consumer._lock:
-                consumer._boards_wanted[b"engine"] = "name@no port"
-            until(lambda: not consumer._boards_wanted, 5)
+                consumer._tables_to_open[b"engine"] = "name@no port"
+            until(lambda: not consumer._tables_to_open, 5)
+
+
+def odd_cache(rng, cache):
+    """Return a changed description of `cache` that still gets through the wire's checks."""
+    while True:
+        reply = reply_that_describes(mutated_fields(rng, cache))
+        if reply:
+            return reply.engine.ranks[0].cache
 
 
 def test_an_engine_survives_a_prefiller_that_describes_its_cache_oddly(rng):
-    tally = Counter()
+    outcomes = set()
     with Prefiller([GEOMETRY], options=SMALL) as prefiller, Decoder(GEOMETRY, **SMALL) as decoder:
         producer = prefiller.producer
         sound = producer._leases._engine
+        (endpoint,) = sound.ranks
         for name in map(str, range(30)):
-            (rank,), cache = sound.ranks, None
-            while not cache:
-                cache = parsed(type(rank.cache), mutated_fields(rng, rank.cache))
-            producer._engine = name.encode()
-            producer._leases._engine = sound._replace(ranks=(rank._replace(cache=cache),))
-            tally[attempt(decoder, prefiller.offer(name, TOKENS, BLOCKS))] += 1
-    assert len(tally) == 3
+            odd_endpoint = endpoint._replace(cache=odd_cache(rng, endpoint.cache))
+            producer._leases._engine = sound._replace(ranks=(odd_endpoint,))
+            producer._engine_id = name.encode()  # A decoder asks each engine to describe itself.
+            outcomes.add(attempt(decoder, prefiller.offer(name, TOKENS, BLOCKS)))
+    assert outcomes == {"missed", "failed", "loaded"}
+
+
+class Damage:
+    """Damages one of the coming writes or messages in this process, whichever end sends it."""
+
+    def __init__(self, rng, monkeypatch, what):
+        self._turns_left = -1
+        real_write = Connection.write
+        real_send = Connection.send
+
+        def write(connection, data):
+            if self._is_due():
+                data = mangled(rng, bytes(data))
+            real_write(connection, data)
+
+        def send(connection, message, fd=None):
+            if self._is_due():
+                message = forged(type(message), mutated_fields(rng, message))
+            real_send(connection, message, fd)
+
+        if what == "bytes":
+            monkeypatch.setattr(Connection, "write", write)
+        else:
+            monkeypatch.setattr(Connection, "send", send)
+
+    def strike_after(self, turns):
+        self._turns_left = turns
+
+    def _is_due(self):
+        self._turns_left -= 1
+        return self._turns_left == -1
 
 
 @pytest.mark.usefixtures("no_tracebacks")
-@pytest.mark.parametrize("backend", ["shm", "tcp"])
-@pytest.mark.parametrize("damage", ["bytes", "signed"])
-def test_both_ends_survive_a_damaged_link(backend, damage, rng, monkeypatch):
-    """Each hand-off has one write or message damaged, whichever end sends it."""
-    options, turns, failures = {"backend": backend, **SMALL}, iter(()), 0
-    write, send = Connection.write, Connection.send
-
-    def bad_write(link, data):
-        write(link, mangled(rng, bytes(data)) if next(turns, 1) == 0 else data)
-
-    def bad_send(link, message, fd=None):
-        if next(turns, 1) == 0:
-            message = forged(type(message), mutated_fields(rng, message))
-        send(link, message, fd)
-
-    monkeypatch.setattr(
-        Connection, *(("write", bad_write) if damage == "bytes" else ("send", bad_send))
-    )
+@pytest.mark.parametrize("backend", ["shm", pytest.param("tcp", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("what", ["bytes", "signed message"])
+def test_both_ends_survive_a_damaged_connection(backend, what, rng, monkeypatch):
+    options = {"backend": backend, **SMALL}
+    hand_offs = 20 if what == "bytes" else 40
+    turns = 10 if what == "bytes" else 7  # About as many as a hand-off has.
+    damage = Damage(rng, monkeypatch, what)
+    failures = 0
     with Prefiller([GEOMETRY], options=options) as prefiller:
         with Decoder(GEOMETRY, timeout=0.1, **options) as decoder:
-            for index in range(20 if damage == "bytes" else 40):
+            for index in range(hand_offs):
                 ticket = prefiller.offer(str(index), TOKENS, BLOCKS)
-                turns = iter(range(-rng.randrange(10 if damage == "bytes" else 7), 1))
-                if damage == "bytes":
-                    failures += not loads_exactly(decoder, ticket)
-                else:  # a peer that holds the secret can ask for the wrong blocks
-                    failures += attempt(decoder, ticket) != "loaded"
-                decoder.connector.suspend()  # so that the next begins with a new link
+                damage.strike_after(rng.randrange(turns))
+                if what == "bytes":
+                    loaded = loads_exactly(decoder, ticket)
+                else:  # A peer that holds the secret can ask for the wrong blocks.
+                    loaded = attempt(decoder, ticket) == "loaded"
+                if not loaded:
+                    failures += 1
+                decoder.connector.suspend()  # The next hand-off then makes a new connection.
                 decoder.connector.resume()
+        assert failures > 3
         monkeypatch.undo()
         with Decoder(GEOMETRY, **options) as decoder:
-            assert failures > 3 and loads_exactly(decoder, prefiller.offer("", TOKENS, BLOCKS))
+            assert loads_exactly(decoder, prefiller.offer("", TOKENS, BLOCKS))
 
 
-def sound_entry(kv):
-    total = checksum.of_bytes(np.frombuffer(kv, np.uint8))
-    return entry.pack_header(entry.Header(1, KEY, len(kv), len(kv), total)) + kv
+# A store's entries.
+
+
+def entry_header(size, total):
+    header = entry.Header(tokens=1, key=KEY, size=size, stored_size=size, checksum=total)
+    return entry.pack_header(header)
 
 
 def test_a_damaged_entry_is_refused(rng):
     kv = rng.randbytes(300)
-    data, tally = sound_entry(kv), Counter()
-    entry.verify(memoryview(data), len(data), KEY)
+    sound = entry_header(len(kv), checksum.of_bytes(np.frombuffer(kv, np.uint8))) + kv
+    entry.verify(memoryview(sound), len(sound), KEY)
+    field_bytes = entry.HEADER_BYTES - 4  # The header ends with a CRC-32 of its fields.
+    refusals = set()
     for _ in range(3000):
-        fields = mangled(rng, data[:124]).ljust(124, b"\0")[:124]
-        rechecked = fields + zlib.crc32(fields).to_bytes(4, "little") + kv
-        for bad in mangled(rng, data), rechecked:
+        fields = mangled(rng, sound[:field_bytes]).ljust(field_bytes, b"\0")[:field_bytes]
+        with_right_crc = fields + zlib.crc32(fields).to_bytes(4, "little") + kv
+        for bad in mangled(rng, sound), with_right_crc:
+            reported_size = rng.choice([len(bad)] * 5 + [0, -1, 2**64])
             try:
-                entry.verify(memoryview(bad), rng.choice([len(bad)] * 5 + [0, -1, 2**64]), KEY)
+                entry.verify(memoryview(bad), reported_size, KEY)
             except (entry.Damaged, entry.Foreign) as error:
-                tally[type(error)] += 1
+                refusals.add(type(error))
             else:
                 assert bad[entry.HEADER_BYTES :].startswith(kv)
-    assert tally[entry.Damaged] and tally[entry.Foreign]
+    assert refusals == {entry.Damaged, entry.Foreign}
 
 
+# Oversized input. All but the test itself runs in a process of its own, whose memory is capped.
+
+
+@pytest.mark.slow
 def test_oversized_input_is_refused_quickly_under_a_memory_cap():
-    code = "from tests.test_fuzz import refuse_oversized_input as run; run()"
+    code = f"from {__name__} import refuse_oversized_input as run; run()"
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
 
 
-@contextlib.contextmanager
-def refused(kind=TransferError):
+def refuse_oversized_input():
+    secret = load_secret(None)
+    with Prefiller([GEOMETRY], options=SMALL) as prefiller, Decoder(GEOMETRY, **SMALL) as decoder:
+        assert loads_exactly(decoder, prefiller.offer("before", TOKENS, BLOCKS))
+        cap_memory(spare_bytes=256 << 20)
+        refuse_oversized_messages(secret)
+        refuse_oversized_tickets(secret, prefiller, decoder)
+        refuse_oversized_frames(secret, prefiller)
+        refuse_oversized_entries()
+        assert loads_exactly(decoder, prefiller.offer("after", TOKENS, BLOCKS))
+
+
+def cap_memory(spare_bytes):
+    status = Path("/proc/self/status").read_text()
+    used_bytes = int(re.search(r"VmData:\s*(\d+)", status)[1]) << 10
+    limit = used_bytes + spare_bytes
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+
+
+@contextmanager
+def refused_quickly(kind=TransferError):
     began = time.thread_time()
     with pytest.raises(kind):
         yield
     assert time.thread_time() - began < 2
 
 
-def refuse_oversized_input():
-    with Prefiller([GEOMETRY], options=SMALL) as prefiller, Decoder(GEOMETRY, **SMALL) as decoder:
-        secret, sound = load_secret(None), prefiller.offer("sound", TOKENS, BLOCKS)
-        assert loads_exactly(decoder, sound)
-        used = int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1]) << 10
-        resource.setrlimit(resource.RLIMIT_DATA, (used + (256 << 20),) * 2)
+def tickets_that_claim_too_much(secret, size):
+    """Yield sealed tickets of about `size` bytes, whose msgpack claims to hold far more."""
+    # These are the markers of bytes, an extension, a string, a list and a map of 32-bit length.
+    heads = [marker + b"\xff" * 4 for marker in (b"\xc6", b"\xc9", b"\xdb", b"\xdd", b"\xdf")]
+    long_list = b"\xdd" + size.to_bytes(4, "big")
+    heads.append(long_list * 1000)  # Each of these nested lists alone would fit.
+    heads.append(b"\x91" * 5000)  # These lists are short, but nested very deeply.
+    for head in heads:
+        yield signed(secret, Ticket, head + bytes(size))
 
-        tickets = ["A" * (64 << 20), STORE_TICKET_PREFIX + "A" * (2 << 20)]
-        for size in 700_000, wire.MAX_BYTES - 6000:
-            claimed = [kind + b"\xff" * 4 for kind in (b"\xc6", b"\xc9", b"\xdb", b"\xdd", b"\xdf")]
-            nested = (b"\xdd" + size.to_bytes(4, "big")) * 1000  # each alone would fit
-            for head in *claimed, nested, b"\x91" * 5000:
-                data = signed(secret, Ticket, head + bytes(size))
-                with refused():
-                    wire.unseal(secret, Ticket, data)
-                if size < 1 << 20:
-                    tickets.append(base64.urlsafe_b64encode(data).decode())
-        for index, change in enumerate(
-            (
-                {"tables": (Table(1 << 40, b""),)},
-                {"tables": (Table(1 << 31, b""),), "tokens": 1 << 40},
-                {"tables": (Table(TOKENS, b""),) * 150_000},
-            )
-        ):
-            ticket = read_signed(secret, Ticket, prefiller.offer(str(index), TOKENS, BLOCKS))
-            tickets.append(write_signed(secret, ticket._replace(**change)))
-        for ticket in tickets:
-            with refused():
-                decoder.claim("d", ticket, TOKENS, BLOCKS)
-            decoder.consumer.release("d")
-        with refused():
-            read_store_ticket(secret, tickets[1])
 
-        for address in prefiller.connectors[0].endpoint.addresses.values():
-            with contextlib.closing(Connection.dial(address, secret, timeout=2)) as link, refused():
-                link.write(b"\xff" * 4)
-                link.receive(
-                    base.HandshakeReply
-                )  # a TimeoutError if the prefiller waits for it all
+def refuse_oversized_messages(secret):
+    for size in 700_000, wire.MAX_BYTES - 6000:
+        for data in tickets_that_claim_too_much(secret, size):
+            with refused_quickly():
+                wire.unseal(secret, Ticket, data)
 
-        for size in 1 << 32, 1 << 63, (1 << 64) - 1:
-            data = entry.pack_header(entry.Header(1, KEY, size, size, 0)) + bytes(100)
-            for stored in len(data), size + entry.HEADER_BYTES:
-                with refused(entry.Damaged):
-                    entry.verify(memoryview(data), stored, KEY)
-        assert loads_exactly(decoder, prefiller.offer("after", TOKENS, BLOCKS))
+
+def refuse_oversized_tickets(secret, prefiller, decoder):
+    store_ticket = STORE_TICKET_PREFIX + "A" * (2 << 20)
+    with refused_quickly():
+        read_store_ticket(secret, store_ticket)
+
+    tickets = ["A" * (64 << 20), store_ticket]
+    for data in tickets_that_claim_too_much(secret, 700_000):
+        tickets.append(base64.urlsafe_b64encode(data).decode())
+    changes = [
+        {"tables": (Table(1 << 40, b""),)},
+        {"tables": (Table(1 << 31, b""),), "tokens": 1 << 40},
+        {"tables": (Table(TOKENS, b""),) * 150_000},
+    ]
+    for index, change in enumerate(changes):
+        sound = read_signed(secret, Ticket, prefiller.offer(str(index), TOKENS, BLOCKS))
+        tickets.append(write_signed(secret, sound._replace(**change)))
+    for ticket in tickets:
+        with refused_quickly():
+            decoder.claim("d", ticket, TOKENS, BLOCKS)
+        decoder.consumer.release("d")
+
+
+def refuse_oversized_frames(secret, prefiller):
+    for address in prefiller.connectors[0].endpoint.addresses.values():
+        connection = Connection.dial(address, secret, timeout=2)
+        with closing(connection), refused_quickly():
+            connection.write(b"\xff" * 4)
+            # This would be a TimeoutError if the prefiller waited for all those bytes.
+            connection.receive(HandshakeReply)
+
+
+def refuse_oversized_entries():
+    for size in 1 << 32, 1 << 63, (1 << 64) - 1:
+        data = entry_header(size, total=0) + bytes(100)
+        for reported_size in len(data), size + entry.HEADER_BYTES:
+            with refused_quickly(entry.Damaged):
+                entry.verify(memoryview(data), reported_size, KEY)

@@ -6,8 +6,8 @@ import msgpack
 
 from kvconn.net import wire
 
-# No string here can be dialled.
-ODD = {
+# Values of each type that code tends to forget. No string here is an address that can be reached.
+ODD_VALUES = {
     int: [0, 1, -1, 2, 3, 17, -(2**31), 2**31 - 1, 2**32, 2**40, 2**63 - 1, -(2**63), 2**64 - 1],
     float: [0.0, -1.0, 1e-300, 1e300, math.inf, -math.inf, math.nan],
     bytes: [b"", b"\0", b"\xff" * 3, b"\xff" * 4, b"\x7f" * 16, bytes(5000)],
@@ -20,31 +20,42 @@ ODD = {
 
 
 def plain(message):
+    """Return a message as nested lists, as msgpack sees it."""
     return msgpack.unpackb(msgpack.packb(message))
 
 
 def mangled(rng, data):
-    at, noise = rng.randrange(len(data)), rng.randbytes(rng.randint(1, 8))
-    flipped = data[:at] + bytes([data[at] ^ 1 << rng.randrange(8)]) + data[at + 1 :]
-    return rng.choice([flipped, flipped, data[:at], data[:at] + noise + data[at:], noise])
+    """Return `data` with a bit flipped, its end cut off or noise inserted, or just noise."""
+    at = rng.randrange(len(data))
+    noise = rng.randbytes(rng.randint(1, 8))
+    bit = 1 << rng.randrange(8)
+    flipped = data[:at] + bytes([data[at] ^ bit]) + data[at + 1 :]
+    cut = data[:at]
+    lengthened = data[:at] + noise + data[at:]
+    return rng.choice([flipped, flipped, cut, lengthened, noise])
 
 
 def mutated(rng, value):
-    """With one change somewhere within. Most keep its type, so as to get past the parser."""
+    """Return `value` with one change within it. Most keep the type, to get past the parser."""
     chance = rng.random()
     if isinstance(value, list) and value and chance < 0.95:
         at = rng.randrange(len(value))
-        item = [mutated(rng, value[at])] if chance < 0.87 else [value[at]] * rng.choice([0, 2])
-        return [*value[:at], *item, *value[at + 1 :]]
+        if chance < 0.87:
+            replacement = [mutated(rng, value[at])]
+        else:
+            replacement = rng.choice([[], [value[at], value[at]]])
+        return value[:at] + replacement + value[at + 1 :]
     if isinstance(value, dict) and value and chance < 0.7:
         key = rng.choice(list(value))
         return value | {key: mutated(rng, value[key])}
-    kind = type(value) if type(value) in ODD and rng.random() < 0.85 else rng.choice(list(ODD))
-    return rng.choice(ODD[kind])
+    keeps_type = type(value) in ODD_VALUES and rng.random() < 0.85
+    kind = type(value) if keeps_type else rng.choice(list(ODD_VALUES))
+    return rng.choice(ODD_VALUES[kind])
 
 
-def mutated_fields(rng, fields):
-    fields = mutated(rng, plain(fields))
+def mutated_fields(rng, message):
+    """Return a message's fields with one change, always as a list."""
+    fields = mutated(rng, plain(message))
     return fields if isinstance(fields, list) else [fields]
 
 
@@ -54,4 +65,5 @@ def forged(kind, fields):
 
 
 def signed(secret, kind, body):
+    """Return any bytes at all as the body of a well-signed message of class `kind`."""
     return bytes([wire.VERSION]) + wire._signature(secret, kind, body) + body

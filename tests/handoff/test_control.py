@@ -1,0 +1,64 @@
+"""Servers and clients share a ZeroMQ context, and yet each closes by itself."""
+
+import multiprocessing
+import queue
+import socket
+from contextlib import closing
+
+import pytest
+
+from kvconn.config.options import Options
+from kvconn.handoff.control import ControlClient, ControlServer
+from kvconn.handoff.protocol.messages import CHECK, HELD, RELEASE, LeaseReply, LeaseRequest
+
+SECRET = b"s" * 16
+A_CHECK = LeaseRequest(CHECK, b"nonce", b"lease")
+A_RELEASE = LeaseRequest(RELEASE, b"nonce", b"lease")
+
+
+def hold_everything(request):
+    return LeaseReply(request.nonce, HELD)
+
+
+def start_server(handle=hold_everything):
+    return closing(ControlServer(SECRET, Options(), handle))
+
+
+def test_closing_one_server_and_client_disturbs_no_other():
+    with start_server() as server, closing(ControlClient(SECRET)) as client:
+        assert client.ask(server.address, A_CHECK, timeout=10).state == HELD
+        with start_server() as other_server, closing(ControlClient(SECRET)) as other_client:
+            assert other_client._context is client._context
+            assert other_client.ask(other_server.address, A_CHECK, timeout=10).state == HELD
+        assert client.ask(server.address, A_CHECK, timeout=10).state == HELD
+
+
+def test_a_closed_servers_port_is_free_at_once():
+    for _ in range(20):
+        with start_server() as server:
+            port = int(server.address.rpartition(":")[2])
+        socket.create_server(("127.0.0.1", port)).close()
+
+
+def release_and_close(inherited, address):
+    inherited.close()
+    with closing(ControlClient(SECRET)) as client:
+        client.send(address, A_RELEASE)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_last_release_leaves_a_forked_process_that_exits_at_once(monkeypatch):
+    monkeypatch.setattr("kvconn.handoff.control.LINGER_MS", 10_000)  # For a busy machine.
+    heard = queue.SimpleQueue()
+    with start_server(heard.put) as server, closing(ControlClient(SECRET)) as client:
+        client.send(server.address, A_CHECK)
+        assert heard.get(timeout=10) == A_CHECK
+        fork = multiprocessing.get_context("fork")
+        child = fork.Process(target=release_and_close, args=(client, server.address), daemon=True)
+        child.start()
+        child.join(20)
+        assert child.exitcode == 0
+        assert heard.get(timeout=10) == A_RELEASE
+
+        client.send(server.address, A_CHECK)  # The child has left the parent's sockets alone.
+        assert heard.get(timeout=10) == A_CHECK

@@ -1,0 +1,70 @@
+"""Hand-offs that use the lease table and its one-way messages in place of round trips."""
+
+import pytest
+
+from kvconn.handoff.control import ControlClient
+from kvconn.handoff.lease_table import MAX_ONE_WAY_MESSAGES
+from kvconn.handoff.protocol.claims import Claims
+from kvconn.handoff.protocol.messages import RELEASE, LeaseRequest
+from tests.helpers.caches import Geometry
+from tests.helpers.peers import Decoder, Prefiller, read_in_place, until
+
+SHAPE = Geometry()
+
+
+@pytest.fixture
+def prefiller():
+    with Prefiller([SHAPE]) as prefiller:
+        yield prefiller
+
+
+@pytest.fixture
+def decoder(prefiller, monkeypatch):
+    read_in_place(monkeypatch)
+    with Decoder(SHAPE) as decoder:
+        make_first_contact(prefiller, decoder)
+        yield decoder
+
+
+def make_first_contact(prefiller, decoder):
+    """Load block 1 into block 2, and wait until the decoder has mapped the lease table."""
+    assert not decoder.load("d", prefiller.offer("first", 9, [1]), 9, [2]).error
+    decoder.expect([SHAPE], [1], [2], 9)
+    until(lambda: decoder.consumer._lease_tables)
+    until(lambda: "first" in prefiller.ended())
+
+
+def test_a_known_prefiller_is_read_without_any_reply_from_it(prefiller, decoder):
+    ticket = prefiller.offer("p", 9, [3])
+    with prefiller.producer._lock:  # The prefiller can answer nothing meanwhile.
+        assert not decoder.load("d", ticket, 9, [2]).error
+    decoder.expect([SHAPE], [3], [2], 9)
+    assert decoder.exact()
+
+
+def test_one_way_messages_alone_hold_and_release_a_lease(prefiller, decoder, monkeypatch):
+    with Decoder(SHAPE) as other:
+        make_first_contact(prefiller, other)
+        monkeypatch.setattr(Claims, "tick", lambda *_: None)
+        monkeypatch.setattr(ControlClient, "send", lambda *_: pytest.fail("it sent a message"))
+        ticket = prefiller.offer("p", 9, [3])
+        assert not decoder.load("d", ticket, 9, [2]).error
+        load = other.claim("d", ticket, 9, [2])  # This follows a release that is still unread.
+        assert prefiller.ended() == []
+        other.start(load)
+        assert not other.finish()[0].error
+        assert prefiller.ended() == ["p"]
+        other.expect([SHAPE], [3], [2], 9)
+        assert other.exact()
+
+
+def test_one_way_messages_that_find_no_room_go_as_ordinary_ones(prefiller, decoder):
+    (table,) = decoder.consumer._lease_tables.values()
+    ticket = prefiller.offer("p", 9, [3])
+    filler = LeaseRequest(RELEASE, nonce=bytes(16), lease=bytes(16))
+    for _ in range(MAX_ONE_WAY_MESSAGES):
+        table.send_one_way(filler)
+    assert not table.send_one_way(filler)
+    with prefiller.producer._lock:  # The socket stays full meanwhile.
+        assert not decoder.load("d", ticket, 9, [2]).error
+    assert until(prefiller.ended, 5) == ["p"]
