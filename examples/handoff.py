@@ -13,40 +13,56 @@ PROMPT = list(range(40))
 
 
 def make_cache() -> kvconn.KVCache:
-    """One layer of ordinary K/V and one MLA layer, each with 8 blocks of 16 tokens."""
-    packed, latent = torch.zeros(8, 2, 16, 128), torch.zeros(8, 16, 576)
-    layers = {
-        "attention": kvconn.Layer.packed_kv(packed.to(DEVICE)),
-        "mla": kvconn.Layer.mla(latent.to(DEVICE)),
-    }
+    """Make one layer of ordinary K/V and one MLA layer, each with 8 blocks of 16 tokens."""
+    packed = torch.zeros(8, 2, 16, 128, device=DEVICE)  # [block, head, token, K then V]
+    latent = torch.zeros(8, 16, 576, device=DEVICE)  # [block, token, latent]
+    layers = {"attention": kvconn.Layer.packed_kv(packed), "mla": kvconn.Layer.mla(latent)}
     return kvconn.KVCache(layers)
 
 
 def make_kv() -> dict:
+    """Stand in for a model. Both processes get the same numbers, so the decoder can check them."""
     torch.manual_seed(0)
-    k, v, latent = torch.randn(40, 2, 64), torch.randn(40, 2, 64), torch.randn(40, 576)
-    return {"attention": (k, v), "mla": latent}
+    keys = torch.randn(len(PROMPT), 2, 64)
+    values = torch.randn(len(PROMPT), 2, 64)
+    latent = torch.randn(len(PROMPT), 576)
+    return {"attention": (keys, values), "mla": latent}
 
 
 def prefill(tickets: multiprocessing.Queue) -> None:
-    cache, blocks = make_cache(), [5, 1, 3]
-    with kvconn.Connector(cache) as rank, kvconn.Producer(MODEL, [rank.endpoint]) as producer:
+    cache = make_cache()
+    blocks = [5, 1, 3]
+    with (
+        kvconn.Connector(cache) as connector,
+        kvconn.Producer(MODEL, [connector.endpoint]) as producer,
+    ):
         kvconn.put_kv(cache, blocks, make_kv())
-        tickets.put(producer.offer("request", PROMPT, blocks))
-        while not producer.ended():  # until then, the blocks must stay as they are
+        ticket = producer.offer("request", PROMPT, blocks)
+        tickets.put(ticket)
+        # The blocks must stay as they are until the lease has ended.
+        while not producer.ended():
             time.sleep(0.01)
 
 
 def decode(ticket: str) -> None:
-    cache, blocks = make_cache(), [0, 7, 2]
-    with kvconn.Connector(cache) as rank, kvconn.Consumer(MODEL, [rank.endpoint]) as consumer:
+    cache = make_cache()
+    blocks = [0, 7, 2]
+    with (
+        kvconn.Connector(cache) as connector,
+        kvconn.Consumer(MODEL, [connector.endpoint]) as consumer,
+    ):
+        # An engine's scheduler does this part. For a miss, `grant` raises TransferError.
         consumer.claim("request", ticket, PROMPT)
-        grant = consumer.grant("request")  # raises TransferError for a miss
-        rank.bind(kvconn.Step([kvconn.Load("request", grant, blocks)]))
-        rank.start_loads()
-        rank.clear()
-        (result,) = rank.poll(timeout=30)
-        consumer.release("request")
+        grant = consumer.grant("request")
+        step = kvconn.Step([kvconn.Load("request", grant, blocks)])
+
+        # Each of its ranks does this part.
+        connector.bind(step)
+        connector.start_loads()
+        connector.clear()
+        (result,) = connector.poll(timeout=30)
+
+        consumer.release("request")  # This ends the lease.
     if result.error:
         raise SystemExit(result.error)
     received = kvconn.get_kv(cache, blocks, len(PROMPT))

@@ -10,6 +10,7 @@ import os
 import sys
 import time
 from multiprocessing.connection import Connection
+from typing import NamedTuple
 
 import torch
 
@@ -17,94 +18,119 @@ import kvconn
 
 MODEL = kvconn.model_identity({"layers": 2}, weights="example")
 PROMPT = list(range(1000))
-BLOCKS = 63
+PROMPT_BLOCKS = 63
+# Each cache has room for the prompt twice: for its own, and for what it receives.
+OWN_BLOCKS = list(range(PROMPT_BLOCKS))
+RECEIVED_BLOCKS = list(reversed(range(PROMPT_BLOCKS, 2 * PROMPT_BLOCKS)))
+
+
+class Placement(NamedTuple):
+    """Where one of the two processes runs."""
+
+    device: str
+    environment: dict[str, str]
 
 
 def make_cache(device: str, seed: int) -> kvconn.KVCache:
-    """Random bits, so that whatever is not overwritten shows."""
+    """Fill a cache with random bits, so that any that a load fails to overwrite will show."""
     generator = torch.Generator().manual_seed(seed)
 
     def noise(*shape: int) -> torch.Tensor:
         bits = torch.randint(-(1 << 15), 1 << 15, shape, dtype=torch.int16, generator=generator)
         return bits.to(device).view(torch.bfloat16)
 
-    packed, latent = noise(2 * BLOCKS, 8, 16, 256), noise(2 * BLOCKS, 16, 576)
+    packed = noise(2 * PROMPT_BLOCKS, 8, 16, 256)
+    latent = noise(2 * PROMPT_BLOCKS, 16, 576)
     return kvconn.KVCache({"kv": kvconn.Layer.packed_kv(packed), "mla": kvconn.Layer.mla(latent)})
 
 
-def bits(cache: kvconn.KVCache, blocks: range) -> torch.Tensor:
+def prompt_bits(cache: kvconn.KVCache, blocks: list[int]) -> torch.Tensor:
+    """Return the prompt's KV as integers, since NaNs would never compare equal."""
     kv = kvconn.get_kv(cache, blocks, len(PROMPT))
-    return torch.cat([t.view(torch.int16).flatten() for t in (*kv["kv"], kv["mla"])])
+    keys, values = kv["kv"]
+    return torch.cat([part.view(torch.int16).flatten() for part in (keys, values, kv["mla"])])
 
 
-def side(first: bool, device: str, backend: str, pipe: Connection) -> None:
+def run_side(starts: bool, device: str, backend: str, pipe: Connection) -> None:
+    """Be one end of the trip. The tickets travel through `pipe`, as they would through a router."""
     logging.basicConfig(level=logging.INFO, format="%(message)s")
-    cache = make_cache(device, seed=int(first))
-    own, received = range(BLOCKS), range(2 * BLOCKS - 1, BLOCKS - 1, -1)
+    cache = make_cache(device, seed=int(starts))
     with (
-        kvconn.Connector(cache, backend=backend) as rank,
-        kvconn.Producer(MODEL, [rank.endpoint]) as producer,
-        kvconn.Consumer(MODEL, [rank.endpoint]) as consumer,
+        kvconn.Connector(cache, backend=backend) as connector,
+        kvconn.Producer(MODEL, [connector.endpoint]) as producer,
+        kvconn.Consumer(MODEL, [connector.endpoint]) as consumer,
     ):
 
-        def send(blocks: range) -> None:
+        def send(blocks: list[int]) -> None:
             pipe.send(producer.offer("trip", PROMPT, blocks))
             while not producer.ended():
                 time.sleep(0.01)
 
-        def receive() -> None:
+        def receive(direction: str) -> None:
             consumer.claim("trip", pipe.recv(), PROMPT)
-            rank.bind(kvconn.Step([kvconn.Load("trip", consumer.grant("trip"), received)]))
-            rank.clear()
-            (result,) = rank.poll(timeout=None)
+            load = kvconn.Load("trip", consumer.grant("trip"), RECEIVED_BLOCKS)
+            connector.bind(kvconn.Step([load]))
+            connector.start_loads()
+            connector.clear()
+            (result,) = connector.poll(timeout=None)
             consumer.release("trip")
             if result.error:
                 sys.exit(result.error)
-            way = "back " if first else "there"
-            print(f"{way}  {result.nbytes} bytes over {result.backend}", flush=True)
+            print(f"{direction:<7}{result.nbytes} bytes over {result.backend}", flush=True)
 
-        if first:
-            send(own)
-            receive()
-            if not torch.equal(bits(cache, own), bits(cache, received)):
+        if starts:
+            send(OWN_BLOCKS)
+            receive("back")
+            if not torch.equal(prompt_bits(cache, OWN_BLOCKS), prompt_bits(cache, RECEIVED_BLOCKS)):
                 sys.exit("the bits differ")
         else:
-            receive()
-            send(received)
+            receive("there")
+            send(RECEIVED_BLOCKS)
 
 
-def placements(see_all: bool) -> tuple[str, list[tuple[str, dict[str, str]]]]:
-    """What is being done, and each process's device and environment."""
-    count = torch.cuda.device_count()
-    if count == 0:
-        return "two processes on the CPU", [("cpu", {})] * 2
-    if count == 1:  # NCCL takes two ranks on one GPU only if they pass for two hosts
-        return "two processes on one GPU", [("cuda", {"NCCL_HOSTID": name}) for name in "ab"]
+def choose_placements(see_all: bool) -> tuple[str, list[Placement]]:
+    """Return a description of the hardware that is used, and each process's placement on it."""
+    gpus = torch.cuda.device_count()
+    if gpus == 0:
+        return "two processes on the CPU", [Placement("cpu", {}), Placement("cpu", {})]
+    if gpus == 1:
+        # NCCL accepts two ranks on one GPU only if they seem to be on two hosts.
+        placements = [Placement("cuda", {"NCCL_HOSTID": name}) for name in ("a", "b")]
+        return "two processes on one GPU", placements
     access = "with" if torch.cuda.can_device_access_peer(0, 1) else "without"
     if see_all:
-        return f"two GPUs {access} peer access", [("cuda:0", {}), ("cuda:1", {})]
-    ids = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")[:2]
-    own = [("cuda", {"CUDA_VISIBLE_DEVICES": gpu}) for gpu in ids]
-    return f"two GPUs {access} peer access, each process seeing its own", own
+        return f"two GPUs {access} peer access", [Placement("cuda:0", {}), Placement("cuda:1", {})]
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")
+    placements = [Placement("cuda", {"CUDA_VISIBLE_DEVICES": gpu}) for gpu in visible[:2]]
+    return f"two GPUs {access} peer access, each process seeing its own", placements
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", default="auto", choices=["auto", "shm", "nccl", "tcp"])
     parser.add_argument("--see-all", action="store_true", help="both processes see both GPUs")
     args = parser.parse_args()
+
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    description, places = placements(args.see_all)
+    description, placements = choose_placements(args.see_all)
     print(f"using  {description}", flush=True)
-    context, processes = multiprocessing.get_context("spawn"), []
-    for (device, environment), pipe in zip(places, context.Pipe(), strict=True):
-        os.environ.update(environment)
-        with pipe:
-            work = not processes, device, args.backend, pipe
-            processes.append(context.Process(target=side, args=work))
-            processes[-1].start()
+
+    context = multiprocessing.get_context("spawn")
+    processes = []
+    for placement, pipe in zip(placements, context.Pipe(), strict=True):
+        os.environ.update(placement.environment)  # The new process inherits it.
+        starts = not processes
+        arguments = (starts, placement.device, args.backend, pipe)
+        process = context.Process(target=run_side, args=arguments)
+        process.start()
+        processes.append(process)
+        pipe.close()  # Then each side notices if the other dies.
     for process in processes:
         process.join()
     if any(process.exitcode for process in processes):
         sys.exit("the round trip failed")
     print("exact  every bit came back")
+
+
+if __name__ == "__main__":
+    main()

@@ -13,8 +13,10 @@ def complete(server: str, body: dict) -> dict:
 
 
 def hand_off(prefiller: str, decoder: str, body: dict) -> dict:
-    first = {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
-    params = complete(prefiller, body | first)["kv_transfer_params"]
+    prefill_only = {"max_tokens": 1, "kv_transfer_params": {"do_remote_decode": True}}
+    prefill_reply = complete(prefiller, body | prefill_only)
+    # These parameters hold the ticket, with which the decoder loads the prompt's KV.
+    params = prefill_reply["kv_transfer_params"]
     return complete(decoder, body | {"kv_transfer_params": params})
 
 
