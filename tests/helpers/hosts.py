@@ -1,4 +1,4 @@
-"""Two network namespaces joined by a cable: to kvconn, two hosts."""
+"""Two network namespaces joined by a virtual cable, which kvconn takes for two hosts."""
 
 import ctypes
 import os
@@ -9,24 +9,30 @@ import pytest
 
 
 def ip(*args):
+    """Run a command of iproute2."""
     subprocess.run(["ip", *args], check=True, capture_output=True)
 
 
 def _enter(namespace):
-    if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
+    libc = ctypes.CDLL(None, use_errno=True)
+    if libc.setns(namespace.fileno(), 0):
         raise OSError(ctypes.get_errno(), "setns")
 
 
 class Host:
+    """One network namespace. Its end of the cable is the interface "cable"."""
+
     def __init__(self, number):
-        self.name, self.address = f"kvconn-test-{os.getpid()}-{number}", f"10.77.0.{number}"
+        self.name = f"kvconn-test-{os.getpid()}-{number}"
+        self.address = f"10.77.0.{number}"
 
     def cable(self, state):
+        """Plug the cable in with "up", or pull it out with "down"."""
         ip("-n", self.name, "link", "set", "cable", state)
 
     @contextmanager
     def entered(self):
-        """Sockets and processes that this thread makes meanwhile are on this host."""
+        """Put the sockets and processes that this thread makes meanwhile on this host."""
         with open("/proc/thread-self/ns/net") as home, open(f"/run/netns/{self.name}") as here:
             _enter(here)
             try:
@@ -37,15 +43,19 @@ class Host:
 
 @contextmanager
 def two_hosts():
-    a, b = hosts = Host(1), Host(2)
+    """Yield two connected hosts, or skip the test if this user cannot make them."""
+    first = Host(1)
+    second = Host(2)
+    hosts = (first, second)
     with ExitStack() as stack:
         try:
             for host in hosts:
                 ip("netns", "add", host.name)
                 stack.callback(ip, "netns", "delete", host.name)
-            ip("-n", a.name, *f"link add cable type veth peer name cable netns {b.name}".split())
+            add_cable = f"link add cable type veth peer name cable netns {second.name}"
+            ip("-n", first.name, *add_cable.split())
         except (OSError, subprocess.CalledProcessError):
-            pytest.skip("needs iproute2 and leave to make network namespaces")
+            pytest.skip("needs iproute2 and permission to make network namespaces")
         for host in hosts:
             ip("-n", host.name, "address", "add", f"{host.address}/24", "dev", "cable")
             ip("-n", host.name, "link", "set", "lo", "up")

@@ -1,32 +1,39 @@
+"""The ways in which tests hand off, a faulty network, and both ends of a connection."""
+
 import contextlib
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
 
+from kvconn.errors import TransferError
 from kvconn.net import sockets
+from kvconn.net.connection import Connection
 from tests.helpers.caches import Geometry
 from tests.helpers.peers import Decoder, until
 
 SOURCE = Geometry(heads=4, widths=(128, 64), blocks=96, layout="LBHNC")
-SMALL_RING = {"ring_size": "128KiB"}  # 7 tokens a slot, so that every request laps it
+SMALL_RING = {"ring_size": "128KiB"}  # A slot holds 7 tokens, so most loads reuse every slot.
 TCP = {"backend": "tcp"}
 SMALL_TCP = TCP | SMALL_RING | {"tcp_sockets": 2}
 SMALL_NCCL = {"backend": "nccl", "nccl_staging": "128KiB"}
 
 
 class Way(NamedTuple):
+    """One way to hand off: the two devices, and a prefiller's options that select a transport."""
+
     source: str
     dest: str
-    backend: str
+    backend: str  # What a result is expected to report.
     options: dict
-    vmm: bool = False
+    vmm: bool = False  # The prefiller's cache is VMM memory.
 
     def decoder(self, geometry, **options):
-        chosen = self.options.get("backend", "auto")
-        return Decoder(geometry, self.dest, backend=chosen, **options)
+        backend = self.options.get("backend", "auto")
+        return Decoder(geometry, self.dest, backend=backend, **options)
 
 
 WAYS = {
@@ -42,51 +49,109 @@ WAYS = {
     "cpu-tcp-to-gpu": Way("cpu", "cuda", "tcp", SMALL_TCP),
     "gpu-nccl": Way("cuda", "cuda", "nccl", SMALL_NCCL),
 }
-EACH_BACKEND = "cpu", "tcp", "gpu-ipc", "gpu-tcp", "gpu-nccl"
+# These cover each transport on each device, for tests that are too slow to run in every way.
+EACH_BACKEND = ("cpu", "tcp", "gpu-ipc", "gpu-tcp", "gpu-nccl")
 
 
 def ways(*names):
-    return [pytest.param(n, marks=[pytest.mark.gpu] * ("gpu" in n)) for n in names]
+    """Return names from WAYS as test parameters, marking those that need a GPU."""
+    return [pytest.param(name, marks=[pytest.mark.gpu] if "gpu" in name else []) for name in names]
 
 
 def released(prefiller, *names):
+    """Wait for as many leases to end in a child process, and return whether they are these."""
     ended = []
-    until(lambda: ended.extend(prefiller.call("ended")) or len(ended) >= len(names))
+
+    def enough_have_ended():
+        ended.extend(prefiller.call("ended"))
+        return len(ended) >= len(names)
+
+    until(enough_have_ended)
     return sorted(ended) == sorted(names)
 
 
 def sharded(model, tp, stages):
-    heads, total = max(1, model.heads // tp), model.heads
-    shard = {"heads": heads, "total_heads": total}
+    """Return the geometry of each rank. `stages` lists the layers of each pipeline stage."""
+    heads_per_rank = max(1, model.heads // tp)
     return [
-        replace(model, layers=layers, first_head=rank * total // tp, **shard)
+        replace(
+            model,
+            layers=layers,
+            heads=heads_per_rank,
+            first_head=rank * model.heads // tp,
+            total_heads=model.heads,
+        )
         for layers in stages
         for rank in range(tp)
     ]
 
 
-class Wire:
-    """Stands between a decoder and its prefiller, and can do harm once at a byte of the reply."""
+def run_both_ends(first, second, secrets=(b"secret", b"secret")):
+    """Run two functions at the two ends of a connection whose timeout is half a second.
+
+    Return, for each, what it returned or the error that its end raised.
+    """
+
+    def run(action, end, secret, dialled):
+        with end:
+            try:
+                connection = Connection(end, "test", secret, timeout=0.5, dialled=dialled)
+                return action(connection)
+            except (TransferError, TimeoutError) as error:
+                return error
+
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(run, (first, second), socket.socketpair(), secrets, (True, False)))
+
+
+class FaultyNetwork:
+    """Relays the TCP connections that a decoder makes, and can harm what the prefiller sends."""
 
     def __init__(self, monkeypatch):
-        self.harm, self.at, self._dial = None, 0, sockets.dial
-        monkeypatch.setattr(sockets, "dial", self.dial)
+        self.fault = None  # This is "flip" or "cut" while a fault has yet to happen.
+        self._bytes_until_fault = 0
+        self._real_dial = sockets.dial
+        monkeypatch.setattr(sockets, "dial", self._dial)
 
-    def dial(self, address, timeout):
-        far, (near, ours) = self._dial(address, None), socket.socketpair()
-        for ends in (far, near, True), (near, far, False):
-            threading.Thread(target=self.pass_on, args=ends, daemon=True).start()
-        return ours
+    def flip_bit(self, after):
+        """Flip one bit, once the prefiller has sent `after` more bytes."""
+        self._bytes_until_fault = after
+        self.fault = "flip"
 
-    def pass_on(self, source, dest, reply):
+    def cut(self, after):
+        """Break one connection, once the prefiller has sent about `after` more bytes."""
+        self._bytes_until_fault = after
+        self.fault = "cut"
+
+    def _dial(self, address, timeout):
+        to_prefiller = self._real_dial(address, None)
+        to_decoder, decoder_end = socket.socketpair()
+        self._start_relay(to_prefiller, to_decoder, faulty=True)
+        self._start_relay(to_decoder, to_prefiller, faulty=False)
+        return decoder_end
+
+    def _start_relay(self, source, dest, faulty):
+        threading.Thread(target=self._relay, args=(source, dest, faulty), daemon=True).start()
+
+    def _relay(self, source, dest, faulty):
         with source, contextlib.suppress(OSError):
             while data := bytearray(source.recv(1 << 16)):
-                if reply and self.harm:
-                    if self.at < len(data):
-                        harm, self.harm = self.harm, None
-                        if harm == "cut":
-                            break
-                        data[self.at] ^= 0x80
-                    self.at -= len(data)
+                fault = self._harm(data) if faulty else None
+                if fault == "cut":
+                    break
                 dest.sendall(data)
             dest.shutdown(socket.SHUT_RDWR)
+
+    def _harm(self, data):
+        """Return the fault if it falls within `data`, in which case a bit is flipped in place."""
+        fault = self.fault
+        if fault is None:
+            return None
+        offset = self._bytes_until_fault
+        self._bytes_until_fault = offset - len(data)
+        if offset >= len(data):
+            return None
+        self.fault = None
+        if fault == "flip":
+            data[offset] ^= 0x80
+        return fault

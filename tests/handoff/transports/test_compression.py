@@ -12,59 +12,84 @@ import torch
 from kvconn import cli
 from kvconn.cli.bench.compression.relay import Relay
 from kvconn.copy import driver
-from kvconn.handoff.transports import tcp
 from kvconn.handoff.transports.tcp import compression
+from kvconn.handoff.transports.tcp.stream import ChunkHeader
 from kvconn.net import sockets
 from kvconn.net.connection import Connection
 from tests.helpers.caches import Geometry, naive_copy
 from tests.helpers.exponents import tame
 from tests.helpers.peers import Decoder, Prefiller, call_hooks, until
-from tests.helpers.transports import Wire
+from tests.helpers.transports import FaultyNetwork
 
 SHAPE = Geometry(heads=4, widths=(128, 128), blocks=48)
-TOKENS, THEIRS, OURS = 701, range(44), range(47, 3, -1)
-DEVICES = [("cpu", "cpu")] + [
-    pytest.param(*pair, marks=pytest.mark.gpu)
-    for pair in (("cuda", "cuda"), ("cuda", "cpu"), ("cpu", "cuda"))
+TOKENS = 701
+SOURCE_BLOCKS = range(44)
+DEST_BLOCKS = range(47, 3, -1)
+DEVICES = [
+    ("cpu", "cpu"),
+    pytest.param("cuda", "cuda", marks=pytest.mark.gpu),
+    pytest.param("cuda", "cpu", marks=pytest.mark.gpu),
+    pytest.param("cpu", "cuda", marks=pytest.mark.gpu),
 ]
 
 
-class Pair(ExitStack):
-    def __init__(self, monkeypatch, theirs, ours, source="cpu", dest="cpu", shape=SHAPE, **options):
+class CountingPair(ExitStack):
+    """A prefiller and a decoder over tcp, with a count of the bytes that each load receives.
+
+    `compress` gives that option for the prefiller and for the decoder. The prefiller starts with KV
+    that shrinks.
+    """
+
+    def __init__(
+        self, monkeypatch, compress=(True, True), source="cpu", dest="cpu", shape=SHAPE, **options
+    ):
         super().__init__()
         options["backend"] = "tcp"
-        self.prefiller = self.enter_context(
-            Prefiller([SHAPE], source, {"compress": theirs, **options})
-        )
-        self.decoder = self.enter_context(Decoder(shape, dest, compress=ours, **options))
-        self.random, self.poison = self.prefiller.raws[0].clone(), self.decoder.raw.clone()
-        self.hold(tame(self.random))
-        # Counted as they are read, since a prefiller may write on for a load that has failed.
-        self.crossed, self._loads, read = [], 0, Connection.read_into
-        monkeypatch.setattr(
-            Connection,
-            "read_into",
-            lambda link, room: self.crossed.append(len(room)) or read(link, room),
-        )
+        prefiller_options = options | {"compress": compress[0]}
+        self.prefiller = self.enter_context(Prefiller([SHAPE], source, prefiller_options))
+        self.decoder = self.enter_context(Decoder(shape, dest, compress=compress[1], **options))
+        self.random_kv = self.prefiller.raws[0].clone()
+        self._poison = self.decoder.raw.clone()
+        self._loads = 0
+        self._received = []
+        self.set_kv(tame(self.random_kv))
 
-    def hold(self, raw):
+        # Bytes are counted as they are read, since a prefiller may write on after a load has failed.
+        read_into = Connection.read_into
+
+        def counting_read_into(connection, buffer):
+            self._received.append(len(buffer))
+            read_into(connection, buffer)
+
+        monkeypatch.setattr(Connection, "read_into", counting_read_into)
+
+    def set_kv(self, raw):
+        """Replace the prefiller's cache, and what the decoder expects."""
         self.prefiller.raws[0].copy_(raw)
-        reference = self.decoder.geometry.over(self.decoder.expected)
-        naive_copy([SHAPE.over(raw.cpu())], THEIRS, reference, OURS, TOKENS)
+        expected = self.decoder.geometry.over(self.decoder.expected)
+        naive_copy([SHAPE.over(raw.cpu())], SOURCE_BLOCKS, expected, DEST_BLOCKS, TOKENS)
 
     def claim(self):
+        """Poison the decoder's cache, and return a new load."""
         self._loads += 1
-        self.decoder.raw.copy_(self.poison)
-        self.crossed.clear()
-        ticket = self.prefiller.offer(str(self._loads), TOKENS, THEIRS)
-        return self.decoder.claim("d", ticket, TOKENS, OURS)
+        self.decoder.raw.copy_(self._poison)
+        self._received.clear()
+        ticket = self.prefiller.offer(str(self._loads), TOKENS, SOURCE_BLOCKS)
+        return self.decoder.claim("d", ticket, TOKENS, DEST_BLOCKS)
 
-    def shrunk(self):
-        """Whether an exact load crossed the wire smaller, or else its error."""
+    def load(self):
         self.decoder.start(self.claim())
         (result,) = self.decoder.finish()
-        assert result.error or self.decoder.exact()
-        return result.error or sum(self.crossed) < 0.8 * result.nbytes
+        return result
+
+    def shrank(self, result):
+        """Check that a load was exact, and return whether it was smaller on the wire."""
+        assert result.error is None
+        assert self.decoder.exact()
+        return sum(self._received) < 0.8 * result.nbytes
+
+    def next_load_shrinks(self):
+        return self.shrank(self.load())
 
 
 @pytest.mark.parametrize(("source", "dest"), DEVICES)
@@ -72,12 +97,12 @@ class Pair(ExitStack):
 def test_compressed_chunks_arrive_exactly(monkeypatch, source, dest, ring_size):
     shard = replace(SHAPE, form="separate", heads=3, first_head=1, total_heads=4, block_size=24)
     options = {"ring_size": ring_size, "tcp_sockets": 3}
-    with Pair(monkeypatch, True, True, source, dest, shard, **options) as pair:
-        assert pair.shrunk() is True
+    with CountingPair(monkeypatch, source=source, dest=dest, shape=shard, **options) as pair:
+        assert pair.next_load_shrinks()
 
 
 @pytest.mark.parametrize(
-    ("theirs", "ours", "shrunk", "logged"),
+    ("prefiller", "decoder", "shrinks", "logged"),
     [
         ("auto", "TRUE", True, ", compressed"),
         (True, "auto", True, ", compressed"),
@@ -86,150 +111,199 @@ def test_compressed_chunks_arrive_exactly(monkeypatch, source, dest, ring_size):
         ("auto", "auto", False, "compression is tried below 0.15 GB/s"),
     ],
 )
-def test_either_end_turns_it_on_and_either_off(monkeypatch, caplog, theirs, ours, shrunk, logged):
+def test_either_end_turns_it_on_and_either_off(
+    monkeypatch, caplog, prefiller, decoder, shrinks, logged
+):
     caplog.set_level(logging.INFO, "kvconn")
-    with Pair(monkeypatch, theirs, ours) as pair:
-        assert pair.shrunk() is shrunk
+    with CountingPair(monkeypatch, compress=(prefiller, decoder)) as pair:
+        assert pair.next_load_shrinks() is shrinks
     (line,) = caplog.messages
     assert logged in line
 
 
 def test_kv_that_does_not_shrink_goes_raw_and_is_seldom_tried(device, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "kvconn")
-    turns, gather, tried = [], tcp.Compressor.gather, []
-    monkeypatch.setattr(tcp.Compressor, "gather", lambda *args: turns.append(1) or gather(*args))
-    with Pair(monkeypatch, True, True, device, device) as pair:
-        pair.hold(pair.random)
+    gather = compression.Compressor.gather
+    gathers = []
+
+    def counting_gather(*args):
+        gathers.append(args)
+        return gather(*args)
+
+    monkeypatch.setattr(compression.Compressor, "gather", counting_gather)
+    tried = []
+    with CountingPair(monkeypatch, source=device, dest=device) as pair:
+        pair.set_kv(pair.random_kv)
         for _ in range(7):
-            turns.clear()
-            assert pair.shrunk() is False
-            tried.append(bool(turns))
-        pair.hold(tame(pair.random))
-        assert pair.shrunk() is True
+            gathers.clear()
+            assert not pair.next_load_shrinks()
+            tried.append(bool(gathers))
+        pair.set_kv(tame(pair.random_kv))
+        assert pair.next_load_shrinks()
     assert tried == [True, False, True, False, False, False, False]
     assert caplog.text.count("is off: the KV does not shrink") == 1
 
 
-@pytest.mark.parametrize("at", [1, 90, 70_001, 600_000, 750_000])
-def test_a_flipped_bit_fails_the_load_and_the_next_is_right(device, monkeypatch, at):
-    wire = Wire(monkeypatch)
-    with Pair(monkeypatch, True, True, device, device, tcp_sockets=1, timeout=1) as pair:
-        assert pair.shrunk() is True
-        wire.harm, wire.at = "flip", at
-        assert isinstance(pair.shrunk(), str) and pair.shrunk() is True
+@pytest.mark.parametrize(
+    "offset",
+    [
+        pytest.param(1, marks=pytest.mark.slow),
+        pytest.param(90, marks=pytest.mark.slow),
+        70_001,
+        pytest.param(600_000, marks=pytest.mark.slow),
+        pytest.param(750_000, marks=pytest.mark.slow),
+    ],
+)
+def test_a_flipped_bit_fails_the_load_and_the_next_is_right(device, monkeypatch, offset):
+    network = FaultyNetwork(monkeypatch)
+    with CountingPair(monkeypatch, source=device, dest=device, tcp_sockets=1, timeout=1) as pair:
+        assert pair.next_load_shrinks()
+        network.flip_bit(after=offset)
+        assert pair.load().error
+        assert pair.next_load_shrinks()
 
 
 @pytest.mark.parametrize("stored", [-1, 0, 100, 1 << 40])
 def test_an_impossible_length_is_refused(monkeypatch, stored):
-    with Pair(monkeypatch, True, True) as pair:
-        send = Connection.send
+    send = Connection.send
 
-        def lie(link, message):
-            send(
-                link,
-                message._replace(stored=stored) if type(message) is tcp.ChunkHeader else message,
-            )
+    def send_with_wrong_length(connection, message):
+        if isinstance(message, ChunkHeader):
+            message = message._replace(stored=stored)
+        send(connection, message)
 
-        monkeypatch.setattr(Connection, "send", lie)
-        assert f"would send {stored} bytes" in pair.shrunk()
+    with CountingPair(monkeypatch) as pair:
+        monkeypatch.setattr(Connection, "send", send_with_wrong_length)
+        assert f"would send {stored} bytes" in pair.load().error
 
 
-def test_auto_tries_it_on_a_slow_link_and_says_what_it_found(device, monkeypatch, caplog):
+@pytest.mark.slow
+def test_auto_tries_it_on_a_slow_network_and_says_what_it_found(device, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "kvconn")
-    relay, dial = Relay(10e6), sockets.dial  # so that each load fills a window
+    relay = Relay(10e6)  # At this speed, each load fills a window.
+    dial = sockets.dial
 
-    def slowly(place, timeout):
-        return dial(f"127.0.0.1:{relay.open(int(place.rpartition(':')[2]))}", timeout)
+    def dial_through_relay(address, timeout):
+        port = int(address.rpartition(":")[2])
+        return dial(f"127.0.0.1:{relay.open(port)}", timeout)
 
-    monkeypatch.setattr(sockets, "dial", slowly)
-    with Pair(monkeypatch, "auto", "auto", device, device, tcp_sockets=2) as pair:
-        assert [pair.shrunk(), pair.shrunk()] == [False, True]
+    monkeypatch.setattr(sockets, "dial", dial_through_relay)
+    with CountingPair(
+        monkeypatch, compress=("auto", "auto"), source=device, dest=device, tcp_sockets=2
+    ) as pair:
+        assert not pair.next_load_shrinks()
+        assert pair.next_load_shrinks()
     assert caplog.text.count("GB/s with it and") == 1
 
 
 @pytest.mark.gpu
 def test_a_graph_capture_survives_a_compressed_load(monkeypatch):
-    with Pair(monkeypatch, True, True, "cuda", "cuda") as pair:
-        x, load, results = torch.ones(8, device="cuda").mul_(1), pair.claim(), []
-        graph, calls, call = torch.cuda.CUDAGraph(), [], driver.call
+    capturing = False
+    calls = []
+    results = []
+    call = driver.call
 
-        def spy(name, *args):
-            if name == "cuLaunchKernel":
-                until(lambda: capturing)
-            calls.append(name)
-            call(name, *args)
+    def call_during_capture(name, *args):
+        if name == "cuLaunchKernel":
+            until(lambda: capturing)
+        calls.append(name)
+        call(name, *args)
 
-        capturing = False
-        monkeypatch.setattr(driver, "call", spy)
+    with CountingPair(monkeypatch, source="cuda", dest="cuda") as pair:
+
+        def load_has_ended():
+            results.extend(call_hooks(pair.decoder.connector))
+            return results
+
+        tensor = torch.ones(8, device="cuda").mul_(1)  # This loads the kernel before the capture.
+        load = pair.claim()
+        graph = torch.cuda.CUDAGraph()
+        monkeypatch.setattr(driver, "call", call_during_capture)
         pair.decoder.start(load)
         with torch.cuda.graph(graph, capture_error_mode="global"):
-            x.mul_(2)
+            tensor.mul_(2)
             capturing = True
-            until(lambda: results.extend(call_hooks(pair.decoder.connector)) or results, 30)
+            until(load_has_ended, 30)
         graph.replay()
-        assert x.tolist() == [2] * 8 and not [name for name in calls if "Alloc" in name]
-        assert pair.decoder.exact() and sum(pair.crossed) < 0.8 * results[0].nbytes
+        assert tensor.tolist() == [2] * 8
+        assert not [name for name in calls if "Alloc" in name]
+        assert pair.shrank(results[0])
 
 
-class Simulated:
-    """Loads over a link and a codec of given speeds, in bytes a second."""
+class SimulatedLoads:
+    """Drives the adaptive policy with loads that take no real time. Speeds are bytes a second."""
 
     def __init__(self):
-        self.reports = []
-        self.gauge = compression.AdaptiveCompression(4e9, lambda on, _: self.reports.append(on))
+        self.verdicts = []
+        self._policy = compression.AdaptiveCompression(
+            max_network_speed=4e9, report=lambda on, why: self.verdicts.append(on)
+        )
 
-    def share(self, link, codec=10e9, ratio=1.4, loads=400, size=128 << 20):
-        """Of the loads that were compressed."""
-        count = 0
+    def run(self, network, codec=10e9, ratio=1.4, loads=400, size=128 << 20):
+        """Return the fraction of the loads that were compressed."""
+        compressed = 0
         for _ in range(loads):
-            count += (on := self.gauge.wanted(size))
-            sent = int(size / ratio) if on else size
-            self.gauge.note(size, sent, max(sent / link, on * size / codec))
-        return count / loads
+            if self._policy.wanted(size):
+                compressed += 1
+                sent = int(size / ratio)
+                seconds = max(sent / network, size / codec)
+            else:
+                sent = size
+                seconds = size / network
+            self._policy.record(size, sent, seconds)
+        return compressed / loads
 
 
-def test_a_fast_link_and_small_loads_are_never_compressed():
-    simulated = Simulated()
-    assert simulated.share(9e9) == 0 == simulated.share(1e6, size=100_000)
-    assert not simulated.reports
+def test_a_fast_network_and_small_loads_are_never_compressed():
+    simulated = SimulatedLoads()
+    assert simulated.run(network=9e9) == 0
+    assert simulated.run(network=1e6, size=100_000) == 0
+    assert not simulated.verdicts
 
 
 @pytest.mark.parametrize("size", [2 << 20, 128 << 20])
-def test_it_follows_the_link_both_ways(size):
-    simulated, loads = Simulated(), 400 * max(1, compression.WINDOW_BYTES // size)
-    for link, on in (1.25e9, True), (20e9, False), (1.25e9, True):
-        simulated.share(link, loads=loads, size=size)
-        assert abs(simulated.share(link, loads=loads, size=size) - on) < 0.02
+def test_it_follows_the_network_both_ways(size):
+    simulated = SimulatedLoads()
+    loads = 400 * max(1, compression.WINDOW_BYTES // size)
+    for network, expected in [(1.25e9, 1), (20e9, 0), (1.25e9, 1)]:
+        simulated.run(network, loads=loads, size=size)  # The policy adapts during these.
+        assert abs(simulated.run(network, loads=loads, size=size) - expected) < 0.02
 
 
-@pytest.mark.parametrize("why", [{"ratio": 1}, {"codec": 1e9}])
-def test_it_stays_off_where_it_gains_nothing(why):
-    simulated = Simulated()
-    assert 0 < simulated.share(1.25e9, **why) < 0.02 and not any(simulated.reports)
+@pytest.mark.parametrize("handicap", [{"ratio": 1}, {"codec": 1e9}])
+def test_it_stays_off_where_it_gains_nothing(handicap):
+    simulated = SimulatedLoads()
+    assert 0 < simulated.run(network=1.25e9, **handicap) < 0.02
+    assert not any(simulated.verdicts)
 
 
 def test_a_small_gain_keeps_it_on_but_does_not_start_it():
-    started, fresh = Simulated(), Simulated()
-    started.share(1e9, loads=2)
-    assert started.share(1e9, codec=1.05e9) > 0.98 and fresh.share(1e9, codec=1.05e9) < 0.02
+    started = SimulatedLoads()
+    started.run(network=1e9, loads=2)
+    assert started.run(network=1e9, codec=1.05e9) > 0.98
+    assert SimulatedLoads().run(network=1e9, codec=1.05e9) < 0.02
 
 
-def test_one_stall_on_a_fast_link_costs_two_loads():
-    simulated = Simulated()
-    simulated.share(1e8, loads=1)
-    assert simulated.share(20e9, loads=100) == 0.02
+def test_one_stall_on_a_fast_network_costs_two_loads():
+    simulated = SimulatedLoads()
+    simulated.run(network=1e8, loads=1)
+    assert simulated.run(network=20e9, loads=100) == 0.02
 
 
+@pytest.mark.slow
 def test_the_benchmark(device, tmp_path, capfd):
     values = torch.randn(50, 4, 2, 64, generator=torch.Generator().manual_seed(0))
     np.save(tmp_path / "kv.npy", values.bfloat16().view(torch.uint16).numpy())
     np.save(tmp_path / "floats.npy", values.numpy())
     (tmp_path / "empty").touch()
     command = ["bench", "--device", device, "--tokens=1000", "--repeat=1", "--json"]
-    for name in "floats.npy", "empty", "absent":
-        assert cli.main([*command, "--compression", str(tmp_path / name)]) == 1
+
+    for bad_file in ["floats.npy", "empty", "absent"]:
+        assert cli.main([*command, "--compression", str(tmp_path / bad_file)]) == 1
         assert "capture_kv.py writes such a file" in capfd.readouterr().err
+
     assert cli.main([*command, "--compression", str(tmp_path / "kv.npy")]) == 0
     rows = json.loads(capfd.readouterr().out)
-    assert len(rows) == 15 and all(row["exact"] for row in rows)
+    assert len(rows) == 15
+    assert all(row["exact"] for row in rows)
     assert all(row["smaller"] > 1.4 for row in rows[:4])

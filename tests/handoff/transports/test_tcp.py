@@ -1,0 +1,56 @@
+"""What the tcp transport does beyond the contract: a network that damages or drops its bytes."""
+
+import pytest
+
+from kvconn.errors import Cause
+from tests.helpers.caches import Geometry
+from tests.helpers.peers import Decoder, Prefiller
+from tests.helpers.transports import FaultyNetwork
+
+SHAPE = Geometry(heads=4, widths=(128, 128), blocks=128)
+TOKENS = 2000  # This is enough for a load to be split among all of the sockets.
+BLOCKS = range(125)
+
+
+def connect(decoder, prefiller):
+    assert not decoder.load("d", prefiller.offer("warm", 9, [0]), 9, [0]).error
+
+
+def hand_off(decoder, prefiller, name):
+    return decoder.load("d", prefiller.offer(name, TOKENS, BLOCKS), TOKENS, BLOCKS)
+
+
+@pytest.mark.parametrize(
+    "offset",
+    [
+        pytest.param(0, marks=pytest.mark.slow),
+        pytest.param(70_001, marks=pytest.mark.slow),
+        5_000_003,
+    ],
+)
+def test_one_flipped_bit_fails_the_load_and_the_next_is_right(device, monkeypatch, offset):
+    network = FaultyNetwork(monkeypatch)
+    with (
+        Prefiller([SHAPE], device) as prefiller,
+        Decoder(SHAPE, device, backend="tcp", tcp_sockets=3) as decoder,
+    ):
+        connect(decoder, prefiller)
+        network.flip_bit(after=offset)
+        result = hand_off(decoder, prefiller, "p")
+        assert "checksum" in result.error
+        assert result.cause == Cause.DAMAGED
+
+        assert not hand_off(decoder, prefiller, "q").error
+        decoder.expect([SHAPE], BLOCKS, BLOCKS, TOKENS)
+        assert decoder.exact()
+
+
+def test_a_connection_that_breaks_is_made_again_for_the_same_load(monkeypatch):
+    network = FaultyNetwork(monkeypatch)
+    with Prefiller([SHAPE]) as prefiller, Decoder(SHAPE, backend="tcp") as decoder:
+        connect(decoder, prefiller)
+        network.cut(after=3_000_000)
+        assert not hand_off(decoder, prefiller, "p").error
+        assert network.fault is None
+        decoder.expect([SHAPE], BLOCKS, BLOCKS, TOKENS)
+        assert decoder.exact()
