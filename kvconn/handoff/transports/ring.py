@@ -5,7 +5,8 @@ The prefiller gathers each chunk from its cache into a slot, which is called fil
 decoder scatters the slot into its own cache, which is called draining it. How a slot's bytes get
 from one end to the other, and how each end learns of it, is up to the transport.
 
-A row is one token of every head that the decoder reads from one group pair.
+A row is one token of every head that the decoder reads from one group pair. A chunk here is as many
+rows as fit a slot, and has nothing to do with the store's chunks.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -54,7 +54,7 @@ class CountingPair(ExitStack):
         self._received = []
         self.set_kv(tame(self.random_kv))
 
-        # Bytes are counted as they are read, since a prefiller may write on after a load has failed.
+        # Bytes are counted as they are read, since a prefiller may write on after a load fails.
         read_into = Connection.read_into
 
         def counting_read_into(connection, buffer):
