@@ -34,7 +34,7 @@ from kvconn.handoff.protocol.loading import (
     Action,
     Ask,
     Connect,
-    Copy,
+    CopyFrom,
     Disconnect,
     Done,
     SessionRules,
@@ -78,13 +78,6 @@ class _RunningLoad:
     action: "Action[Source]"  # What the steps yielded last.
 
 
-class _QueuedLoad(NamedTuple):
-    """A load whose copy the model's thread has queued on the device."""
-
-    load: _RunningLoad
-    copy: Transfer
-
-
 class Sessions:
     """A rank's sessions, and the copies that it has queued. The model's thread owns it."""
 
@@ -96,7 +89,7 @@ class Sessions:
         self._results = results
         self._sessions: dict[bytes, Session] = {}  # By the engine id in tickets.
         self._ending: list[Session] = []  # These take no loads, but their threads still run.
-        self._queued: deque[_QueuedLoad] = deque()
+        self._queued: deque[tuple[_RunningLoad, Transfer]] = deque()  # Copies on the device.
         self._stopped = False
 
     def start(self, job: PeerJob) -> None:
@@ -112,7 +105,7 @@ class Sessions:
                 self._results.put(job.failed(Failure(f"cannot start loading: {error}")))
                 return
         steps = session.rules.load(job.request_id, job.ticket)
-        self._dispatch(_RunningLoad(job, session, steps, action=next(steps)))
+        self._dispatch(_RunningLoad(job, session, steps, next(steps)))
 
     def poll(self, timeout: float) -> None:
         """Finish the queued copies that have ended.
@@ -163,13 +156,13 @@ class Sessions:
         action = load.action
         if isinstance(action, Done):
             self._results.put(action.source.result(load.job))
-        elif isinstance(action, Copy) and action.on_model_thread:
+        elif isinstance(action, CopyFrom) and action.on_model_thread:
             try:
                 copy = action.source.submit(load.job)
             except Exception as error:
                 self._advance(load, error)
             else:
-                self._queued.append(_QueuedLoad(load, copy))
+                self._queued.append((load, copy))
         elif self._stopped:
             self._results.put(load.job.failed(STOPPED))
         elif not load.session.submit(load):
@@ -285,7 +278,7 @@ class Session:
         """Do one action and return its answer. `TakeTurn` is done by having come this far."""
         address = job.ticket.address
         match action:
-            case Copy(source):
+            case CopyFrom(source):
                 source.read(job)
             case Ask(request, seconds) if request.describe:
                 return self._control.ask(address, request, seconds)
@@ -385,16 +378,19 @@ class Source:
 
     def submit(self, job: PeerJob) -> Transfer:
         """Queue the job's copy on the device, for a source that never waits."""
-        copy = _CombinedTransfer()
         with span("copy", job.request_id), self._lock:
             if not self._open:
                 raise HungUp
+            if len(self._ranks) == 1:  # The usual case is spared the cost of combining.
+                rank = self._ranks[0]
+                return rank.reader.submit(rank.ranges(job), job.fence)
+            copy = _CombinedTransfer()
             try:
                 for rank in self._ranks:
                     copy.add(rank.reader.submit(rank.ranges(job), job.fence))
             except Exception as error:
                 copy.fail(error)  # The readers before this one are already writing.
-        return copy
+            return copy
 
     def read(self, job: PeerJob) -> None:
         """Copy from one rank after another. Return or raise only once nothing is in flight."""

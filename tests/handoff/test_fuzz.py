@@ -25,7 +25,7 @@ from kvconn.cache.sharding import HeadSlice
 from kvconn.cache.spec import Group
 from kvconn.config.secret import load_secret
 from kvconn.copy import checksum
-from kvconn.handoff.protocol.claims import Claims, ClaimState
+from kvconn.handoff.protocol.claims import Claims, ClaimStatus
 from kvconn.handoff.protocol.leases import Leases
 from kvconn.handoff.protocol.messages import (
     CLAIM,
@@ -273,13 +273,14 @@ def test_odd_tickets_and_replies_end_in_a_miss_or_in_a_job(rng):
         for now in 1, 5, 10:
             claims.tick(now)
         final_states[claim.state] += 1
-    assert final_states.keys() == {ClaimState.GRANTED, ClaimState.MISSED}
+    assert final_states.keys() == {ClaimStatus.GRANTED, ClaimStatus.MISSED}
     assert min(final_states.values()) > 500
 
 
 # Whole engines.
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_tracebacks")
 def test_an_engine_survives_odd_signed_tickets(rng):
     secret = load_secret(None)

@@ -7,7 +7,7 @@ import pytest
 from kvconn import TransferError
 from kvconn.cache.identity import model_digest
 from kvconn.errors import Cause
-from kvconn.handoff.protocol.claims import Claims, ClaimState
+from kvconn.handoff.protocol.claims import Claims, ClaimStatus
 from kvconn.handoff.protocol.leases import Leases
 from kvconn.handoff.protocol.messages import (
     CHECK,
@@ -111,7 +111,7 @@ class Pair:
 
 
 def assert_missed(claim, cause, words):
-    assert claim.state is ClaimState.MISSED
+    assert claim.state is ClaimStatus.MISSED
     assert claim.grant is None
     assert claim.miss.cause == cause
     assert words in claim.miss.message

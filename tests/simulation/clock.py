@@ -15,10 +15,10 @@ def promise(holds, otherwise):
         raise BrokenPromise(otherwise)
 
 
-def promise_empty(owner):
-    """Promise that no dict, set or list among the attributes of `owner` holds anything."""
+def promise_empty(owner, bounded=()):
+    """Promise that every dict, set and list of `owner` is empty, but for those that are bounded."""
     for name, value in vars(owner).items():
-        if isinstance(value, dict | set | list):
+        if isinstance(value, dict | set | list) and name not in bounded:
             promise(not value, f"{name} still holds some")
 
 

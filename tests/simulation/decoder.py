@@ -82,12 +82,12 @@ class Decoder(Process):
     def close(self):
         self._claims.close_all()
         self._send()
-        promise_empty(self._claims)
+        promise_empty(self._claims, bounded=["_released"])
         self.kill()
 
     def check_empty(self):
         promise(not self._requests, "a request never ended")
-        promise_empty(self._claims)
+        promise_empty(self._claims, bounded=["_released"])
 
     def _open(self, request_id, ticket, prompt, tokens, listed):
         self._claims.open(

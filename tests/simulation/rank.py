@@ -10,7 +10,7 @@ from functools import cache
 
 from kvconn.cache.sharding import assign
 from kvconn.errors import TransferError
-from kvconn.handoff.protocol.loading import Ask, Connect, Copy, Disconnect, Done, SessionRules
+from kvconn.handoff.protocol.loading import Ask, Connect, CopyFrom, Disconnect, Done, SessionRules
 from kvconn.handoff.session import RankReader, Source
 from kvconn.net.connection import HungUp
 from tests.simulation.clock import Process, Thread
@@ -102,7 +102,7 @@ class Rank(Process):
 
     def _on_model_thread(self, load):
         """Drive a load for as long as nothing can wait, beside any number of others."""
-        while isinstance(load.action, Copy) and load.action.on_model_thread:
+        while isinstance(load.action, CopyFrom) and load.action.on_model_thread:
             self._world.counts["copies on the model's thread"] += 1
             yield from self._advance(load)
         if self._report_if_ended(load):
@@ -145,7 +145,7 @@ class Rank(Process):
 
     def _perform(self, load):
         match load.action:
-            case Copy(source):
+            case CopyFrom(source):
                 load.copied = yield from self._copy(source, load.ticket)
                 load.asked = False
             case Ask(request, seconds):

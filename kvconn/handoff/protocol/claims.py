@@ -1,22 +1,22 @@
 """The rules of a decoder's scheduler: claim a lease before allocating, and keep it alive.
 
-    State    Event                                      Next state  Sends
-    -------  -----------------------------------------  ----------  -----------------------------
-    (none)   `refuse`, for a ticket that is unreadable  MISSED
-    (none)   `open`, another prompt's ticket, no group  MISSED
-    (none)   `open`, another prompt's ticket, a group   FINDING     FIND
-    (none)   `open`, a known prefiller's table has it   GRANTED     CLAIM, one-way
-    (none)   `open`, otherwise                          CLAIMING    CLAIM
-    FINDING  a reply with this prompt's ticket          CLAIMING    CLAIM
-    FINDING  any other reply                            MISSED
-    CLAIMING the reply WRITING                          CLAIMING    CLAIM, a moment later
-    CLAIMING the reply HELD, and the engines match      GRANTED     CLAIM, after a third of the
-    GRANTED  the reply HELD                             GRANTED     lease's time
-    CLAIMING the reply GONE, or the engines differ      MISSED      RELEASE
-    GRANTED  the reply GONE                             MISSED      RELEASE
-    waiting  no reply for a quarter of the timeout      unchanged   the same request again
-    waiting  no reply for the timeout                   MISSED      RELEASE
-    any      `close`                                    (none)      RELEASE, unless it was sent
+    State     Event                                        Next state  Sends
+    --------  -------------------------------------------  ----------  ------------------------
+    (none)    `refuse`, for an unreadable ticket           MISSED
+    (none)    `open`, another prompt's ticket, no group    MISSED
+    (none)    `open`, another prompt's ticket, in a group  FINDING     FIND
+    (none)    `open`, a known prefiller's table lists it   GRANTED     CLAIM, one-way
+    (none)    `open`, otherwise                            CLAIMING    CLAIM
+    FINDING   a reply with this prompt's ticket            CLAIMING    CLAIM
+    FINDING   any other reply                              MISSED
+    CLAIMING  the reply WRITING                            CLAIMING    CLAIM, a moment later
+    CLAIMING  the reply HELD, and the engines match        GRANTED     CLAIM, to renew, later
+    CLAIMING  the reply GONE, or the engines differ        MISSED      RELEASE
+    GRANTED   the reply HELD                               GRANTED     CLAIM, to renew, later
+    GRANTED   the reply GONE                               MISSED      RELEASE
+    waiting   no reply for a quarter of the timeout        unchanged   the same request again
+    waiting   no reply for the timeout                     MISSED      RELEASE
+    any       `close`                                      (none)      RELEASE, if not yet sent
 
 A claim is "waiting" whenever its last request is unanswered. "Group" is the request group, which
 leases.py explains. A one-way message goes through the lease table's socket and gets no reply.
@@ -24,7 +24,7 @@ leases.py explains. A one-way message goes through the lease table's socket and 
 
 import enum
 import math
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -56,7 +56,7 @@ _OTHER_PROMPT = Failure(
 )
 
 
-class ClaimState(enum.Enum):
+class ClaimStatus(enum.Enum):
     """The states in the module's table."""
 
     FINDING = enum.auto()
@@ -73,7 +73,7 @@ class Claim:
     ticket: Ticket | None  # None once there is nothing left to release.
     prompt: bytes = b""  # The digest of the decoder's own prompt.
     tokens: int = 0
-    state: ClaimState = ClaimState.CLAIMING
+    state: ClaimStatus = ClaimStatus.CLAIMING
     grant: Grant | None = None  # Set while GRANTED.
     miss: Failure | None = None  # Set once MISSED.
     send_at: float = math.inf  # When to repeat or renew it.
@@ -100,7 +100,7 @@ class Claims:
         self._claims: dict[str, Claim] = {}  # By request id.
         self._by_nonce: dict[bytes, Claim] = {}
         # A lease table still lists a released lease until its prefiller has read the release.
-        self._released: deque[bytes] = deque(maxlen=REMEMBERED_RELEASES)
+        self._released: OrderedDict[bytes, None] = OrderedDict()  # The oldest first.
         self._messages: list[Outgoing] = []
         self._one_way: list[Outgoing] = []
         self._next_due = math.inf  # `tick` has nothing to do before this.
@@ -125,7 +125,7 @@ class Claims:
         if ticket.prompt != prompt and not ticket.family:
             self._miss(claim, _OTHER_PROMPT)
         elif ticket.prompt != prompt:
-            claim.state = ClaimState.FINDING
+            claim.state = ClaimStatus.FINDING
             self._ask(claim, now)
         elif in_lease_table and self._needs_no_reply(ticket, tokens):
             self._grant(claim, ticket)
@@ -155,15 +155,15 @@ class Claims:
     def receive(self, reply: LeaseReply, now: float) -> Ticket | None:
         """Take a prefiller's reply. Return its claim's ticket if the claim is now granted."""
         claim = self._by_nonce.get(reply.nonce)
-        if claim is None or claim.ticket is None or claim.state is ClaimState.MISSED:
+        if claim is None or claim.ticket is None or claim.state is ClaimStatus.MISSED:
             return None
-        if claim.state is ClaimState.FINDING:
+        if claim.state is ClaimStatus.FINDING:
             self._receive_find_reply(claim, reply, now)
             return None
         if reply.ticket:  # A FIND was sent twice, and this is the second reply.
             return None
         self._receive_claim_reply(claim, claim.ticket, reply, now)
-        return claim.ticket if claim.state is ClaimState.GRANTED else None
+        return claim.ticket if claim.state is ClaimStatus.GRANTED else None
 
     def tick(self, now: float) -> None:
         """Renew, repeat or give up whatever is due."""
@@ -210,7 +210,7 @@ class Claims:
         claim.answer_by = math.inf
         if reply.ticket and reply.ticket.prompt == claim.prompt:
             claim.ticket = reply.ticket
-            claim.state = ClaimState.CLAIMING
+            claim.state = ClaimStatus.CLAIMING
             self._ask(claim, now)
         else:
             # The release waits for `close`, since the call's other requests may yet claim leases.
@@ -232,16 +232,16 @@ class Claims:
         if mismatch:
             self._give_up(claim, mismatch)
             return
-        if claim.state is ClaimState.CLAIMING:
+        if claim.state is ClaimStatus.CLAIMING:
             self._grant(claim, ticket)
         self._send_at(claim, now + reply.seconds / RENEWALS_PER_LEASE)
 
     def _grant(self, claim: Claim, ticket: Ticket) -> None:
-        claim.state = ClaimState.GRANTED
+        claim.state = ClaimStatus.GRANTED
         claim.grant = Grant(ticket, ticket.tokens)
 
     def _miss(self, claim: Claim, failure: Failure) -> None:
-        claim.state = ClaimState.MISSED
+        claim.state = ClaimStatus.MISSED
         claim.grant = None
         claim.miss = failure
         claim.send_at = math.inf
@@ -261,7 +261,7 @@ class Claims:
         """Send the claim's request, and plan to send it again in case it is lost."""
         if claim.ticket is None:
             return
-        op = FIND if claim.state is ClaimState.FINDING else CLAIM
+        op = FIND if claim.state is ClaimStatus.FINDING else CLAIM
         self._send(op, claim, claim.ticket)
         claim.one_way = False
         claim.answer_by = min(claim.answer_by, now + self._timeout)
@@ -288,8 +288,14 @@ class Claims:
             self._one_way.append(Outgoing(ticket, request))
         else:
             self._send(RELEASE, claim, ticket)
-        self._released.append(ticket.lease)
+        self._remember_release(ticket.lease)
         claim.ticket = None
+
+    def _remember_release(self, lease: bytes) -> None:
+        self._released[lease] = None
+        self._released.move_to_end(lease)
+        if len(self._released) > REMEMBERED_RELEASES:
+            self._released.popitem(last=False)
 
     def _claimed_by_message(self, lease: bytes) -> bool:
         for claim in self._claims.values():

@@ -52,7 +52,7 @@ class LeasePublisher(Protocol):
     def remove(self, lease: bytes) -> None: ...
 
 
-class LeaseState(enum.Enum):
+class LeaseStatus(enum.Enum):
     """The states in the module's table."""
 
     WRITING = enum.auto()
@@ -68,14 +68,14 @@ class _Lease:
     request_id: str
     is_written: Callable[[], bool]
     deadline: float
-    state: LeaseState = LeaseState.WRITING
+    state: LeaseStatus = LeaseStatus.WRITING
     claims: set[bytes] = field(default_factory=set)  # The nonce of each.
 
     def readable(self) -> bool:
         """Return whether decoders may copy, after asking whether the KV is written by now."""
-        if self.state is LeaseState.WRITING and self.is_written():
-            self.state = LeaseState.READABLE
-        return self.state is LeaseState.READABLE
+        if self.state is LeaseStatus.WRITING and self.is_written():
+            self.state = LeaseStatus.READABLE
+        return self.state is LeaseStatus.READABLE
 
 
 class Leases:
@@ -203,7 +203,7 @@ class Leases:
 
     def _end(self, lease: _Lease) -> None:
         ticket = lease.ticket
-        lease.state = LeaseState.ENDED
+        lease.state = LeaseStatus.ENDED
         self._table.remove(ticket.lease)  # This must come before the blocks are given back.
         del self._leases[ticket.lease]
         self._ended.append(lease.request_id)

@@ -8,6 +8,8 @@ answers with `send`, or with `throw` if the action raised. The model's thread dr
 long as nothing can wait, because waking a thread costs about as much as the copy. From the first
 action that can wait, the session's own thread drives it.
 
+A source is the set of connections through which the rank reads one prefiller.
+
     Stage       Action      Outcome                                 Next stage
     ----------  ----------  --------------------------------------  -------------------------------
     start                   the source never waits                  copy, on the model's thread
@@ -17,7 +19,7 @@ action that can wait, the session's own thread drives it.
     connect     Disconnect  (only if there is an old source)
                 Ask         (only until the prefiller is known)
                 Connect     there is a new source                   copy
-    copy        Copy        the copy has ended                      confirm
+    copy        CopyFrom    the copy has ended                      confirm
                             the prefiller hung up                   retry
     confirm                 the lease table lists the lease         Done
                             it does not, and a mapping has died     retry
@@ -65,7 +67,7 @@ T = TypeVar("T")
 
 
 @dataclass(slots=True)
-class Copy(Generic[S]):
+class CopyFrom(Generic[S]):
     """Copy the load's positions. Resume the load only once nothing more will be written."""
 
     source: S
@@ -109,7 +111,7 @@ class Done(Generic[S]):
     source: S
 
 
-Action = Copy[S] | TakeTurn | Ask | Connect | Disconnect[S] | Done[S]
+Action = CopyFrom[S] | TakeTurn | Ask | Connect | Disconnect[S] | Done[S]
 Steps = Generator[Action[S], Any, T]  # The type of an answer depends on the action.
 
 
@@ -157,7 +159,7 @@ class SessionRules(Generic[S]):
         self, source: S, request_id: str, lease: bytes, on_model_thread: bool = False
     ) -> Steps[S, None]:
         try:
-            yield Copy(source, on_model_thread)
+            yield CopyFrom(source, on_model_thread)
         except Exception:
             if not on_model_thread:  # The reader may have stopped in the middle of a message.
                 yield from self._disconnect()
@@ -188,7 +190,7 @@ class SessionRules(Generic[S]):
             yield Disconnect(source)
 
     def _check_lease(self, lease: bytes, describe: bool = False) -> Steps[S, LeaseReply]:
-        """Ask the prefiller. Raise TransferError if the lease is over, or else TimeoutError."""
+        """Return the prefiller's reply that the lease holds. Raise on any other, or on silence."""
         # The nonce is new, so that no reply from before the copy can confirm the copy.
         request = LeaseRequest(CHECK, self._new_nonce(), lease, describe)
         for _ in range(SENDS_PER_TIMEOUT):

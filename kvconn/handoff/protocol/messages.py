@@ -84,4 +84,4 @@ def lacking(prefiller: Endpoint, decoder: Endpoint) -> dict[str, str]:
 def no_backend(reasons: dict[str, str]) -> str:
     """Explain that no transport can be used, given the reason for each."""
     details = "; ".join(f"not {name}: {reasons[name]}" for name in TRANSPORTS)
-    return f"no back end reaches the prefiller: {details}"
+    return f"no transport reaches the prefiller: {details}"
