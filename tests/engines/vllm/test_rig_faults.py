@@ -20,6 +20,10 @@ from tests.helpers.vllm.rig_kinds import KINDS, PLAIN
 each_transport = pytest.mark.parametrize("backend", ["shm", "tcp"])
 
 
+def slow(value):
+    return pytest.param(value, marks=pytest.mark.slow)
+
+
 def with_blocks(kind, blocks, **arguments):
     small = {"num_gpu_blocks_override": blocks, "max_model_len": 600}
     return replace(kind, arguments=kind.arguments | small | arguments)
@@ -69,8 +73,8 @@ def test_a_late_write_for_an_aborted_request_lands_in_no_others_blocks(rig, load
     prefiller.drain()
 
 
-@pytest.mark.parametrize("backend", ["shm", "tcp", pytest.param("store", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", ["window", pytest.param("linear", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["shm", slow("tcp"), slow("store")])
+@pytest.mark.parametrize("name", ["window", slow("linear")])
 def test_a_hundred_aborts_at_every_stage_leave_nothing(rig, name, backend):
     prefiller = rig(KINDS[name], backend=backend, store=backend == "store")
     decoder = rig(KINDS[name], backend=backend, store=backend == "store")
