@@ -8,8 +8,7 @@ import pytest
 from kvconn.cache.identity import model_digest
 from kvconn.cache.sharding import HeadSlice
 from kvconn.cache.spec import CacheSpec, Field, Group, LayerSpec
-from kvconn.cli.doctor.meeting import Offer, WantTicket
-from kvconn.cli.doctor.meeting import Welcome as DoctorWelcome
+from kvconn.cli.doctor.remote import PrefillerInfo, TicketReply, TicketRequest
 from kvconn.handoff.protocol.messages import EngineDescription, LeaseReply, LeaseRequest
 from kvconn.handoff.protocol.tickets import Table, Ticket, prompt_digest
 from kvconn.handoff.transports.base import Handshake, HandshakeReply
@@ -67,9 +66,9 @@ MESSAGES = {
     "nccl id": UniqueId(b"id"),
     "nccl first chunk ready": FirstChunkReady(),
     "nccl heartbeat": Heartbeat(False, "error"),
-    "doctor welcome": DoctorWelcome("network", ("127.0.0.1:3",), b"digest"),
-    "doctor ticket request": WantTicket(),
-    "doctor ticket": Offer("ticket"),
+    "doctor welcome": PrefillerInfo("network", ("127.0.0.1:3",), b"digest"),
+    "doctor ticket request": TicketRequest(),
+    "doctor ticket": TicketReply("ticket"),
 }
 
 

@@ -7,8 +7,8 @@ so that each fault gets its own name:
     1. It connects to the listener.                             unreachable, loopback
     2. Each proves that it holds the secret.                    no doctor, secret
     3. They exchange versions.                                  version
-    4. It dials every address in the listener's Welcome.  loopback, address, firewall
-    5. It sends a WantTicket for each load, and loads.       those of any hand-off
+    4. It dials every address in the listener's PrefillerInfo.  loopback, address, firewall
+    5. It sends a TicketRequest for each load, and loads.       those of any hand-off
 
 If the connection is lost after step 2, the cause is "broken".
 """
@@ -25,7 +25,6 @@ from typing import NamedTuple
 from kvconn.cli.child import Child, ChildError
 from kvconn.cli.doctor import handoff
 from kvconn.cli.doctor.local import host_of, is_loopback
-from kvconn.cli.doctor.meeting import Offer, WantTicket, Welcome
 from kvconn.cli.doctor.report import CHECK_SECONDS, FAIL, OK, WARN, Finding, from_error
 from kvconn.cli.doctor.settings import Settings
 from kvconn.config import secret
@@ -53,6 +52,25 @@ _IPV6_ADDRESS = r"\[[\da-fA-F:.]+\]"
 class Versions(NamedTuple):
     wire: int
     package: str
+
+
+@wire.message("Welcome")
+class PrefillerInfo(NamedTuple):
+    """The listener's first message."""
+
+    network: str  # The listener's `_network_id`.
+    addresses: tuple[str, ...]  # Every `ip:port` that a decoder must be able to reach.
+    digest: bytes  # Of the KV that the prefiller offers.
+
+
+@wire.message("WantTicket")
+class TicketRequest(NamedTuple):
+    pass
+
+
+@wire.message("Offer")
+class TicketReply(NamedTuple):
+    ticket: str
 
 
 def own_versions() -> Versions:
@@ -105,7 +123,7 @@ class DoctorListener:
             listener.address = LISTENER_NAME
 
             self._prefiller = stack.enter_context(Child(handoff.DoctorPrefiller, settings, {}))
-            self._info = Welcome(
+            self._info = PrefillerInfo(
                 network=_network_id(),
                 addresses=tuple(self._prefiller.call("addresses", timeout=CHECK_SECONDS)),
                 digest=self._prefiller.call("digest", timeout=CHECK_SECONDS),
@@ -140,10 +158,10 @@ class DoctorListener:
             connection.send(self._info._replace(addresses=addresses))
             connection.wait()  # The caller sends nothing until it has tried them all.
         while connection.wait():
-            connection.receive(WantTicket)
+            connection.receive(TicketRequest)
             with self._prefiller_lock:
                 ticket = self._prefiller.call("offer", timeout=CHECK_SECONDS)
-                connection.send(Offer(ticket))
+                connection.send(TicketReply(ticket))
 
     def _open_spare_ports(self, stack: ExitStack) -> list[str]:
         """Listen on the rest of the option `ports`, which a prefiller with more ranks would use."""
@@ -208,7 +226,7 @@ def _check_connected_peer(
     if theirs.package != ours.package:
         yield Finding("peer", WARN, f"{text}; the wire version is the same", VERSION_FIX)
 
-    info = connection.receive(Welcome)
+    info = connection.receive(PrefillerInfo)
     failure = _check_addresses(info, dialled_ip, settings.options.timeout)
     if failure:
         yield failure
@@ -217,14 +235,14 @@ def _check_connected_peer(
     yield Finding("peer", OK, text)
 
     def offer() -> str:
-        connection.send(WantTicket())
-        return connection.receive(Offer).ticket
+        connection.send(TicketRequest())
+        return connection.receive(TicketReply).ticket
 
     with Child(handoff.DoctorDecoder, settings, {}) as decoder:
         yield from handoff.measure(decoder, offer, info.digest, subject="loads from that host")
 
 
-def _check_addresses(info: Welcome, dialled_ip: str, timeout: float) -> Finding | None:
+def _check_addresses(info: PrefillerInfo, dialled_ip: str, timeout: float) -> Finding | None:
     """Return a failure unless this host can reach every address that the prefiller gives out."""
     ip = host_of(info.addresses[0])
     if is_loopback(ip) and info.network != _network_id():
