@@ -1,30 +1,39 @@
-import importlib.util
+"""Fixtures for the SGLang adapter's tests. This module must load without SGLang."""
+
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
 
-# tests/engines/test_sglang.py then runs them.
-collect_ignore_glob = [] if importlib.util.find_spec("sglang") else ["test_*.py"]
-
 
 @pytest.fixture
 def attach(tmp_path):
-    """Makes back ends with SGLang's factory. They share a store, by default in `tmp_path`."""
+    """Return a function that makes backends through SGLang's factory.
+
+    They share one store, which is in `tmp_path` unless `options` name another.
+    """
     from tests.helpers.sglang.pools import backend_for
 
     with ExitStack() as stack:
 
-        def attach(pools, options=(), **fields):
-            options = {"store": f"file://{tmp_path}", **dict(options)}
+        def attach(pools, options=None, **fields):
+            options = {"store": f"file://{tmp_path}"} | (options or {})
             return stack.enter_context(closing(backend_for(pools, options, **fields)))
 
         yield attach
 
 
+@pytest.fixture
+def pool():
+    """Return a small MHA pool."""
+    from tests.helpers.sglang.pools import make_pool
+
+    return make_pool("mha")
+
+
 @pytest.fixture(scope="module")
 def tmpfs():
-    """Where pages are read in place."""
+    """Return a folder in memory, where contiguous pages are read and written in place."""
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
         yield Path(folder)

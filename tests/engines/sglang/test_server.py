@@ -1,4 +1,4 @@
-"""Whole SGLang servers on the CPU, started with the flags that docs/sglang.md gives."""
+"""Whole SGLang servers on the CPU, started with the command that docs/sglang.md gives."""
 
 import base64
 import json
@@ -6,10 +6,9 @@ import os
 import pickle
 import re
 import shlex
-import subprocess
 import sys
 import urllib.error
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -17,13 +16,21 @@ import pytest
 from kvconn.cli import vllm_process
 from tests.helpers import ROOT
 from tests.helpers.models import make_model, random_prompt, shortfall
+from tests.helpers.peers import until
+from tests.helpers.sglang import NEEDS_SGLANG
+
+pytest.importorskip("sglang", reason=NEEDS_SGLANG)
+
 from tests.helpers.sglang import cpu
-from tests.helpers.store.redis_servers import wait_until
 
 pytestmark = pytest.mark.engine
 
-PAGE = 64
-ON_THE_CPU = [
+PAGE_TOKENS = 64
+PROMPT_PAGES = 10
+STORED_TOKENS = PROMPT_PAGES * PAGE_TOKENS
+NEW_TOKENS = 8
+WAIT_SECONDS = 30
+CPU_FLAGS = [
     "--device=cpu",
     "--dtype=float32",
     "--attention-backend=torch_native",
@@ -33,63 +40,67 @@ ON_THE_CPU = [
     "--skip-server-warmup",
     "--model-type=llm",
 ]
-EAGER = ["--hicache-storage-prefetch-policy=wait_complete", "--enable-metrics"]
+# With these, a request always waits for its stored pages, and the metrics count them.
+TEST_FLAGS = ["--hicache-storage-prefetch-policy=wait_complete", "--enable-metrics"]
 
 
-class Server(vllm_process.Server):
-    def __init__(self, model, log, store):
-        documented = re.search(r"^sglang serve MODEL (.*?)\n```", _manual(), re.M | re.S)[1]
-        flags = shlex.split(documented.replace("\\\n", "").replace("/dev/shm/kv", str(store)))
+def documented_flags(store_folder):
+    manual = (ROOT / "docs/sglang.md").read_text()
+    command = re.search(r"^sglang serve MODEL (.*?)\n```", manual, re.MULTILINE | re.DOTALL)[1]
+    command = command.replace("\\\n", "").replace("/dev/shm/kv", str(store_folder))
+    return shlex.split(command)
+
+
+class SGLangServer(vllm_process.Server):
+    def __init__(self, model, log, store_folder):
+        flags = documented_flags(store_folder)
         self.extra_config = json.loads(flags[-1])
         env = {
             "SGLANG_USE_CPU_ENGINE": "1",
             "SGLANG_HOST_IP": "127.0.0.1",
-            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{log}.rendezvous",  # no open port
+            # By default, the ranks would meet on a port that is open on every interface.
+            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{log}.rendezvous",
             "OMP_NUM_THREADS": "1",
-            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",  # for ninja
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",  # SGLang runs ninja.
         }
-        key = os.urandom(16).hex()  # SGLang takes new weights only from an administrator
-        super().__init__(model, log, [*flags, *ON_THE_CPU, *EAGER, f"--admin-api-key={key}"], env)
-        self.headers["Authorization"] = f"Bearer {key}"
+        admin_key = os.urandom(16).hex()  # SGLang takes new weights only from an administrator.
+        flags += [*CPU_FLAGS, *TEST_FLAGS, f"--admin-api-key={admin_key}"]
+        super().__init__(model, log, flags, env)
+        self.headers["Authorization"] = f"Bearer {admin_key}"
 
     def _launch(self, arguments, env):
-        with self.log.open("w") as output:
-            return subprocess.Popen(
-                [sys.executable, "-m", cpu.__name__, *arguments],
-                env=env,
-                cwd=ROOT,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
+        command = [sys.executable, "-m", cpu.__name__, *arguments]
+        return vllm_process.launch(command, self.log, env, cwd=ROOT)
 
     def generate(self, prompt):
-        """The output, and how many of the prompt's tokens came from the store."""
-        sampling = {"temperature": 0, "max_new_tokens": 8, "ignore_eos": True}
-        reply = json.loads(
-            self.call("/generate", {"input_ids": prompt, "sampling_params": sampling})
-        )
-        details = reply["meta_info"].get("cached_tokens_details") or {}
-        return reply["output_ids"], details.get("storage") or 0
+        """Return the output, and how many of the prompt's tokens came from the store."""
+        sampling = {"temperature": 0, "max_new_tokens": NEW_TOKENS, "ignore_eos": True}
+        body = {"input_ids": prompt, "sampling_params": sampling}
+        reply = json.loads(self.call("/generate", body))
+        cached_tokens = reply["meta_info"].get("cached_tokens_details") or {}
+        return reply["output_ids"], cached_tokens.get("storage") or 0
 
-    def forget(self):
-        """Empty its own caches, which it refuses while it is busy."""
+    def flush_caches(self):
+        """Empty the server's own caches. It refuses while it is busy, so this keeps asking."""
 
-        def flushed():
-            with suppress(OSError):
+        def try_to_flush():
+            try:
                 return self.call("/flush_cache", {})
+            except OSError:
+                return None
 
-        wait_until(flushed)
+        until(try_to_flush, WAIT_SECONDS)
 
-    def take_tensors(self, model):
-        """As a trainer sends them. With no `weight_version`, SGLang keeps no record of it."""
-        tensors = base64.b64encode(pickle.dumps(list(model.state_dict().items()))).decode()
+    def update_from_tensors(self, model):
+        """Send weights as a trainer does. Without a `weight_version`, SGLang records nothing."""
+        named_tensors = list(model.state_dict().items())
+        serialized = base64.b64encode(pickle.dumps(named_tensors)).decode()
         self.call("/begin_weight_update", {})
-        self.call("/update_weights_from_tensor", {"serialized_named_tensors": [tensors]})
+        self.call("/update_weights_from_tensor", {"serialized_named_tensors": [serialized]})
         self.call("/end_weight_update", {})
 
-    def attach_anew(self, **options):
-        """SGLang's answer, whether it is a yes or a no."""
+    def reattach(self, **options):
+        """Detach kvconn and attach it with more options. Return the reply, even a refusal."""
         body = {
             "hicache_storage_backend": "dynamic",
             "hicache_storage_backend_extra_config_json": json.dumps(self.extra_config | options),
@@ -102,52 +113,61 @@ class Server(vllm_process.Server):
                 return refusal.read().decode()
 
 
-def _manual():
-    return (ROOT / "docs/sglang.md").read_text()
-
-
 def test_one_server_loads_what_another_has_saved(tmp_path):
+    """All steps are in one test, because each server takes a long time to start."""
+    store_folder = tmp_path / "store"
+    model = make_model("olmo2", tmp_path / "model")
+    prompt = random_prompt(STORED_TOKENS + 9, 0)
+
     def entries():
-        return [file for file in (tmp_path / "store").glob("*/kvconn-*") if not file.suffix]
+        return [file for file in store_folder.glob("*/kvconn-*") if not file.suffix]
 
-    def check(engine, judge, loaded, files=10):
-        output, stored = engine.generate(prompt)
-        assert stored == loaded and len(output) == 8 and shortfall(judge, prompt, output) < 1e-3
-        wait_until(lambda: len(entries()) == files)
-        engine.forget()
+    def check(server, reference_model, *, loaded, entries_after):
+        output, from_store = server.generate(prompt)
+        assert from_store == loaded
+        assert len(output) == NEW_TOKENS
+        assert shortfall(reference_model, prompt, output) < 1e-3
+        until(lambda: len(entries()) == entries_after, WAIT_SECONDS)
+        server.flush_caches()
 
-    model, prompt = make_model("olmo2", tmp_path / "model"), random_prompt(10 * PAGE + 9, 0)
     with ExitStack() as stack:
-        first, second = engines = [
-            Server(tmp_path / "model", tmp_path / f"{name}.log", tmp_path / "store")
-            for name in "ab"
-        ]
-        for engine in engines:
-            stack.callback(engine.stop)
-        check(first.wait_ready(), model, 0)
-        check(second.wait_ready(), model, 10 * PAGE)
-        wait_until(lambda: re.search(r"prefetch_pgs_sum\S* 10\.0", second.call("/metrics")))
+        first = SGLangServer(tmp_path / "model", tmp_path / "first.log", store_folder)
+        stack.callback(first.stop)
+        second = SGLangServer(tmp_path / "model", tmp_path / "second.log", store_folder)
+        stack.callback(second.stop)
 
+        # The second server loads what the first has saved.
+        check(first.wait_ready(), model, loaded=0, entries_after=10)
+        check(second.wait_ready(), model, loaded=STORED_TOKENS, entries_after=10)
+        until(
+            lambda: re.search(r"prefetch_pgs_sum\S* 10\.0", second.call("/metrics")), WAIT_SECONDS
+        )
+
+        # Damaged entries are misses, and are saved anew.
         for file in entries():
             file.write_bytes(file.read_bytes()[:-16] + os.urandom(16))
-        check(second, model, 0)
-        check(first, model, 10 * PAGE)  # they were saved anew
+        check(second, model, loaded=0, entries_after=10)
+        check(first, model, loaded=STORED_TOKENS, entries_after=10)
 
-        assert "store_namespace" in second.attach_anew()
-        assert "backend attached" in second.attach_anew(store_namespace="late")
-        check(second, model, 0, files=20)
+        # Attaching to a running server needs a namespace.
+        assert "store_namespace" in second.reattach()
+        assert "backend attached" in second.reattach(store_namespace="late")
+        check(second, model, loaded=0, entries_after=20)
 
+        # After a weight update, a server neither loads nor saves.
         newer = make_model("olmo2", tmp_path / "newer", seed=1)
         second.call("/update_weights_from_disk", {"model_path": str(tmp_path / "newer")})
-        check(second, newer, 0, files=20)
-        first.take_tensors(newer)
-        check(first, newer, 0, files=20)
+        check(second, newer, loaded=0, entries_after=20)
+        first.update_from_tensors(newer)
+        check(first, newer, loaded=0, entries_after=20)
 
-        assert "backend attached" in first.attach_anew(store_namespace="newer")
-        check(first, newer, 0, files=30)
-        check(first, newer, 10 * PAGE, files=30)
-        first.take_tensors(model)
-        assert "earlier weights" in first.attach_anew(store_namespace="newer")
+        # A new namespace brings the store back, but only for those weights.
+        assert "backend attached" in first.reattach(store_namespace="newer")
+        check(first, newer, loaded=0, entries_after=30)
+        check(first, newer, loaded=STORED_TOKENS, entries_after=30)
+        first.update_from_tensors(model)
+        assert "earlier weights" in first.reattach(store_namespace="newer")
 
+        # A clear leaves the entries of the other two namespaces.
         second.call("/hicache/storage-backend/clear", {})
-        assert len(entries()) == 20  # of the other namespaces
+        assert len(entries()) == 20

@@ -1,6 +1,7 @@
-"""What SGLang's CUDA wheel lacks to serve on a CPU. None of it is on the way to a back end.
+"""Stand-ins for what SGLang's CUDA wheel lacks on a CPU. None of them touches a storage backend.
 
-As a program, it is `sglang serve`. The server's other processes import it as their main module.
+Importing this module lets the rest of SGLang be imported. Run as a program, it is `sglang`, and the
+server's other processes then import it as their main module.
 """
 
 import importlib.util
@@ -10,16 +11,9 @@ import types
 import torch
 
 
-def stand_in_for_compiled_libraries():
-    """They are imported at start-up, and a text model with torch's attention calls none of them."""
-    if torch.version.cuda is None:  # where PyPI's torchvision cannot load its operators
-        for name in "nms", "qnms":
-            torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
-    if not importlib.util.find_spec("sgl_kernel"):
-        sys.modules["sgl_kernel"] = AbsentKernels("sgl_kernel")
-
-
 class AbsentKernels(types.ModuleType):
+    """A module that has every function, but whose functions cannot be called."""
+
     def __getattr__(self, name):
         if name.startswith("__"):
             raise AttributeError(name)
@@ -30,8 +24,17 @@ class AbsentKernels(types.ModuleType):
         return absent
 
 
+def stand_in_for_compiled_libraries():
+    """Satisfy SGLang's imports. A text model with torch's attention calls none of these."""
+    if torch.version.cuda is None:  # With such a torch, torchvision cannot load its operators.
+        for name in ("nms", "qnms"):
+            torch.library.define(f"torchvision::{name}", "(Tensor a, Tensor b, float c) -> Tensor")
+    if not importlib.util.find_spec("sgl_kernel"):
+        sys.modules["sgl_kernel"] = AbsentKernels("sgl_kernel")
+
+
 def copy_between_pools_with_torch():
-    """The hierarchical cache has no CPU path: it pins with CUDA, and copies with a CUDA library."""
+    """Replace the CUDA calls with which the hierarchical cache pins and copies its pools."""
     from sglang.srt.mem_cache.pool_host import common, mha
 
     def transfer_kv_direct(src_layers, dst_layers, src_indices, dst_indices, page_size):

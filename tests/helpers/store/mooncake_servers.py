@@ -1,31 +1,54 @@
 """A real Mooncake master on loopback."""
 
+import functools
+import importlib.util
 import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
+
+import pytest
+
+HOST = "127.0.0.1"
+START_SECONDS = 30
+# This script replaces itself with the real master, so the process keeps its id.
+MASTER_PROGRAM = Path(sys.executable).with_name("mooncake_master")
+
+
+def skip_without_mooncake():
+    if missing := _missing_part():
+        pytest.skip(f"needs {missing}")
+
+
+@functools.cache
+def _missing_part():
+    if not importlib.util.find_spec("mooncake") or not MASTER_PROGRAM.exists():
+        return "kvconn's extra [mooncake]"
+    # Another process tries the import, because Mooncake reads some variables only at its first.
+    attempt = subprocess.run([sys.executable, "-c", "import mooncake.store"], capture_output=True)
+    if attempt.returncode:
+        return "the system libraries of Mooncake; run scripts/servers"
+    return None
 
 
 class MooncakeMaster:
-    """It forgets all entries when it stops. Its log is in `folder`."""
+    """A master whose log is in `folder`. It forgets all entries when it stops."""
 
     def __init__(self, folder, *extra_args):
-        with (
-            socket.create_server(("127.0.0.1", 0)) as rpc,
-            socket.create_server(("127.0.0.1", 0)) as metrics,
-        ):
-            self.port, self.metrics_port = rpc.getsockname()[1], metrics.getsockname()[1]
-        self.url = f"mooncake://127.0.0.1:{self.port}?metrics_port={self.metrics_port}"
+        skip_without_mooncake()
+        with socket.create_server((HOST, 0)) as rpc, socket.create_server((HOST, 0)) as metrics:
+            self.port = rpc.getsockname()[1]
+            self.metrics_port = metrics.getsockname()[1]
+        self.url = f"mooncake://{HOST}:{self.port}?metrics_port={self.metrics_port}"
         self.process = None
         self._log = Path(folder) / f"mooncake-master-{self.port}.log"
         self._command = [
-            Path(sys.executable).with_name("mooncake_master"),  # it execs, so the pid stays
-            "--rpc_address=127.0.0.1",
+            MASTER_PROGRAM,
+            f"--rpc_address={HOST}",
             f"--rpc_port={self.port}",
             "--rpc_thread_num=2",
-            "--metrics_host=127.0.0.1",
+            f"--metrics_host={HOST}",
             f"--metrics_port={self.metrics_port}",
             *extra_args,
         ]
@@ -40,17 +63,23 @@ class MooncakeMaster:
     def start(self):
         with self._log.open("ab") as log:
             self.process = subprocess.Popen(self._command, stdout=log, stderr=log)
-        deadline = time.monotonic() + 30
+        deadline = time.monotonic() + START_SECONDS
         while self.process.poll() is None and time.monotonic() < deadline:
-            with suppress(OSError):
-                for port in self.port, self.metrics_port:
-                    socket.create_connection(("127.0.0.1", port), 1).close()
+            if self._listens():
                 return
             time.sleep(0.02)
         self.stop()
         raise RuntimeError(f"mooncake_master did not start:\n{self._log.read_text()}")
 
     def stop(self):
-        """As in a crash. It ends a frozen master too."""
+        """Kill the master, as a crash would. This works on a frozen one too."""
         self.process.kill()
         self.process.wait()
+
+    def _listens(self):
+        try:
+            for port in (self.port, self.metrics_port):
+                socket.create_connection((HOST, port), timeout=1).close()
+        except OSError:
+            return False
+        return True

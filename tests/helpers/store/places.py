@@ -1,14 +1,19 @@
-"""Each kind of store, empty, as options."""
+"""An empty store of each kind, and a way to freeze the processes that serve one."""
 
+import os
+import signal
 from contextlib import contextmanager
 
-KINDS = "file", "redis", "mooncake"
+KINDS = ("file", "redis", "mooncake")
 PASSWORD = "s3cr@t/p:ss"
 
 
 @contextmanager
 def place(kind, folder):
-    """Also gives the server, if there is one."""
+    """Yield the options of an empty store, and its server or None.
+
+    The test is skipped if the store's server or library is not installed.
+    """
     if kind == "file":
         yield {"store": f"file://{folder}/a store with spaces"}, None
     elif kind == "redis":
@@ -21,3 +26,16 @@ def place(kind, folder):
 
         with MooncakeMaster(folder) as server:
             yield {"store": server.url, "store_size": "256MiB"}, server
+
+
+@contextmanager
+def frozen(*processes):
+    """Stop child processes while the context lasts. Their sockets stay open, but nobody answers."""
+    for process in processes:
+        process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)  # This returns once every thread has stopped.
+    try:
+        yield
+    finally:
+        for process in processes:
+            process.send_signal(signal.SIGCONT)

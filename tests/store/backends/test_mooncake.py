@@ -1,40 +1,66 @@
-"""The Mooncake store, against a real master. Closing a client takes a second or two."""
+"""The Mooncake backend, against a real master. Closing a client takes a second or two."""
 
 import os
-import signal
 import socket
 import subprocess
 import sys
+import textwrap
 import time
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import pytest
 
 from kvconn.config.options import Options
-from kvconn.errors import StoreError
-from kvconn.store.backends import mooncake, open_store
+from kvconn.errors import Cause, StoreError
+from kvconn.store.backends import open_store
 from kvconn.store.backends.base import name_of
+from kvconn.store.backends.mooncake.client import address_of
+from kvconn.store.backends.mooncake.sockets import open_sockets
 from tests.helpers import ROOT
-from tests.helpers.store.contract import SLOT, Client, Contract, random_entries
-from tests.helpers.store.mooncake_servers import MooncakeMaster
+from tests.helpers.store.contract import (
+    BLANK_SLOT,
+    SLOT_BYTES,
+    Client,
+    Contract,
+    raises_store_error,
+    random_entries,
+    sizes_of,
+)
+from tests.helpers.store.mooncake_servers import MooncakeMaster, skip_without_mooncake
+from tests.helpers.store.places import frozen
 
-SIZE = "16MiB"
-ENTRY = random_entries("entry", 5000)
-(KEY,), (VALUE,) = ENTRY.keys(), ENTRY.values()
+STORE_SIZE = "16MiB"
+ENTRY = random_entries("entry", [5000])
+(KEY,) = ENTRY
+VALUE = ENTRY[KEY]
+NO_MEMORY = "no process contributes memory to it; set store_size above 0"
+NATIVE_CLOSED = 1  # What the native client's health check returns after it was closed.
+
+CHILD_SCRIPT = """
+import sys
+from tests.helpers.store.contract import Client
+client = Client(**{options})
+ENTRY = {entry}
+{code}
+print("ready", flush=True)
+sys.stdin.read()
+"""
 
 
 @pytest.fixture(autouse=True)
-def environment():
-    """A store leaves its timeouts in the environment, where the next would take them as given."""
-
-    def clear():
-        for name in [name for name in os.environ if name.startswith("MC_")]:
-            del os.environ[name]
-
-    clear()
+def clean_environment():
+    """Remove the timeouts that one store sets, which the next would take for the user's own."""
+    skip_without_mooncake()
+    remove_mooncake_variables()
     yield
-    clear()
+    remove_mooncake_variables()
+
+
+def remove_mooncake_variables():
+    for name in list(os.environ):
+        if name.startswith("MC_"):
+            del os.environ[name]
 
 
 @pytest.fixture
@@ -44,66 +70,74 @@ def stack():
 
 
 @pytest.fixture
-def serve(tmp_path, stack):
+def start_master(tmp_path, stack):
     return lambda *args: stack.enter_context(MooncakeMaster(tmp_path, *args))
 
 
 @pytest.fixture
-def join(stack):
-    def join(master, **options):
-        client = Client(**{"store": master.url, "store_size": SIZE} | options)
-        stack.callback(client.store.close)
-        return client
+def client_of(stack):
+    def client_of(master, **options):
+        options = {"store": master.url, "store_size": STORE_SIZE} | options
+        return stack.enter_context(closing(Client(**options)))
 
-    return join
+    return client_of
 
 
 @pytest.fixture
-def spawn(stack):
-    """Runs `code` with a `client`, in a process that lives until its input ends."""
+def run_in_child(stack):
+    """Return a function that runs `code` with a `client`, in a process that then waits.
 
-    def spawn(master, code, **options):
-        options = {"store": master.url, "store_size": SIZE} | options
-        script = (
-            "import sys, types\n"
-            "sys.modules['kvconn'] = package = types.ModuleType('kvconn')  # spares us torch\n"
-            "package.__path__ = ['kvconn']\n"
-            "from tests.helpers.store.contract import Client\n"
-            f"client, KEY, ENTRY = Client(**{options}), {KEY}, {ENTRY}\n"
-            f"{code}\n"
-            "print('ready', flush=True)\n"
-            "sys.stdin.read()"
-        )
+    The process ends when its standard input is closed.
+    """
+
+    def run_in_child(master, code, **options):
+        options = {"store": master.url, "store_size": STORE_SIZE} | options
+        script = CHILD_SCRIPT.format(options=options, entry=ENTRY, code=textwrap.dedent(code))
         process = subprocess.Popen(
-            [sys.executable, "-c", script],
-            cwd=ROOT,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
+            [sys.executable, "-c", script], cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
         stack.enter_context(process)
         stack.callback(process.kill)
         assert process.stdout.readline() == b"ready\n"
         return process
 
-    return spawn
+    return run_in_child
 
 
-@contextmanager
-def frozen(process):
-    process.send_signal(signal.SIGSTOP)
-    os.waitpid(process.pid, os.WUNTRACED)
-    try:
-        yield
-    finally:
-        process.send_signal(signal.SIGCONT)
+@pytest.fixture(scope="module")
+def shared_master(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("master")
+    with MooncakeMaster(folder, "--put_start_discard_timeout_sec=2") as master:
+        yield master
 
 
-def eventually(attempt):
+@pytest.fixture(scope="module")
+def shared_clients(shared_master):
+    """Return two clients that several tests share, because closing a client is slow."""
+    clients = [Client(store=shared_master.url, store_size=STORE_SIZE) for _ in range(2)]
+    yield clients
+    for client in clients:
+        client.close()
+
+
+@pytest.fixture
+def shared_client(shared_clients):
+    """Return the first shared client, with the store emptied."""
+    shared_clients[0].delete_all()
+    return shared_clients[0]
+
+
+def native_of(client):
+    return client.store._client._native
+
+
+def wait_for(attempt):
+    """Repeat `attempt` until it returns something true. It may raise StoreError meanwhile."""
     deadline = time.monotonic() + 30
     while True:
         try:
             if attempt():
-                return True
+                return
         except StoreError:
             if time.monotonic() > deadline:
                 raise
@@ -111,198 +145,200 @@ def eventually(attempt):
         time.sleep(0.05)
 
 
-def round_trip(client):
+def round_trips(client):
     client.put(ENTRY)
     return client.get(ENTRY) == [VALUE]
 
 
-@pytest.fixture(scope="module")
-def lasting(tmp_path_factory):
-    """A master and two clients, which outlast a test because closing them is slow."""
-    folder = tmp_path_factory.mktemp("master")
-    with MooncakeMaster(folder, "--put_start_discard_timeout_sec=2") as master:
-        clients = [Client(store=master.url, store_size=SIZE) for _ in range(2)]
-        yield master, clients
-        for client in clients:
-            client.store.close()
-
-
-@pytest.fixture
-def shared(lasting):
-    _, (client, _) = lasting
-    client.store.delete([key for key, _ in client.store.entries()])
-    return lasting
-
-
 class TestContract(Contract):
     @pytest.fixture
-    def connect(self, shared):
-        return iter(shared[1]).__next__
+    def connect(self, shared_client, shared_clients):
+        unused = iter(shared_clients)
+        return lambda: next(unused)
 
 
-def test_a_master_that_starts_late_and_then_restarts(serve, join):
-    master = serve()
+@pytest.mark.slow
+def test_a_master_that_starts_late_and_then_restarts(start_master, client_of):
+    master = start_master()
     master.stop()
-    client = join(master)
-    with pytest.raises(StoreError, match=r"^its master refuses connections; start it$"):
+    client = client_of(master)
+    with raises_store_error("^its master refuses connections; start it$", Cause.CONNECTION):
         client.find(ENTRY)
     master.start()
-    assert round_trip(client)
+    assert round_trips(client)
 
     master.stop()
-    with pytest.raises(StoreError, match=r"^the connection to its master broke$"):
+    with raises_store_error("^the connection to its master broke$", Cause.CONNECTION):
         client.get(ENTRY)
-    with pytest.raises(StoreError, match="refuses connections"):
+    with raises_store_error("refuses connections", Cause.CONNECTION):
         client.put(ENTRY)
     master.start()
-    assert eventually(lambda: client.find(ENTRY) == [False])
-    assert eventually(lambda: round_trip(client))
+    wait_for(lambda: client.find(ENTRY) == [False])
+    wait_for(lambda: round_trips(client))
 
 
-def test_a_frozen_master_is_never_waited_for_with_the_gil(serve, join):
-    master = serve()
-    client, newcomer = join(master, timeout=1), join(master, timeout=0.1)
-    assert round_trip(client)
+@pytest.mark.slow
+def test_a_frozen_master_is_never_waited_for_with_the_gil(start_master, client_of):
+    master = start_master()
+    client = client_of(master, timeout=1)
+    newcomer = client_of(master, timeout=0.1)
+    assert round_trips(client)
     with frozen(master.process):
-        for caller in client, newcomer:  # a `setup` that timed out would have another message
-            with pytest.raises(StoreError, match=r"^its master does not answer$"):
+        # If the newcomer had called `setup`, its error would have another message.
+        for caller in (client, newcomer):
+            with raises_store_error("^its master does not answer$", Cause.TIMEOUT):
                 caller.find(ENTRY)
-    assert eventually(lambda: client.get(ENTRY) == [VALUE])
+    wait_for(lambda: client.get(ENTRY) == [VALUE])
 
-    native = client.store._client._native
+    native = native_of(client)
     with frozen(master.process):
-        client.store.close()
-        assert native.health_check() != 1  # 1 is closed
-    with pytest.raises(StoreError, match=r"^it is closed$"):
+        client.close()
+        assert native.health_check() != NATIVE_CLOSED
+    with raises_store_error("^it is closed$", Cause.OTHER):
         client.find(ENTRY)
     native.close()
 
 
-def test_a_lender_that_freezes_and_then_dies(serve, join, spawn):
-    master = serve("--client_ttl=4")
-    lender = spawn(master, "client.put(ENTRY)")
-    client = join(master, store_size=0, timeout=1)
+@pytest.mark.slow
+def test_the_holder_of_an_entry_freezes_and_then_dies(start_master, client_of, run_in_child):
+    master = start_master("--client_ttl=4")
+    holder = run_in_child(master, "client.put(ENTRY)")
+    client = client_of(master, store_size=0, timeout=1)
     assert client.get(ENTRY) == [VALUE]
-    lost = r"^a process that contributes memory to it is dead, frozen or unreachable$"
-    with frozen(lender), pytest.raises(StoreError, match=lost):
+    lost = "^a process that contributes memory to it is dead, frozen or unreachable$"
+    with frozen(holder), raises_store_error(lost, Cause.OTHER):
         client.get(ENTRY)
-    assert eventually(lambda: client.get(ENTRY, first_slot=1) == [VALUE])
-    assert client.slots[0] == b"\xa5" * SLOT  # the answer to the failed get went nowhere
+    wait_for(lambda: client.get(ENTRY, first_slot=1) == [VALUE])
+    assert client.slots[0] == BLANK_SLOT  # The late answer to the failed read was not written.
 
-    lender.kill()
-    lender.wait()
-    with pytest.raises(StoreError, match=lost):
+    holder.kill()
+    holder.wait()
+    with raises_store_error(lost, Cause.OTHER):
         client.get(ENTRY)
-    assert eventually(lambda: client.get(ENTRY) == [None])
-    with pytest.raises(StoreError, match="nobody lends it memory; set store_size above 0"):
+    wait_for(lambda: client.get(ENTRY) == [None])
+    with raises_store_error(NO_MEMORY, Cause.NO_ROOM):
         client.put(ENTRY)
-    spawn(master, "client.find(ENTRY)")
-    assert round_trip(client)
+    run_in_child(master, "client.find(ENTRY)")
+    assert round_trips(client)
 
 
-def test_a_writer_that_is_killed_blocks_its_key_for_a_while(shared, spawn):
-    master, (client, _) = shared
-    begin = f"assert client.store._client._native.batch_put_session_start([{name_of(KEY)!r}], [9]) == [0]"
-    spawn(master, f"client.find(ENTRY); {begin}", store_size=0).kill()
-    client.store.delete([KEY])
-    client.put(ENTRY)
-    assert (client.find(ENTRY), client.get(ENTRY)) == ([False], [None])
-    assert not list(client.store.entries())
-    assert eventually(lambda: round_trip(client))
+@pytest.mark.slow
+def test_a_killed_writer_blocks_its_key_for_a_while(shared_master, shared_client, run_in_child):
+    begin_a_write = f"""
+        client.find(ENTRY)
+        native = client.store._client._native
+        assert native.batch_put_session_start([{name_of(KEY)!r}], [9]) == [0]
+    """
+    run_in_child(shared_master, begin_a_write, store_size=0).kill()
+    shared_client.store.delete([KEY])
+    shared_client.put(ENTRY)
+    assert shared_client.find(ENTRY) == [False]
+    assert shared_client.get(ENTRY) == [None]
+    assert not shared_client.sizes()
+    wait_for(lambda: round_trips(shared_client))
 
 
-def test_a_full_store_evicts_what_is_not_in_use(serve, join):
-    client = join(serve("--default_kv_lease_ttl=1h"))
-    entries = random_entries("full", *[SLOT] * 60)
+@pytest.mark.slow
+def test_a_full_store_evicts_what_is_not_in_use(start_master, client_of):
+    client = client_of(start_master("--default_kv_lease_ttl=1h"))
+    entries = random_entries("full", [SLOT_BYTES] * 60)
     keys = list(entries)
     for start in range(0, 40, 10):
         client.put({key: entries[key] for key in keys[start : start + 10]})
     assert client.get([keys[0], keys[39]]) == [None, entries[keys[39]]]
 
-    with pytest.raises(StoreError, match=r"^it is full, .*; raise store_size$"):
+    with raises_store_error("^it is full, .*; raise store_size$", Cause.NO_ROOM):
         for key in keys[40:]:
             client.put({key: entries[key]})
-            client.find([key])  # which leases it
+            client.find([key])  # The master now keeps this entry for an hour.
     client.store.delete(keys)
-    assert round_trip(client)
+    assert round_trips(client)
 
 
-def test_only_our_own_keys_on_our_own_master_are_listed(shared, serve, spawn, monkeypatch):
-    _, (client, _) = shared
-    entries = random_entries("listed", *range(1, 121))
+@pytest.mark.slow
+def test_only_our_own_keys_on_our_own_master_are_listed(
+    shared_client, start_master, run_in_child, monkeypatch
+):
+    entries = random_entries("listed", range(1, 121))
     for key, value in entries.items():
-        client.put({key: value})
-    for name in "other", "kvconn-" + "0" * 72, name_of(KEY) + "x", f"x\n{name_of(KEY)}":
-        address = mooncake.address_of(client.slots[0])
-        assert client.store._client._native.batch_put_from([name], [address], [9]) == [0]
-    assert dict(client.store.entries()) == {key: len(value) for key, value in entries.items()}
+        shared_client.put({key: value})
+    address = address_of(shared_client.slots[0])
+    for name in ("other", "kvconn-" + "0" * 72, name_of(KEY) + "x", f"x\n{name_of(KEY)}"):
+        assert native_of(shared_client).batch_put_from([name], [address], [9]) == [0]
+    assert shared_client.sizes() == sizes_of(entries)
 
-    other = serve()
-    spawn(other, "client.put(ENTRY)")
-    monkeypatch.setattr(client.store, "_metrics_port", other.metrics_port)
-    with pytest.raises(StoreError, match=r"belongs to another master; .*\?metrics_port="):
-        list(client.store.entries())
+    other = start_master()
+    run_in_child(other, "client.put(ENTRY)")
+    monkeypatch.setattr(shared_client.store, "_metrics_port", other.metrics_port)
+    with raises_store_error(r"belongs to another master; .*\?metrics_port=", Cause.OTHER):
+        shared_client.sizes()
     other.stop()
-    with pytest.raises(StoreError, match=r"lists no keys on port .*\?metrics_port="):
-        list(client.store.entries())
+    with raises_store_error(r"lists no keys on port .*\?metrics_port=", Cause.OTHER):
+        shared_client.sizes()
 
 
-def test_a_scheduler_beside_a_rank_lends_nothing_and_both_stay_on_loopback(serve, join, stack):
-    master, before = serve(), mooncake.sockets.open_sockets()
-    options = Options.parse({"store": master.url, "store_size": SIZE, "host": "127.0.0.0/8"})
+@pytest.mark.slow
+def test_only_a_rank_contributes_memory_and_all_listen_on_loopback(start_master, client_of, stack):
+    master = start_master()
+    sockets_before = open_sockets()
+    options = Options.parse({"store": master.url, "store_size": STORE_SIZE, "host": "127.0.0.0/8"})
     scheduler = stack.enter_context(closing(open_store(options)))
-    with pytest.raises(StoreError, match="nobody lends it memory"):
+    with raises_store_error(NO_MEMORY, Cause.NO_ROOM):
         scheduler.put([KEY], [memoryview(VALUE)], [0])
-    rank = join(master)
+    rank = client_of(master)
     rank.put(ENTRY)
     assert rank.get([KEY, KEY]) == [VALUE, VALUE]
     assert scheduler.find([KEY], [0]) == [True]
 
     devices = []
-    for fd, _ in mooncake.sockets.open_sockets() - before:
-        with socket.socket(fileno=os.dup(fd)) as found:
-            if found.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-                devices.append(found.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16))
+    for new in open_sockets() - sockets_before:
+        with socket.socket(fileno=os.dup(new.fd)) as copy:
+            if copy.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                devices.append(copy.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16))
     assert devices == [b"lo\0"] * 4
 
 
-def test_a_metadata_server_that_starts_late(serve, join):
+@pytest.mark.slow
+def test_a_metadata_server_that_starts_late(start_master, client_of):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    master = serve()
-    client = join(master, store=f"{master.url}&metadata=http://127.0.0.1:{port}/metadata")
-    with pytest.raises(StoreError, match=r"^its metadata server refuses connections"):
+    master = start_master()
+    client = client_of(master, store=f"{master.url}&metadata=http://127.0.0.1:{port}/metadata")
+    with raises_store_error("^its metadata server refuses connections", Cause.CONNECTION):
         client.find(ENTRY)
-    serve(
+    start_master(
         "--enable_http_metadata_server",
         "--http_metadata_server_host=127.0.0.1",
         f"--http_metadata_server_port={port}",
     )
-    assert eventually(lambda: round_trip(client))
-    client.store.close()
+    wait_for(lambda: round_trips(client))
+    client.close()  # This must come before the metadata server stops.
 
 
-def test_a_process_exits_cleanly_while_a_thread_is_in_a_call(serve, spawn):
-    code = """
-import contextlib, threading
-def ask():
-    with contextlib.suppress(RuntimeError):
-        while True:
-            client.get(ENTRY)
-client.put(ENTRY)
-threading.Thread(target=ask, daemon=True).start()"""
-    process = spawn(serve(), code)
+@pytest.mark.slow
+def test_a_process_exits_cleanly_while_a_thread_is_in_a_call(start_master, run_in_child):
+    read_in_a_thread = """
+        import contextlib, threading
+        def read_forever():
+            with contextlib.suppress(RuntimeError):
+                while True:
+                    client.get(ENTRY)
+        client.put(ENTRY)
+        threading.Thread(target=read_forever, daemon=True).start()
+    """
+    process = run_in_child(start_master(), read_in_a_thread)
     process.stdin.close()
     assert process.wait(60) == 0
 
 
-def test_more_memory_than_there_is(serve, join):
-    with pytest.raises(StoreError, match=r"cannot start; .* store_size fits in memory$"):
-        join(serve(), store_size="1024TiB").find(ENTRY)
+def test_a_store_size_beyond_the_memory_is_named(start_master, client_of):
+    client = client_of(start_master(), store_size="1024TiB")
+    with raises_store_error("cannot start; .* store_size fits in memory$", Cause.OTHER):
+        client.find(ENTRY)
 
 
 @pytest.mark.parametrize(
-    "settings, size, message",
+    ("settings", "size", "message"),
     [
         ({}, 1 << 20, "16MiB or more"),
         ({"protocol": "tpc"}, 0, "protocol is tcp"),
@@ -312,18 +348,19 @@ def test_more_memory_than_there_is(serve, join):
 )
 def test_bad_settings_are_refused_before_any_connection(settings, size, message):
     options = Options.parse({"store": "mooncake://127.0.0.1:1", "store_size": size})
+    location = replace(options.store, settings=settings)
     with pytest.raises(ValueError, match=message):
-        open_store(replace(options, store=replace(options.store, settings=settings)))
+        open_store(replace(options, store=location))
 
 
-def test_a_missing_library_says_what_to_install(monkeypatch):
-    options = Options.parse({"store": "mooncake://127.0.0.1:1"})
+def test_a_library_that_does_not_load_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "mooncake.store", None)
     with pytest.raises(ImportError, match="apt-get install libibverbs1"):
-        mooncake.MooncakeStore(options.store, options, contributes_memory=False)
+        open_store(Options.parse({"store": "mooncake://127.0.0.1:1"}))
 
 
-def test_the_users_own_variables_stand():
+def test_the_users_own_variables_are_kept():
     os.environ["MC_LOG_LEVEL"] = "WARNING"
     open_store(Options.parse({"store": "mooncake://127.0.0.1:1", "timeout": 7})).close()
-    assert (os.environ["MC_LOG_LEVEL"], os.environ["MC_RPC_TIMEOUT_MS"]) == ("WARNING", "7000")
+    assert os.environ["MC_LOG_LEVEL"] == "WARNING"
+    assert os.environ["MC_RPC_TIMEOUT_MS"] == "7000"

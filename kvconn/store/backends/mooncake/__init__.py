@@ -156,7 +156,7 @@ class MooncakeStore:
     def _full_message(self) -> str:
         if self._contributed_bytes:
             return "it is full, and cannot evict what was just used; raise store_size"
-        return "it is full, or nobody lends it memory; set store_size above 0"
+        return "it is full, or no process contributes memory to it; set store_size above 0"
 
     def _transfer(self, call: BatchCall, batch: Sequence[_NamedBuffer]) -> list[int]:
         """Move one batch, and return a size or a status code for each entry."""
