@@ -331,6 +331,7 @@ def test_a_process_exits_cleanly_while_a_thread_is_in_a_call(start_master, run_i
     assert process.wait(60) == 0
 
 
+@pytest.mark.slow
 def test_a_store_size_beyond_the_memory_is_named(start_master, client_of):
     client = client_of(start_master(), store_size="1024TiB")
     with raises_store_error("cannot start; .* store_size fits in memory$", Cause.OTHER):

@@ -92,6 +92,7 @@ def test_ranks_and_restarts_reuse_the_same_files(pinned, root, no_copies, monkey
     assert inodes(root) == files
 
 
+@pytest.mark.slow
 def test_pinned_and_plain_engines_share_entries_and_one_limit(pinned, plain, root):
     engines = [pinned(KV), plain(KV)]
     for seed in range(12):
@@ -104,6 +105,7 @@ def test_pinned_and_plain_engines_share_entries_and_one_limit(pinned, plain, roo
     assert run_command("verify", root) == 0
 
 
+@pytest.mark.slow
 def test_a_pinned_save_evicts_no_more_than_it_needs(pinned, plain, root):
     engine = pinned(KV)
     other = plain(KV)

@@ -146,6 +146,7 @@ class TestCluster(Contract):
         return {"store": cluster.url}
 
 
+@pytest.mark.slow
 class TestTls(Contract):
     @pytest.fixture
     def place(self, tls_server):
