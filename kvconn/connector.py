@@ -76,16 +76,16 @@ class Connector:
             self._rank = Rank(
                 cache=cache.spec, copier=copier, secret=secret, options=settings, tensors=cache
             )
-            self._backends = stack.enter_context(closing(Transports(self._rank, serve)))
+            self.transports = stack.enter_context(closing(Transports(self._rank, serve)))
             if settings.store:
                 store_name = os.urandom(16)
                 self._store = stack.enter_context(closing(StoreWork(self._rank, store_name)))
             self._resources = stack.pop_all()
-        self.endpoint = self._backends.endpoint._replace(store_name=store_name)
+        self.endpoint = self.transports.endpoint._replace(store_name=store_name)
 
         self._load_results: queue.SimpleQueue[Result] = queue.SimpleQueue()
         self._save_results: queue.SimpleQueue[Result] = queue.SimpleQueue()
-        self._sessions = Sessions(self._rank, self._backends, rank, self._load_results)
+        self._sessions = Sessions(self._rank, self.transports, rank, self._load_results)
         self._bound = False
         self._unstarted_loads: list[PeerJob | StoreJob] = []
         self._unstarted_saves: list[Save] = []
@@ -173,7 +173,7 @@ class Connector:
         if self._store:
             self._store.settle()
         self._sessions.stop()
-        self._backends.pause()
+        self.transports.pause()
 
     def resume(self) -> None:
         """Undo `suspend`, once the cache is back at the same addresses.
@@ -182,7 +182,7 @@ class Connector:
         """
         if self._closed:
             raise RuntimeError("this Connector is closed")
-        self._backends.resume()
+        self.transports.resume()
         self._sessions.resume()
         self._running = True
 

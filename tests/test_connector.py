@@ -119,7 +119,7 @@ def test_a_connector_that_is_dropped_unclosed_keeps_its_cache():
     """Its threads still serve the cache, and they know only its addresses."""
     connector = kvconn.Connector(SHAPE.build(0)[0])
     cache = weakref.ref(connector.cache)
-    transports = weakref.ref(connector._backends)
+    transports = weakref.ref(connector.transports)
     del connector
     gc.collect()
     assert cache()

@@ -33,7 +33,7 @@ from kvconn.copy.memory import create_private_memory
 from kvconn.errors import Cause, Failure, StoreError
 from kvconn.executor import Executor
 from kvconn.store.backends import open_store
-from kvconn.store.backends.base import KEY_BYTES, silent
+from kvconn.store.backends.base import KEY_BYTES, timeout_message
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class StoreTimeout(StoreError):
     """The caller gave up waiting for the store. The call may still be running."""
 
     def __init__(self, seconds: float) -> None:
-        super().__init__(silent(seconds), cause=Cause.TIMEOUT)
+        super().__init__(timeout_message(seconds), cause=Cause.TIMEOUT)
 
 
 class StoreClient:
@@ -221,7 +221,7 @@ class StoreClient:
         if now - self._warned_at.get(kind, -math.inf) > WARN_SECONDS:
             self._warned_at[kind] = now
             log.warning(
-                "kvconn: the store %s is costing hits: %s", self._options.store, failure.message
+                "kvconn: the store %s is degraded: %s", self._options.store, failure.message
             )
 
     # The deny-list.

@@ -65,7 +65,7 @@ def unsaved(save: Save, failure: Failure) -> Result:
     )
 
 
-class _Transfer(NamedTuple):
+class _Task(NamedTuple):
     """A load or a save, reduced to what is needed to run it and to report it."""
 
     run: Callable[[], Result]
@@ -105,13 +105,13 @@ class StoreWork:
 
     def load(self, job: StoreJob, report: Report) -> None:
         run = partial(self._load, job, time.monotonic())
-        self._submit(self._loads, _Transfer(run, job.failed, report))
+        self._submit(self._loads, _Task(run, job.failed, report))
 
     def save(self, save: Save, fence: Fence, report: Report) -> None:
         """Start a save, which reads the cache only after `fence`."""
         run = partial(self._save, save, fence, time.monotonic())
         failed = partial(self._save_failed, save)
-        self._submit(self._saves, _Transfer(run, failed, report))
+        self._submit(self._saves, _Task(run, failed, report))
 
     def settle(self) -> None:
         """Fail the loads and saves that are waiting, and return once the running ones end."""
@@ -126,27 +126,27 @@ class StoreWork:
     def close(self) -> None:
         self._stack.close()
 
-    def _submit(self, executor: Executor, transfer: _Transfer) -> None:
-        future = executor.submit(self._run, executor, transfer)
-        future.add_done_callback(partial(self._report_if_cancelled, transfer))
+    def _submit(self, executor: Executor, task: _Task) -> None:
+        future = executor.submit(self._run, executor, task)
+        future.add_done_callback(partial(self._report_if_cancelled, task))
 
-    def _run(self, executor: Executor, transfer: _Transfer) -> None:
+    def _run(self, executor: Executor, task: _Task) -> None:
         try:
-            result = transfer.run()
+            result = task.run()
         except Exception as error:
             if not isinstance(error, TransferError | ValueError):
                 log.exception("kvconn: the store's work failed unexpectedly")
-            transfer.report(transfer.failed(Failure.of(error)))
+            task.report(task.failed(Failure.of(error)))
             if isinstance(error, StoreTimeout):
                 executor.cancel_waiting()  # Each of them would wait as long again.
         else:
-            transfer.report(result)
+            task.report(result)
 
-    def _report_if_cancelled(self, transfer: _Transfer, future: Future[None]) -> None:
+    def _report_if_cancelled(self, task: _Task, future: Future[None]) -> None:
         if not future.cancelled():
             return
         timed_out = Failure.of(StoreTimeout(self._rank.options.timeout))
-        transfer.report(transfer.failed(STOPPED if self._settling else timed_out))
+        task.report(task.failed(STOPPED if self._settling else timed_out))
 
     def _load(self, job: StoreJob, submitted_at: float) -> Result:
         deadline = submitted_at + self._rank.options.lease

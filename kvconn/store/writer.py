@@ -20,7 +20,7 @@ from kvconn.copy.codec.format import TILE_BYTES
 from kvconn.errors import StoreError
 from kvconn.rank import Rank
 from kvconn.store import entry
-from kvconn.store.backends.file import reported
+from kvconn.store.backends.file import as_store_errors
 from kvconn.store.backends.file.pinned import PinnedFiles
 from kvconn.store.client import StoreClient, StoreTimeout
 from kvconn.store.keys import EntryRef, HeadShard
@@ -126,12 +126,12 @@ class StoreWriter:
     def _put_in_place(self, pinned: PinnedFiles, save: Save, batch: EntryBatch) -> bool:
         """Gather a batch straight into pinned files. Return False if too few of them are free."""
         access_times = batch.access_times()
-        with reported(), pinned.claim(access_times) as claims:
-            if not claims:
+        with as_store_errors(), pinned.reserve(access_times) as files:
+            if not files:
                 return False
-            headers = self._gather(save, batch, [claim.berth.address for claim in claims])
+            headers = self._gather(save, batch, [file.mapped.address for file in files])
             packed_headers = [entry.pack_header(header) for header in headers]
-            pinned.commit(claims, batch.keys(), packed_headers, access_times)
+            pinned.commit(files, batch.keys(), packed_headers, access_times)
             return True
 
     def _gather(

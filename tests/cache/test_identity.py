@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 
 import kvconn
 from kvconn.cache.identity import difference
-from kvconn.engines.vllm.adapters import adapter_identity
+from kvconn.engines.vllm.lora import adapter_identity
 
 
 def fingerprint_of(folder, *shards):

@@ -1,7 +1,99 @@
-from kvconn.config.urls import join_host_port
+"""URLs of stores and of servers, as people type them."""
+
+import pytest
+
+from kvconn.config.options import Options
+from kvconn.config.urls import join_host_port, read_url, without_passwords
 
 
 def test_only_an_ipv6_host_gets_brackets():
     assert join_host_port("127.0.0.1", 80) == "127.0.0.1:80"
     assert join_host_port("localhost", 80) == "localhost:80"
     assert join_host_port("::1", 80) == "[::1]:80"
+
+
+@pytest.mark.parametrize(
+    ("typed", "url"),
+    [
+        ("localhost:8100", "http://127.0.0.1:8100"),
+        (" HTTP://LocalHost:8100/v1/ ", "http://127.0.0.1:8100"),
+        ("8100", "http://127.0.0.1:8100"),
+        (":8100/", "http://127.0.0.1:8100"),
+        ("https://Host/engine/v1/chat/completions", "https://host:443/engine"),
+        ("[::1]:8100/v1", "http://[::1]:8100"),
+    ],
+)
+def test_an_engine_has_one_url_however_it_is_typed(typed, url):
+    assert read_url(typed) == url
+    assert read_url(url) == url
+
+
+@pytest.mark.parametrize(
+    "typed", ["", "http://", "/v1", "h:0", "h:65536", "tcp://h:1", "h:1?a", "h\n:1", "u:word@h:1"]
+)
+def test_a_bad_url_is_refused_without_showing_a_password(typed):
+    with pytest.raises(ValueError, match="not a server's address") as error:
+        read_url(typed)
+    assert "word@" not in str(error.value)
+    assert str(error.value).isprintable()
+
+
+@pytest.mark.parametrize(
+    ("url", "fields"),
+    [
+        (" FILE:///a b/c%20d#?\n", {"folder": "/a b/c d#?"}),
+        ("file://localhost/kv", {"folder": "/kv"}),
+        ("redis://cache", {"host": "cache", "port": 6379, "password": None}),
+        ("redis://:p@s/s#?@[::1]:7/2", {"host": "::1", "database": 2, "password": "p@s/s#?"}),
+        ("rediss://me:p%40@h?ssl_ca_certs=/a%20b", {"user": "me", "password": "p@"}),
+        ("mooncake://10.0.0.5?protocol=rdma", {"port": 50051, "settings": {"protocol": "rdma"}}),
+    ],
+)
+def test_urls_as_people_type_them(url, fields):
+    location = Options.parse({"store": url}).store
+    assert {name: getattr(location, name) for name in fields} == fields
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"store": "/dev/shm/kv"}, "use file:///folder"),
+        ({"store": "file://kv"}, "absolute path"),
+        ({"store": "rdis://:hunter2@h"}, "use file:///folder"),
+        ({"store": "redis://:hunter2@h:99999"}, "give a host"),
+        ({"store": "redis://:hunter2"}, "give a host"),
+        ({"store": "redis://hunter2@h"}, ":PASSWORD@host"),
+        ({"store": "redis://h?password=hunter2"}, "takes nothing"),
+        ({"backend": "redis://:hunter2@h"}, "choose one of"),
+        ({"backend": "store"}, "needs the option store"),
+        ({"store": "redis://h", "store_size": "1GiB"}, "maxmemory"),
+        ({"store": "file:///kv", "store_size": 10}, "1MiB to"),
+    ],
+)
+def test_bad_settings_name_the_fix_and_no_password(options, message):
+    with pytest.raises(ValueError, match=message) as caught:
+        Options.parse(options)
+    assert "hunter2" not in str(caught.value)
+
+
+def test_the_password_may_come_from_the_environment(monkeypatch):
+    monkeypatch.setenv("KVCONN_STORE_PASSWORD", "hunter2\n")
+    options = Options.parse({"store": "redis://me@h"})
+    assert options.store.password == "hunter2"
+    assert "hunter2" not in f"{options} {options.store}"
+
+
+@pytest.mark.parametrize(
+    ("line", "shown"),
+    [
+        ("{'store': 'redis://:a@'b'@h'}", "{'store': 'redis://***@h'}"),
+        ("redis://u:1'x@h?password=hunter2", "redis://***@"),
+        ("{'store': 'redis://h:1/2', 'name': 'me@v2'}", None),
+        ("@" + "redis://" * 200_000, None),  # A quadratic search would take minutes.
+    ],
+    ids=range(4),
+)
+@pytest.mark.timeout(20)
+def test_a_line_of_the_log_loses_its_password_and_no_more(line, shown):
+    """Where `shown` is None, the line stays as it is."""
+    assert without_passwords(line) == (shown or line)

@@ -133,7 +133,7 @@ def test_queued_loads_from_a_dead_mapping_share_one_new_connection(prefiller, de
     prefiller.connectors[0].resume()
     decoder.start(*loads)
     assert [result.error for result in decoder.finish(3)] == [None] * 3
-    assert len(decoder.connector._backends.choices) == 2 * len(TWO_RANKS)
+    assert len(decoder.connector.transports.choices) == 2 * len(TWO_RANKS)
 
 
 def test_a_load_that_outlives_its_session_starts_again_in_a_new_one(prefiller, decoder):

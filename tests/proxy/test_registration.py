@@ -9,7 +9,6 @@ from contextlib import closing
 import pytest
 
 from kvconn import cli
-from kvconn.config.urls import read_url
 from kvconn.net import registration
 from kvconn.net.registration import JOIN, PATH, Authenticator, Notice, Registration, sign
 from kvconn.proxy import balancer
@@ -33,32 +32,6 @@ def register_decoder(rig, url, secret=SECRET, proxy_url=None):
 async def run_command(rig, action, *flags):
     """Run `kvconn proxy join` or `leave`, and return its exit status."""
     return await asyncio.to_thread(cli.main, ["proxy", action, rig.url, *flags])
-
-
-@pytest.mark.parametrize(
-    ("typed", "url"),
-    [
-        ("localhost:8100", "http://127.0.0.1:8100"),
-        (" HTTP://LocalHost:8100/v1/ ", "http://127.0.0.1:8100"),
-        ("8100", "http://127.0.0.1:8100"),
-        (":8100/", "http://127.0.0.1:8100"),
-        ("https://Host/engine/v1/chat/completions", "https://host:443/engine"),
-        ("[::1]:8100/v1", "http://[::1]:8100"),
-    ],
-)
-def test_an_engine_has_one_url_however_it_is_typed(typed, url):
-    assert read_url(typed) == url
-    assert read_url(url) == url
-
-
-@pytest.mark.parametrize(
-    "typed", ["", "http://", "/v1", "h:0", "h:65536", "tcp://h:1", "h:1?a", "h\n:1", "u:word@h:1"]
-)
-def test_a_bad_url_is_refused_without_showing_a_password(typed):
-    with pytest.raises(ValueError, match="not a server's address") as error:
-        read_url(typed)
-    assert "word@" not in str(error.value)
-    assert str(error.value).isprintable()
 
 
 def test_forgeries_and_replays_are_refused(monkeypatch):

@@ -83,7 +83,7 @@ class _RequestKind(NamedTuple):
         return json.dumps(fields, separators=(",", ":")).encode()
 
 
-class _Deployment(NamedTuple):
+class _Targets(NamedTuple):
     prefiller_url: str
     decoder_url: str
     proxy_url: str
@@ -153,7 +153,7 @@ class StandInEngine:
 
 
 @contextlib.contextmanager
-def _start_proxy(prefiller_url: str, decoder_url: str) -> Iterator[_Deployment]:
+def _start_proxy(prefiller_url: str, decoder_url: str) -> Iterator[_Targets]:
     port = free_port()
     command = [sys.executable, "-m", "kvconn", "proxy", f"--port={port}"]
     command += [f"--prefill={prefiller_url}", f"--decode={decoder_url}"]
@@ -163,7 +163,7 @@ def _start_proxy(prefiller_url: str, decoder_url: str) -> Iterator[_Deployment]:
         subprocess.Popen(command, env=env, stderr=log) as process,
     ):
         try:
-            yield _Deployment(prefiller_url, decoder_url, f"http://{LOOPBACK}:{port}", process)
+            yield _Targets(prefiller_url, decoder_url, f"http://{LOOPBACK}:{port}", process)
         except (aiohttp.ClientError, OSError) as error:
             log.seek(0)
             raise ValueError(f"the run failed: {error!r}\n{log.read()[-2000:]}") from None
@@ -171,7 +171,7 @@ def _start_proxy(prefiller_url: str, decoder_url: str) -> Iterator[_Deployment]:
             process.kill()
 
 
-async def _measure(deployment: _Deployment, calls: int) -> tuple[list[LatencyRow], StreamsRow]:
+async def _measure(deployment: _Targets, calls: int) -> tuple[list[LatencyRow], StreamsRow]:
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         async with asyncio.timeout(START_SECONDS):
             while not await _is_ready(session, deployment.proxy_url):
@@ -209,7 +209,7 @@ def _request_kinds() -> Iterator[_RequestKind]:
 
 
 async def _measure_latency(
-    session: aiohttp.ClientSession, deployment: _Deployment, kind: _RequestKind, calls: int
+    session: aiohttp.ClientSession, deployment: _Targets, kind: _RequestKind, calls: int
 ) -> LatencyRow:
     """Compare a request through the proxy with the same two calls made straight to the engines."""
 
@@ -247,7 +247,7 @@ async def _measure_latency(
     )
 
 
-async def _measure_streams(session: aiohttp.ClientSession, deployment: _Deployment) -> StreamsRow:
+async def _measure_streams(session: aiohttp.ClientSession, deployment: _Targets) -> StreamsRow:
     """Open all the streams and hold them, and then let them all run to their end."""
 
     async def open_stream(number: int) -> aiohttp.ClientResponse:

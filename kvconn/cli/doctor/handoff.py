@@ -90,7 +90,7 @@ class DoctorDecoder(DoctorSide):
 
     def choice(self) -> Choice:
         """Return the transport that the last load used, and the reasons for it."""
-        return self._decoder.connector._backends.choices[-1]
+        return self._decoder.connector.transports.choices[-1]
 
     def close(self) -> None:
         self._decoder.close()

@@ -3,7 +3,7 @@
 vLLM makes one KVConnConnector in its scheduler and one in each worker. The scheduler's passes its
 hooks on to a `Scheduler`, and a worker's to the core's `Connector`. They exchange three messages:
 
-    Handshake      worker to scheduler, at start-up: how the rank can be reached
+    RankEndpoint   worker to scheduler, at start-up: how the rank can be reached
     StepMetadata   scheduler to workers, in each step: the loads and saves to start
     StoreResults   workers to scheduler, after a step: how loads from the store and saves ended
 
@@ -51,7 +51,7 @@ IDLE_WAIT_SECONDS = 0.004
 
 
 @dataclass
-class Handshake(KVConnectorHandshakeMetadata):
+class RankEndpoint(KVConnectorHandshakeMetadata):
     endpoint: Endpoint
 
 
@@ -160,7 +160,7 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
     # The scheduler's hooks, in the order in which a request meets them.
 
     def set_xfer_handshake_metadata_pp_aware(
-        self, metadata: Mapping[tuple[int, int], Handshake]
+        self, metadata: Mapping[tuple[int, int], RankEndpoint]
     ) -> None:
         if hasattr(self, "_scheduler"):  # vLLM repeats this on waking, with the same endpoints.
             return
@@ -259,8 +259,8 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
             serve=self._config.kv_transfer_config.is_kv_producer,
         )
 
-    def get_handshake_metadata(self) -> Handshake | None:
-        return Handshake(self._worker.endpoint) if self._worker else None
+    def get_handshake_metadata(self) -> RankEndpoint | None:
+        return RankEndpoint(self._worker.endpoint) if self._worker else None
 
     def unregister_kv_caches(self) -> None:
         if self._worker:

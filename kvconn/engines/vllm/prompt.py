@@ -16,7 +16,7 @@ import torch
 
 from kvconn.engines.requests import RequestState
 from kvconn.engines.vllm import compat
-from kvconn.engines.vllm.adapters import adapter_identity, adapter_store_identity
+from kvconn.engines.vllm.lora import adapter_identity, adapter_store_identity
 
 ExtraKeys = list[tuple[int, bytes]]  # The KV depends on each key from its position onward.
 

@@ -26,10 +26,10 @@ from kvconn.config.options import STORE, Options
 from kvconn.connector import Step
 from kvconn.engines.requests import LoadSource, OfferState, Phase, RequestTable
 from kvconn.engines.vllm import compat, metrics
-from kvconn.engines.vllm.adapters import adapter_identity
 from kvconn.engines.vllm.cache import SchedulerBlocks
 from kvconn.engines.vllm.decode import DecodeSide
 from kvconn.engines.vllm.identity import engine_identity, lookahead
+from kvconn.engines.vllm.lora import adapter_identity
 from kvconn.engines.vllm.prefill import PrefillSide
 from kvconn.engines.vllm.profiling import Stages
 from kvconn.engines.vllm.prompt import PrefillChunk, Prompt, State

@@ -43,7 +43,7 @@ IDLE_WAIT_SECONDS = 0.005
 StateBlocks = dict[int, list[int]]  # The table of each group that keeps a recurrent state.
 
 
-class _OpenSave(NamedTuple):
+class _HeldSave(NamedTuple):
     """A save that some rank has yet to report. It may outlive its request."""
 
     request: compat.Request
@@ -65,7 +65,7 @@ class StoreSide:
         self._blocks = blocks
         self._lookahead = lookahead(config)
         self._events = KVEvents(blocks)
-        self._open_saves: dict[int, _OpenSave] = {}  # By the save's number.
+        self._open_saves: dict[int, _HeldSave] = {}  # By the save's number.
         # A load costs a step or two, so one that gains less than a block is not worth it.
         block_sizes = [group.block_size for group in blocks.groups]
         self._min_load_tokens = min(CHUNK_TOKENS, *block_sizes)
@@ -228,7 +228,7 @@ class StoreSide:
                 store.saving = False
             for save in self._saves_of(chunk, store.hand_off, output.kv_connector_block_state):
                 held = self._blocks.hold(self._prefixes.blocks_read(save))
-                self._open_saves[save.number] = _OpenSave(chunk.state.prompt.request, held)
+                self._open_saves[save.number] = _HeldSave(chunk.state.prompt.request, held)
                 saves.append(save)
         return saves
 

@@ -14,7 +14,7 @@ from kvconn.cache.sharding import assign
 from kvconn.cache.spec import CacheSpec
 from kvconn.config.options import TRANSPORTS
 from kvconn.errors import Cause, Failure
-from kvconn.handoff.protocol.messages import NOT_DESCRIBED, EngineDescription, lacking, no_backend
+from kvconn.handoff.protocol.messages import NOT_DESCRIBED, EngineDescription, lacking, no_transport
 from kvconn.handoff.protocol.tickets import Ticket
 from kvconn.rank import Endpoint
 
@@ -89,7 +89,7 @@ class Compatibility:
 
         reasons = lacking(engine.ranks[0], self._ranks[0])
         if all(name in reasons for name in TRANSPORTS):
-            return _Comparison(Failure(no_backend(reasons), Cause.NO_TRANSPORT))
+            return _Comparison(Failure(no_transport(reasons), Cause.NO_TRANSPORT))
         return _Comparison(None, tables, windows)
 
     def _windowed_pairs(self, caches: Sequence[CacheSpec]) -> list[GroupPair]:

@@ -81,7 +81,7 @@ def lacking(prefiller: Endpoint, decoder: Endpoint) -> dict[str, str]:
     return reasons
 
 
-def no_backend(reasons: dict[str, str]) -> str:
+def no_transport(reasons: dict[str, str]) -> str:
     """Explain that no transport can be used, given the reason for each."""
     details = "; ".join(f"not {name}: {reasons[name]}" for name in TRANSPORTS)
     return f"no transport reaches the prefiller: {details}"

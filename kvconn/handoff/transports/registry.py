@@ -12,7 +12,7 @@ from kvconn.cache.groups import SlicesByPair
 from kvconn.cache.slots import token_bytes
 from kvconn.copy.driver import CudaError
 from kvconn.errors import Cause, Failure, TransferError
-from kvconn.handoff.protocol.messages import lacking, no_backend
+from kvconn.handoff.protocol.messages import lacking, no_transport
 from kvconn.handoff.transports.base import (
     Handshake,
     HandshakeReply,
@@ -228,7 +228,7 @@ class Transports:
 
 
 def _no_transport_error(rejected: dict[str, Failure]) -> TransferError:
-    message = no_backend({name: failure.message for name, failure in rejected.items()})
+    message = no_transport({name: failure.message for name, failure in rejected.items()})
     causes = {failure.cause for failure in rejected.values()}
     # These two tell an operator more than that no transport worked.
     for cause in (Cause.SECRET, Cause.TIMEOUT):

@@ -80,7 +80,7 @@ class StorageBackend(Protocol):
         """Release the connections. This returns promptly, even while another call hangs."""
 
 
-def silent(seconds: float) -> str:
+def timeout_message(seconds: float) -> str:
     """Return the message for a store that has timed out."""
     return f"it did not answer within {seconds:g} s"
 

@@ -206,7 +206,7 @@ def test_redis_costs_one_timeout_and_is_used_again(
             for call in calls[first_call:] + calls * 10:
                 assert not call()
             assert time.monotonic() - began < 5  # A timeout for each call would make it 20.
-            assert "costing hits" in caplog.text
+            assert "is degraded" in caplog.text
             assert PASSWORD not in caplog.text
         until(lambda: all(save(backend, pool)), seconds=30)
         assert backend.batch_exists(KEYS) == 3

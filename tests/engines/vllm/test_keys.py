@@ -17,7 +17,7 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import Request
 
 from kvconn.config.options import Options
-from kvconn.engines.vllm import adapters
+from kvconn.engines.vllm import lora as lora_identity
 from kvconn.engines.vllm.identity import engine_identity, store_identity
 from kvconn.engines.vllm.prompt import store_inputs
 from kvconn.store.keys import HashChain, root_hash
@@ -121,7 +121,7 @@ def test_an_adapter_that_was_swapped_does_not_use_the_store(tmp_path, monkeypatc
     swapped = write_adapter(tmp_path / "b", 12)
     write_adapter(tmp_path / "c", 13)
     time.sleep(0.02)
-    monkeypatch.setattr(adapters, "_STARTED_NS", time.time_ns())
+    monkeypatch.setattr(lora_identity, "_STARTED_NS", time.time_ns())
     time.sleep(0.02)
     (tmp_path / "b").rename(tmp_path / "old")
     (tmp_path / "c").rename(tmp_path / "b")

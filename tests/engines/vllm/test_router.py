@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -30,10 +29,7 @@ class Router(vllm_process.Server):
         command += ["--prefill", self._pair.prefiller.url, "--decode", self._pair.decoder.url]
         command += ["--host=127.0.0.1", f"--port={self.url.rpartition(':')[2]}"]
         command += ["--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}"]
-        with self.log.open("w") as output:
-            return subprocess.Popen(
-                command, env=env, stdout=output, stderr=output, start_new_session=True
-            )
+        return vllm_process.launch(command, self.log, env)
 
 
 def as_tokens(text):

@@ -15,6 +15,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
 
 from kvconn.cli.doctor.engine import check_vllm
 from kvconn.cli.doctor.settings import Settings
+from kvconn.config.options import Options
 from kvconn.engines import vllm as plugin
 from kvconn.engines.vllm import compat
 from kvconn.engines.vllm.connector import KVConnConnector
@@ -39,7 +40,7 @@ def load(name="kvconn", **fields):
 
 
 def diagnose(**settings):
-    return {found.check: found for found in check_vllm(Settings({}, **settings))}
+    return {found.check: found for found in check_vllm(Settings(Options(), **settings))}
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ NCCL = {"backend": "nccl"}
 
 def communicators(decoder):
     """Return the connections that count against a decoder's `nccl_peers`."""
-    return decoder.connector._backends._usable["nccl"].context.pool.held
+    return decoder.connector.transports._usable["nccl"].context.pool.held
 
 
 # The barrier
@@ -223,7 +223,7 @@ def test_auto_keeps_fake_nccl_only_if_it_wins_the_trial(fake_nccl, monkeypatch, 
         assert result.backend == winner
         assert decoder.exact()
         if winner == "tcp":
-            (choice,) = decoder.connector._backends.choices
+            (choice,) = decoder.connector.transports.choices
             assert choice.passed_over["nccl"] == "it moved 0.5 GB/s against 1.0"
             until(lambda: not communicators(decoder))
 
@@ -235,7 +235,7 @@ def test_auto_does_not_try_fake_nccl_again_after_it_has_stalled(fake_nccl, monke
         prefiller.hide("shm")
         for name in "ab":
             assert decoder.load("d", prefiller.offer(name, 9, [1]), 9, [2]).backend == "tcp"
-            reason = decoder.connector._backends.choices[-1].passed_over["nccl"]
+            reason = decoder.connector.transports.choices[-1].passed_over["nccl"]
             assert "waited 0.7 s for NCCL to connect" in reason
             fake_nccl.connects = True
             decoder.connector.suspend()  # The next load then connects again.

@@ -34,7 +34,7 @@ def test_the_latest_choices_are_kept_as_they_were_logged(monkeypatch, caplog):
             assert not decoder.load("d", prefiller.offer(name, 9, [0]), 9, [0]).error
             decoder.connector.suspend()  # The next load then connects again.
             decoder.connector.resume()
-        _, choice = decoder.connector._backends.choices
+        _, choice = decoder.connector.transports.choices
     assert choice.transport == "tcp"
     assert choice.passed_over == dict.fromkeys(["shm", "nccl"], "at the decoder, backend is tcp")
     assert not choice.slow

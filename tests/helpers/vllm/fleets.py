@@ -67,4 +67,4 @@ def settle(server):
 def warnings(server):
     """Return the engine's warnings about its store."""
     lines = server.log.read_text().splitlines()
-    return [line for line in lines if "WARNING" in line and "kvconn: the store" in line]
+    return [line for line in lines if "is degraded" in line]

@@ -59,8 +59,10 @@ class Pair:
         return set(re.findall(r"kvconn: loading from .*? over (\S+):", log))
 
     def stop(self):
-        self.prefiller.stop()
-        self.decoder.stop()
+        try:
+            self.prefiller.stop()
+        finally:
+            self.decoder.stop()
 
     def judge(self, prompt, output):
         assert len(output) == 12

@@ -67,6 +67,11 @@ class Server(vllm_process.Server):
         with self._place():
             return super().call(*args)
 
+    def stop(self):
+        """Stop the engine, and assert that its requests made only the moves that kvconn expects."""
+        super().stop()
+        assert "which kvconn does not expect" not in self.log.read_text(errors="replace")
+
     def prefill(self, prompt, **extra):
         """Prefill as a router asks for it, and return the parameters that hold the ticket."""
         params = {

@@ -28,7 +28,7 @@ _CONFIG_MAGIC = 0xCAFEBEEF
 _CONFIG_VERSION = 21700
 
 
-class _UniqueId(ctypes.Structure):
+class _NcclUniqueId(ctypes.Structure):
     """ncclUniqueId."""
 
     _fields_ = (("data", ctypes.c_ubyte * 128),)
@@ -72,7 +72,7 @@ def load() -> ctypes.CDLL:
 
 def unique_id() -> bytes:
     """Return a new id, from which both ranks make one communicator."""
-    identifier = _UniqueId()
+    identifier = _NcclUniqueId()
     _check(load().ncclGetUniqueId(byref(identifier)))
     return bytes(identifier)
 
@@ -106,7 +106,7 @@ class Communicator:
             min_blocks=_UNSET,
             max_blocks=max_blocks or _UNSET,
         )
-        identifier = _UniqueId.from_buffer_copy(name)
+        identifier = _NcclUniqueId.from_buffer_copy(name)
         # `ready` raises any error, so that the caller always gets a communicator to abort.
         self._status: int = load().ncclCommInitRankConfig(
             byref(self._handle), 2, identifier, rank, byref(config)

@@ -47,17 +47,17 @@ class FileStore:
         self._has_written = False
 
     def find(self, keys: Sequence[bytes], access_times: Sequence[int]) -> list[bool]:
-        with reported():
+        with as_store_errors():
             wanted = zip(keys, access_times, strict=True)
             return [_touch(self._path(key), access_time) for key, access_time in wanted]
 
     def get(self, keys: Sequence[bytes], buffers: Sequence[memoryview]) -> list[int | None]:
-        with reported():
+        with as_store_errors():
             wanted = zip(keys, buffers, strict=True)
             return [_read(self._path(key), buffer) for key, buffer in wanted]
 
     def get_split(self, key: bytes, head: memoryview, rest: memoryview) -> int | None:
-        with reported():
+        with as_store_errors():
             return _read(self._path(key), head, rest)
 
     def put(
@@ -69,7 +69,7 @@ class FileStore:
     def put_with(
         self, key: bytes, fill: Callable[[int], None], size: int, access_time: int
     ) -> None:
-        with reported():
+        with as_store_errors():
             if not self._has_written:
                 self._has_written = True
                 self._remove_abandoned_files()
@@ -86,11 +86,11 @@ class FileStore:
                 self._write(key, fill, size, access_time)
 
     def delete(self, keys: Sequence[bytes]) -> None:
-        with reported():
+        with as_store_errors():
             self._quota.remove([name_of(key) for key in keys])
 
     def entries(self) -> Iterator[tuple[bytes, int]]:
-        with reported():
+        with as_store_errors():
             for key, status in list_entries(self._folder):
                 yield key, status.st_size
 
@@ -99,7 +99,7 @@ class FileStore:
 
     def release_storage(self) -> None:
         self._remove_abandoned_files()
-        with reported():
+        with as_store_errors():
             free_pools(self._folder)
 
     def pin(self, memory: memoryview) -> None:
@@ -153,7 +153,7 @@ class FileStore:
 
 
 @contextmanager
-def reported() -> Iterator[None]:
+def as_store_errors() -> Iterator[None]:
     """Turn an error of the file system into a StoreError."""
     try:
         yield

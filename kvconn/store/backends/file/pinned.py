@@ -9,7 +9,7 @@ entry.
 A file's state is kept in the file system, where every process can see it:
 
     State       Links   Lock        Next state
-    free        1       none        reserved, when a writer locks it in `claim`
+    free        1       none        reserved, when a writer locks it in `reserve`
     reserved    1       exclusive   in use, by `commit`; free, if the writer gives up or dies
     in use      2       none        free, when any process evicts or deletes the entry
 
@@ -68,7 +68,7 @@ class MappedFile(NamedTuple):
 class ReservedFile(NamedTuple):
     """A file that one writer has locked through `fd`, in order to fill it with an entry."""
 
-    berth: MappedFile
+    mapped: MappedFile
     inode: int
     fd: int
 
@@ -84,7 +84,7 @@ class PinnedEntry(NamedTuple):
 class PinnedFiles:
     """This process's mappings of a pool's files, which stay pinned until `close`.
 
-    One thread may `claim` and `commit`, and any thread may `locate`. The constructor raises OSError
+    One thread may `reserve` and `commit`, and any may `locate`. The constructor raises OSError
     or ValueError if the folder cannot be pinned.
 
     The CPU reads and writes headers through descriptors. Through the mapping, it would get SIGBUS
@@ -129,7 +129,7 @@ class PinnedFiles:
             os.close(fd)
 
     @contextmanager
-    def claim(self, access_times: Sequence[int]) -> Iterator[list[ReservedFile]]:
+    def reserve(self, access_times: Sequence[int]) -> Iterator[list[ReservedFile]]:
         """Reserve a file for each new entry while the context lasts, or none if too few are free.
 
         `access_times` are those of the new entries. Only older entries are evicted for them.
@@ -165,7 +165,7 @@ class PinnedFiles:
         ):
             os.pwrite(file.fd, header, 0)
             os.utime(file.fd, ns=(access_time, access_time))
-            entries.append(NewEntry(file.berth.path, name_of(key), self._size, access_time))
+            entries.append(NewEntry(file.mapped.path, name_of(key), self._size, access_time))
         try:
             self._quota.admit(entries, os.link)
         finally:
