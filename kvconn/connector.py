@@ -1,8 +1,8 @@
-"""The base connector, which joins one rank's cache to both features.
+"""One rank's Connector, which is the same in every engine. vLLM's adapter calls it in each worker.
 
-It serves the cache to decoders, fills it from prefillers or a store, and saves it to a store. Each
-load goes to the hand-off (handoff/session.py) or to the store (store/worker.py), according to its
-grant. Both report into one queue, which `poll` empties.
+The Connector serves the cache to decoders, fills it from prefillers or a store, and saves it to a
+store. Each load goes to the hand-off (handoff/session.py) or to the store (store/worker.py),
+according to its grant. Both report into one queue, which `poll` empties.
 """
 
 import os
@@ -46,9 +46,10 @@ class Step:
 class Connector:
     """One rank's cache, transports, sessions and store. The thread that runs the model owns it.
 
-    A step is `bind`, `start_loads`, `start_saves`, the polls, and `clear`. With no step bound, as
-    in a graph capture, those after `bind` start nothing, allocate nothing on the GPU and raise
-    nothing. Loads and saves outlive their step, and each is reported exactly once.
+    In each step the engine calls `bind`, `start_loads`, `start_saves`, `poll`, `poll_saves` and
+    `clear`. It may skip `bind`, as in a graph capture. The other calls then start nothing, allocate
+    nothing on the GPU and raise nothing. Loads and saves outlive their step, and each is reported
+    exactly once.
 
         State      Call      Next state  New loads and saves
         ---------  --------  ----------  ---------------------------
@@ -98,7 +99,7 @@ class Connector:
         return self._bound
 
     def bind(self, step: Step) -> None:
-        """Begin a step. Its loads write only after all that is now on the current stream."""
+        """Begin a step. Its loads write only after the work now on the current stream has ended."""
         if self._bound:
             raise RuntimeError("a step is already bound; call clear first")
         if self._closed and (step.loads or step.saves):
@@ -137,7 +138,7 @@ class Connector:
             return _take_results(self._load_results, deadline - time.monotonic())
 
     def start_saves(self) -> None:
-        """Start the bound step's saves. They read after all that is now on the current stream."""
+        """Start the bound step's saves. They wait for the work now on the current stream."""
         if self._unstarted_saves and self._store and self._running:
             fence = self._rank.copier.fence()
             while self._unstarted_saves:
@@ -166,7 +167,7 @@ class Connector:
         self._rank.copier.fence().synchronize()
 
     def suspend(self) -> None:
-        """Stop touching the cache and exporting it to peers. Call this before it is remapped."""
+        """Stop using the cache and serving it to peers, before the engine unmaps it to sleep."""
         if not self._running:
             return
         self._running = False
@@ -178,7 +179,7 @@ class Connector:
     def resume(self) -> None:
         """Undo `suspend`, once the cache is back at the same addresses.
 
-        Leases outlive a suspension. If their blocks' content did not, close the Producer first.
+        Leases outlive a suspension. If the cache lost its content, close the Producer first.
         """
         if self._closed:
             raise RuntimeError("this Connector is closed")

@@ -1,4 +1,4 @@
-"""The thread pool on which kvconn runs all work that may have to wait.
+"""The thread pool on which kvconn runs calls that may block or hang.
 
 The standard ThreadPoolExecutor joins its threads when the interpreter exits, so one hung store or
 peer would keep an engine from ending. These threads are daemons, and a caller chooses whether to

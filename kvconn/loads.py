@@ -57,7 +57,7 @@ class Result:
 
 
 class LoadJob:
-    """A load in a bound step. The model's thread makes it, and one thread at a time runs it.
+    """One rank's run of a Load. The model's thread makes it, and one thread at a time runs it.
 
     The job may write to the cache only after `fence`, because an earlier step may still be using
     the same blocks.

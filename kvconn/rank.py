@@ -8,7 +8,7 @@ from kvconn.copy.base import Copier
 
 
 class Rank(NamedTuple):
-    """What every transfer needs of its own process. It never changes, and threads share it."""
+    """What a transfer needs to know of its own rank. It never changes, and threads share it."""
 
     cache: CacheSpec
     copier: Copier

@@ -195,8 +195,8 @@ class CudaBounceBuffer:
     """A BounceBuffer with its slots on the GPU, and a stream of its own. One thread uses it.
 
     A kernel that crosses PCIe itself holds its multiprocessors for milliseconds, and the model's
-    kernels wait for them. Here DMA crosses PCIe, which holds none, and the kernels are left with
-    some microseconds of work. The stream's order keeps each call from overwriting slots that the
+    kernels wait for them. Here DMA crosses PCIe without any multiprocessor, and the kernels have
+    only microseconds of work. The stream's order keeps each call from overwriting slots that the
     call before it still needs.
     """
 

@@ -1,6 +1,6 @@
 """What an engine's scheduler knows about each request: one record, in one named phase.
 
-The phases are the same in every engine, so this module imports none. An engine adapter reports
+The phases are the same in every engine, so this module imports no engine. An engine adapter reports
 what its engine does by moving a request from phase to phase:
 
                 +---------------------- preempted -----------------------+
@@ -105,7 +105,7 @@ class StoreState:
 
     ticket: str | None  # A prefiller's promise that the whole prompt is on its way to the store.
     hand_off: bool  # This engine is that prefiller.
-    looked_up: bool = False  # There is a lookup that no allocation has used up.
+    looked_up: bool = False  # A lookup has started since the request last got blocks.
     lookup_tokens: int = 0
     wait_until: float = 0.0  # Until then, an idle scheduler may block for the lookup.
     loads: int = 0
@@ -129,7 +129,7 @@ class RequestState(Generic[PromptT]):
     arrived_at: float
     phase: Phase = Phase.WAITING  # Only `RequestTable.move` changes this.
     planned_load: PlannedLoad | None = None
-    source: LoadSource | None = None  # Of its latest load, until it waits for blocks again.
+    source: LoadSource | None = None  # Its latest load's source, until it waits for blocks again.
     loads: int = 0
     claim: ClaimState | None = None
     offer: OfferState | None = None

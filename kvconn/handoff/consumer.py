@@ -32,7 +32,7 @@ LEASE_MARGIN_SECONDS = 1  # A lease nearer its end could expire before a one-way
 class Consumer:
     """An engine's claims. `ranks` has the `endpoint` of every rank's Connector.
 
-    Any thread may use it. A thread of its own renews the claims, however long a step takes.
+    Any thread may use it. The thread `kvconn-claims` renews the claims, however long a step takes.
     """
 
     def __init__(
@@ -161,8 +161,9 @@ class Consumer:
         ticket = self._claims.receive(reply, time.monotonic())
         if ticket is None or reply.engine is None:
             return
-        # A lease table lists leases even while its prefiller is frozen. A copy in place works
-        # then too, but any other would time out, so there a claim must get a real reply.
+        # A lease table lists leases even while its prefiller is frozen. A copy in place still
+        # works then, but any other copy would time out. So only a decoder that can copy in place
+        # claims through the table.
         if self._reads_in_place and _can_map(reply.engine.ranks):
             self._tables_to_open[ticket.engine] = reply.engine.lease_table
 

@@ -33,7 +33,7 @@ from kvconn.tracing import span
 class Producer:
     """An engine's leases. `ranks` has the `endpoint` of every rank's Connector.
 
-    Any thread may use it. A thread of its own answers decoders, so they never wait for a step.
+    Any thread may use it. The thread `kvconn-leases` answers decoders, so none waits for a step.
     """
 
     def __init__(
@@ -76,11 +76,11 @@ class Producer:
         written: bool = False,
         family: str = "",
     ) -> str:
-        """Return a ticket for the KV of `tokens`. Leave `blocks` alone until `ended` names it.
+        """Return a ticket for the KV of `tokens`. Keep `blocks` until `ended` names the request.
 
         No decoder reads before the work now on the current CUDA stream is done, unless `written`
         says that the KV is complete already. `context` is whatever else the KV depends on.
-        Requests with the same `family` form a group, in which any ticket serves for every prompt.
+        Among requests with the same `family`, the ticket of any one serves for all their prompts.
         """
         if len(tokens) == 0:
             raise ValueError("there is nothing to offer: tokens is empty")
@@ -139,7 +139,10 @@ class Producer:
             return self._leases.handle(request, time.monotonic())
 
     def _read_one_way(self) -> None:
-        """Catch up on one-way messages. This must precede anything that can end a lease."""
+        """Apply the claims and releases that decoders on this host have left; see lease_table.py.
+
+        This must precede anything that can end a lease.
+        """
         if len(self._leases) == 0:  # An idle engine's step then costs no system call.
             return
         for request in self._lease_table.take_one_way():

@@ -3,11 +3,12 @@
 protocol/loading.py decides what each load does next, and this module does it:
 
 - `Sessions` runs on the model's thread. It starts every load, and finishes those that never wait.
-- A `Session` has a thread for everything that may wait for its prefiller, so a frozen prefiller
-  holds up no other.
+- A `Session` has one thread, `kvconn-load`, which does all the waiting for one prefiller. So a
+  frozen prefiller holds up no load from another.
 - A `Source` is a session's open connections, through which the bytes are copied.
 
-Every job is reported exactly once, and only when nothing more will be written for it.
+A job is one rank's load. Every job is reported exactly once, and only when nothing more will be
+written for it.
 """
 
 import logging
@@ -110,7 +111,7 @@ class Sessions:
     def poll(self, timeout: float) -> None:
         """Finish the queued copies that have ended.
 
-        While any is in flight, keep on for up to `timeout`, until `results` holds something.
+        While copies are in flight and `results` is empty, go on polling for up to `timeout`.
         """
         if not self._queued:
             return
@@ -193,11 +194,11 @@ class Sessions:
 
 
 class Session:
-    """One rank's dealings with one prefiller, and the thread that runs their waits in turn.
+    """One rank's connections to one prefiller, and the thread that runs its loads one by one.
 
-    The model's thread calls `submit` and `stop`. The session's thread does everything else. It is
-    not an Executor's, because it watches the prefiller while it is idle, and ends by itself once
-    the prefiller is gone.
+    The model's thread calls `submit` and `stop`. The session's thread does everything else. An
+    Executor would not do, because the thread watches the prefiller between loads, and ends by
+    itself once the prefiller is gone.
     """
 
     def __init__(
@@ -261,7 +262,7 @@ class Session:
         except Exception as error:
             failure = _describe(error, load.job.ticket, self._timeout)
         if time.monotonic() - began >= self._timeout:
-            self._fail_waiting(failure)  # Each of them would take as long again.
+            self._fail_waiting(failure)  # Each waiting load would time out in turn.
         return load.job.failed(failure)
 
     def _drive(self, load: _RunningLoad) -> Result:
@@ -275,7 +276,7 @@ class Session:
         return load.action.source.result(load.job)
 
     def _perform(self, action: "Action[Source]", job: PeerJob) -> "Source | LeaseReply | None":
-        """Do one action and return its answer. `TakeTurn` is done by having come this far."""
+        """Do one action and return its answer. `TakeTurn` needs no work on this thread."""
         address = job.ticket.address
         match action:
             case CopyFrom(source):
@@ -302,7 +303,10 @@ class Session:
 
 
 class RankReader(NamedTuple):
-    """The reader of one of the prefiller's ranks, and the group pairs that it was opened for."""
+    """The reader of one of the prefiller's ranks, and the group pairs that it was opened for.
+
+    A group pair is layers that one plan can copy. An ordinary model has one; see cache/groups.py.
+    """
 
     reader: Reader
     pairs: Sequence[GroupPair]

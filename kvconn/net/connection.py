@@ -151,7 +151,7 @@ class Connection:
         self._socket.close()
 
     def _exchange_nonces(self, dialled: bool) -> bytes:
-        """Return both nonces. That of the end that connected comes first."""
+        """Return both nonces. The nonce of the end that connected comes first."""
         ours = os.urandom(NONCE_BYTES)
         self.write(ours)
         theirs = self._read(NONCE_BYTES)

@@ -3,7 +3,7 @@
 A sealed message is one byte of version, an HMAC-SHA256, and the tuple in msgpack. Fields go by
 position, so a message may gain fields only at its end, and they need defaults.
 
-The decoder is written here, and not left to msgspec, for two reasons: the base install does not
+Decoding is written here, and not left to msgspec, for two reasons: the base install does not
 include msgspec, and a named tuple must ignore the fields that a later release appends.
 """
 
@@ -33,7 +33,7 @@ _SMALL_BODY_BYTES = 1024  # A body this small cannot make msgpack allocate much.
 Message = tuple[Any, ...]
 T = TypeVar("T", bound=Message)
 
-# A decoder checks what msgpack unpacked against one type, and builds a value of that type.
+# Such a function checks what msgpack unpacked against one type, and builds a value of that type.
 _Decoder = Callable[[Any], Any]
 
 
@@ -138,7 +138,7 @@ def _unpack(body: bytes) -> object:
 
 @functools.cache
 def _decoder(hint: Any) -> _Decoder:
-    """Return the decoder of a plain type, a named tuple, `X | None`, `tuple[X, ...]` or a dict."""
+    """Return what decodes a plain type, a named tuple, `X | None`, `tuple[X, ...]` or a dict."""
     origin = get_origin(hint)
     arguments = get_args(hint)
     if origin is types.UnionType:

@@ -4,7 +4,7 @@ The scheduler decides what moves, and touches no KV:
 
     prefixes.py   Prefixes, which an engine adapter calls for each request
     lookup.py     the search for a prompt's longest stored prefix
-    save.py       Save, and the account of the saves that have not ended
+    save.py       Save, and the record of the saves that have not ended
     ticket.py     the ticket of a hand-off through a store
 
 Each rank moves the KV:

@@ -1,22 +1,23 @@
 """The one way to reach a store: calls, deadlines, health, the deny-list and warnings.
 
 A storage backend only keeps bytes, and any call to it may fail or hang. The client adds what every
-user of a store needs on top of that. The scheduler's Prefixes, each rank's StoreWork and a
-PageStore each have a client, and none of them sees the backend behind it.
+user of a store needs on top of that. The scheduler's Prefixes, each rank's StoreWork and
+SGLang's PageStore each have a client, and none of them sees the backend behind it.
 
 A client is in one of four states. In all but the first, `outage` gives the reason, and callers
 treat the store as empty without calling it.
 
     State     Event                                          Next state
     up        a caller reports a failure with `mark_down`    down
-    up        a watched call has run for `timeout` / 4       stalled
+    up        a call in `watch` has run for `timeout` / 4    stalled
     stalled   that call ends                                 up
     stalled   a caller reports a failure with `mark_down`    down
     down      a probe, sent twice a second, is answered      up
     any       `close`                                        closed
 
-A rank never marks its client down. It reports each failure in a Result, and the scheduler's client
-gives the warning and keeps the deny-list.
+A StoreWork never marks its client down. It reports each failure in a Result, and the scheduler's
+client gives the warning. That client also keeps the deny-list, which holds the keys of entries that
+cannot be loaded and were not deleted. Lookups treat those keys as absent.
 """
 
 import logging
@@ -64,8 +65,8 @@ class StoreClient:
 
     Any thread may use it. `moves_kv` says that this process loads and saves, and so may contribute
     memory to the store. With `warn_each_outage`, an outage that follows a recovery gets a warning
-    at once. That suits only a caller whose outages are failures of `find`, the probe's own call:
-    for any other, a store that answers probes and refuses reads would flood the log.
+    at once. Set it only if `find`, which the probe also calls, is the only call that can mark the
+    store down. Otherwise a store that answers probes but refuses reads would flood the log.
     """
 
     def __init__(
@@ -127,7 +128,7 @@ class StoreClient:
     def add_executor(self, threads: int) -> Executor:
         """Start threads for calls that may hang. They end when the client closes.
 
-        Lookups, loads and saves each take an executor, so that none waits behind another.
+        Each kind of work takes an executor of its own, so that no load waits behind a save.
         """
         executor = Executor("kvconn-store", threads)
         self._executors.append(executor)
@@ -164,7 +165,8 @@ class StoreClient:
     def watch(self) -> Iterator[None]:
         """Let other threads see, through `outage`, if the call made inside hangs.
 
-        This is the deadline of a call that nobody waits for. One thread at a time may use it.
+        A thread that calls the store itself cannot time the call out, so it uses this instead.
+        One thread at a time may use it.
         """
         self._watched_since = time.monotonic()
         try:
@@ -227,7 +229,7 @@ class StoreClient:
     # The deny-list.
 
     def deny(self, keys: Iterable[bytes]) -> None:
-        """Stop finding entries that cannot be loaded, and that have to stay in the store."""
+        """Make lookups skip these entries, which cannot be loaded and were not deleted."""
         with self._lock:
             self._denied.update(dict.fromkeys(keys))
             while len(self._denied) > MAX_DENIED_KEYS:

@@ -1,7 +1,7 @@
 """The bytes of an entry: a header that checks itself and names the key, and then the KV.
 
-A store may lose, cut or mix up what it keeps, so nothing that comes from one is used before it has
-passed `read_header` and `check_sum`. docs/format.md specifies the format.
+A store may lose, cut or mix up what it keeps, so a load succeeds only if each of its entries passes
+`read_header` and `check_sum`. docs/format.md specifies the format.
 """
 
 import struct

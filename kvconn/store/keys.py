@@ -1,11 +1,12 @@
 """How KV is cut into entries, and the key of each entry.
 
 A prompt is cut into chunks of 256 tokens, and each chunk has a hash that covers the whole prompt up
-to its end. A cache is cut into head shards, because no tensor-parallel split goes through a head.
-An entry holds one chunk of one head shard, and its key is the hash of the two.
+to its end. A cache is cut into head shards, each of which is one KV head across the layers. Tensor
+parallelism never splits a head, so engines of any TP size have the same shards. An entry holds one
+chunk of one head shard, and its key is the hash of the two.
 
-Sliding windows and recurrent states cannot be cut into chunks, since they serve only to go on from
-one position. They are stored at such a position, as a checkpoint.
+Sliding windows and recurrent states cannot be cut into chunks, since a model can continue from them
+at only one position. They are stored whole at such a position, which is called a checkpoint.
 
 Stored data depends on every hash in this file. docs/format.md specifies them.
 """
@@ -33,13 +34,17 @@ ACCESS_STEP_NS = 1000
 
 _PACKED_TOKEN_BYTES = 4
 
-# Each is a position, and something besides tokens that the KV depends on from there, such as an
-# image. The public interface calls them marks.
+# An extra key is a position, and something besides tokens that the KV depends on from there on,
+# such as an image. The public interface calls them marks.
 ExtraKeys = Sequence[tuple[int, bytes]]
 
 
 class HeadShard(NamedTuple):
-    """One head of every layer in a uniform group that has the same number of heads."""
+    """One KV head across a uniform group's layers, which for most models are all the layers.
+
+    Layers that differ in their number of heads are in different shards. cache/groups.py explains
+    uniform groups and rows.
+    """
 
     digest: bytes  # The same on every engine that holds this head in this format.
     slices: tuple[HeadSlice, ...]  # One for each layer, in the order of their names.
@@ -86,7 +91,7 @@ def _shard_digest(total_heads: int, head: int, layers: list[LayerSpec]) -> bytes
 
 
 class Checkpoint(NamedTuple):
-    """A position in a prompt from which windows and recurrent states can go on."""
+    """A position in a prompt at which its sliding windows and recurrent states are stored."""
 
     position: int
     hash: bytes  # The hash of the prompt cut at that position.

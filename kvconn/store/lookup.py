@@ -42,7 +42,8 @@ POLL_SECONDS = 0.002
 # took. It shares the GIL with the engine, and many lookups may be waiting.
 REST_FACTOR = 4
 
-# So many positions are tried for a checkpoint. Further back, only the ends of chunks are.
+# A search for a checkpoint tries this many of the last positions, and before those only the ends
+# of chunks.
 NEAR_CHECKPOINTS = 512
 
 
@@ -51,11 +52,11 @@ class Lookup:
     """One prompt's search. The lookup thread fills it in, and either thread may set `done`."""
 
     chain: HashChain
-    deadline: float  # It moves on whenever more of the prompt is found.
+    deadline: float  # It is extended whenever more of the prompt is found.
     hand_off: bool  # A prefiller is storing the whole prompt, so the search waits for it.
     checkpoint_step: int  # Checkpoints lie at its multiples.
     chunk_tokens: int = 0  # The tokens whose full-attention KV is stored.
-    hit_tokens: int = 0  # The tokens from which the whole model can go on.
+    hit_tokens: int = 0  # The tokens that can be loaded, which may have to end at a checkpoint.
     done: threading.Event = field(default_factory=threading.Event)
 
 
@@ -128,7 +129,7 @@ class LookupThread:
 
 
 class _Search:
-    """An engine's head shards, and the way to ask for them in few calls. The lookup thread's."""
+    """Finds an engine's entries in few calls to the store. The lookup thread owns it."""
 
     def __init__(self, client: StoreClient, shards: Sequence[HeadShard], timeout: float) -> None:
         self._client = client
@@ -163,7 +164,10 @@ class _Search:
             chunks_per_call = KEYS_PER_CALL // max(len(self._chunk_shards), 1) + 1
 
     def _find_tail(self, chain: HashChain, chunk: int) -> int:
-        """Return how far a chunk that is not stored whole was stored as a shorter prompt's end."""
+        """Return where the stored prefix ends, given the first chunk that is not stored whole.
+
+        The start of that chunk may still be stored, as the last chunk of a shorter prompt.
+        """
         start = chunk * CHUNK_TOKENS
         stops = range(start + TAIL_STEP, min(start + CHUNK_TOKENS, chain.tokens), TAIL_STEP)
         candidates = [chain.prefix(stop) for stop in reversed(stops)]

@@ -46,7 +46,9 @@ class _StoredPrompt:
     """A request's lookup, and the saves made for it since. The scheduler's thread owns it."""
 
     lookup: Lookup
-    epoch: bytes  # The epoch of its keys. With a ticket, that is the prefiller's.
+    # This part of every key is empty for shared keys, and random for an engine's private keys.
+    # With a store ticket, it is the prefiller's.
+    epoch: bytes
     saves: PromptSaves
     saved_tokens: int = 0  # Saves have been made up to here, though they may not have ended.
     saved_checkpoints: set[int] = field(default_factory=set)
@@ -151,8 +153,9 @@ class Prefixes:
     ) -> Save | None:
         """Return what to store in a step that leaves `computed` tokens of the prompt in `blocks`.
 
-        The engine must leave the Save's positions alone until `ended` names it. With `hand_off`,
-        the prompt is stored to its very last token, and the save is made however many are open.
+        The engine must leave the Save's positions alone until `ended` names the Save. With
+        `hand_off`, the prompt is stored to its very last token, and the limit on the blocks that
+        unfinished saves may hold does not apply.
         """
         prompt = self._prompt(request_id)
         chain = prompt.lookup.chain
@@ -191,7 +194,7 @@ class Prefixes:
         is_save = self._saves.report(result)
         if failure and not is_save:
             self._client.deny(result.unusable_keys)
-            # What the lookup found cannot be relied on, so it must not be left out of a save.
+            # Saves skip what the lookup found. Some of that may be gone, so they must not skip it.
             if prompt := self._prompts.get(result.request_id):
                 prompt.lookup.chunk_tokens = 0
                 prompt.lookup.hit_tokens = 0
@@ -224,14 +227,14 @@ class Prefixes:
     def use_private_keys(self, resets: int) -> None:
         """Forget all requests, and from now on use keys that no other engine looks up.
 
-        A decoder can still load from this engine by a ticket, if it has as many `resets`.
+        A decoder that has had as many `resets` can still load this engine's KV by a store ticket.
         """
         for request_id in list(self._prompts):
             self.release(request_id)
         self._identity = self._identity._replace(resets=resets, epoch=os.urandom(16))
 
     def allow_lag(self, tokens: int) -> None:
-        """Let open saves hold the blocks of so many more tokens, up to half of the cache.
+        """Let unfinished saves hold blocks for `tokens` more tokens, up to half of the cache.
 
         An engine that schedules ahead hears of a save some steps late, however fast the store is.
         """
@@ -248,8 +251,8 @@ class Prefixes:
     def wanted_checkpoints(self, request_id: str, hand_off: bool) -> list[int]:
         """Return the positions of a prompt at which a checkpoint is worth saving, in order.
 
-        One is the prompt's end. The other is where it branches off from what is stored, since
-        other prompts are likely to branch off there too. That one is 0 if nothing was found.
+        One is the prompt's end. The other is where the prompt branches off from what is stored,
+        since other prompts are likely to branch off there too. It is 0 if nothing was found.
         """
         lookup = self._prompt(request_id).lookup
         branch = _round_down(lookup.chunk_tokens, lookup.checkpoint_step)
@@ -331,7 +334,7 @@ class Prefixes:
         return save
 
     def _warn_of_outage(self) -> bool:
-        """Return whether the store has an outage, which is then costing a request something."""
+        """Return whether the store has an outage, and warn if so, as it now affects a request."""
         outage = self._client.outage()
         if outage:
             self._client.warn(outage)
@@ -339,7 +342,11 @@ class Prefixes:
 
 
 def _alignment(cache: CacheSpec) -> int:
-    """An engine can rebuild a group that is not stored only from where all other blocks end."""
+    """Return the number of tokens at whose multiples a load may end.
+
+    The engine rebuilds any cache group that a store leaves out. It can do so only from a position
+    that is a block boundary in every stored group.
+    """
     if all(group.stored for group in cache.groups):
         return 1
     return math.lcm(*(group.block_size for group in cache.groups if group.stored))

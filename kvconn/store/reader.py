@@ -5,7 +5,7 @@ earlier ones.
 
     Stage      What happens                                   It moves on when
     fetching   the store's threads read entries into slots    the reads end; headers are checked
-    copying    the device sums the KV and writes the cache    the copy ends; checksums are checked
+    copying    the device checksums the KV, fills the cache   the copy ends; checksums are checked
     done       the slots are free again
 
 The KV is in the cache before its checksum is known. That is safe because a load with a bad entry
@@ -62,7 +62,7 @@ class StoreReader:
         self.staging.executor.submit(client.probe)  # Connect before the first load.
 
     def read(self, job: LoadJob, prefix: Prefix, deadline: float) -> int:
-        """Run a load and return its bytes. Once this returns or raises, it writes nothing more."""
+        """Run a load and return its size. Once this returns or raises, it writes nothing more."""
         if prefix.checkpoint and job.stop != prefix.checkpoint.position:
             raise ValueError("a window or a state cannot be loaded for part of its prompt")
         nbytes = 0
@@ -159,7 +159,7 @@ class _LoadPipeline:
             raise StoreError(message, cause=Cause.STORE_SLOW)
 
     def _is_needed(self, batch: EntryBatch) -> bool:
-        """A checkpoint's first entries are not needed if the request has that part of a window."""
+        """Return False for a part of a window that the request already has in its cache."""
         first_row, _ = batch.shard.uniform_group.rows(self._job.start, self._job.stop)
         return batch.entries[-1].stop_row > first_row
 
@@ -226,7 +226,7 @@ class _LoadPipeline:
             self._job.fence.synchronize()
             self._passed_fence = True
         spans = batch.kv_spans(fetched.address for fetched in in_flight.fetched)
-        copy_plan = None if self._failure else self._plan(batch)  # With none, it only sums.
+        copy_plan = None if self._failure else self._plan(batch)  # With None, it only checksums.
         if staging.codec and stored_sizes != kv_sizes:
             wait_for_sums = staging.codec.scatter(copy_plan, spans, stored_sizes)
         else:
@@ -235,7 +235,7 @@ class _LoadPipeline:
         self._copying.append(_Copy(in_flight, wait_for_sums))
 
     def _plan(self, batch: EntryBatch) -> Plan:
-        """Plan the copy from the bounce buffer. The shards of a round can mostly share one plan."""
+        """Plan the copy from the bounce buffer. Shards with the same chunks mostly share a plan."""
         group = batch.shard.uniform_group
         route = self._reader.routes[batch.shard.digest]
         batch_first_row = batch.entries[0].first_row

@@ -48,7 +48,7 @@ class Save:
 
 @dataclass
 class PromptSaves:
-    """What is known of one prompt's saves. They keep it alive after the request is released."""
+    """What is known of one prompt's saves. Open saves keep it alive after the request has ended."""
 
     request_id: str
     last_number: int = 0
@@ -91,7 +91,7 @@ class OpenSaves:
         self._ended: list[tuple[Save, str | None]] = []
 
     def allow_lag(self, tokens: int) -> None:
-        """Raise the limit by the blocks of so many tokens, but at most double it."""
+        """Raise the limit by the blocks that hold `tokens` tokens, but at most double it."""
         blocks = tokens // self._smallest_cache.block_size
         self._max_held_blocks += min(blocks, self._max_held_blocks)
 

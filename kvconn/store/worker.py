@@ -2,7 +2,7 @@
 
 Loads run in turn on the thread `kvconn-fetch` and saves on `kvconn-save`, so that a load never
 waits behind a save. Those two threads drive the GPU. They leave every call that may hang to the
-client's threads, and wait for it with a deadline.
+`kvconn-store` threads, and wait for it with a deadline. Each load or save has these states:
 
     State     Event                                        Reported as
     waiting   its turn comes                               (it is now running)
@@ -138,7 +138,7 @@ class StoreWork:
                 log.exception("kvconn: the store's work failed unexpectedly")
             task.report(task.failed(Failure.of(error)))
             if isinstance(error, StoreTimeout):
-                executor.cancel_waiting()  # Each of them would wait as long again.
+                executor.cancel_waiting()  # Each waiting task would time out in turn.
         else:
             task.report(result)
 

@@ -4,9 +4,9 @@ MAX_PAUSE = 256
 
 
 class Backoff:
-    """Counts the chances to skip after attempts that did not pay. Its owner serialises the calls.
+    """Skips chances to compress after an attempt that did not pay. One thread at a time uses it.
 
-    Such attempts in a row are followed by pauses of 1, 4, 16, 64 and then MAX_PAUSE chances.
+    After each such attempt in a row, it skips 1, 4, 16, 64 and then MAX_PAUSE chances.
     """
 
     def __init__(self) -> None:

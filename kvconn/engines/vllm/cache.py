@@ -41,7 +41,7 @@ def _unsupported(what: str) -> ValueError:
 
 
 def describe_groups(cache_config: compat.KVCacheConfig) -> list[Group]:
-    """Say for each of vLLM's groups what it needs of a prompt in order to go on from it."""
+    """Say for each of vLLM's cache groups which KV it needs in order to continue a prompt."""
     return [_describe_group(group) for group in cache_config.kv_cache_groups]
 
 
@@ -102,7 +102,7 @@ class _LayerDescriber:
         self._tp_size = config.parallel_config.tensor_parallel_size
         self._tp_rank = int(get_tensor_model_parallel_rank())
         # Ranks beyond the number of KV heads hold copies. The config gives only one number, which
-        # may be wrong for a hybrid's other layers or a drafter's. There, no rank counts as a copy.
+        # may be wrong for a hybrid's other layers or a drafter's. Such models assume no copies.
         self._max_heads = self._tp_size
         if len(cache_config.kv_cache_groups) == 1 and not has_drafter(config):
             self._max_heads = config.model_config.get_total_num_kv_heads()

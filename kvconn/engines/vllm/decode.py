@@ -2,7 +2,7 @@
 
 The ticket is claimed as soon as the request arrives, which keeps the prefiller's lease alive for
 as long as the request waits in vLLM's queue. The claim is released when the load has ended, or as
-soon as it is clear that there will be none.
+soon as it is clear that there will be no load.
 """
 
 import time
@@ -13,7 +13,8 @@ from kvconn.engines.vllm.prompt import Prompt, State
 from kvconn.errors import Cause, Failure, TransferError
 from kvconn.handoff.consumer import Consumer
 
-# A prefiller on this host answers well within this, and asking again costs a whole step.
+# The scheduler blocks this long for the reply to a claim. A prefiller on this host answers much
+# sooner, and without the reply the request would wait a whole step.
 CLAIM_WAIT_SECONDS = 0.002
 
 DEADLOCK = Failure("the cache is full of blocks that are held for other engines", Cause.NO_ROOM)
@@ -38,7 +39,7 @@ class DecodeSide:
         state.claim = ClaimState(wait_until=time.monotonic() + CLAIM_WAIT_SECONDS)
 
     def refuse(self, state: State, failure: Failure) -> None:
-        """Give up a claim at once. It was made all the same, so that the prefiller's lease ends."""
+        """Give up a claim that was made only so that releasing it would end the lease at once."""
         if not state.prompt.request.abort_immediately:  # A rejected call computes nothing.
             metrics.record_miss(state.request_id, failure)
         self.release(state)
@@ -51,7 +52,7 @@ class DecodeSide:
     def loadable_tokens(self, state: State, claim: ClaimState, computed: int) -> int | None:
         """Return how many tokens after the first `computed` the prefiller can supply.
 
-        None means that it has not answered yet. After a miss, the request has no `claim`.
+        None means that the prefiller has yet to answer. After a miss, the request has no `claim`.
         """
         missing = state.prompt.limit - computed
         if missing <= 0:
@@ -70,7 +71,10 @@ class DecodeSide:
         return missing
 
     def blocks_allocated(self, state: State, loads: bool) -> None:
-        """Use up the claim. A ticket gets one try, so a failed load cannot be repeated for ever."""
+        """Clear the request's `claim`, so that a failed load is not tried again with the ticket.
+
+        If the request loads, the Consumer goes on renewing the claim until `release`.
+        """
         if state.claim and not loads:
             self.release(state)
         state.claim = None

@@ -1,8 +1,9 @@
 """The prefiller's side of a direct hand-off: holding a prompt's blocks until its lease ends.
 
-A request that asks for a hand-off has an `offer`. kvconn takes its own references to the prompt's
-blocks, so vLLM can free the request as usual. When the request finishes, it gets a ticket and is
-LEASED. Once the decoder has released the lease, or it has expired, the blocks are freed.
+The record of a request that asks for a hand-off has an `offer`. kvconn takes its own references to
+the prompt's blocks, so vLLM can free the request as usual. When the request finishes, it gets a
+ticket and is LEASED. An aborted request gets no ticket. Once the decoder has released the lease, or
+the lease has expired, the scheduler's next step frees the blocks.
 """
 
 from collections.abc import Iterable
@@ -16,8 +17,8 @@ from kvconn.engines.vllm.prompt import PrefillChunk, Prompt, State
 from kvconn.handoff.producer import Producer
 from kvconn.tracing import span
 
-# A window is held from a multiple of this many tokens, since a decoder with larger blocks needs
-# it from further back.
+# A sliding window's blocks are held from a multiple of this many tokens. A decoder loads a window
+# from the start of one of its own blocks, which may be larger than the prefiller's.
 WINDOW_ALIGNMENT = 256
 
 
@@ -37,15 +38,16 @@ class PrefillSide:
         self._blocks = blocks
         self._stages = stages
         self._expired_leases = 0
-        # vLLM recycles the blocks of a window or a state as a request goes on. So those are held
-        # from the step that computes them, and other blocks only when the request finishes.
+        # vLLM reuses the blocks of a sliding window or a recurrent state while the request runs.
+        # So a model that has either holds its blocks from the step that computes the prompt's end.
+        # Any other model holds them only from when the request finishes.
         self._holds_early = not all(group.full_attention for group in blocks.groups)
 
     def close(self) -> None:
         self._producer.close()
 
     def plan_step(self, output: compat.SchedulerOutput, chunks: Iterable[PrefillChunk]) -> bool:
-        """Hold what must be held in this step, and return whether it completes an offer's KV."""
+        """Hold blocks early if need be. Return whether the step ends a prompt to be handed off."""
         for request_id in output.preempted_req_ids or ():
             state = self._requests.get(request_id)
             if state and state.offer:  # Its prompt will be computed again, in other blocks.
@@ -74,7 +76,8 @@ class PrefillSide:
         offer = state.offer
         if offer is None or offer.tables is None:
             return None
-        # The Producer knows a lease by its request's id, which an earlier request may still have.
+        # The Producer names leases by request id, so a request gets none while an earlier request
+        # with the same id is still LEASED.
         if not prefilled or state.request_id in self._leased:
             self._free_blocks(offer)
             return None

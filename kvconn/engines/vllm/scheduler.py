@@ -11,7 +11,11 @@ vLLM's hooks arrive here and move the request through the phases of `kvconn.engi
     plan_step          The step computes the end of the prompt.                    GENERATING
     finish_request     Put a ticket into the reply, if one was asked for.          LEASED or DONE
 
-The work itself is done by `DecodeSide`, `PrefillSide` and `StoreSide`.
+A failed load leads to LOAD_FAILED, and from there to another load or to computing the prompt. A
+request that is aborted during its load is DRAINING until the load ends.
+
+`DecodeSide`, `PrefillSide` and `StoreSide` do the work. connector.py in this package shows which of
+vLLM's hooks calls each method, and holds the workers' hooks.
 """
 
 import functools
@@ -48,7 +52,9 @@ log = logging.getLogger(__name__)
 
 # kvconn's own keys in `kv_transfer_params`.
 TICKET_KEY = "kvconn_ticket"
-RESETS_KEY = "kvconn_resets"  # How often the prefiller's cache had been reset. Tickets cover it.
+# The number of resets of the prefiller's prefix cache. It is also hashed into the ticket, so a
+# wrong number is a miss.
+RESETS_KEY = "kvconn_resets"
 
 NO_TICKET = Failure("it has no kvconn ticket; does the prefiller run kvconn?", Cause.NO_TICKET)
 BOTH_ROLES = Failure("a recurrent model cannot both take and give a hand-off", Cause.ROLE)
@@ -57,7 +63,7 @@ NOT_A_CONSUMER = Failure("a kv_producer does not load; use kv_consumer or kv_bot
 
 class PlannedStep(NamedTuple):
     step: Step
-    completes_offer: bool  # It computes the end of a prompt that a decoder will read directly.
+    completes_offer: bool  # The step computes the end of a prompt for a direct hand-off.
 
 
 class Scheduler:
@@ -122,7 +128,11 @@ class Scheduler:
             self._store.add_request(state, store_ticket, hand_off and self._hands_off_through_store)
 
     def _prepare_hand_off(self, prompt: Prompt) -> bool:
-        """Return whether this engine can give a ticket for the prompt, and shorten it if needed."""
+        """Return whether this engine can give a ticket for the prompt.
+
+        A recurrent model's prompt is truncated here, so that its state is the one that the decoder
+        continues from.
+        """
         if not self._transfer.is_kv_producer:
             _warn_consumer_gives_no_ticket()
             return False
@@ -131,7 +141,7 @@ class Scheduler:
         return True
 
     def _accept_ticket(self, state: State, params: Mapping[str, Any]) -> str | None:
-        """Claim a prefiller's ticket. Return it instead if the hand-off goes through the store."""
+        """Claim the ticket of a direct hand-off. Return a store ticket, which needs no claim."""
         if TICKET_KEY not in params:
             if not self._store:  # An engine with a store may take hand-offs by another connector.
                 metrics.record_miss(state.request_id, NO_TICKET)
@@ -158,10 +168,10 @@ class Scheduler:
     # Admission.
 
     def loadable_tokens(self, request_id: str, computed: int) -> int | None:
-        """Return how many tokens after the first `computed` can be loaded, or None to be re-asked.
+        """Return how many tokens after the first `computed` can be loaded.
 
-        vLLM asks only about a request that has no blocks. So the question also tells us that a
-        load has failed, or that the request was preempted.
+        None makes vLLM ask again later. vLLM asks only about a request that has no blocks. So if
+        the request had blocks before, its load has failed or it was preempted.
         """
         state = self._requests.get(request_id)
         if state is None:
@@ -169,7 +179,7 @@ class Scheduler:
         if state.phase is Phase.LOAD_ENDED:
             self._requests.move(state, Phase.LOAD_FAILED)
             # Computing may need more blocks than loading did, and vLLM's queue stops at the first
-            # request that has no room. So the requests that already hold blocks go first.
+            # request that has no room. Returning None lets the requests that hold blocks go first.
             return None
         if state.phase not in (Phase.WAITING, Phase.LOAD_FAILED):
             self._requests.move(state, Phase.WAITING)
@@ -177,9 +187,10 @@ class Scheduler:
 
         tokens = self._find_tokens(state, computed)
         if tokens and self._requests.in_phase(Phase.LOAD_FAILED):
-            # vLLM keeps blocks reserved for a request whose load failed, and admits no load into
-            # them, not even that request's own. If it asks about the same load twice, it had no
-            # room and its queue may be stuck. Computing is not held up by the reservation.
+            # vLLM reserves blocks for a request whose load failed. No load may use those blocks,
+            # not even that request's own, but a request that computes its prompt may. If vLLM asks
+            # about the same load twice, the load did not fit and the queue may be stuck behind it.
+            # So the request computes its prompt instead.
             if self._last_offered_load is state:
                 return 0
             self._last_offered_load = state
@@ -199,7 +210,7 @@ class Scheduler:
     def blocks_allocated(
         self, request_id: str, blocks: compat.AllocatedBlocks, tokens: int
     ) -> None:
-        """Take vLLM's decision to load `tokens`, which may be fewer than it was offered, or 0."""
+        """Act on vLLM's choice to load `tokens`, which is at most what `loadable_tokens` said."""
         state = self._requests.get(request_id)
         if state is None:
             return
@@ -275,7 +286,7 @@ class Scheduler:
         return chunks
 
     def loads_ended(self, request_ids: Iterable[str]) -> None:
-        """Take the loads that every rank has reported, whether they succeeded or failed."""
+        """Record the loads that every rank has reported, whether they succeeded or failed."""
         for request_id in request_ids:
             state = self._requests.loading(request_id)
             if state is None:  # It was another connector's load.
@@ -344,7 +355,7 @@ class Scheduler:
     def reset(self) -> bool:
         """Note that the weights may have changed. Return False if the caller must try again."""
         # vLLM's reset fails while blocks are in use, and its caller then repeats it. Engines
-        # compare their counts, so all the tries of one reset count once.
+        # compare their numbers of resets, so a repeated attempt must not count as another reset.
         if not self._reset_failed:
             self._resets += 1
         self._reset_failed = self._blocks.pool.get_usage() > 0

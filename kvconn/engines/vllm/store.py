@@ -1,7 +1,7 @@
-"""The scheduler's side of a store: looking prompts up, loading what is found, saving the rest.
+"""vLLM's scheduler and a store: looking prompts up, loading what is found, saving the rest.
 
 A request that may use the store has a `store` record. Its prompt is looked up in the background
-while it waits, and what was found is offered to vLLM as a load. Each step that computes more of
+while it waits, and vLLM is told that it can load what was found. Each step that computes more of
 the prompt then makes saves, which hold their blocks until every rank has reported them.
 
 A hand-off through the store is the same with two differences. The prefiller saves every token and
@@ -76,7 +76,8 @@ class StoreSide:
         self._prefixes = Prefixes(store_identity(model, config, options), ranks, parsed=options)
         self._prefixes.allow_lag(LAG_STEPS * config.scheduler_config.max_num_batched_tokens)
         if config.weight_transfer_config and not options.store_namespace:
-            # With shared keys, one update of the weights without a reset would mislead all engines.
+            # These weights can be updated without a reset. Under shared keys, the engine would then
+            # store the new weights' KV where other engines expect that of the old.
             self._prefixes.use_private_keys(0)
             log.info("kvconn: these weights can change; to share prefixes, set store_namespace")
 
@@ -113,7 +114,8 @@ class StoreSide:
         if store is None:
             return 0
         request = state.prompt.request
-        # A truncated prompt ends at `limit`, and vLLM must compute its last token too.
+        # `limit` leaves the original prompt's last token to be computed. If the prompt was
+        # truncated to `limit`, vLLM must likewise compute the last token of what is left.
         last = min(state.prompt.limit, request.num_prompt_tokens - 1)
         min_tokens = 1 if store.ticket else self._min_load_tokens
         out_of_tries = store.loads >= MAX_FAILED_LOADS + request.num_preemptions
@@ -133,7 +135,7 @@ class StoreSide:
         return stop - computed
 
     def blocks_allocated(self, state: State, loads: bool) -> None:
-        """Use up the lookup. If vLLM asks again, the store may have changed in the meantime."""
+        """Discard what the lookup found, so that a new one runs if vLLM asks again."""
         if state.store:
             state.store.looked_up = False
             if loads:
@@ -151,7 +153,7 @@ class StoreSide:
         if inputs is None:
             state.store = None
             return
-        if store.loads:  # A ticket gets one try.
+        if store.loads:  # A store ticket serves only the request's first load.
             store.ticket = None
         try:
             self._prefixes.look_up(
@@ -210,8 +212,8 @@ class StoreSide:
         self, output: compat.SchedulerOutput, chunks: Iterable[PrefillChunk]
     ) -> list[Save]:
         """Return the saves of what this step computes, and hold the blocks that they read."""
-        # Another connector's synchronous load may turn out to have failed after we have saved it.
-        # vLLM does not say which of the step's new requests has one.
+        # Another connector's synchronous load may be reported as failed after its KV was saved.
+        # vLLM does not say which of the step's new requests has such a load, so none is saved.
         unsafe = set()
         if output.has_sync_kv_loads:
             unsafe = {new.req_id for new in output.scheduled_new_reqs}

@@ -3,9 +3,9 @@
     State     Event                                        Next state  Sends
     --------  -------------------------------------------  ----------  ------------------------
     (none)    `refuse`, for an unreadable ticket           MISSED
-    (none)    `open`, another prompt's ticket, no group    MISSED
-    (none)    `open`, another prompt's ticket, in a group  FINDING     FIND
-    (none)    `open`, a known prefiller's table lists it   GRANTED     CLAIM, one-way
+    (none)    `open`, another prompt's ticket, no family   MISSED
+    (none)    `open`, another prompt's ticket, a family    FINDING     FIND
+    (none)    `open`, listed in a matching engine's table  GRANTED     CLAIM, one-way
     (none)    `open`, otherwise                            CLAIMING    CLAIM
     FINDING   a reply with this prompt's ticket            CLAIMING    CLAIM
     FINDING   any other reply                              MISSED
@@ -18,8 +18,9 @@
     waiting   no reply for the timeout                     MISSED      RELEASE
     any       `close`                                      (none)      RELEASE, if not yet sent
 
-A claim is "waiting" whenever its last request is unanswered. "Group" is the request group, which
-leases.py explains. A one-way message goes through the lease table's socket and gets no reply.
+A claim is "waiting" whenever its last request is unanswered. The "table" is the prefiller's lease
+table, and a one-way message goes through that table's socket and gets no reply. leases.py explains
+families and the prefiller's replies.
 """
 
 import enum
@@ -99,7 +100,8 @@ class Claims:
         self._timeout = timeout
         self._claims: dict[str, Claim] = {}  # By request id.
         self._by_nonce: dict[bytes, Claim] = {}
-        # A lease table still lists a released lease until its prefiller has read the release.
+        # These leases were released lately. A lease table goes on listing such a lease until its
+        # prefiller has read the release, so the table cannot grant a new claim on it.
         self._released: OrderedDict[bytes, None] = OrderedDict()  # The oldest first.
         self._messages: list[Outgoing] = []
         self._one_way: list[Outgoing] = []
@@ -131,7 +133,8 @@ class Claims:
             self._grant(claim, ticket)
             claim.one_way = True
             self._one_way.append(Outgoing(ticket, LeaseRequest(CLAIM, nonce, ticket.lease)))
-            # A one-way message may lie unread, so a claim that lasts until the next tick also asks.
+            # The prefiller may not read a one-way message for a while. So if the claim is still
+            # open at the next tick, it is sent again as an ordinary message.
             self._send_at(claim, now)
         else:
             self._ask(claim, now)

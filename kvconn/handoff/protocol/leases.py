@@ -9,17 +9,21 @@ still holds after a copy has held throughout the copy.
     (none)    offer, KV written                READABLE    The same, and the lease is published.
     WRITING   CLAIM, KV not yet written        WRITING     The claim is kept. The reply is WRITING.
     WRITING   CLAIM, KV written                READABLE    As in the next row.
-    READABLE  CLAIM                            READABLE    The claim is kept, the deadline moves,
-                                                           and it is published. The reply is HELD.
+    READABLE  CLAIM                            READABLE    The claim is kept, and a later deadline
+                                                           is published. The reply is HELD.
     either    CHECK or FIND                    unchanged   The reply is HELD.
     either    RELEASE, other claims remain     unchanged   The claim is dropped.
-    either    RELEASE, no claim remains        ENDED       It leaves the lease table, and then
-    either    the deadline, or `end_all`       ENDED       `take_ended` names its request once.
+    either    RELEASE, no claim remains        ENDED       The lease leaves the lease table, and
+                                                           `take_ended` names its request once.
+    either    the deadline, or `end_all`       ENDED       The same.
     ENDED     CLAIM, CHECK or FIND             ENDED       The reply is GONE.
 
-One API call can hold several prompts, or several samples of one, but its reply has room for only
-one ticket. The requests of such a call form a request group, which the wire calls a family. Any
-ticket of a group leads to the others, and samples of one prompt share a lease.
+To publish a lease is to list it in the lease table, which decoders on the same host read. A decoder
+sends CLAIM to take or renew a claim, CHECK to confirm a copy, and RELEASE to give a claim up.
+
+One HTTP call can hold several prompts, or several samples of one, but its reply has room for only
+one ticket. The requests of such a call form a family, which is a `group` in the names below. With
+any ticket of a family, a decoder can FIND the others. Samples of one prompt share a lease.
 """
 
 import enum
@@ -69,7 +73,7 @@ class _Lease:
     is_written: Callable[[], bool]
     deadline: float
     state: LeaseStatus = LeaseStatus.WRITING
-    claims: set[bytes] = field(default_factory=set)  # The nonce of each.
+    claims: set[bytes] = field(default_factory=set)  # Each claim is named by a random nonce.
 
     def readable(self) -> bool:
         """Return whether decoders may copy, after asking whether the KV is written by now."""
@@ -101,7 +105,7 @@ class Leases:
         """Hold a request's blocks, and return the ticket to give out.
 
         A further sample of a prompt gets the first sample's ticket, as long as nobody has claimed
-        that. Its own blocks are then not needed, and end at once.
+        that ticket. The later sample's blocks are then not needed, so `take_ended` names it next.
         """
         if request_id in self._on_offer:
             raise ValueError(f"request {request_id!r} is already on offer")
@@ -123,7 +127,8 @@ class Leases:
     def handle(self, request: LeaseRequest, now: float, one_way: bool = False) -> LeaseReply | None:
         """Act on a decoder's request, and return the reply if it gets one.
 
-        A one-way message may have lain unread since before a deadline, so it expires nothing.
+        A one-way claim may have been sent before its lease's deadline and read only after it. So
+        handling a one-way message expires no lease.
         """
         if not one_way:
             self._expire(now)
@@ -183,7 +188,8 @@ class Leases:
         if named:
             leases = [named]
         else:
-            # A decoder rejects a whole call by releasing a prompt that its request group lacks.
+            # vLLM reports a rejected HTTP call as a request with a placeholder prompt. A release
+            # for a prompt that the family lacks therefore applies to all of the family's leases.
             group = self._request_groups.get(request.family, {})
             leases = list(group.values())
         for lease in leases:
@@ -208,7 +214,7 @@ class Leases:
         del self._leases[ticket.lease]
         self._ended.append(lease.request_id)
 
-        # A later sample of the prompt may have taken this lease's place in the group.
+        # A later sample of the prompt may have taken this lease's place in the family.
         if self._find_in_group(ticket.family, ticket.prompt) is lease:
             group = self._request_groups[ticket.family]
             del group[ticket.prompt]

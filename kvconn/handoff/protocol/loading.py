@@ -1,14 +1,15 @@
 """The rules of a decoder's rank: copy first, and then confirm that the lease still holds.
 
-Nothing stops a prefiller from reusing blocks while a rank reads them. But a lease never comes back,
-so a lease that holds after the copy proves that the bytes were the right ones.
+A lease can expire while a rank reads its blocks, and the prefiller then reuses them. But a lease
+that has ended never comes back, so one that holds after the copy proves that the bytes are right.
 
-A load is a generator. It yields each action that touches the device or may wait, and its driver
-answers with `send`, or with `throw` if the action raised. The model's thread drives a load for as
-long as nothing can wait, because waking a thread costs about as much as the copy. From the first
-action that can wait, the session's own thread drives it.
+A load is a generator that yields actions. session.py performs each action, and answers with `send`,
+or with `throw` if the action raised. The model's thread performs the actions for as long as none
+can block, because waking a thread costs about as much as the copy. From the first action that can
+block, the thread `kvconn-load` takes over. The rank has one such thread for each prefiller.
 
-A source is the set of connections through which the rank reads one prefiller.
+A source is the set of connections through which the rank reads one prefiller. It "never waits" if
+the rank has mapped both the prefiller's cache and its lease table.
 
     Stage       Action      Outcome                                 Next stage
     ----------  ----------  --------------------------------------  -------------------------------
@@ -22,13 +23,14 @@ A source is the set of connections through which the rank reads one prefiller.
     copy        CopyFrom    the copy has ended                      confirm
                             the prefiller hung up                   retry
     confirm                 the lease table lists the lease         Done
-                            it does not, and a mapping has died     retry
+                            it does not, and a mapped source died   retry
                             it does not, or there is no table       ask
     ask         Ask         the lease holds                         Done
     retry                   the copy was on the model's thread      take turn
                             the source is older than this load      connect
 
-Any other outcome raises, and fails the load. So does a hang-up on a source that this load made.
+Any other outcome raises, and fails the load. So does a hang-up on a source that this load has just
+connected, which means that a load connects at most once.
 """
 
 from collections.abc import Callable, Generator
@@ -50,7 +52,7 @@ from kvconn.net.connection import HungUp
 
 
 class SourceStatus(Protocol):
-    """What a rank's connections to one prefiller can tell at once, on either thread."""
+    """What a source can tell without blocking, on the model's thread or on the session's."""
 
     mapped: bool  # Whether any of the prefiller's memory is read in place.
     never_waits: bool  # Whether all of it is, and the lease table is mapped as well.
@@ -118,7 +120,7 @@ Steps = Generator[Action[S], Any, T]  # The type of an answer depends on the act
 class SessionRules(Generic[S]):
     """What one rank knows of one prefiller, and the steps of each load from it.
 
-    Only a load that has taken its turn changes this, so only the session's thread does. The
+    A load changes this object only after `TakeTurn`, and so only on the session's thread. The
     model's thread reads `source`, which may be closed at any moment and then counts as hung up.
     """
 
@@ -149,7 +151,7 @@ class SessionRules(Generic[S]):
                 yield from self._copy_and_confirm(source, request_id, lease)
                 return source
             except HungUp:
-                pass  # An idle connection can end unnoticed, so the load gets one new one.
+                pass  # An idle connection can break unnoticed, so the load connects once more.
 
         source = yield from self._connect(lease)
         yield from self._copy_and_confirm(source, request_id, lease)

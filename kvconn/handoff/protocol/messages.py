@@ -15,7 +15,7 @@ from kvconn.rank import Endpoint
 # The values of LeaseRequest.op.
 CLAIM = "claim"  # Take or renew a claim on the lease. The nonce names the claim.
 CHECK = "check"  # Ask whether the lease still holds.
-FIND = "find"  # Ask for the ticket of another prompt in the same request group.
+FIND = "find"  # Ask for the ticket of another prompt in the same family.
 RELEASE = "release"  # Give a claim up. This is not answered.
 
 # The values of LeaseReply.state.
@@ -58,7 +58,7 @@ class LeaseReply(NamedTuple):
     ticket: Ticket | None = None  # The answer to FIND.
 
 
-# A claim and a load can fail in the same ways, and then say the same.
+# A claim and a load can fail in the same ways, so they share these messages.
 
 LEASE_OVER = Failure(
     "the lease is over: the ticket was already used, or it expired", Cause.LEASE_OVER

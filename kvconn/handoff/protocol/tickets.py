@@ -45,7 +45,7 @@ class Ticket(NamedTuple):
     prompt: bytes  # From `prompt_digest`.
     model: bytes  # From `model_digest`.
     tables: tuple[Table, ...]  # One for each cache group.
-    family: bytes = b""  # The request group, through which a call's other prompts are found.
+    family: bytes = b""  # Names the HTTP call, so that a decoder can find its other prompts.
 
     def well_formed(self, tokens: int, tables: int) -> bool:
         """Return whether it can be unpacked, into no more memory than `tokens` tokens need."""

@@ -179,7 +179,10 @@ class Transports:
     def _open_readers(
         self, peer: Endpoint, pairs: SlicesByPair, rejected: dict[str, Failure], on_error: ExitStack
     ) -> dict[str, Reader]:
-        """Try transports until one connects that needs no trial. Add the failures to `rejected`."""
+        """Connect transports in order, up to the first that needs no trial of its speed.
+
+        Add those that fail to `rejected`.
+        """
         readers = {}
         for name, transport in self._usable.items():
             if name in rejected:

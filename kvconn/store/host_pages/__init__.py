@@ -2,7 +2,7 @@
 
 SGLang copies KV from the GPU to host memory on its own, and hashes its own prompts. This path thus
 needs no plans, no GPU and no prefix hashes. It shares the store client and the entry format with
-the other one.
+the path that vLLM uses.
 
     page_store.py   PageStore, which finds, loads and saves pages with deadlines
     entries.py      the copies between pages and entries, on the store's threads

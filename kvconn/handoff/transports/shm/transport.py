@@ -40,7 +40,7 @@ NAME = "shm"
 
 
 class ShmTransport(LocalTransport):
-    """The shm transport of one rank. All of its memory belongs to single connections."""
+    """The shm transport of one rank. It holds no memory, since each connection has its own."""
 
     name = NAME
 
@@ -66,7 +66,7 @@ class ShmTransport(LocalTransport):
             self._export_cache(connection)
         else:
             connection.send(Export((), refusal="the prefiller has map_gpu off"))
-        if connection.wait():  # A decoder that has mapped the cache only ever hangs up.
+        if connection.wait():  # Only a decoder that did not map the cache sends anything more.
             self._serve_ring(connection)
 
     def _export_cache(self, connection: Connection) -> None:

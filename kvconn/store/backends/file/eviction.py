@@ -29,7 +29,7 @@ COUNTER_FILE = "tally"
 PAGE_BYTES = 4096
 LOCK_POLL_SECONDS = 0.0005
 MAX_CLOCK_SKEW_NS = 60 * 10**9
-FULL_DISK_ENTRIES = 8  # A full disk is given room for this many, as several writes run at once.
+FULL_DISK_ENTRIES = 8  # On a full disk, evict room for this many, as several writes run at once.
 MAX_PENDING_CLOSES = 32
 MAX_FREED_INODES = 1 << 16
 
