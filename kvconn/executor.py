@@ -8,7 +8,7 @@ wait for them.
 import queue
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -27,7 +27,9 @@ class Executor:
     """
 
     def __init__(self, name: str, threads: int = 1) -> None:
-        self._calls: queue.Queue[_Call | None] = queue.Queue()  # None tells one thread to end.
+        # A store makes one call for each entry, and a queue.Queue would double the cost of each.
+        self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()  # None ends one thread.
+        self._unfinished: dict[Future[Any], None] = {}  # An ordered set, with the oldest first.
         self._threads: list[threading.Thread] = []
         try:
             for _ in range(threads):
@@ -40,19 +42,18 @@ class Executor:
 
     def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
         future: Future[T] = Future()
+        self._unfinished[future] = None
         self._calls.put(_Call(future, function, args))
         return future
 
     def cancel_waiting(self) -> None:
         """Cancel the calls that have not started. Their futures' callbacks run on this thread."""
-        with self._calls.mutex:
-            waiting = [call for call in self._calls.queue if call]
-        for call in waiting:
-            call.future.cancel()
+        for future in self._unfinished.copy():
+            future.cancel()  # This does nothing to a call that is running.
 
     def wait_idle(self) -> None:
-        """Return once every call has ended or was cancelled, and its callbacks have run."""
-        self._calls.join()
+        """Return once every call submitted so far has ended or was cancelled."""
+        wait(self._unfinished.copy())
 
     def close(self) -> None:
         """Let the threads end after the calls submitted so far. This does not wait for them."""
@@ -67,9 +68,8 @@ class Executor:
     def _work(self) -> None:
         while call := self._calls.get():
             _run(call)
+            del self._unfinished[call.future]
             del call  # An idle thread must not keep the last call's buffers alive.
-            self._calls.task_done()
-        self._calls.task_done()
 
 
 def _run(call: _Call) -> None:
