@@ -32,6 +32,7 @@ IDLE_SECONDS = 120
 CONNECT_TIMEOUT_MS = 3000
 MAX_RECONNECT_INTERVAL_MS = 1000
 LINGER_MS = 200  # Long enough for a last release to leave.
+CLOSE_MARGIN_MS = 5000  # A close that takes this much longer than LINGER_MS is not waited for.
 
 
 class _Scope(NamedTuple):
@@ -42,6 +43,10 @@ class _Scope(NamedTuple):
 
 
 _contexts: dict[_Scope, zmq.Context] = {}
+
+# If a monitor is closed before its message has come, ZeroMQ's own thread blocks for good, and no
+# socket of the process ever closes again. This set keeps a monitor open if its wait is cut short.
+_unread_monitors: set[zmq.Socket] = set()
 
 
 class ControlServer:
@@ -255,10 +260,12 @@ def _close_and_wait(closing: Iterable[zmq.Socket]) -> None:
         with suppress(zmq.ZMQError):  # The process is out of descriptors, and cannot wait.
             monitors.append(_monitor(socket))
         socket.close()
-    # ZeroMQ blocks its own thread on a monitor that has no reader, so none may be closed early.
+    deadline = time.monotonic() + (LINGER_MS + CLOSE_MARGIN_MS) / 1000
     for monitor in monitors:
-        with monitor:
-            monitor.recv_multipart()
+        seconds_left = max(deadline - time.monotonic(), 0)
+        if monitor.poll(math.ceil(seconds_left * 1000)):
+            monitor.close()
+            _unread_monitors.remove(monitor)
 
 
 def _monitor(socket: zmq.Socket) -> zmq.Socket:
@@ -268,5 +275,6 @@ def _monitor(socket: zmq.Socket) -> zmq.Socket:
         monitor = on_failure.enter_context(socket.context.socket(zmq.PAIR))
         socket.monitor(address, zmq.EVENT_MONITOR_STOPPED)
         monitor.connect(address)
+        _unread_monitors.add(monitor)
         on_failure.pop_all()
     return monitor

@@ -1,14 +1,16 @@
 """Servers and clients share a ZeroMQ context, and yet each closes by itself."""
 
+import gc
 import multiprocessing
 import queue
 import socket
+import time
 from contextlib import closing
 
 import pytest
 
 from kvconn.config.options import Options
-from kvconn.handoff.control import ControlClient, ControlServer
+from kvconn.handoff.control import CLOSE_MARGIN_MS, LINGER_MS, ControlClient, ControlServer
 from kvconn.handoff.protocol.messages import CHECK, HELD, RELEASE, LeaseReply, LeaseRequest
 
 SECRET = b"s" * 16
@@ -62,3 +64,21 @@ def test_a_last_release_leaves_a_forked_process_that_exits_at_once(monkeypatch):
 
         client.send(server.address, A_CHECK)  # The child has left the parent's sockets alone.
         assert heard.get(timeout=10) == A_CHECK
+
+
+def test_a_close_that_is_interrupted_holds_up_no_later_one(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with socket.create_server(("127.0.0.1", 0)) as frozen, start_server() as server:
+        port = int(server.address.rpartition(":")[2])
+        client = ControlClient(SECRET)
+        client.send(f"tcp://127.0.0.1:{frozen.getsockname()[1]}", A_RELEASE)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr("zmq.Socket.poll", interrupt)
+            client.close()
+        gc.collect()
+        time.sleep(2 * LINGER_MS / 1000)  # By now ZeroMQ has given up on the release.
+        began = time.monotonic()
+    assert time.monotonic() - began < CLOSE_MARGIN_MS / 1000
+    socket.create_server(("127.0.0.1", port)).close()
