@@ -260,6 +260,8 @@ class Scheduler:
 
     def plan_step(self, output: compat.SchedulerOutput) -> PlannedStep:
         """Collect the loads and saves that go to the workers with vLLM's next step."""
+        if self._prefill:
+            self._notice_rewound_offers(output)
         chunks = self._prefill_chunks(output)
         completes_offer = False
         if self._prefill:
@@ -274,6 +276,19 @@ class Scheduler:
         loads = self._new_loads
         self._new_loads = []
         return PlannedStep(Step(loads, saves), completes_offer)
+
+    def _notice_rewound_offers(self, output: compat.SchedulerOutput) -> None:
+        """Move a request back to PREFILLING if its offered prompt is being computed again.
+
+        When another connector's synchronous load fails, vLLM rewinds the running request and calls
+        no hook. The step that then ends the prompt must still count as completing the offer.
+        """
+        generating = self._requests.in_phase(Phase.GENERATING)
+        for state in [state for state in generating.values() if state.offer]:
+            request = state.prompt.request
+            rewound = request.num_computed_tokens < request.num_prompt_tokens
+            if rewound and state.request_id in output.num_scheduled_tokens:
+                self._requests.move(state, Phase.PREFILLING)
 
     def _prefill_chunks(self, output: compat.SchedulerOutput) -> list[PrefillChunk]:
         prefilling = self._requests.in_phase(Phase.PREFILLING)

@@ -11,6 +11,7 @@ pytest.importorskip("vllm")
 from vllm.v1.request import RequestStatus
 
 from kvconn.engines.requests import Phase
+from kvconn.engines.vllm.scheduler import Scheduler
 from kvconn.handoff.session import Source
 from tests.helpers.models import random_prompt
 from tests.helpers.peers import until
@@ -261,3 +262,23 @@ def test_a_reset_can_preempt_a_prefiller_that_is_still_sampling(rig):
     prefiller.step()
     assert prefiller.scheduler.reset_prefix_cache(reset_running_requests=True)
     assert decoder.decode(prompt, prefiller.run(request).params) == 59
+
+
+def test_a_prompt_that_vllm_rewinds_completes_its_offer_again(rig, monkeypatch):
+    """A worker waits for its drafter only in a step that completes an offer."""
+    completed = []
+    plan_step = Scheduler.plan_step
+
+    def record(*args):
+        planned = plan_step(*args)
+        completed.append(planned.completes_offer)
+        return planned
+
+    monkeypatch.setattr(Scheduler, "plan_step", record)
+    prefiller = rig(PLAIN)
+    request = prefiller.submit(random_prompt(60, "rewound"), 5, do_remote_decode=True)
+    prefiller.step()
+    prefiller.step()
+    request.num_computed_tokens = 32  # vLLM does this after another connector's load has failed.
+    prefiller.step()
+    assert completed == [True, False, True]
