@@ -30,6 +30,13 @@ class Cause(enum.StrEnum):
     OTHER = "other"
 
 
+_CAUSE_BY_ERRNO = {
+    errno.ENOSPC: Cause.NO_ROOM,
+    errno.EDQUOT: Cause.NO_ROOM,
+    errno.ENOTCONN: Cause.CONNECTION,  # A network mount whose server has died gives this.
+}
+
+
 class TransferError(RuntimeError):
     """A hand-off cannot happen, or did not. `cause` classifies what the message explains."""
 
@@ -51,19 +58,20 @@ class Failure(NamedTuple):
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
         """Describe any exception, taking its cause from its type."""
-        return cls(str(error) or repr(error), _cause_of(error))
+        return cls(str(error) or repr(error), cause_of(error))
 
     def as_error(self) -> TransferError:
         return TransferError(self.message, cause=self.cause)
 
 
-def _cause_of(error: BaseException) -> Cause:
+def cause_of(error: BaseException) -> Cause:
+    """Classify any exception by its type or its error number."""
     if isinstance(error, TransferError):
         return error.cause
     if isinstance(error, TimeoutError):
         return Cause.TIMEOUT
     if isinstance(error, ConnectionError):
         return Cause.CONNECTION
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return Cause.NO_ROOM
+    if isinstance(error, OSError) and error.errno in _CAUSE_BY_ERRNO:
+        return _CAUSE_BY_ERRNO[error.errno]
     return Cause.OTHER

@@ -51,6 +51,7 @@ CLOSED = Failure("it is closed")
 # as several in a row, so those share one warning.
 _WARNED_SEPARATELY = frozenset({Cause.DAMAGED, Cause.EVICTED, Cause.NO_ROOM, Cause.STORE_SLOW})
 _OUTAGE = Cause.CONNECTION
+_REFUSED_SAVE = Cause.OTHER
 
 
 class StoreTimeout(StoreError):
@@ -216,9 +217,17 @@ class StoreClient:
             self._warned_at.pop(_OUTAGE, None)
         log.info("kvconn: the store %s is back", self._options.store)
 
-    def warn(self, failure: Failure) -> None:
-        """Log a failure, unless one of its kind was logged in the last ten minutes."""
-        kind = failure.cause if failure.cause in _WARNED_SEPARATELY else _OUTAGE
+    def warn(self, failure: Failure, *, still_readable: bool = False) -> None:
+        """Log a failure, unless one of its kind was logged in the last ten minutes.
+
+        A refused save may leave the store `still_readable`. Its warning then hides no outage's.
+        """
+        if failure.cause in _WARNED_SEPARATELY:
+            kind = failure.cause
+        elif still_readable:
+            kind = _REFUSED_SAVE
+        else:
+            kind = _OUTAGE
         now = time.monotonic()
         if now - self._warned_at.get(kind, -math.inf) > WARN_SECONDS:
             self._warned_at[kind] = now

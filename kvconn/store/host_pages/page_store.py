@@ -162,7 +162,7 @@ class PageStore:
 
     def _report(self, error: StoreError, *, is_outage: bool) -> None:
         failure = Failure.of(error)
-        self._client.warn(failure)
+        self._client.warn(failure, still_readable=not is_outage)
         if is_outage:
             self._client.mark_down(failure)
 

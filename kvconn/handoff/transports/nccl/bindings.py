@@ -10,7 +10,7 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import NamedTuple
 
 from kvconn.copy import driver
-from kvconn.errors import TransferError
+from kvconn.errors import Cause, TransferError
 
 MIN_VERSION = 22700  # In older versions, an abort from another thread is not known to be safe.
 # So few thread blocks can run beside the model's kernels, its collectives included.
@@ -21,6 +21,7 @@ SENDER = 0
 RECEIVER = 1
 
 _SUCCESS = 0  # ncclSuccess
+_REMOTE_ERROR = 6  # The peer has gone, or the network has failed.
 _IN_PROGRESS = 7  # ncclInProgress
 _UINT8 = 1  # ncclUint8
 _UNSET = -(1 << 31)  # NCCL_CONFIG_UNDEF_INT
@@ -172,6 +173,5 @@ def _check(status: int) -> None:
     summary, _, _ = load().ncclGetErrorString(status).decode().partition(" (")
     last_error = load().ncclGetLastError(None) or b""
     detail = last_error.decode(errors="replace").strip()
-    if detail:
-        raise TransferError(f"NCCL: {summary} ({detail})")
-    raise TransferError(f"NCCL: {summary}")
+    message = f"NCCL: {summary} ({detail})" if detail else f"NCCL: {summary}"
+    raise TransferError(message, cause=Cause.CONNECTION if status == _REMOTE_ERROR else Cause.OTHER)

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from kvconn.errors import Cause, StoreError
+from kvconn.errors import Cause, StoreError, cause_of
 from kvconn.store.backends.base import DirectAccess, key_of, name_of
 from kvconn.store.backends.file.eviction import LruQuota, NewEntry, list_entries
 from kvconn.store.backends.file.pinned import Pin, PinnedFiles, free_pools
@@ -160,7 +160,7 @@ def as_store_errors() -> Iterator[None]:
     except OSError as error:
         if error.errno in DISK_FULL:
             raise StoreError("its disk is full", cause=Cause.NO_ROOM) from None
-        raise StoreError(error.strerror or str(error)) from None
+        raise StoreError(error.strerror or str(error), cause=cause_of(error)) from None
 
 
 def write_all(data: memoryview, fd: int) -> None:

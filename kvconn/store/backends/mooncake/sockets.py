@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from kvconn.config.options import Options
-from kvconn.errors import Cause, StoreError
+from kvconn.errors import Cause, StoreError, cause_of
 from kvconn.net import sockets
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ def probe(server_name: str, host: str, port: int, timeout: float) -> str:
         message = f"{server_name} refuses connections; start it"
         raise StoreError(message, cause=Cause.CONNECTION) from None
     except (OSError, UnicodeError) as error:
-        raise StoreError(f"{server_name} is unreachable ({error})") from None
+        raise StoreError(f"{server_name} is unreachable ({error})", cause=cause_of(error)) from None
 
 
 def own_ip(options: Options) -> str:

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from redis import exceptions
 
 from kvconn.config.urls import PASSWORD_VARIABLE, Location
-from kvconn.errors import Cause, Failure, StoreError
+from kvconn.errors import Cause, Failure, StoreError, cause_of
 from kvconn.store.backends.base import NAME_PREFIX
 from kvconn.store.backends.redis.connections import NodeError
 
@@ -130,7 +130,7 @@ def _explain_network_error(error: Exception, tls: bool, timeout: float) -> Failu
         return Failure("it does not speak TLS; check the port, or use redis://")
     if isinstance(original, OSError) and not isinstance(original, ConnectionError | ssl.SSLError):
         if original.strerror:
-            return Failure(original.strerror.lower())
+            return Failure(original.strerror.lower(), cause_of(original))
         return Failure("the connection failed", Cause.CONNECTION)
     if tls:
         advice = "if it needs a client certificate, check ssl_certfile and ssl_keyfile"
