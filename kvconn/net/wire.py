@@ -34,7 +34,7 @@ Message = tuple[Any, ...]
 T = TypeVar("T", bound=Message)
 
 # Such a function checks what msgpack unpacked against one type, and builds a value of that type.
-_Decoder = Callable[[Any], Any]
+_Decode = Callable[[Any], Any]
 
 
 class _Declaration(NamedTuple):
@@ -137,7 +137,7 @@ def _unpack(body: bytes) -> object:
 
 
 @functools.cache
-def _decoder(hint: Any) -> _Decoder:
+def _decoder(hint: Any) -> _Decode:
     """Return what decodes a plain type, a named tuple, `X | None`, `tuple[X, ...]` or a dict."""
     origin = get_origin(hint)
     arguments = get_args(hint)
@@ -152,15 +152,15 @@ def _decoder(hint: Any) -> _Decoder:
     return functools.partial(_expect, hint)
 
 
-def _optional_decoder(decode: _Decoder) -> _Decoder:
+def _optional_decoder(decode: _Decode) -> _Decode:
     return lambda value: None if value is None else decode(value)
 
 
-def _sequence_decoder(decode_item: _Decoder) -> _Decoder:
+def _sequence_decoder(decode_item: _Decode) -> _Decode:
     return lambda value: tuple(map(decode_item, _expect(list, value)))
 
 
-def _dict_decoder(decode_key: _Decoder, decode_item: _Decoder) -> _Decoder:
+def _dict_decoder(decode_key: _Decode, decode_item: _Decode) -> _Decode:
     def decode(value: object) -> dict[object, object]:
         items = _expect(dict, value).items()
         return {decode_key(key): decode_item(item) for key, item in items}
@@ -168,7 +168,7 @@ def _dict_decoder(decode_key: _Decoder, decode_item: _Decoder) -> _Decoder:
     return decode
 
 
-def _record_decoder(kind: type) -> _Decoder:
+def _record_decoder(kind: type) -> _Decode:
     hints = list(get_type_hints(kind).values())
     decoders = [_decoder(hint) for hint in hints]
 

@@ -75,7 +75,7 @@ class StoreClient:
     ) -> None:
         self._options = options
         self._warn_each_outage = warn_each_outage
-        self._backend = open_store(options, rank=moves_kv)
+        self._backend = open_store(options, moves_kv=moves_kv)
         self.batched = self._backend.batched
         self.direct = self._backend.direct
         self._executors: list[Executor] = []

@@ -258,7 +258,7 @@ def test_a_store_keeps_its_entries(kind, tmp_path):
         elif kind == "mooncake":
             # No client has contributed memory yet.
             assert only(check_store(on_cpu(**options))).level == "warn"
-        with closing(open_store(Options.parse(options), rank=True)) as store:
+        with closing(open_store(Options.parse(options), moves_kv=True)) as store:
             store.pin(value)
             store.put(keys, [value] * 4, [a_second_ago] * 4)
             finding = only(check_store(on_cpu(**options)))

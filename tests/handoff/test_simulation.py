@@ -99,9 +99,9 @@ BUGS = {
         wrong="elif ticket.prompt != prompt and not in_lease_table:",
         breaks="wrong bytes",
     ),
-    "an ended lease is found through its request group": Bug(
+    "an ended lease is found through its family": Bug(
         Leases._end,
-        right="self._find_in_group(ticket.family, ticket.prompt) is lease",
+        right="self._find_in_family(ticket.family, ticket.prompt) is lease",
         wrong="False",
         breaks="revived",
     ),
@@ -165,17 +165,17 @@ BUGS = {
         wrong="pass",
         breaks="with no fault",
     ),
-    "a rejection leaves the request group held": Bug(
+    "a rejection leaves the family held": Bug(
         Leases._release,
-        right="list(group.values())",
+        right="list(family_leases.values())",
         wrong="[]",
         breaks="expired with no fault",
     ),
-    "empty request groups are kept": Bug(
+    "empty families are kept": Bug(
         Leases._end,
-        right="if not group",
+        right="if not family_leases",
         wrong="if False",
-        breaks="_request_groups still holds",
+        breaks="_families still holds",
     ),
     "nonces are kept": Bug(
         Claims.close,

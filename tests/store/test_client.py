@@ -65,6 +65,14 @@ def test_a_call_that_was_given_up_before_it_began_never_runs(open_client):
     assert not ran.is_set()
 
 
+def test_a_refused_save_does_not_hide_the_warning_of_an_outage(open_client, caplog):
+    client = open_client()
+    for _ in range(2):
+        client.warn(Failure("it is read-only"), still_readable=True)
+        client.warn(REFUSED)
+    assert len(warnings(caplog)) == 2
+
+
 def test_warnings_go_by_cause_and_not_by_words(open_client, caplog):
     client = open_client()
     causes = [Cause.DAMAGED, Cause.EVICTED, Cause.NO_ROOM, Cause.STORE_SLOW, Cause.TIMEOUT]

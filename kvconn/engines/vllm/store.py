@@ -118,7 +118,7 @@ class StoreSide:
         # truncated to `limit`, vLLM must likewise compute the last token of what is left.
         last = min(state.prompt.limit, request.num_prompt_tokens - 1)
         min_tokens = 1 if store.ticket else self._min_load_tokens
-        out_of_tries = store.loads >= MAX_FAILED_LOADS + request.num_preemptions
+        out_of_tries = store.load_attempts >= MAX_FAILED_LOADS + request.num_preemptions
         if last - computed < min_tokens or out_of_tries or request.skip_reading_external_kv:
             return 0
 
@@ -139,7 +139,7 @@ class StoreSide:
         if state.store:
             state.store.looked_up = False
             if loads:
-                state.store.loads += 1
+                state.store.load_attempts += 1
 
     def _look_up(self, state: State, store: StoreState) -> None:
         """Start a lookup. If the request must not use the store, remove its `store` instead."""
@@ -153,7 +153,7 @@ class StoreSide:
         if inputs is None:
             state.store = None
             return
-        if store.loads:  # A store ticket serves only the request's first load.
+        if store.load_attempts:  # A store ticket serves only the request's first load.
             store.ticket = None
         try:
             self._prefixes.look_up(

@@ -22,7 +22,7 @@ To publish a lease is to list it in the lease table, which decoders on the same 
 sends CLAIM to take or renew a claim, CHECK to confirm a copy, and RELEASE to give a claim up.
 
 One HTTP call can hold several prompts, or several samples of one, but its reply has room for only
-one ticket. The requests of such a call form a family, which is a `group` in the names below. With
+one ticket. The requests of such a call form a family. With
 any ticket of a family, a decoder can FIND the others. Samples of one prompt share a lease.
 """
 
@@ -90,7 +90,7 @@ class Leases:
         self._seconds = float(seconds)  # The wire refuses an int where it expects a float.
         self._table = table
         self._leases: dict[bytes, _Lease] = {}
-        self._request_groups: dict[bytes, dict[bytes, _Lease]] = {}  # By family, then by prompt.
+        self._families: dict[bytes, dict[bytes, _Lease]] = {}  # By family, then by prompt.
         self._on_offer: set[str] = set()  # The requests that `take_ended` has yet to name.
         self._ended: list[str] = []
         self._next_expiry = math.inf  # No lease expires before this.
@@ -112,7 +112,7 @@ class Leases:
         self._on_offer.add(request_id)
         self._expire(now)
         deadline = now + self._seconds
-        lease = self._find_in_group(ticket.family, ticket.prompt)
+        lease = self._find_in_family(ticket.family, ticket.prompt)
         if lease and not lease.claims:
             lease.deadline = deadline
             self._ended.append(request_id)
@@ -133,7 +133,7 @@ class Leases:
         if not one_way:
             self._expire(now)
         if request.family:
-            lease = self._find_in_group(request.family, request.prompt)
+            lease = self._find_in_family(request.family, request.prompt)
         else:
             lease = self._leases.get(request.lease)
 
@@ -164,12 +164,12 @@ class Leases:
         ticket = lease.ticket
         self._leases[ticket.lease] = lease
         if ticket.family:
-            group = self._request_groups.setdefault(ticket.family, {})
-            group[ticket.prompt] = lease
+            family_leases = self._families.setdefault(ticket.family, {})
+            family_leases[ticket.prompt] = lease
 
-    def _find_in_group(self, family: bytes, prompt: bytes) -> _Lease | None:
-        group = self._request_groups.get(family)
-        return group.get(prompt) if group else None
+    def _find_in_family(self, family: bytes, prompt: bytes) -> _Lease | None:
+        family_leases = self._families.get(family)
+        return family_leases.get(prompt) if family_leases else None
 
     def _description_for(self, request: LeaseRequest) -> EngineDescription | None:
         return self._engine if request.describe else None
@@ -190,8 +190,8 @@ class Leases:
         else:
             # vLLM reports a rejected HTTP call as a request with a placeholder prompt. A release
             # for a prompt that the family lacks therefore applies to all of the family's leases.
-            group = self._request_groups.get(request.family, {})
-            leases = list(group.values())
+            family_leases = self._families.get(request.family, {})
+            leases = list(family_leases.values())
         for lease in leases:
             lease.claims.discard(request.nonce)
             if not lease.claims:
@@ -215,8 +215,8 @@ class Leases:
         self._ended.append(lease.request_id)
 
         # A later sample of the prompt may have taken this lease's place in the family.
-        if self._find_in_group(ticket.family, ticket.prompt) is lease:
-            group = self._request_groups[ticket.family]
-            del group[ticket.prompt]
-            if not group:
-                del self._request_groups[ticket.family]
+        if self._find_in_family(ticket.family, ticket.prompt) is lease:
+            family_leases = self._families[ticket.family]
+            del family_leases[ticket.prompt]
+            if not family_leases:
+                del self._families[ticket.family]

@@ -13,22 +13,22 @@ from kvconn.config.urls import Location
 from kvconn.store.backends.base import StorageBackend
 
 
-def _open_file(location: Location, options: Options, rank: bool) -> StorageBackend:
+def _open_file(location: Location, options: Options, moves_kv: bool) -> StorageBackend:
     from kvconn.store.backends.file import FileStore
 
     return FileStore(location.folder, options.store_size, options.timeout)
 
 
-def _open_redis(location: Location, options: Options, rank: bool) -> StorageBackend:
+def _open_redis(location: Location, options: Options, moves_kv: bool) -> StorageBackend:
     from kvconn.store.backends.redis import RedisStore
 
     return RedisStore(location, options.timeout)
 
 
-def _open_mooncake(location: Location, options: Options, rank: bool) -> StorageBackend:
+def _open_mooncake(location: Location, options: Options, moves_kv: bool) -> StorageBackend:
     from kvconn.store.backends.mooncake import MooncakeStore
 
-    return MooncakeStore(location, options, contributes_memory=rank)
+    return MooncakeStore(location, options, contributes_memory=moves_kv)
 
 
 class _BackendRow(NamedTuple):
@@ -56,12 +56,12 @@ def check_store(options: Options) -> None:
         raise ImportError(f"the store {options.store} needs kvconn's extra [{backend.extra}]")
 
 
-def open_store(options: Options, *, rank: bool = False) -> StorageBackend:
+def open_store(options: Options, *, moves_kv: bool = False) -> StorageBackend:
     """Make the backend for the option `store`, without waiting for any server.
 
-    `rank` says that this process moves KV. Only such a process contributes memory to Mooncake.
+    Only a process that `moves_kv`, by loading and saving it, contributes memory to Mooncake.
     """
     if options.store is None:
         raise ValueError('set the option store, such as "file:///dev/shm/kv"')
     check_store(options)
-    return _BACKENDS[options.store.scheme].open(options.store, options, rank)
+    return _BACKENDS[options.store.scheme].open(options.store, options, moves_kv)

@@ -27,7 +27,7 @@ class Client:
     """A storage backend and the registered memory that its calls need, as slots of 1 MiB."""
 
     def __init__(self, **options):
-        self.store = open_store(Options.parse(options), rank=True)
+        self.store = open_store(Options.parse(options), moves_kv=True)
         memory = memoryview(mmap.mmap(-1, SLOT_BYTES * SLOT_COUNT))
         self.store.pin(memory)
         starts = range(0, len(memory), SLOT_BYTES)

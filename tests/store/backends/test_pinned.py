@@ -67,23 +67,25 @@ def run_command(action, root):
     return cli.main(["store", action, f"file://{root}"])
 
 
-def test_ranks_and_restarts_reuse_the_same_files(pinned, root, no_copies, monkeypatch):
-    # Two ranks reserve four files at once, which is over a tenth of this tiny pool. One of them
+@pytest.mark.slow
+def test_ranks_and_restarts_reuse_the_same_files(pinned, root, no_copies):
+    # In a smaller pool, the files that two ranks reserve at once are over a tenth of all. One rank
     # could then take the store for not yet full, find no free file, and fall back to copying.
-    monkeypatch.setattr(pinned_module, "FULL_FRACTION", 0.8)
+    pinned = partial(pinned, store_size=4 * STORE_BYTES)
+    file_count = 4 * STORE_BYTES // FILE_BYTES
     engines = [pinned(*tp(KV, 2)), pinned(replace(KV, block_size=24))]
     files = inodes(root)
-    assert len(files) == FILE_COUNT
+    assert len(files) == file_count
     assert not entry_files(root)
 
-    for seed in range(12):  # This is several times what fits.
+    for seed in range(36):  # This is several times what fits.
         writer = engines[seed % 2]
         reader = engines[1 - seed % 2]
         tokens = prompt(600, seed)
         assert not any(result.error for result in writer.save(tokens))
         assert reader.load(tokens, 37) == 592
     assert inodes(root) == files
-    assert len(entry_files(root)) >= FILE_COUNT - 8
+    assert len(entry_files(root)) >= file_count - 8
     assert engines[0].find(prompt(600, 0)) == 0
 
     for engine in engines:
