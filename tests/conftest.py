@@ -9,7 +9,9 @@ import torch
 from tests.helpers.store.engines import Engine
 
 SLOW_MARKERS = {"slow", "engine", "network"}
-COSTLY_FIXTURES = "pair", "fleet", "way"  # Each of their parameters starts processes of its own.
+# Each parameter of these fixtures starts processes of its own. A plain test parameter must not
+# take one of the names, or its tests are spread over workers that each start the same processes.
+COSTLY_FIXTURES = "pair", "fleet", "way"
 
 
 def pytest_addoption(parser):

@@ -74,15 +74,15 @@ def loaded(fleet, server, prompt):
     return server.loaded_tokens() - before
 
 
-@pytest.mark.parametrize("way", ["writer", "relay"])
-def test_hand_off(fleet, way):
-    engines = pair(fleet, getattr(fleet, way))
+@pytest.mark.parametrize("prefiller", ["writer", "relay"])
+def test_hand_off(fleet, prefiller):
+    engines = pair(fleet, getattr(fleet, prefiller))
     # At 47 and 95, the prefiller's own window has just left a block that the decoder needs.
     for length in 1, 2, 4, 17, 47, 65, 95, CHUNK + 1, CHUNK + 4, 2 * CHUNK, 700:
-        engines.hand_off(random_prompt(length, way))
+        engines.hand_off(random_prompt(length, prefiller))
     engines.wait_free()
     assert "kvconn: computing" not in fleet.reader.log.read_text()
-    assert way == "relay" or engines.backends()
+    assert prefiller == "relay" or engines.backends()
 
 
 def test_many_hand_offs_at_once_with_shared_prefixes(fleet):
