@@ -34,6 +34,8 @@ KINDS = {
 }
 MARKS = {
     "shared-layers": pytest.mark.skipif(GPU, reason="its test model has only a CPU's head sizes"),
+    "mamba": pytest.mark.long_on_gpu,
+    "linear": pytest.mark.long_on_gpu,
     "fp8-per-token": pytest.mark.gpu,
     "drafter": pytest.mark.gpu,
 }

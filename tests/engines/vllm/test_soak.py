@@ -8,7 +8,7 @@ from tests.soak.report import table
 from tests.soak.run import Soak
 from tests.soak.settings import parse
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.long_on_gpu]
 
 
 def test_a_short_soak_with_every_fault(tmp_path):
