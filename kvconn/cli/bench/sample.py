@@ -114,9 +114,9 @@ def _describe(tensors: torch.Tensor, shape: Shape) -> KVCache:
 
 
 def quick_runs(repeat: int) -> int:
-    """Return how often to run what takes under QUICK_SECONDS.
+    """Return how many times to run an action that takes under QUICK_SECONDS.
 
-    The usual number of such runs would be over before the core is warm.
+    It needs more than `repeat` runs, which would be over before the CPU has warmed up.
     """
     return min(10 * repeat, 200)
 

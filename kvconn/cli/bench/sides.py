@@ -212,7 +212,7 @@ class BenchDecoder(BenchSide):
 
 
 class BenchPair(NamedTuple):
-    """The parent's handles on a BenchPrefiller and a BenchDecoder, and what needs them both."""
+    """The parent's handles on a BenchPrefiller and a BenchDecoder, and the timings of both."""
 
     prefiller: Child
     decoder: Child

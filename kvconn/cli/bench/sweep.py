@@ -78,7 +78,10 @@ class Sweep:
         return sizes
 
     def _backends(self, first_case: bool) -> list[str]:
-        """By default the slow ones run only on the first shape, and never for a chart."""
+        """Return the transports to measure, and the store if it is to be measured too.
+
+        Unless --backend names them, the slow ones run only on the first shape, and not in a chart.
+        """
         if self.backends:
             return list(dict.fromkeys(self.backends))
         if self.plot or not first_case:
@@ -260,7 +263,7 @@ class SweepCase:
 
 
 def _growth_mib(before: int, after: int) -> float | None:
-    """Return None if there is no such memory to measure, as for a GPU's in a run on the CPU."""
+    """Return how much a memory figure grew. It is None for GPU memory in a run on the CPU."""
     if not before:
         return None
     return round((after - before) / MIB, 1)

@@ -209,7 +209,7 @@ def _first_tokens(
 
 
 def _reusable_tokens(prompts: Prompts) -> int:
-    """The decoder always computes a prompt's last token itself."""
+    """Count the tokens that a decoder can reuse. It always computes a prompt's last one itself."""
     return sum(len(prompt) - 1 for prompt in prompts)
 
 

@@ -91,7 +91,7 @@ def _obstacle_to_hand_off(settings: Settings, failed: set[str], listen: bool) ->
 
 
 def _for_hand_off(settings: Settings, gpus: int) -> Settings:
-    """The trial's random bytes must not reach a store, nor may its prefiller join a proxy."""
+    """Return settings under which the test hand-off writes to no store and joins no proxy."""
     options = replace(
         settings.options,
         store=None,
