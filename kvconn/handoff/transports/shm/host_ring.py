@@ -13,9 +13,12 @@ from kvconn.cache.sharding import HeadSlice
 from kvconn.cache.slots import slot_layer, slot_rows
 from kvconn.cache.spec import CacheSpec, ceil_div
 from kvconn.copy import memory
+from kvconn.copy.base import Copier
 from kvconn.errors import TransferError
-from kvconn.handoff.transports.ring import Ring
-from kvconn.handoff.transports.shm.messages import RingShape
+from kvconn.handoff.transports.base import RowRange, TwoSidedReader
+from kvconn.handoff.transports.ring import ReadRequest, Ring, receive_reads
+from kvconn.handoff.transports.shm.messages import Drained, Filled, RingRequest, RingShape
+from kvconn.net.connection import Connection
 from kvconn.rank import Rank
 
 SLOTS = 4
@@ -31,6 +34,71 @@ class _Layout(NamedTuple):
 
     slots: CacheSpec  # Its addresses are offsets from the start of the memory.
     size: int
+
+
+def serve_ring(rank: Rank, connection: Connection) -> None:
+    """Create the ring that a decoder asks for, and fill it until that decoder hangs up."""
+    pairs = connection.receive(RingRequest).pairs
+    with ExitStack() as stack:
+        shape, fd = create_memory(rank, pairs, stack)
+        rings = map_rings(rank, pairs, shape, fd, stack)
+        connection.send(shape, fd)
+        for read in receive_reads(connection, rings):
+            rings[read.pair].fill(
+                read.blocks,
+                read.start,
+                read.stop,
+                wait_drained=lambda: connection.receive(Drained),
+                filled=lambda chunk: connection.send(Filled()),
+            )
+
+
+def request_rings(
+    rank: Rank, connection: Connection, pairs: SlicesByPair, stack: ExitStack
+) -> list[Ring]:
+    """Ask the prefiller for a ring, and map it until `stack` closes."""
+    connection.send(RingRequest(pairs))
+    shape = connection.receive(RingShape)
+    fd = connection.receive_fd()
+    stack.callback(os.close, fd)
+    return map_rings(rank, pairs, shape, fd, stack)
+
+
+class RingReader(TwoSidedReader):
+    """Reads a prefiller's cache through a ring in shared host memory, on its session's thread."""
+
+    transport = "shm-ring"
+
+    def __init__(
+        self,
+        copier: Copier,
+        connection: Connection,
+        rings: list[Ring],
+        stack: ExitStack,
+        why_unmapped: str,
+    ) -> None:
+        super().__init__(copier)
+        self._connection = connection
+        self._rings = rings
+        self._stack = stack
+        self.explanation = f"through host memory, because {why_unmapped}"
+
+    def read(self, rows: RowRange) -> None:
+        self._connection.send(ReadRequest.of(rows))
+        self._rings[rows.pair].drain(
+            rows.dest,
+            rows.start,
+            rows.stop,
+            wait_filled=lambda chunk: self._connection.receive(Filled),
+            drained=lambda chunk: self._connection.send(Drained()),
+        )
+
+    def alive(self) -> bool:
+        return self._connection.alive()
+
+    def close(self) -> None:
+        with self._copier.device_context():
+            self._stack.close()
 
 
 def create_memory(rank: Rank, pairs: SlicesByPair, stack: ExitStack) -> tuple[RingShape, int]:

@@ -19,19 +19,13 @@ from kvconn.handoff.transports.base import (
     Reader,
     RowRange,
     Transfer,
-    TwoSidedReader,
 )
-from kvconn.handoff.transports.ring import ReadRequest, Ring, receive_reads
 from kvconn.handoff.transports.shm import cuda_ipc
-from kvconn.handoff.transports.shm.host_ring import create_memory, map_rings
+from kvconn.handoff.transports.shm.host_ring import RingReader, request_rings, serve_ring
 from kvconn.handoff.transports.shm.messages import (
     Descriptor,
-    Drained,
     Export,
-    Filled,
     Hello,
-    RingRequest,
-    RingShape,
 )
 from kvconn.net.connection import Connection
 from kvconn.rank import Endpoint, Rank
@@ -53,7 +47,7 @@ class ShmTransport(LocalTransport):
             if isinstance(mapped, CacheSpec):
                 routes = _routes(mapped, rank.cache, pairs)
                 return MappedReader(rank.copier, connection, routes, stack.pop_all())
-            rings = _request_rings(rank, connection, pairs, stack)
+            rings = request_rings(rank, connection, pairs, stack)
             return RingReader(rank.copier, connection, rings, stack.pop_all(), why_unmapped=mapped)
 
     def is_slow(self, reader: Reader) -> bool:
@@ -67,7 +61,7 @@ class ShmTransport(LocalTransport):
         else:
             connection.send(Export((), refusal="the prefiller has map_gpu off"))
         if connection.wait():  # Only a decoder that did not map the cache sends anything more.
-            self._serve_ring(connection)
+            serve_ring(self._rank, connection)
 
     def _export_cache(self, connection: Connection) -> None:
         with self._rank.copier.device_context(), ExitStack() as stack:
@@ -80,21 +74,6 @@ class ShmTransport(LocalTransport):
             connection.send(Export(tuple(allocations)))
             for fd in fds:
                 connection.send(Descriptor(), fd)
-
-    def _serve_ring(self, connection: Connection) -> None:
-        pairs = connection.receive(RingRequest).pairs
-        with ExitStack() as stack:
-            shape, fd = create_memory(self._rank, pairs, stack)
-            rings = map_rings(self._rank, pairs, shape, fd, stack)
-            connection.send(shape, fd)
-            for read in receive_reads(connection, rings):
-                rings[read.pair].fill(
-                    read.blocks,
-                    read.start,
-                    read.stop,
-                    wait_drained=lambda: connection.receive(Drained),
-                    filled=lambda chunk: connection.send(Filled()),
-                )
 
 
 def _map(
@@ -144,16 +123,6 @@ def _routes(source: CacheSpec, dest: CacheSpec, pairs: SlicesByPair) -> list[Rou
     return routes
 
 
-def _request_rings(
-    rank: Rank, connection: Connection, pairs: SlicesByPair, stack: ExitStack
-) -> list[Ring]:
-    connection.send(RingRequest(pairs))
-    shape = connection.receive(RingShape)
-    fd = connection.receive_fd()
-    stack.callback(os.close, fd)
-    return map_rings(rank, pairs, shape, fd, stack)
-
-
 class MappedReader:
     """Reads a prefiller's cache in place, with one kernel launch for each transfer.
 
@@ -200,40 +169,3 @@ class _QueuedTransfer:
 
     def poll(self) -> bool:
         return self._has_ended()
-
-
-class RingReader(TwoSidedReader):
-    """Reads a prefiller's cache through a ring in shared host memory, on its session's thread."""
-
-    transport = f"{NAME}-ring"
-
-    def __init__(
-        self,
-        copier: Copier,
-        connection: Connection,
-        rings: list[Ring],
-        stack: ExitStack,
-        why_unmapped: str,
-    ) -> None:
-        super().__init__(copier)
-        self._connection = connection
-        self._rings = rings
-        self._stack = stack
-        self.explanation = f"through host memory, because {why_unmapped}"
-
-    def read(self, rows: RowRange) -> None:
-        self._connection.send(ReadRequest.of(rows))
-        self._rings[rows.pair].drain(
-            rows.dest,
-            rows.start,
-            rows.stop,
-            wait_filled=lambda chunk: self._connection.receive(Filled),
-            drained=lambda chunk: self._connection.send(Drained()),
-        )
-
-    def alive(self) -> bool:
-        return self._connection.alive()
-
-    def close(self) -> None:
-        with self._copier.device_context():
-            self._stack.close()
