@@ -27,10 +27,19 @@ class Cause(enum.StrEnum):
     EVICTED = "evicted"
     STORE_SLOW = "store_slow"
     NO_ROOM = "no_room"
+    LOCAL_LIMIT = "local_limit"  # This process is out of threads, descriptors or memory.
     OTHER = "other"
 
 
+_LIMIT_BY_ERRNO = {
+    errno.EMFILE: "this process is out of file descriptors; raise its ulimit -n",
+    errno.ENFILE: "this host is out of file descriptors; raise fs.file-max",
+    errno.ENOMEM: "this process is out of memory; raise its memory limit",
+    errno.ENOBUFS: "this host is out of memory for sockets; raise its memory limit",
+}
+
 _CAUSE_BY_ERRNO = {
+    **dict.fromkeys(_LIMIT_BY_ERRNO, Cause.LOCAL_LIMIT),
     errno.ENOSPC: Cause.NO_ROOM,
     errno.EDQUOT: Cause.NO_ROOM,
     errno.ENOTCONN: Cause.CONNECTION,  # A network mount whose server has died gives this.
@@ -49,6 +58,16 @@ class StoreError(TransferError):
     """A store is unreachable, is full, or refuses a call. The message never holds a password."""
 
 
+class OutOfThreads(TransferError):
+    """A thread could not start. Python reports that as a bare RuntimeError."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "this process cannot start a thread; raise its ulimit -u, pids limit or memory limit",
+            cause=Cause.LOCAL_LIMIT,
+        )
+
+
 class Failure(NamedTuple):
     """A failure as plain data, for code that records or reports it and does not raise it."""
 
@@ -58,6 +77,10 @@ class Failure(NamedTuple):
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
         """Describe any exception, taking its cause from its type."""
+        if isinstance(error, MemoryError):
+            return cls(_LIMIT_BY_ERRNO[errno.ENOMEM], Cause.LOCAL_LIMIT)
+        if isinstance(error, OSError) and error.errno in _LIMIT_BY_ERRNO:
+            return cls(_LIMIT_BY_ERRNO[error.errno], Cause.LOCAL_LIMIT)
         return cls(str(error) or repr(error), cause_of(error))
 
     def as_error(self) -> TransferError:
@@ -72,6 +95,8 @@ def cause_of(error: BaseException) -> Cause:
         return Cause.TIMEOUT
     if isinstance(error, ConnectionError):
         return Cause.CONNECTION
+    if isinstance(error, MemoryError):
+        return Cause.LOCAL_LIMIT
     if isinstance(error, OSError) and error.errno in _CAUSE_BY_ERRNO:
         return _CAUSE_BY_ERRNO[error.errno]
     return Cause.OTHER

@@ -11,6 +11,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import Any, NamedTuple, TypeVar
 
+from kvconn.errors import Cause, OutOfThreads, TransferError
+
+IDLE_SECONDS = 5.0  # A thread ends once it has had no call for this long.
+
 T = TypeVar("T")
 
 
@@ -20,30 +24,48 @@ class _Call(NamedTuple):
     args: tuple[Any, ...]
 
 
+def start_thread(name: str, function: Callable[..., object], *args: Any) -> threading.Thread:
+    """Run `function` on a new daemon thread, or raise OutOfThreads."""
+    try:
+        thread = threading.Thread(target=function, args=args, name=name, daemon=True)
+        thread.start()
+    except (RuntimeError, MemoryError) as error:
+        raise OutOfThreads from error
+    return thread
+
+
 class Executor:
     """A queue of calls and the threads that run them. Any thread may use it.
 
-    Calls start in the order in which they were submitted, so one thread runs them in turn.
+    A thread starts when a call finds none free, up to `threads` of them, and ends when it has been
+    idle. Calls start in the order in which they were submitted, so one thread runs them in turn.
     """
 
     def __init__(self, name: str, threads: int = 1) -> None:
+        self._name = name
+        self._limit = threads
         # A store makes one call for each entry, and a queue.Queue would double the cost of each.
         self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()  # None ends one thread.
         self._unfinished: dict[Future[Any], None] = {}  # An ordered set, with the oldest first.
-        self._threads: list[threading.Thread] = []
-        try:
-            for _ in range(threads):
-                thread = threading.Thread(target=self._work, name=name, daemon=True)
-                thread.start()
-                self._threads.append(thread)
-        except RuntimeError:  # The process is out of threads.
-            self.close()
-            raise
+        self._lock = threading.Lock()  # It keeps a thread from ending just as a call is queued.
+        self._threads: set[threading.Thread] = set()
+        self._closed = False
 
     def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
+        """Queue a call. This never raises, so check the future even if the call cannot fail.
+
+        If no further thread can start, the call waits for those that exist. If there are none, the
+        future that is returned has already failed with OutOfThreads.
+        """
         future: Future[T] = Future()
-        self._unfinished[future] = None
-        self._calls.put(_Call(future, function, args))
+        with self._lock:
+            try:
+                self._provide_thread()
+            except TransferError as error:
+                future.set_exception(error)
+            else:
+                self._unfinished[future] = None
+                self._calls.put(_Call(future, function, args))
         return future
 
     def cancel_waiting(self) -> None:
@@ -57,19 +79,45 @@ class Executor:
 
     def close(self) -> None:
         """Let the threads end after the calls submitted so far. This does not wait for them."""
-        for _ in self._threads:
-            self._calls.put(None)
+        with self._lock:
+            self._closed = True
+            for _ in self._threads:
+                self._calls.put(None)
 
     def join(self) -> None:
         """Wait for the threads to end, after `close`."""
-        for thread in self._threads:
+        for thread in self._threads.copy():
             thread.join()
 
+    def _provide_thread(self) -> None:
+        """Start a thread if one more call needs it. Raise if no thread would ever run that call."""
+        if self._closed:
+            raise TransferError("kvconn is closing", cause=Cause.CONNECTION)
+        running = len(self._threads)
+        if running > len(self._unfinished) or running >= self._limit:
+            return
+        try:
+            self._threads.add(start_thread(self._name, self._work))
+        except OutOfThreads:
+            if not running:
+                raise
+
     def _work(self) -> None:
-        while call := self._calls.get():
+        while call := self._next_call():
             _run(call)
             del self._unfinished[call.future]
             del call  # An idle thread must not keep the last call's buffers alive.
+
+    def _next_call(self) -> _Call | None:
+        """Wait for a call. Return None if this thread should end."""
+        while True:
+            try:
+                return self._calls.get(timeout=IDLE_SECONDS)
+            except queue.Empty:
+                with self._lock:
+                    if self._calls.empty():
+                        self._threads.remove(threading.current_thread())
+                        return None
 
 
 def _run(call: _Call) -> None:
