@@ -18,6 +18,7 @@ from kvconn.cache.plan import Plan
 from kvconn.cache.spec import ceil_div
 from kvconn.copy import driver, kernel
 from kvconn.copy.base import MAX_IN_FLIGHT, Copier, Span, Sums
+from kvconn.copy.free_memory import require_free_memory
 
 SLOT_ALIGNMENT = 256
 
@@ -51,6 +52,7 @@ class CopyStream:
 
     def __init__(self, kernels: kernel.CopyKernels) -> None:
         self._lock = threading.Lock()
+        require_free_memory(kernel.TABLE_BYTES, "the copy kernel", spare=0)
         self._table = driver.get("cuMemAlloc_v2", kernel.TABLE_BYTES)
         self.stream = driver.create_stream()
         self._launcher = kernel.Launcher(kernels, self.stream, self._table)
@@ -277,6 +279,7 @@ class CudaBounceBuffer:
 
 def allocate_on_device(size: int, stack: ExitStack) -> int:
     """Return the address of new memory on the current GPU, which `stack` will free."""
+    require_free_memory(size, "a buffer", spare=0)
     address = driver.get("cuMemAlloc_v2", size)
     stack.callback(driver.call, "cuMemFree_v2", address)
     return address
