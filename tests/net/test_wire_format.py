@@ -3,6 +3,7 @@
 import json
 import socket
 
+import msgpack
 import pytest
 
 from kvconn.cache.identity import model_digest
@@ -36,6 +37,7 @@ from tests.helpers import SAMPLES
 
 SAMPLE = json.loads((SAMPLES / "wire-1.json").read_text())
 SECRET = b"0123456789abcdef"
+BODY_OFFSET = 33  # The version and the signature come first.
 
 LAYER = LayerSpec("a", "kv", "bfloat16", (0.5,), 1, 2, 4, 16, (Field(4096, 8, 512, 256, 16),), 1, 3)
 CACHE = CacheSpec("cuda", 9, 16, (LAYER,), 1, (Group(16), Group(32, 64, 128, True, False)))
@@ -72,12 +74,22 @@ MESSAGES = {
 }
 
 
+def without_appended_fields(value, ours, released):
+    """Return `ours`, the unpacked form of `value`, with each record cut to its released length."""
+    if not isinstance(value, tuple):
+        return ours
+    assert len(ours) >= len(released) if hasattr(value, "_fields") else len(ours) == len(released)
+    return [without_appended_fields(*items) for items in zip(value, ours, released, strict=False)]
+
+
 @pytest.mark.parametrize("name", MESSAGES)
 def test_a_message_has_its_released_bytes(name):
     message = MESSAGES[name]
     released = bytes.fromhex(SAMPLE["messages"][name])
-    assert wire.seal(SECRET, message) == released
     assert wire.unseal(SECRET, type(message), released) == message
+    body = released[BODY_OFFSET:]
+    ours = msgpack.unpackb(wire.seal(SECRET, message)[BODY_OFFSET:])
+    assert msgpack.packb(without_appended_fields(message, ours, msgpack.unpackb(body))) == body
 
 
 def test_tickets_have_their_released_text():
