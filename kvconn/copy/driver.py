@@ -11,6 +11,7 @@ from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
 
 # These are constants of cuda.h.
 _CAPTURE_MODE_RELAXED = 2
+_ERROR_OUT_OF_MEMORY = 2
 _ERROR_NOT_READY = 600
 _STREAM_NON_BLOCKING = 1
 _EVENT_BLOCKING_SYNC = 1
@@ -23,6 +24,8 @@ _declared: dict[str, Callable[..., int]] = {}
 
 class CudaError(RuntimeError):
     """A call of the CUDA driver failed."""
+
+    out_of_memory = False
 
 
 def call(name: str, *args: object) -> None:
@@ -124,4 +127,6 @@ def _error(name: str, status: int) -> CudaError:
     text = c_char_p()
     _library().cuGetErrorString(status, byref(text))
     description = text.value or b"unknown error"
-    return CudaError(f"{name}: {description.decode()}")
+    error = CudaError(f"{name}: {description.decode()}")
+    error.out_of_memory = status == _ERROR_OUT_OF_MEMORY
+    return error

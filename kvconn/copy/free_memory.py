@@ -17,6 +17,8 @@ SPARE_BYTES = 256 * MIB
 class OutOfGpuMemory(TransferError, driver.CudaError):
     """The GPU has too little free memory for something that kvconn would allocate."""
 
+    out_of_memory = True
+
 
 def require_free_memory(size: int, purpose: str, spare: int = SPARE_BYTES) -> None:
     """Raise OutOfGpuMemory unless taking `size` bytes of the current GPU would leave `spare` free.

@@ -57,6 +57,7 @@ class RingRequest(NamedTuple):
     """Asks for a ring, and names the heads that will be read through it."""
 
     pairs: SlicesByPair
+    slot_bytes: int = 0  # The largest slot that the decoder wants, or 0 for any.
 
 
 @wire.message("RingShape")
