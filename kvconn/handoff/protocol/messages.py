@@ -56,6 +56,7 @@ class LeaseReply(NamedTuple):
     seconds: float = 0.0  # How long a claim lasts unless it is renewed.
     engine: EngineDescription | None = None
     ticket: Ticket | None = None  # The answer to FIND.
+    crowded: bool = False  # The prefiller is short of descriptors, so keep no idle socket to it.
 
 
 # A claim and a load can fail in the same ways, so they share these messages.
