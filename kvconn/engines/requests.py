@@ -95,6 +95,7 @@ class ClaimState:
 class OfferState:
     """A prefiller's intent to hand the prompt off directly, and then the blocks that it holds."""
 
+    call: int = 0  # Tells its HTTP call from others that have the same id.
     tables: BlockTables | None = None  # Set once the blocks are held.
     held_blocks: tuple[int, ...] = ()
 

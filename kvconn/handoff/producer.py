@@ -24,7 +24,7 @@ from kvconn.handoff.control import ControlServer
 from kvconn.handoff.lease_table import LeaseTable
 from kvconn.handoff.protocol.leases import Leases
 from kvconn.handoff.protocol.messages import EngineDescription, LeaseReply, LeaseRequest
-from kvconn.handoff.protocol.tickets import Table, Ticket, prompt_digest
+from kvconn.handoff.protocol.tickets import FAMILY_NAME_BYTES, Table, Ticket, prompt_digest
 from kvconn.net.wire import write_signed
 from kvconn.rank import Endpoint
 from kvconn.tracing import span
@@ -75,12 +75,14 @@ class Producer:
         context: bytes = b"",
         written: bool = False,
         family: str = "",
+        call: int = 0,
     ) -> str:
         """Return a ticket for the KV of `tokens`. Keep `blocks` until `ended` names the request.
 
         No decoder reads before the work now on the current CUDA stream is done, unless `written`
         says that the KV is complete already. `context` is whatever else the KV depends on.
         Among requests with the same `family`, the ticket of any one serves for all their prompts.
+        If several calls use one `family`, give each its own `call`, so that none releases another.
         """
         if len(tokens) == 0:
             raise ValueError("there is nothing to offer: tokens is empty")
@@ -95,7 +97,7 @@ class Producer:
             prompt=prompt_digest(tokens, context),
             model=self._model,
             tables=tuple(tables),
-            family=_family_digest(family),
+            family=_family_digest(family, call),
         )
         is_written: Callable[[], bool] = _already_written
         if not written and self._cache.device == "cuda":
@@ -171,11 +173,12 @@ def _table_packers(cache: CacheSpec) -> list[_TablePacker]:
     return [_TablePacker(group, cache._replace(block_size=group.block_size)) for group in groups]
 
 
-def _family_digest(family: str) -> bytes:
+def _family_digest(family: str, call: int) -> bytes:
     if not family:
         return b""
     # A client may choose the name, so it can have any length and need not be valid Unicode.
-    return hashlib.sha256(family.encode(errors="surrogatepass")).digest()[:16]
+    name = hashlib.sha256(family.encode(errors="surrogatepass")).digest()[:FAMILY_NAME_BYTES]
+    return name + b"%d" % call if call else name
 
 
 def _already_written() -> bool:

@@ -92,9 +92,9 @@ def _unsupported(reason: str) -> UnsupportedVllm:
 # vLLM makes a request's id from the id of its HTTP call.
 _REQUEST_ID = re.compile(
     r"""
-    (?:\d+_)?                       # The sample's number, if the call asks for several.
+    (?:(?P<sample>\d+)_)?           # The sample's number, if the call asks for several.
     (?:
-        (?P<completion>cmpl-.*?)-\d+  # A completion's id is followed by the prompt's number.
+        (?P<completion>cmpl-.*?)-(?P<prompt>\d+)  # A completion numbers its prompts.
         | (?P<other>.*?)
     )
     (?:-[0-9a-f]{8})?               # A random ending, which differs from engine to engine.
@@ -132,6 +132,45 @@ def call_id(request_id: str) -> str:
     if parts is None:
         return ""
     return parts["completion"] or parts["other"]
+
+
+def place_in_call(request_id: str) -> tuple[str, str]:
+    """Return the numbers of a request's prompt and of its sample, within its HTTP call."""
+    parts = _REQUEST_ID.fullmatch(request_id)
+    if parts is None:
+        return "0", "0"
+    return parts["prompt"] or "0", parts["sample"] or "0"
+
+
+def front_end_transfer_params(request: FrontEndRequest) -> Mapping[str, object]:
+    """Return the `kv_transfer_params` of a request that has yet to reach a scheduler."""
+    extra_args = getattr(request.sampling_params, "extra_args", None) or {}
+    params = extra_args.get("kv_transfer_params")
+    return params if isinstance(params, dict) else {}
+
+
+ChooseRank = Callable[[int | None], int]  # vLLM's own choice, given the rank that is preferred.
+
+
+def steer_data_parallel_requests(steer: Callable[[FrontEndRequest, ChooseRank], int]) -> None:
+    """Put `steer` around the front end's choice of a data-parallel rank for each request."""
+    from vllm.v1.engine.core_client import DPLBAsyncMPClient
+
+    choose_engine = DPLBAsyncMPClient.get_core_engine_for_request
+
+    def choose_steered_engine(client: Any, request: FrontEndRequest) -> object:
+        engines = client.core_engines
+        if request.data_parallel_rank is not None or request.resumable:
+            return choose_engine(client, request)
+
+        def choose(preferred: int | None) -> int:
+            if preferred is not None and preferred < len(engines):  # Ranks can be removed.
+                request.data_parallel_rank = preferred
+            return engines.index(choose_engine(client, request))
+
+        return engines[steer(request, choose)]
+
+    DPLBAsyncMPClient.get_core_engine_for_request = choose_steered_engine
 
 
 def truncate_prompt(request: Request, tokens: int, hash_block_size: int, lookahead: int) -> None:
@@ -470,6 +509,13 @@ class AllocatedBlocks(Protocol):
 
 
 # Requests and steps.
+
+
+class FrontEndRequest(Protocol):
+    request_id: str
+    sampling_params: object | None
+    data_parallel_rank: int | None
+    resumable: bool
 
 
 class Request(Protocol):

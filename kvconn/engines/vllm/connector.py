@@ -35,6 +35,7 @@ from kvconn.config.options import STORE, Options
 from kvconn.config.secret import load_secret
 from kvconn.connector import Connector, Step
 from kvconn.engines.vllm import cache, compat, log_through_vllm, metrics
+from kvconn.engines.vllm.calls import keep_calls_on_one_rank
 from kvconn.engines.vllm.identity import has_drafter
 from kvconn.engines.vllm.profiling import can_profile
 from kvconn.engines.vllm.scheduler import Scheduler
@@ -115,6 +116,8 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         load_secret(options.secret_file)
         check_store(options)
         serves = kv_transfer_config.is_kv_producer and options.backend != STORE
+        if serves:  # No other hook is sure to be called in the front end's process.
+            keep_calls_on_one_rank()
         config: compat.VllmConfig | None = get_current_vllm_config_or_none()
         # vLLM refuses EXPORTS_FD unless the cache is VMM, and first asks before it has settled
         # that. It asks again, with its config current, when it allocates the cache.
@@ -170,6 +173,10 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
 
     def on_new_request(self, request: compat.Request) -> None:
         self._scheduler.add_request(request)
+
+    def may_load_async(self, request: compat.Request) -> bool:
+        """Let a store hit, like a hand-off, start while the batch is full, within vLLM's limits."""
+        return self._scheduler.may_load(request.request_id)
 
     def get_num_new_matched_tokens(
         self, request: compat.Request, num_computed_tokens: int

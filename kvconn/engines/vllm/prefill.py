@@ -6,12 +6,13 @@ ticket and is LEASED. An aborted request gets no ticket. Once the decoder has re
 the lease has expired, the scheduler's next step frees the blocks.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from kvconn.cache.groups import NULL_BLOCK, BlockTables
 from kvconn.engines.requests import OfferState, Phase, RequestTable
 from kvconn.engines.vllm import compat, metrics
 from kvconn.engines.vllm.cache import SchedulerBlocks
+from kvconn.engines.vllm.calls import Calls
 from kvconn.engines.vllm.profiling import Stages
 from kvconn.engines.vllm.prompt import PrefillChunk, Prompt, State
 from kvconn.handoff.producer import Producer
@@ -37,6 +38,7 @@ class PrefillSide:
         self._leased = requests.in_phase(Phase.LEASED)
         self._blocks = blocks
         self._stages = stages
+        self._calls = Calls()
         self._expired_leases = 0
         # vLLM reuses the blocks of a sliding window or a recurrent state while the request runs.
         # So a model that has either holds its blocks from the step that computes the prompt's end.
@@ -45,6 +47,10 @@ class PrefillSide:
 
     def close(self) -> None:
         self._producer.close()
+
+    def add_request(self, state: State, params: Mapping[str, object]) -> None:
+        """Note that a request has arrived whose prompt is to be handed off."""
+        state.offer = OfferState(self._calls.add(state.request_id, params).number)
 
     def plan_step(self, output: compat.SchedulerOutput, chunks: Iterable[PrefillChunk]) -> bool:
         """Hold blocks early if need be. Return whether the step ends a prompt to be handed off."""
@@ -64,7 +70,7 @@ class PrefillSide:
                 completes_offer = True
             if self._holds_early:
                 block_ids = output.kv_connector_block_state.get_block_ids(state.request_id)
-                self._hold_blocks(state, block_ids)
+                self._hold_blocks(state, state.offer, block_ids)
         return completes_offer
 
     def finish_request(
@@ -72,7 +78,7 @@ class PrefillSide:
     ) -> str | None:
         """Lease the request's blocks and return the ticket, if it can be handed off."""
         if state.offer and prefilled and not self._holds_early:
-            self._hold_blocks(state, block_ids)
+            self._hold_blocks(state, state.offer, block_ids)
         offer = state.offer
         if offer is None or offer.tables is None:
             return None
@@ -92,6 +98,7 @@ class PrefillSide:
             context=inputs.context,
             written=True,  # The engine has the request's output, so every rank has written its KV.
             family=compat.call_id(state.request_id),
+            call=offer.call,
         )
         self._stages.enter(state, "lease")
         return ticket
@@ -113,7 +120,7 @@ class PrefillSide:
             self._expired_leases += newly_expired
             metrics.observe("leases_expired", newly_expired)
 
-    def _hold_blocks(self, state: State, block_ids: compat.BlockIds) -> None:
+    def _hold_blocks(self, state: State, offer: OfferState, block_ids: compat.BlockIds) -> None:
         """Hold the blocks that a decoder needs, or drop the offer if vLLM no longer has them."""
         stop = state.prompt.ticket_tokens
         tables = self._blocks.tables(block_ids, stop)
@@ -126,8 +133,8 @@ class PrefillSide:
             first_token -= first_token % WINDOW_ALIGNMENT
             skipped = first_token // group.block_size
             needed_tables.append([NULL_BLOCK] * skipped + list(table[skipped:]))
-        held = self._blocks.hold(block for table in needed_tables for block in table)
-        state.offer = OfferState(BlockTables(needed_tables), held)
+        offer.held_blocks = self._blocks.hold(block for table in needed_tables for block in table)
+        offer.tables = BlockTables(needed_tables)
 
     def _free_blocks(self, offer: OfferState) -> None:
         if offer.tables is not None:

@@ -28,7 +28,7 @@ from vllm.v1.request import RequestStatus
 
 from kvconn.config.options import STORE, Options
 from kvconn.connector import Step
-from kvconn.engines.requests import LoadSource, OfferState, Phase, RequestTable
+from kvconn.engines.requests import LoadSource, Phase, RequestTable
 from kvconn.engines.vllm import compat, metrics
 from kvconn.engines.vllm.cache import SchedulerBlocks
 from kvconn.engines.vllm.decode import DecodeSide
@@ -120,7 +120,7 @@ class Scheduler:
         params = _transfer_params(request)
         hand_off = bool(params.get("do_remote_decode")) and self._prepare_hand_off(prompt)
         if hand_off and self._prefill:
-            state.offer = OfferState()
+            self._prefill.add_request(state, params)
         store_ticket = None
         if params.get("do_remote_prefill"):
             store_ticket = self._accept_ticket(state, params)
@@ -166,6 +166,15 @@ class Scheduler:
         return None
 
     # Admission.
+
+    def may_load(self, request_id: str) -> bool:
+        """Return whether `loadable_tokens` could turn out to be more than 0."""
+        state = self._requests.get(request_id)
+        if state is None:
+            return False
+        if state.claim:
+            return True
+        return self._store is not None and self._store.may_load(state, computed=0)
 
     def loadable_tokens(self, request_id: str, computed: int) -> int | None:
         """Return how many tokens after the first `computed` can be loaded.

@@ -101,6 +101,16 @@ class StoreSide:
         if hand_off or not state.claim:
             self._look_up(state, state.store)
 
+    def may_load(self, state: State, computed: int) -> bool:
+        """Return whether a request could load anything after `computed`, if the store had it."""
+        store = state.store
+        request = state.prompt.request
+        if store is None or request.skip_reading_external_kv:
+            return False
+        if store.load_attempts >= MAX_FAILED_LOADS + request.num_preemptions:
+            return False
+        return _last_loadable(state.prompt) - computed >= self._min_tokens(store)
+
     def loadable_tokens(
         self, state: State, computed: int, is_idle: Callable[[], bool]
     ) -> int | None:
@@ -111,25 +121,18 @@ class StoreSide:
         if state.store and not state.store.looked_up:
             self._look_up(state, state.store)
         store = state.store
-        if store is None:
-            return 0
-        request = state.prompt.request
-        # `limit` leaves the original prompt's last token to be computed. If the prompt was
-        # truncated to `limit`, vLLM must likewise compute the last token of what is left.
-        last = min(state.prompt.limit, request.num_prompt_tokens - 1)
-        min_tokens = 1 if store.ticket else self._min_load_tokens
-        out_of_tries = store.load_attempts >= MAX_FAILED_LOADS + request.num_preemptions
-        if last - computed < min_tokens or out_of_tries or request.skip_reading_external_kv:
+        if store is None or not self.may_load(state, computed):
             return 0
 
         grant = self._poll_lookup(state, store, is_idle)
         if grant is None:
             return None
+        last = _last_loadable(state.prompt)
         if self._blocks.needs_checkpoints and grant.tokens > last:
             return 0  # The checkpoint is at a truncated prompt's end, and cannot be loaded in part.
         stop = min(grant.tokens, last)
         stop -= stop % self._prefixes.alignment
-        if stop - computed < min_tokens:
+        if stop - computed < self._min_tokens(store):
             return 0
         state.planned_load = PlannedLoad(grant, start=computed)
         return stop - computed
@@ -140,6 +143,9 @@ class StoreSide:
             state.store.looked_up = False
             if loads:
                 state.store.load_attempts += 1
+
+    def _min_tokens(self, store: StoreState) -> int:
+        return 1 if store.ticket else self._min_load_tokens
 
     def _look_up(self, state: State, store: StoreState) -> None:
         """Start a lookup. If the request must not use the store, remove its `store` instead."""
@@ -314,3 +320,12 @@ class StoreSide:
         log.info(
             "kvconn: after a reset, this engine shares no prefixes with others until restarted"
         )
+
+
+def _last_loadable(prompt: Prompt) -> int:
+    """Return the position at which a load must end, at the latest.
+
+    `limit` leaves the original prompt's last token to be computed. If the prompt was truncated to
+    `limit`, vLLM must likewise compute the last token of what is left.
+    """
+    return min(prompt.limit, prompt.request.num_prompt_tokens - 1)

@@ -22,8 +22,9 @@ To publish a lease is to list it in the lease table, which decoders on the same 
 sends CLAIM to take or renew a claim, CHECK to confirm a copy, and RELEASE to give a claim up.
 
 One HTTP call can hold several prompts, or several samples of one, but its reply has room for only
-one ticket. The requests of such a call form a family. With
-any ticket of a family, a decoder can FIND the others. Samples of one prompt share a lease.
+one ticket. The requests of such a call form a family. With any ticket of a family, a decoder can
+FIND the others. Samples of one prompt share a lease. Calls that have the same id are separate
+families, so that releasing one leaves the others alone.
 """
 
 import enum
@@ -43,7 +44,7 @@ from kvconn.handoff.protocol.messages import (
     LeaseReply,
     LeaseRequest,
 )
-from kvconn.handoff.protocol.tickets import Ticket
+from kvconn.handoff.protocol.tickets import FAMILY_NAME_BYTES, Ticket
 
 MAX_CLAIMS = 4096  # On one lease.
 
@@ -140,6 +141,8 @@ class Leases:
         if request.op == RELEASE:
             self._release(request, lease)
             return None
+        if lease is None and request.op == FIND:
+            lease = self._find_under_same_id(request.family, request.prompt)
         if lease is None:
             return LeaseReply(request.nonce, GONE)
         if request.op == FIND:
@@ -170,6 +173,14 @@ class Leases:
     def _find_in_family(self, family: bytes, prompt: bytes) -> _Lease | None:
         family_leases = self._families.get(family)
         return family_leases.get(prompt) if family_leases else None
+
+    def _find_under_same_id(self, family: bytes, prompt: bytes) -> _Lease | None:
+        """Search the other calls with this id, whose requests get mixed up if they come at once."""
+        name = family[:FAMILY_NAME_BYTES]
+        for other, family_leases in self._families.items():
+            if prompt in family_leases and other[:FAMILY_NAME_BYTES] == name:
+                return family_leases[prompt]
+        return None
 
     def _description_for(self, request: LeaseRequest) -> EngineDescription | None:
         return self._engine if request.describe else None

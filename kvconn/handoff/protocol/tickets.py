@@ -13,6 +13,9 @@ from kvconn.cache.groups import NULL_BLOCK
 from kvconn.cache.identity import pack_tokens
 from kvconn.net import wire
 
+# A ticket's family begins with the digest of its call's id. Any further bytes tell apart the calls
+# that have the same id. Only the prefiller looks inside.
+FAMILY_NAME_BYTES = 16
 _BLOCK_ID_BYTES = 4
 
 

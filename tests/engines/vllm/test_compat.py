@@ -17,6 +17,7 @@ from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.attention import Attention
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.attention.backend import AttentionBackend
+from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.outputs import KVConnectorOutput
 
 from kvconn.engines.vllm import compat
@@ -183,6 +184,7 @@ def examples_of_protocols(engine):
         "BlockPool": pool,
         "BlockStored": BlockStored,
         "AllocatedBlocks": engine.scheduler.kv_cache_manager.get_blocks(request.request_id),
+        "FrontEndRequest": EngineCoreRequest,
         "Request": request,
         "MultiModalItem": MultiModalFeatureSpec(None, "image", "id", place),
         "PlaceholderRange": place,

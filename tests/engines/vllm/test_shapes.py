@@ -133,6 +133,26 @@ def test_data_parallel_engines_need_no_ports(pair_of):
         assert pairs[1].decoder.metric("prompt_tokens_by_source_total", label) == 39
 
 
+def test_every_prompt_of_a_call_loads_with_data_parallelism_on_both_sides(pair_of):
+    pair = pair_of("dp2", "dp2")
+    engine = pair.prefiller
+    engine.headers = {}
+
+    def loaded_tokens():
+        source = 'model_name="m",source="external_kv_transfer"'
+        labels = [f'engine="{rank}",{source}' for rank in "01"]
+        return sum(engine.metric("prompt_tokens_by_source_total", label) for label in labels)
+
+    # These prompts are shorter than a block, so the engine's own prefix cache has none of them.
+    batch = [random_prompt(12, f"dp call {number}") for number in range(4)]
+    before = loaded_tokens()
+    reply = engine.complete(batch, 12, kv_transfer_params=engine.prefill(batch))
+    for choice in reply["choices"]:
+        pair.judge(batch[choice["index"]], choice["token_ids"])
+    until(lambda: loaded_tokens() - before == 4 * 11)
+    pair.wait_free()
+
+
 def test_across_two_hosts_with_only_a_host_and_a_secret(tmp_path):
     reference = make_model("llama", tmp_path / "model")
     with two_hosts() as hosts, ExitStack() as stack:
