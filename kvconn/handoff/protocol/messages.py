@@ -75,6 +75,9 @@ def silent(address: str, timeout: float) -> str:
 def lacking(prefiller: Endpoint, decoder: Endpoint) -> dict[str, str]:
     """Return the reason for each transport that either of the two ranks cannot use."""
     reasons = {}
+    if prefiller.addresses:  # One of another release gives no reason for a transport that it lacks.
+        unserved = [name for name in TRANSPORTS if name not in prefiller.addresses]
+        reasons = dict.fromkeys(unserved, "the prefiller does not serve it")
     for name, reason in prefiller.absent.items():
         reasons[name] = f"at the prefiller, {reason}"
     for name, reason in decoder.absent.items():
