@@ -337,6 +337,7 @@ class ModelConfig(Protocol):
     hf_overrides: dict[str, Any] | Callable[[Any], Any]
     dtype: torch.dtype
     quantization: str | None
+    quantization_config: object | None
     seed: int
     runner_type: str
     max_model_len: int
@@ -346,11 +347,13 @@ class ModelConfig(Protocol):
     _hf_config_revision: str | None
 
     def get_total_num_kv_heads(self) -> int: ...
+    def using_transformers_backend(self) -> bool: ...
     def _apply_dict_overrides(self, config: object, overrides: dict[str, Any]) -> None: ...
 
 
 class MultiModalConfig(Protocol):
     mm_processor_cache_gb: float
+    mm_encoder_fp8_scale_path: str | None
     mm_processor_kwargs: dict[str, object] | None
 
 
