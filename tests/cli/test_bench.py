@@ -9,7 +9,8 @@ import time
 import pytest
 
 from kvconn import cli
-from kvconn.cli.bench.report import SweepRow, sweep_table
+from kvconn.cli.bench import fleet
+from kvconn.cli.bench.report import Output, SweepRow, sweep_table
 from tests.helpers.commands import run_python
 
 # It runs the command with its stores in the folder argv[1], and not in /dev/shm.
@@ -74,6 +75,17 @@ def test_bench_draws_each_size_beside_the_limit(tmp_path):
         assert label in svg
     nixl_ran = any(row["backend"] == "nixl" for row in rows)
     assert ("NIXL" in svg) == nixl_ran
+
+
+@pytest.mark.slow
+def test_the_fleet_benchmark_loads_from_every_peer(capsys):
+    scale = fleet.Scale(prefillers=3, decoders=4, idle_seconds=0, long_load_mib=4)
+    assert fleet.run(scale, "cpu", Output(as_json=True)) == 0
+    rows = json.loads(capsys.readouterr().out)
+    assert [row["loads"] for row in rows if row["loads"]] == [3, 3, 4, 4, 1, fleet.SHORT_LOADS, 1]
+    bare, started, in_turn = rows[:3]
+    assert bare["descriptors"] < started["descriptors"] < in_turn["descriptors"]
+    assert bare["threads"] < in_turn["threads"]
 
 
 @pytest.mark.parametrize(("name", "reason"), [("chart", "ends in"), ("no/chart.png", "folder")])

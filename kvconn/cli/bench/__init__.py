@@ -4,6 +4,7 @@
 
     sweep          hand-offs and the store on synthetic caches; the default
     compression    the codec on a model's real KV
+    fleet          what hundreds of peers cost an engine, and how loads share a slow link
     proxy          the latency that the proxy adds
     sglang         the store against SGLang's own storage backends
     vllm_handoff   hand-offs between real vLLM servers

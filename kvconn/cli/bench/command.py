@@ -45,6 +45,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     benchmark.add_argument(
         "--compression", metavar="FILE", help="time it, on KV from examples/capture_kv.py"
     )
+    benchmark.add_argument(
+        "--fleet", action="store_true", help="measure what many peers cost, and a shared slow link"
+    )
     benchmark.add_argument("--proxy", action="store_true", help="time `kvconn proxy`")
     benchmark.add_argument(
         "--sglang", action="store_true", help="time the store against SGLang's own"
@@ -63,13 +66,15 @@ def run(args: argparse.Namespace) -> int:
         device = pick_device(args.device)
         if args.engines:
             return _run_in_vllm(args, device, output)
+        if args.fleet:
+            return _run_fleet(device, output)
         if args.compression is not None:
             return _run_compression(args, device, output)
         return _run_sweep(args, device, output)
 
 
 def _refuse_unused_flags(args: argparse.Namespace) -> None:
-    has_own_sizes = args.engines or args.proxy or args.sglang
+    has_own_sizes = args.engines or args.fleet or args.proxy or args.sglang
     has_own_shapes = has_own_sizes or args.compression is not None
     if has_own_shapes and (args.shape or args.backend):
         raise ValueError("this benchmark has its own shapes; leave out --shape and --backend")
@@ -110,6 +115,12 @@ def _run_in_vllm(args: argparse.Namespace, device: str, output: Output) -> int:
     if args.engines == "handoff":
         return vllm_handoff.run(args.repeat, output)
     return vllm_store.run(args.repeat, output)
+
+
+def _run_fleet(device: str, output: Output) -> int:
+    from kvconn.cli.bench import fleet
+
+    return fleet.run(fleet.Scale(), device, output)
 
 
 def _run_compression(args: argparse.Namespace, device: str, output: Output) -> int:

@@ -53,10 +53,10 @@ class Sample:
             self.blocks = list(range(request_blocks))
 
         if shape.block_outermost:
-            self.memory = _random_bits((cache_blocks, shape.layers, page_values), device, seed)
+            self.memory = random_bits((cache_blocks, shape.layers, page_values), device, seed)
             self.pages = self.memory.transpose(0, 1)
         else:
-            self.memory = _random_bits((shape.layers, cache_blocks, page_values), device, seed)
+            self.memory = random_bits((shape.layers, cache_blocks, page_values), device, seed)
             self.pages = self.memory
 
         if shape.heads_first:
@@ -93,7 +93,7 @@ class Sample:
             yield layer.transpose(1, 2)[blocks].flatten(0, 1)
 
 
-def _random_bits(size: tuple[int, ...], device: str, seed: int) -> torch.Tensor:
+def random_bits(size: tuple[int, ...], device: str, seed: int) -> torch.Tensor:
     memory = torch.empty(size, dtype=torch.int16, device=device)
     generator = torch.Generator(device).manual_seed(seed)
     memory.view(torch.int64).random_(-(1 << 63), None, generator=generator)

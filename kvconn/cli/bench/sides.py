@@ -207,8 +207,7 @@ class BenchDecoder(BenchSide):
         return total - free
 
     def hardware(self) -> str:
-        gpu = torch.cuda.get_device_name() if self.device == "cuda" else "no GPU"
-        return f"{gpu}, {os.cpu_count()} CPU cores, torch {torch.__version__}"
+        return describe_hardware(self.device)
 
 
 class BenchPair(NamedTuple):
@@ -265,6 +264,11 @@ class BenchPair(NamedTuple):
         seconds: float = self.decoder.call("time_plain_nccl", nccl_id, RECEIVER, size, repeat)
         self.prefiller.result()
         return seconds
+
+
+def describe_hardware(device: str) -> str:
+    gpu = torch.cuda.get_device_name() if device == "cuda" else "no GPU"
+    return f"{gpu}, {os.cpu_count()} CPU cores, torch {torch.__version__}"
 
 
 def _time_kernel(source: Sample, dest: Sample, repeat: int) -> Timing:

@@ -15,7 +15,7 @@ from kvconn.cli.bench.compression.captured import (
     read_kv,
     shape_of,
 )
-from kvconn.cli.bench.compression.relay import Relay
+from kvconn.cli.bench.relay import Relay
 from kvconn.cli.bench.report import MIB, Output, to_gbps, to_ms, yes_or_no
 from kvconn.cli.bench.sample import SOURCE_SEED, Sample, Timing
 from kvconn.cli.bench.sides import BenchPair

@@ -3,7 +3,6 @@
 examples/capture_kv.py writes the file. The decoder's process also times the codec on its own.
 """
 
-import socket
 import statistics
 import time
 from collections.abc import Sequence
@@ -16,6 +15,7 @@ import torch
 from kvconn.cache.plan import Plan, Route, plan
 from kvconn.cache.sharding import HeadSlice
 from kvconn.cache.slots import packed_slots, token_bytes
+from kvconn.cli.bench import relay
 from kvconn.cli.bench.sample import Sample
 from kvconn.cli.bench.shapes import Shape
 from kvconn.cli.bench.sides import BenchDecoder, BenchPrefiller
@@ -24,11 +24,9 @@ from kvconn.copy.base import Copier
 from kvconn.copy.codec import make_codec
 from kvconn.copy.codec.cuda import SLOTS
 from kvconn.handoff.transports.tcp.compression import CHUNK_BYTES
-from kvconn.net import sockets
 from kvconn.store.keys import CHUNK_TOKENS, head_shards
 
 BLOCK_SIZE = 64
-_DIRECT_DIAL = sockets.dial
 
 
 class CodecRun(NamedTuple):
@@ -86,8 +84,7 @@ class CapturedPrefiller(BenchPrefiller):
         fill_request(self.sample, read_kv(path))
 
     def tcp_port(self) -> int:
-        address = self.prefiller.connector.endpoint.addresses["tcp"]
-        return int(address.rpartition(":")[2])
+        return relay.tcp_port(self.prefiller.connector.endpoint)
 
 
 class CapturedDecoder(BenchDecoder):
@@ -97,15 +94,7 @@ class CapturedDecoder(BenchDecoder):
         fill_request(self.expected, read_kv(path))
 
     def dial_through(self, relay_port: int | None) -> None:
-        """Send this process's TCP connections to a relay, or with None straight to their address.
-
-        The prefiller's address comes in a signed message, so it cannot simply be edited.
-        """
-
-        def dial_relay(address: str, timeout: float) -> socket.socket:
-            return _DIRECT_DIAL(f"{sockets.LOOPBACK}:{relay_port}", timeout)
-
-        sockets.dial = dial_relay if relay_port else _DIRECT_DIAL
+        relay.dial_through(relay_port)
 
     def time_codec(self, as_entries: bool, repeat: int) -> CodecRun:
         """Time the codec on the request, cut as a store's entries or else as tcp's chunks."""

@@ -5,10 +5,31 @@ import threading
 import time
 from contextlib import suppress
 
+from kvconn.net import sockets
 from kvconn.net.sockets import LOOPBACK
+from kvconn.rank import Endpoint
 
 READ_SECONDS = 0.0004  # One read takes about as many bytes as the link carries in this time.
 CATCH_UP_SECONDS = 0.002  # After a late wake-up or an idle spell, the link makes up this much.
+
+_DIRECT_DIAL = sockets.dial
+
+
+def tcp_port(endpoint: Endpoint) -> int:
+    """Return the port on which a rank serves the tcp transport."""
+    return int(endpoint.addresses["tcp"].rpartition(":")[2])
+
+
+def dial_through(relay_port: int | None) -> None:
+    """Send this process's TCP connections to a relay, or with None straight to their address.
+
+    The prefiller's address comes in a signed message, so it cannot simply be edited.
+    """
+
+    def dial_relay(address: str, timeout: float) -> socket.socket:
+        return _DIRECT_DIAL(f"{LOOPBACK}:{relay_port}", timeout)
+
+    sockets.dial = dial_relay if relay_port else _DIRECT_DIAL
 
 
 class Relay:
