@@ -27,18 +27,15 @@ _NOT_FOR_PREFILL = {
     "return_token_ids",
 }
 # These fields turn a request into a prefill. They are those that routers send to NixlConnector.
-_PREFILL_FIELDS = {
-    "max_tokens": 1,
-    "stream": False,
-    PARAMS: {
-        "do_remote_decode": True,
-        "do_remote_prefill": False,
-        "remote_engine_id": None,
-        "remote_block_ids": None,
-        "remote_host": None,
-        "remote_port": None,
-    },
+_PREFILL_PARAMS = {
+    "do_remote_decode": True,
+    "do_remote_prefill": False,
+    "remote_engine_id": None,
+    "remote_block_ids": None,
+    "remote_host": None,
+    "remote_port": None,
 }
+_PREFILL_FIELDS = {"max_tokens": 1, "stream": False, PARAMS: _PREFILL_PARAMS}
 
 _split_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 _encode = msgspec.json.Encoder().encode
@@ -101,13 +98,16 @@ class RequestBody:
         Its prompt has more than one token. vLLM reports a rejected request to the connector with
         a placeholder prompt of one token. If that matched this prompt, the connector would free
         only this prefill and not the others under the same request id.
+
+        `kvconn_same_call` makes the prefiller count it as part of the latest call under that id.
         """
         fields: dict[str, object] = {"model": self._get("model")}
         if self.path == CHAT:
             fields["messages"] = [{"role": "user", "content": "a b"}]
         else:
             fields["prompt"] = [1, 1]
-        return _encode(fields | _PREFILL_FIELDS)
+        params = _PREFILL_PARAMS | {"kvconn_same_call": True}
+        return _encode(fields | _PREFILL_FIELDS | {PARAMS: params})
 
     def _get(self, name: str) -> Raw:
         return self._fields.get(name, _NULL)
