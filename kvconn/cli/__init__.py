@@ -7,6 +7,7 @@ its `run` needs to, which keeps `--help` quick and the proxy small.
 import argparse
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from kvconn.cli import demo, proxy, serve, store
 from kvconn.cli.arguments import add_device, count, pick_device
@@ -14,8 +15,16 @@ from kvconn.cli.bench import command as bench
 from kvconn.cli.child import ChildError
 from kvconn.cli.doctor import command as doctor
 from kvconn.config.options import Options
+from kvconn.config.urls import without_passwords
 
 EXIT_INTERRUPTED = 130  # As a shell reports a command that SIGINT ended.
+
+
+class _Parser(argparse.ArgumentParser):
+    """argparse repeats an argument that it refuses, and a URL there may hold a password."""
+
+    def error(self, message: str) -> NoReturn:
+        super().error(without_passwords(message))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,7 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _run(args, unknown_flags, argv)
     except (ChildError, ImportError, ValueError) as error:
-        print(f"kvconn {args.command}: {error}", file=sys.stderr)
+        print(without_passwords(f"kvconn {args.command}: {error}"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return EXIT_INTERRUPTED
@@ -51,7 +60,7 @@ def _run(args: argparse.Namespace, unknown_flags: Sequence[str], argv: Sequence[
 
 
 def _build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("kvconn", description="Move an LLM's KV cache between engines")
+    parser = _Parser("kvconn", description="Move an LLM's KV cache between engines")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def add_command(name: str, summary: str) -> argparse.ArgumentParser:

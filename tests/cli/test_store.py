@@ -82,3 +82,12 @@ def test_importing_the_command_loads_neither_torch_nor_numpy():
     modules = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True).split()
     assert "torch" not in modules
     assert "numpy" not in modules
+
+
+@pytest.mark.parametrize("before", [["store"], ["store", "stats", "file:///x"]])
+def test_a_misplaced_url_is_refused_without_its_password(before, capsys):
+    with pytest.raises(SystemExit):
+        cli.main([*before, "redis://:hunter2@127.0.0.1"])
+    error = capsys.readouterr().err
+    assert "redis://" in error
+    assert "hunter2" not in error
