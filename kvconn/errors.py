@@ -28,6 +28,7 @@ class Cause(enum.StrEnum):
     STORE_SLOW = "store_slow"
     NO_ROOM = "no_room"
     LOCAL_LIMIT = "local_limit"  # This process is out of threads, descriptors or memory.
+    PEER_LIMIT = "peer_limit"  # The prefiller is out of threads, descriptors or memory.
     OTHER = "other"
 
 

@@ -5,6 +5,7 @@ peer would keep an engine from ending. These threads are daemons, and a caller c
 wait for them.
 """
 
+import mmap
 import queue
 import threading
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from kvconn.errors import Cause, OutOfThreads, TransferError
 
 IDLE_SECONDS = 5.0  # A thread ends once it has had no call for this long.
+SPARE_BYTES = 16 << 20  # This is room for a thread's stack, and as much again.
 
 T = TypeVar("T")
 
@@ -24,12 +26,18 @@ class _Call(NamedTuple):
     args: tuple[Any, ...]
 
 
+def require_memory() -> None:
+    """Raise OSError if the process has almost reached its limit on memory. This touches none."""
+    mmap.mmap(-1, SPARE_BYTES, mmap.MAP_PRIVATE).close()
+
+
 def start_thread(name: str, function: Callable[..., object], *args: Any) -> threading.Thread:
     """Run `function` on a new daemon thread, or raise OutOfThreads."""
     try:
+        require_memory()  # `start` never returns if the new thread runs out of memory at once.
         thread = threading.Thread(target=function, args=args, name=name, daemon=True)
         thread.start()
-    except (RuntimeError, MemoryError) as error:
+    except (RuntimeError, MemoryError, OSError) as error:
         raise OutOfThreads from error
     return thread
 
@@ -125,7 +133,7 @@ def _run(call: _Call) -> None:
         return
     try:
         result = call.function(*call.args)
-    except Exception as error:
+    except BaseException as error:  # Even SystemExit must not end a thread that still counts.
         call.future.set_exception(error)
     else:
         call.future.set_result(result)

@@ -3,20 +3,22 @@
 The rules are in protocol/claims.py. This module gives them a clock, sockets and a lock.
 """
 
+import logging
 import math
 import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any, Self, overload
 
 from kvconn.config.options import Options
 from kvconn.errors import Cause, Failure, TransferError
+from kvconn.executor import Executor, start_thread
 from kvconn.handoff.control import ControlClient
 from kvconn.handoff.lease_table import LeaseTableView
+from kvconn.handoff.limits import descriptor_limit
 from kvconn.handoff.protocol.claims import Claims
-from kvconn.handoff.protocol.messages import LeaseReply
+from kvconn.handoff.protocol.messages import LeaseReply, LeaseRequest
 from kvconn.handoff.protocol.tickets import Ticket, prompt_digest
 from kvconn.handoff.transports import shm
 from kvconn.loads import Grant
@@ -24,15 +26,21 @@ from kvconn.net.wire import is_store_ticket, read_signed
 from kvconn.rank import Endpoint
 from kvconn.tracing import span
 
+log = logging.getLogger(__name__)
+
 TICK_SECONDS = 0.2  # How often the Consumer's thread looks for claims to renew.
 LOCKED_WAIT_SECONDS = 0.001  # How long `grant` may wait for a reply while it holds the lock.
 LEASE_MARGIN_SECONDS = 1  # A lease nearer its end could expire before a one-way claim is read.
+TABLE_THREADS = 4
+TABLES_PER_DESCRIPTOR = 1 / 48  # A table holds three, so all take a 16th of `ulimit -n`.
+MAX_TABLE_ADDRESSES = 1024
 
 
 class Consumer:
     """An engine's claims. `ranks` has the `endpoint` of every rank's Connector.
 
     Any thread may use it. The thread `kvconn-claims` renews the claims, however long a step takes.
+    It never waits for a prefiller, so the `kvconn-tables` threads open the lease tables.
     """
 
     def __init__(
@@ -46,14 +54,16 @@ class Consumer:
         self._claims = Claims(model, ranks, settings.timeout)
         self._secret = settings.secret
         self._timeout = settings.timeout
-        self._client = ControlClient(self._secret)
+        self._client = ControlClient(self._secret, needed=self._claims.addresses)
         self._reads_in_place = settings.map_gpu and _can_map(ranks)
-        self._lease_tables: dict[bytes, LeaseTableView] = {}  # By the engine id in tickets.
-        self._tables_to_open: dict[bytes, str] = {}  # The address of each, by engine id.
+        # These three go by the engine id in tickets, and have the oldest entry first.
+        self._lease_tables: dict[bytes, LeaseTableView] = {}
+        self._table_addresses: dict[bytes, str] = {}  # These are neither open nor being opened.
+        self._tables_to_open: dict[bytes, str] = {}
+        self._opener = Executor("kvconn-tables", TABLE_THREADS)
         self._lock = threading.Lock()
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._renew, name="kvconn-claims", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("kvconn-claims", self._renew)
 
     def claim(
         self, request_id: str, ticket: str, tokens: Sequence[int], *, context: bytes = b""
@@ -126,6 +136,9 @@ class Consumer:
             self._send()
             self._client.close()
         self._thread.join()
+        self._opener.cancel_waiting()
+        self._opener.close()
+        self._opener.join()
         while self._lease_tables:
             _, table = self._lease_tables.popitem()
             table.close()
@@ -143,8 +156,11 @@ class Consumer:
         return read_signed(self._secret, Ticket, ticket)
 
     def _in_lease_table(self, ticket: Ticket, now: float) -> bool:
-        table = self._lease_tables.get(ticket.engine)
-        return table is not None and table.holds(ticket.lease, now + LEASE_MARGIN_SECONDS)
+        table = self._lease_tables.pop(ticket.engine, None)
+        if table is None:
+            return False
+        self._lease_tables[ticket.engine] = table  # It is now the most recently used.
+        return table.holds(ticket.lease, now + LEASE_MARGIN_SECONDS)
 
     def _exchange(self, wait: float) -> None:
         """Take all replies, after waiting up to `wait` for the first, and send what is due."""
@@ -159,48 +175,81 @@ class Consumer:
 
     def _receive(self, reply: LeaseReply) -> None:
         ticket = self._claims.receive(reply, time.monotonic())
-        if ticket is None or reply.engine is None:
+        if ticket is None or not self._reads_in_place:
             return
         # A lease table lists leases even while its prefiller is frozen. A copy in place still
         # works then, but any other copy would time out. So only a decoder that can copy in place
         # claims through the table.
-        if self._reads_in_place and _can_map(reply.engine.ranks):
+        if reply.engine and _can_map(reply.engine.ranks):
             self._tables_to_open[ticket.engine] = reply.engine.lease_table
+        elif ticket.engine in self._table_addresses:
+            self._tables_to_open[ticket.engine] = self._table_addresses.pop(ticket.engine)
 
     def _send(self) -> None:
         for ticket, request in self._claims.take_one_way():
             table = self._lease_tables.get(ticket.engine)
             if table is None or not table.send_one_way(request):
                 self._claims.sent_as_message(request)
-                self._client.send(ticket.address, request)
+                self._send_message(ticket, request)
         for ticket, request in self._claims.take_messages():
+            self._send_message(ticket, request)
+
+    def _send_message(self, ticket: Ticket, request: LeaseRequest) -> None:
+        try:
             self._client.send(ticket.address, request)
+        except (TransferError, MemoryError) as error:
+            self._claims.not_sent(request, Failure.of(error))
 
     def _renew(self) -> None:
         while not self._closed.wait(TICK_SECONDS):
-            with self._lock:
-                if not self._closed.is_set():
+            try:
+                with self._lock:
+                    if self._closed.is_set():
+                        return
                     self._exchange(0)
                     self._client.drop_idle()
-                self._close_dead_tables()
-                addresses = self._tables_to_open
-                self._tables_to_open = {}
-            # Opening a table can wait for its prefiller, so it is done without the lock.
-            for engine, address in addresses.items():
-                self._open_table(engine, address)
+                    self._close_unused_tables()
+                    self._start_opening_tables()
+            except Exception:  # The process may be out of memory for a while.
+                log.exception("kvconn: could not renew the claims on prefillers")
 
-    def _close_dead_tables(self) -> None:
+    def _close_unused_tables(self) -> None:
+        """Close the tables of dead prefillers, and the least recently used beyond the limit."""
         for engine, table in list(self._lease_tables.items()):
             if not table.alive():
                 del self._lease_tables[engine]
                 table.close()
+        while len(self._lease_tables) > descriptor_limit() * TABLES_PER_DESCRIPTOR:
+            engine = next(iter(self._lease_tables))
+            table = self._lease_tables.pop(engine)
+            table.close()
+            self._open_at_next_grant(engine, table.address)
+
+    def _start_opening_tables(self) -> None:
+        while self._tables_to_open:
+            engine, address = self._tables_to_open.popitem()
+            opening = self._opener.submit(self._open_table, engine, address)
+            if opening.done() and opening.exception():  # No thread could start.
+                self._open_at_next_grant(engine, address)
 
     def _open_table(self, engine: bytes, address: str) -> None:
-        if engine in self._lease_tables:
+        """Open a lease table. Without it, every claim on its prefiller waits for a reply."""
+        try:
+            table = LeaseTableView.open(address, self._secret, self._timeout)
+        except ValueError:
+            return  # The address makes no sense.
+        except (OSError, MemoryError, TransferError):
+            with self._lock:
+                self._open_at_next_grant(engine, address)
             return
-        # The prefiller may be on another host. Without its table, every claim waits for a reply.
-        with suppress(OSError, ValueError, TransferError):
-            self._lease_tables[engine] = LeaseTableView(address, self._secret, self._timeout)
+        with self._lock:
+            if table and self._lease_tables.setdefault(engine, table) is not table:
+                table.close()
+
+    def _open_at_next_grant(self, engine: bytes, address: str) -> None:
+        self._table_addresses[engine] = address
+        if len(self._table_addresses) > MAX_TABLE_ADDRESSES:
+            del self._table_addresses[next(iter(self._table_addresses))]
 
 
 def _can_map(ranks: Sequence[Endpoint]) -> bool:

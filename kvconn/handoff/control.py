@@ -2,6 +2,9 @@
 
 All of a process's sockets share one ZeroMQ context, and so one I/O thread. The context is never
 terminated, since that would disturb its other users. Each user waits for its own sockets to close.
+
+Only a client can end a connection, because it would at once remake one that the server had ended.
+So a server that is short of descriptors says in its replies that it is crowded.
 """
 
 import hmac
@@ -11,24 +14,32 @@ import os
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import zmq
 from zmq.utils import z85
 
 from kvconn.config.options import Options
-from kvconn.errors import TransferError
-from kvconn.handoff.protocol.messages import LeaseReply, LeaseRequest
+from kvconn.errors import Cause, Failure, TransferError
+from kvconn.executor import start_thread
+from kvconn.handoff.limits import descriptor_limit, require_room
+from kvconn.handoff.protocol.messages import RELEASE, LeaseReply, LeaseRequest
 from kvconn.net import sockets, wire
 
 log = logging.getLogger(__name__)
 
 MAX_REQUEST_BYTES = 4096
-MAX_PEERS = 256  # A client with more closes the socket that it used least recently.
+DESCRIPTOR_SHARE = 1 / 8  # The part of `ulimit -n` that a client or a server leaves to idle peers.
+SOCKET_DESCRIPTORS = 2  # A client's socket has one for its connection, and one that wakes it.
+CONTEXT_DESCRIPTORS = 8
+CONTEXT_THREADS = 2
 MAX_SOCKETS = 16384  # ZeroMQ's default of 1,023 is too few for all of a process's sessions.
-IDLE_SECONDS = 120
+IDLE_SECONDS = 30
+KEEPALIVE_SECONDS = 120
+LATE_SECONDS = 0.05  # If a reply takes longer, ZeroMQ may have had no descriptor to connect with.
 CONNECT_TIMEOUT_MS = 3000
 MAX_RECONNECT_INTERVAL_MS = 1000
 LINGER_MS = 200  # Long enough for a last release to leave.
@@ -57,10 +68,12 @@ class ControlServer:
     ) -> None:
         self._secret = secret
         self._handle = handle
+        # These clients may keep their connections. Each has the time of its last request.
+        self._welcome: dict[bytes, float] = {}  # The least recent first.
         listening, host_and_port = sockets.listen(options)
         self.address = f"tcp://{host_and_port}"
         with listening, ExitStack() as on_failure:
-            context = _shared_context()
+            context = shared_context()
             self._socket = on_failure.enter_context(context.socket(zmq.ROUTER))
             _configure(self._socket, self.address, secret)
             self._socket.linger = 0
@@ -77,8 +90,7 @@ class ControlServer:
             self._socket.use_fd = listening.detach()
             self._socket.bind(self.address)
             self._close_lock = threading.Lock()
-            self._thread = threading.Thread(target=self._serve, name="kvconn-leases", daemon=True)
-            self._thread.start()
+            self._thread = start_thread("kvconn-leases", self._serve)
             on_failure.pop_all()
 
     def close(self) -> None:
@@ -96,7 +108,7 @@ class ControlServer:
                 sender, data = self._receive()
                 if data == self._stop_message:
                     return
-                answer = self._answer(data)
+                answer = self._answer(sender, data)
                 if answer:
                     self._socket.send(sender, zmq.SNDMORE)
                     self._socket.send(answer)
@@ -111,11 +123,13 @@ class ControlServer:
             frame = self._socket.recv(copy=False)
         return sender, frame.bytes
 
-    def _answer(self, data: bytes) -> bytes | None:
+    def _answer(self, sender: bytes, data: bytes) -> bytes | None:
         try:
             request = wire.unseal(self._secret, LeaseRequest, data)
             reply = self._handle(request)
             if reply is not None:
+                if not self._has_room_for(sender):
+                    reply = reply._replace(crowded=True)
                 return wire.seal(self._secret, reply)
         except TransferError as error:
             log.debug("kvconn: dropped a message: %s", error)
@@ -123,31 +137,65 @@ class ControlServer:
             log.exception("kvconn: could not answer a decoder")
         return None
 
+    def _has_room_for(self, sender: bytes) -> bool:
+        """Return whether a client may keep its connection while it is idle."""
+        now = time.monotonic()
+        if self._welcome.pop(sender, None) is None:
+            while self._welcome:
+                oldest = next(iter(self._welcome))
+                if now - self._welcome[oldest] <= IDLE_SECONDS:
+                    break
+                del self._welcome[oldest]  # That client has closed its socket by now.
+            if len(self._welcome) >= descriptor_limit() * DESCRIPTOR_SHARE:
+                return False
+        self._welcome[sender] = now
+        return True
 
-class _PeerSocket(NamedTuple):
+
+@dataclass(slots=True)
+class _Peer:
     """A client's socket to one prefiller."""
 
     socket: zmq.Socket
-    last_used: float
+    last_used: float = 0.0
+    asked_at: float = math.inf  # When the first request since its last reply was sent.
+    crowded: bool = False
 
 
 class ControlClient:
-    """A decoder's sockets to any number of prefillers. One thread at a time may use it."""
+    """A decoder's sockets to any number of prefillers. One thread at a time may use it.
 
-    def __init__(self, secret: bytes) -> None:
+    `needed` returns the addresses whose sockets must stay open. Without `linger`, a socket that
+    closes drops the messages that have not left.
+    """
+
+    def __init__(
+        self, secret: bytes, needed: Callable[[], Container[str]] = tuple, linger: bool = True
+    ) -> None:
         self._secret = secret
-        self._context = _shared_context()
+        self._needed = needed
+        self._linger = linger
+        self._context = shared_context()
         self._pid = os.getpid()
         self._poller = zmq.Poller()
-        self._peers: dict[str, _PeerSocket] = {}  # By address, the least recently used first.
+        self._peers: dict[str, _Peer] = {}  # By address, the least recently used first.
+        self._by_socket: dict[zmq.Socket, _Peer] = {}
+
+    def __len__(self) -> int:
+        """Return the number of open sockets."""
+        return len(self._peers)
 
     def send(self, address: str, request: LeaseRequest) -> None:
-        """Send without blocking. A message that cannot go is lost, as the protocol allows."""
-        with suppress(zmq.ZMQError):
-            peer = self._peers.pop(address, None)
-            socket = peer.socket if peer else self._connect(address)
-            self._peers[address] = _PeerSocket(socket, time.monotonic())
-            socket.send(wire.seal(self._secret, request), zmq.NOBLOCK)
+        """Send without blocking. A message that cannot go is lost, as the protocol allows.
+
+        This raises TransferError if a limit of this process may keep the message from leaving.
+        """
+        try:
+            self._send(address, request)
+        except zmq.ZMQError as error:
+            failure = Failure.of(OSError(error.errno, error.strerror))
+            if failure.cause is Cause.LOCAL_LIMIT:
+                raise failure.as_error() from None
 
     def receive(self, timeout: float) -> list[LeaseReply]:
         """Return the next reply of each prefiller, after waiting up to `timeout` for the first."""
@@ -157,8 +205,11 @@ class ControlClient:
         replies = []
         for socket, _ in self._poller.poll(math.ceil(timeout * 1000)):
             with suppress(zmq.Again, TransferError):
-                data = socket.recv(zmq.NOBLOCK)
-                replies.append(wire.unseal(self._secret, LeaseReply, data))
+                reply = wire.unseal(self._secret, LeaseReply, socket.recv(zmq.NOBLOCK))
+                peer = self._by_socket[socket]
+                peer.asked_at = math.inf
+                peer.crowded = reply.crowded
+                replies.append(reply)
         return replies
 
     def ask(self, address: str, request: LeaseRequest, timeout: float) -> LeaseReply | None:
@@ -172,43 +223,82 @@ class ControlClient:
         return None
 
     def drop_idle(self) -> None:
-        """Close the sockets on which nothing was sent for IDLE_SECONDS."""
+        """Close the sockets that have been idle for IDLE_SECONDS, or whose prefiller is crowded."""
         now = time.monotonic()
-        for address, peer in list(self._peers.items()):
-            if now - peer.last_used > IDLE_SECONDS:
-                self._forget(address).close()
+        idle = []
+        for address, peer in self._peers.items():
+            if peer.crowded or now - peer.last_used > IDLE_SECONDS:
+                idle.append(address)
+        self._drop(idle, len(idle))
 
     def close(self) -> None:
-        """Return once every message has left, or has waited LINGER_MS for its prefiller."""
-        if os.getpid() == self._pid:  # A forked child would wait for threads that it lacks.
-            _close_and_wait([self._forget(address) for address in list(self._peers)])
+        """Close every socket. With `linger`, wait until its messages have left, or for LINGER_MS.
 
-    def _connect(self, address: str) -> zmq.Socket:
-        if len(self._peers) >= MAX_PEERS:
-            least_recent = next(iter(self._peers))
-            self._forget(least_recent).close()
+        A later `send` opens a new socket.
+        """
+        if os.getpid() != self._pid:  # A forked child would wait for threads that it lacks.
+            return
+        closing = [self._forget(address) for address in list(self._peers)]
+        _close_and_wait(closing)
+
+    def _send(self, address: str, request: LeaseRequest) -> None:
+        peer = self._peers.pop(address, None) or self._connect(address)
+        self._peers[address] = peer
+        now = time.monotonic()
+        peer.last_used = now
+        if request.op != RELEASE:
+            peer.asked_at = min(peer.asked_at, now)
+        peer.socket.send(wire.seal(self._secret, request), zmq.NOBLOCK)
+        if now - peer.asked_at > LATE_SECONDS:
+            require_room(descriptors=1)
+
+    def _connect(self, address: str) -> _Peer:
+        self._make_room()
         with ExitStack() as on_failure:
             socket = on_failure.enter_context(self._context.socket(zmq.DEALER))
             _configure(socket, address, self._secret)
-            socket.linger = LINGER_MS
+            socket.linger = LINGER_MS if self._linger else 0
             socket.maxmsgsize = wire.MAX_BYTES
             socket.reconnect_ivl_max = MAX_RECONNECT_INTERVAL_MS
             socket.connect(address)
             on_failure.pop_all()
         self._poller.register(socket, zmq.POLLIN)
-        return socket
+        self._by_socket[socket] = _Peer(socket)
+        return self._by_socket[socket]
+
+    def _make_room(self) -> None:
+        """Close the least recently used sockets if one more is too many. Raise at a limit."""
+        allowed = int(descriptor_limit() * DESCRIPTOR_SHARE / SOCKET_DESCRIPTORS)
+        self._drop(list(self._peers), len(self._peers) + 1 - allowed)
+        try:
+            require_room(SOCKET_DESCRIPTORS)
+        except TransferError:
+            # ZeroMQ closes these in the background, so they help only a later message.
+            self._drop(list(self._peers), len(self._peers))
+            raise
+
+    def _drop(self, addresses: list[str], count: int) -> None:
+        """Close the sockets to the first `count` of these addresses that are not needed."""
+        if count <= 0:
+            return
+        needed = self._needed()
+        unneeded = [address for address in addresses if address not in needed]
+        for address in unneeded[:count]:
+            self._forget(address).close()
 
     def _forget(self, address: str) -> zmq.Socket:
         """Stop using a prefiller's socket, and return it for the caller to close."""
         socket = self._peers.pop(address).socket
+        del self._by_socket[socket]
         self._poller.unregister(socket)
         return socket
 
 
-def _shared_context() -> zmq.Context:
+def shared_context() -> zmq.Context:
     """Return this process's context. An engine might terminate `zmq.Context.instance()`."""
     scope = _Scope(os.getpid(), _network_namespace())
     if scope not in _contexts:
+        require_room(CONTEXT_DESCRIPTORS, CONTEXT_THREADS)
         context = zmq.Context()
         context.set(zmq.MAX_SOCKETS, MAX_SOCKETS)
         context.socket(zmq.PAIR).close()  # The first socket starts the threads, so start them here.
@@ -240,7 +330,7 @@ def _configure(socket: zmq.Socket, address: str, secret: bytes) -> None:
     socket.ipv6 = "[" in address
     # A host that vanishes sends no hang-up, and TCP's own retries slow to minutes apart.
     socket.tcp_keepalive = 1
-    socket.tcp_keepalive_idle = IDLE_SECONDS
+    socket.tcp_keepalive_idle = KEEPALIVE_SECONDS
     socket.tcp_maxrt = CONNECT_TIMEOUT_MS
     socket.connect_timeout = CONNECT_TIMEOUT_MS
 
@@ -257,7 +347,8 @@ def _close_and_wait(closing: Iterable[zmq.Socket]) -> None:
     """
     monitors = []
     for socket in closing:
-        with suppress(zmq.ZMQError):  # The process is out of descriptors, and cannot wait.
+        with suppress(zmq.ZMQError, TransferError):  # The process is at a limit, and cannot wait.
+            require_room(descriptors=2)
             monitors.append(_monitor(socket))
         socket.close()
     deadline = time.monotonic() + (LINGER_MS + CLOSE_MARGIN_MS) / 1000

@@ -16,6 +16,7 @@ from contextlib import ExitStack, suppress
 
 from kvconn.config.options import Options
 from kvconn.copy import memory
+from kvconn.errors import Cause, TransferError
 from kvconn.handoff.protocol.messages import CLAIM, RELEASE, LeaseRequest
 from kvconn.handoff.transports.shm.messages import Descriptor
 from kvconn.net.connection import Connection
@@ -102,6 +103,7 @@ class LeaseTableView:
     """
 
     def __init__(self, address: str, secret: bytes, timeout: float) -> None:
+        self.address = address
         with ExitStack() as on_failure, ExitStack() as always:
             self._connection = Connection.dial(address, secret, timeout)
             on_failure.callback(self._connection.close)
@@ -112,6 +114,19 @@ class LeaseTableView:
             self._sender.setblocking(False)
             self._memory = mmap.mmap(table_fd, _TABLE_BYTES, _MAP_FLAGS, mmap.PROT_READ)
             on_failure.pop_all()
+
+    @classmethod
+    def open(cls, address: str, secret: bytes, timeout: float) -> "LeaseTableView | None":
+        """Return a view, or None if the table is out of reach, as it is from another host.
+
+        A timeout or a limit at either end raises, since a later try may succeed.
+        """
+        try:
+            return cls(address, secret, timeout)
+        except TransferError as error:
+            if error.cause in (Cause.LOCAL_LIMIT, Cause.PEER_LIMIT):
+                raise
+            return None
 
     def holds(self, lease: bytes, until: float = 0.0) -> bool:
         """Return whether a live prefiller lists the lease, with a deadline later than `until`."""

@@ -5,7 +5,7 @@ import multiprocessing
 import queue
 import socket
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -82,3 +82,27 @@ def test_a_close_that_is_interrupted_holds_up_no_later_one(monkeypatch):
         began = time.monotonic()
     assert time.monotonic() - began < CLOSE_MARGIN_MS / 1000
     socket.create_server(("127.0.0.1", port)).close()
+
+
+def test_a_server_that_is_short_of_descriptors_has_newcomers_close_when_idle(monkeypatch):
+    monkeypatch.setattr("kvconn.handoff.control.descriptor_limit", lambda: 16)
+    with start_server() as server, ExitStack() as stack:
+        clients = [stack.enter_context(closing(ControlClient(SECRET))) for _ in range(4)]
+        for _ in range(2):
+            for client in clients:
+                assert client.ask(server.address, A_CHECK, timeout=10).state == HELD
+                client.drop_idle()
+            assert [len(client) for client in clients] == [1, 1, 0, 0]
+
+        monkeypatch.setattr("kvconn.handoff.control.IDLE_SECONDS", 0)
+        assert not clients[-1].ask(server.address, A_CHECK, timeout=10).crowded
+
+
+def test_a_client_closes_its_least_recently_used_socket_unless_it_is_needed(monkeypatch):
+    monkeypatch.setattr("kvconn.handoff.control.descriptor_limit", lambda: 48)
+    with ExitStack() as stack:
+        addresses = [stack.enter_context(start_server()).address for _ in range(5)]
+        client = stack.enter_context(closing(ControlClient(SECRET, lambda: addresses[:1])))
+        for address in addresses:
+            assert client.ask(address, A_CHECK, timeout=10).state == HELD
+        assert list(client._peers) == [addresses[0], *addresses[3:]]

@@ -1,9 +1,12 @@
 """Hand-offs that use the lease table and its one-way messages in place of round trips."""
 
+import threading
+import time
+
 import pytest
 
 from kvconn.handoff.control import ControlClient
-from kvconn.handoff.lease_table import MAX_ONE_WAY_MESSAGES
+from kvconn.handoff.lease_table import MAX_ONE_WAY_MESSAGES, LeaseTableView
 from kvconn.handoff.protocol.claims import Claims
 from kvconn.handoff.protocol.messages import RELEASE, LeaseRequest
 from tests.helpers.caches import Geometry
@@ -13,14 +16,14 @@ SHAPE = Geometry()
 
 
 @pytest.fixture
-def prefiller():
+def prefiller(monkeypatch):
+    read_in_place(monkeypatch)
     with Prefiller([SHAPE]) as prefiller:
         yield prefiller
 
 
 @pytest.fixture
-def decoder(prefiller, monkeypatch):
-    read_in_place(monkeypatch)
+def decoder(prefiller):
     with Decoder(SHAPE) as decoder:
         make_first_contact(prefiller, decoder)
         yield decoder
@@ -68,3 +71,32 @@ def test_one_way_messages_that_find_no_room_go_as_ordinary_ones(prefiller, decod
     with prefiller.producer._lock:  # The socket stays full meanwhile.
         assert not decoder.load("d", ticket, 9, [2]).error
     assert until(prefiller.ended, 5) == ["p"]
+
+
+def test_a_slow_dial_to_one_lease_table_delays_no_renewal(prefiller, monkeypatch):
+    dialling = threading.Event()
+    may_connect = threading.Event()
+    real_init = LeaseTableView.__init__
+
+    def slow_init(*args):
+        dialling.set()
+        may_connect.wait(20)
+        real_init(*args)
+
+    monkeypatch.setattr(LeaseTableView, "__init__", slow_init)
+    with Prefiller([SHAPE], options={"lease": 1.5}) as other, Decoder(SHAPE) as decoder:
+        decoder.claim("slow", prefiller.offer("p", 9, [1]), 9, [1])
+        assert dialling.wait(10)
+        decoder.claim("d", other.offer("p", 9, [1]), 9, [2])
+        time.sleep(2)
+        ended = other.ended()
+        may_connect.set()
+        assert ended == []
+
+
+def test_a_table_beyond_the_limit_is_closed_and_opens_again(prefiller, decoder, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("kvconn.handoff.consumer.descriptor_limit", lambda: 0)
+        until(lambda: not decoder.consumer._lease_tables)
+    make_first_contact(prefiller, decoder)
+    assert decoder.exact()

@@ -1,13 +1,14 @@
 """Which thread runs a load, and what a session does when a reader or its prefiller fails."""
 
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 
 from kvconn.errors import Cause, TransferError
-from kvconn.handoff.session import Session, Source
+from kvconn.handoff.session import Source
+from kvconn.handoff.session.pool import SessionPool
 from kvconn.handoff.transports.shm.transport import MappedReader
 from kvconn.net.connection import HungUp
 from tests.helpers.caches import Geometry
@@ -39,14 +40,14 @@ def broken_submit():
 
 
 @pytest.fixture
-def prefiller():
+def prefiller(monkeypatch):
+    read_in_place(monkeypatch)
     with Prefiller(TWO_RANKS) as prefiller:
         yield prefiller
 
 
 @pytest.fixture
-def decoder(monkeypatch):
-    read_in_place(monkeypatch)
+def decoder(prefiller):
     with Decoder(SHAPE) as decoder:
         yield decoder
 
@@ -59,13 +60,9 @@ def hand_off(prefiller, decoder, name):
     return decoder.load(name, prefiller.offer(name, 9, [1]), 9, [2])
 
 
-def session_threads():
-    return {thread for thread in threading.enumerate() if thread.name == "kvconn-load"}
-
-
 def test_a_load_from_a_mapped_cache_wakes_no_thread(prefiller, decoder, monkeypatch):
     first = hand_off(prefiller, decoder, "first")
-    monkeypatch.setattr(Session, "submit", lambda *_: pytest.fail("it woke the session's thread"))
+    monkeypatch.setattr(SessionPool, "submit", lambda *_: pytest.fail("it woke a thread"))
     second = hand_off(prefiller, decoder, "second")
     assert second.error is None
     assert second.backend == "shm"
@@ -93,7 +90,7 @@ def test_a_load_fails_only_once_its_other_transfers_have_ended(
     assert decoder.connector.poll(0.05) == []
 
 
-def test_the_sessions_thread_sleeps_between_polls_of_the_device(prefiller, decoder, monkeypatch):
+def test_a_loading_thread_sleeps_between_polls_of_the_device(prefiller, decoder, monkeypatch):
     held = HeldTransfer()
     monkeypatch.setattr(MappedReader, "submit", lambda *_: held)
     decoder.start(claim(prefiller, decoder, "first"))
@@ -116,9 +113,9 @@ def test_a_hang_up_earns_one_new_connection(prefiller, hang_ups, cause, monkeypa
         sources.append(source)
         if len(sources) <= hang_ups:
             raise HungUp
-        real_read(source, job)
+        return real_read(source, job)
 
-    with Decoder(SHAPE) as decoder:
+    with Decoder(SHAPE, backend="tcp") as decoder:
         assert not hand_off(prefiller, decoder, "first").error
         monkeypatch.setattr(Source, "read", read)
         assert hand_off(prefiller, decoder, "second").cause == cause
@@ -136,13 +133,29 @@ def test_queued_loads_from_a_dead_mapping_share_one_new_connection(prefiller, de
     assert len(decoder.connector.transports.choices) == 2 * len(TWO_RANKS)
 
 
-def test_a_load_that_outlives_its_session_starts_again_in_a_new_one(prefiller, decoder):
-    others = session_threads()
+def test_no_copy_starts_from_the_mapping_of_a_prefiller_that_has_hung_up(
+    prefiller, decoder, monkeypatch
+):
+    monkeypatch.setattr(SessionPool, "_disconnect_unused", lambda _: None)
     assert not hand_off(prefiller, decoder, "first").error
-    (thread,) = session_threads() - others
+    load = claim(prefiller, decoder, "second")
+    (session,) = decoder.connector._sessions._pool._sessions.values()
+    source = session.rules.source
+    launches = []
+    monkeypatch.setattr(MappedReader, "submit", lambda *_: launches.append(1) or BrokenTransfer())
+    with ThreadPoolExecutor() as other_thread:  # The prefiller may wait for its mapping to close.
+        other_thread.submit(prefiller.connectors[1].suspend)
+        until(lambda: not source.alive())
+        decoder.start(load)
+        assert decoder.finish()[0].error
+    assert not launches
+
+
+def test_a_load_that_outlives_its_session_starts_again_in_a_new_one(prefiller, decoder):
+    assert not hand_off(prefiller, decoder, "first").error
     decoder.start(claim(prefiller, decoder, "second"))  # It is copied, but not yet confirmed.
     prefiller.connectors[0].suspend()
-    until(lambda: not thread.is_alive())
+    until(lambda: not decoder.connector._sessions._pool._sessions)
     prefiller.connectors[0].resume()
 
     assert [result.error for result in decoder.finish()] == [None]

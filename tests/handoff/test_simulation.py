@@ -32,6 +32,7 @@ PATHS = [
     "confirmed by the lease table",
     "confirmed by asking",
     "one-way messages",
+    "sources closed between turns",
 ]
 
 
@@ -51,8 +52,20 @@ BUGS = {
         wrong="pass",
         breaks="wrong bytes",
     ),
-    "a dead rank's mapping is trusted": Bug(
+    "a load ends after its first slice": Bug(
         SessionRules._copy_and_confirm,
+        right="if more_is_left",
+        wrong="if False",
+        breaks="wrong bytes",
+    ),
+    "a copy starts from a dead rank's mapping": Bug(
+        SessionRules._load,
+        right=" and source.alive()",
+        wrong="",
+        breaks="dead rank's memory",
+    ),
+    "a dead rank's mapping is trusted": Bug(
+        SessionRules._confirmed_at_once,
         right="raise HungUp",
         wrong="pass",
         breaks="wrong bytes",

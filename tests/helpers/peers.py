@@ -13,9 +13,9 @@ from contextlib import ExitStack
 import torch
 
 import kvconn
-from kvconn.handoff.transports.shm.messages import Export, Hello
 from kvconn.net.connection import Connection
 from tests.helpers.caches import naive_copy
+from tests.helpers.mapping import map_host_memory
 
 MODEL = {"weights": "test"}
 DECODER_SEED = 1000  # No prefiller has it, so every byte that a load misses or strays on shows.
@@ -46,13 +46,7 @@ def call_hooks(connector):
 
 def read_in_place(monkeypatch):
     """Make decoders read a CPU cache in this process in place, which takes the GPU's path."""
-
-    def map_same_address_space(rank, connection, source, stack):
-        connection.send(Hello(map_gpu=False))
-        connection.receive(Export)
-        return source
-
-    monkeypatch.setattr("kvconn.handoff.transports.shm.transport._map", map_same_address_space)
+    map_host_memory(monkeypatch)
     monkeypatch.setattr("kvconn.handoff.consumer._can_map", lambda ranks: True)
 
 
@@ -116,6 +110,20 @@ class Prefiller(ExitStack):
     def pass_for(self, host):
         """Tell NCCL that this process is on `host`."""
         os.environ["NCCL_HOSTID"] = host
+
+
+class Prefillers(ExitStack):
+    """Many small prefillers that serve tcp. Each holds the bytes of seed 0."""
+
+    def __init__(self, geometry, count):
+        super().__init__()
+        options = {"backend": "tcp", "ring_size": "1MiB"}
+        self._all = []
+        for _ in range(count):
+            self._all.append(self.enter_context(Prefiller([geometry], options=options)))
+
+    def offer(self, index, tokens, blocks):
+        return self._all[index].offer(os.urandom(8).hex(), tokens, blocks)
 
 
 class Decoder(ExitStack):

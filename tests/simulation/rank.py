@@ -1,20 +1,30 @@
 """A decoder's rank, which drives the real `SessionRules` and confirms through the real `Source`.
 
-It stands where kvconn/handoff/session.py has its threads: it does each action that a load yields,
+It stands where kvconn/handoff/session/ has its threads: it does each action that a load yields,
 in simulated time, and decides nothing itself. Each generator here yields the seconds to sleep.
 """
 
-from collections import deque
 from dataclasses import dataclass
 from functools import cache
 
 from kvconn.cache.sharding import assign
 from kvconn.errors import TransferError
-from kvconn.handoff.protocol.loading import Ask, Connect, CopyFrom, Disconnect, Done, SessionRules
-from kvconn.handoff.session import RankReader, Source
+from kvconn.handoff.protocol.loading import (
+    Ask,
+    Connect,
+    CopyFrom,
+    Disconnect,
+    Done,
+    SessionRules,
+    TakeTurn,
+)
+from kvconn.handoff.protocol.sharing import TurnOrder
+from kvconn.handoff.session.source import RankReader, Source
 from kvconn.net.connection import HungUp
-from tests.simulation.clock import Process, Thread
+from tests.simulation.clock import Process, Thread, promise
 from tests.simulation.prefiller import endpoints
+
+EVICTION_RATE = 0.05
 
 
 @cache
@@ -53,14 +63,15 @@ class _Source(Source):
 
 
 class _Session:
-    """The real rules for one prefiller, and the loads that take turns on its thread."""
+    """The real rules for one prefiller, and the loads that take turns."""
 
     def __init__(self, world):
         self.rules = SessionRules(world.timeout, world.unique)
-        self.waiting = deque()  # The first of them is running.
+        self.loads = TurnOrder()
+        self.busy = False
 
 
-@dataclass
+@dataclass(eq=False)
 class _Load:
     """A load and how far it has come."""
 
@@ -70,7 +81,8 @@ class _Load:
     steps: object
     action: object
     thread: Thread | None = None
-    copied: list | None = None  # What the latest copy read from each of the prefiller's ranks.
+    copied: list | None = None  # What it has read from each of the prefiller's ranks.
+    slices: int = 0  # The number that it has copied.
     asked: bool = False  # Whether the prefiller was asked since that copy.
 
 
@@ -94,6 +106,10 @@ class Rank(Process):
         session = self._sessions[ticket.engine]
         steps = session.rules.load("", ticket)
         load = _Load(ticket, report, session, steps, action=next(steps))
+        if isinstance(load.action, CopyFrom):
+            source = load.action.source
+            owners = [source.prefiller.ranks[peer] for peer in source.peers]
+            promise(all(owner.alive for owner in owners), "a dead rank's memory was read")
         self._run(load, self._on_model_thread)
 
     def _run(self, load, driver):
@@ -107,18 +123,30 @@ class Rank(Process):
             yield from self._advance(load)
         if self._report_if_ended(load):
             return
-        load.session.waiting.append(load)
-        if len(load.session.waiting) == 1:
-            self._run(load, self._on_session_thread)
+        load.session.loads.add(load, load.ticket.tokens)
+        self._next_turn(load.session)
 
-    def _on_session_thread(self, load):
-        """Drive a load to its end, and then start the next one that waits."""
-        while not self._report_if_ended(load):
+    def _next_turn(self, session):
+        """Start a turn if one is due. Now and then, first disconnect as a full pool would."""
+        if session.busy:
+            return
+        if self._world.rng.random() < EVICTION_RATE and (source := session.rules.take_source()):
+            self._world.counts["sources closed between turns"] += 1
+            source.close()
+        if session.loads:
+            session.busy = True
+            self._run(session.loads.choose(), self._take_turn)
+
+    def _take_turn(self, load):
+        """Drive a load until it ends or gives up its turn."""
+        began = self.clock.now
+        yield from self._advance(load)
+        while load.action and not isinstance(load.action, TakeTurn | Done):
             yield from self._advance(load)
-        waiting = load.session.waiting
-        waiting.popleft()
-        if waiting:
-            self._run(waiting[0], self._on_session_thread)
+        tokens_left = None if self._report_if_ended(load) else load.ticket.tokens / 2
+        load.session.loads.record(load, self.clock.now - began, tokens_left)
+        load.session.busy = False
+        self._next_turn(load.session)
 
     def _advance(self, load):
         """Do the load's action and get its next one, which is None if the load has failed."""
@@ -146,8 +174,8 @@ class Rank(Process):
     def _perform(self, load):
         match load.action:
             case CopyFrom(source):
-                load.copied = yield from self._copy(source, load.ticket)
                 load.asked = False
+                return (yield from self._copy(source, load))
             case Ask(request, seconds):
                 load.asked = True
                 return (yield from self._ask(load, request, seconds))
@@ -177,21 +205,34 @@ class Rank(Process):
         same_host = prefiller.host == self._decoder.host and prefiller.alive
         return _Source(prefiller, peers, same_host, self._decoder.maps)
 
-    def _copy(self, source, ticket):
-        """Read in two parts, so that the blocks can change in between.
+    def _copy(self, source, load):
+        """Read in two parts, so that the blocks can change in between. Return whether one is left.
 
-        A mapping can be read whatever has become of its owner. A connection cannot.
+        A mapped source reads both parts at once, and any other reads one as each slice.
         """
+        blocks = load.ticket.tables[0].unpack()
+        parts = blocks[:1], blocks[1:]
+        if source.mapped or not load.slices:
+            load.copied = [[] for _ in source.peers]
+        if source.mapped:
+            for part in parts:
+                yield from self._copy_part(source, load, part)
+            return False
+        yield from self._copy_part(source, load, parts[load.slices])
+        load.slices += 1
+        return load.slices < len(parts)
+
+    def _copy_part(self, source, load, blocks):
+        """A mapping can be read whatever has become of its owner. A connection cannot."""
         prefiller = source.prefiller
-        blocks = ticket.tables[0].unpack()
-        copied = [[] for _ in source.peers]
-        for part in blocks[:1], blocks[1:]:
-            yield self._world.copy_seconds(prefiller)
-            for peer, tokens in zip(source.peers, copied, strict=True):
-                if not source.mapped:
-                    yield from self._wait_for(prefiller.ranks[peer])
-                tokens += [prefiller.memory[peer][block] for block in part]
-        return copied
+        yield self._world.copy_seconds(prefiller)
+        read = []
+        for peer in source.peers:
+            if not source.mapped:
+                yield from self._wait_for(prefiller.ranks[peer])
+            read.append([prefiller.memory[peer][block] for block in blocks])
+        for tokens, new in zip(load.copied, read, strict=True):
+            tokens += new
 
     def _wait_for(self, peer):
         """Wait as a connection would, until a prefiller's rank responds."""

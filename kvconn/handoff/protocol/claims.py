@@ -16,6 +16,7 @@
     GRANTED   the reply GONE                               MISSED      RELEASE
     waiting   no reply for a quarter of the timeout        unchanged   the same request again
     waiting   no reply for the timeout                     MISSED      RELEASE
+    waiting   `not_sent`, before the grant                 MISSED
     any       `close`                                      (none)      RELEASE, if not yet sent
 
 A claim is "waiting" whenever its last request is unanswered. The "table" is the prefiller's lease
@@ -80,6 +81,7 @@ class Claim:
     send_at: float = math.inf  # When to repeat or renew it.
     answer_by: float = math.inf  # When to give up on the request that is unanswered.
     one_way: bool = False  # Whether the prefiller has only had a one-way message about it.
+    unsent: Failure | None = None  # Why its unanswered renewal could not leave this process.
 
 
 class Outgoing(NamedTuple):
@@ -175,7 +177,7 @@ class Claims:
         self._next_due = math.inf
         for claim in self._claims.values():
             if claim.ticket and now >= claim.answer_by:
-                self._give_up(claim, self._timed_out(claim.ticket.address))
+                self._give_up(claim, claim.unsent or self._timed_out(claim.ticket.address))
             elif now >= claim.send_at:
                 self._ask(claim, now)
             self._next_due = min(self._next_due, claim.send_at, claim.answer_by)
@@ -197,6 +199,23 @@ class Claims:
         claim = self._by_nonce.get(request.nonce)
         if claim:
             claim.one_way = False
+
+    def not_sent(self, request: LeaseRequest, failure: Failure) -> None:
+        """Record that a limit of this process kept a request from leaving.
+
+        A granted claim goes on trying until its timeout, since its lease still holds.
+        """
+        claim = self._by_nonce.get(request.nonce)
+        if claim is None or claim.state is ClaimStatus.MISSED:
+            return
+        if claim.state is ClaimStatus.GRANTED:
+            claim.unsent = failure
+        else:
+            self._miss(claim, failure)
+
+    def addresses(self) -> set[str]:
+        """Return the address of each prefiller for which a claim still has something to send."""
+        return {claim.ticket.address for claim in self._claims.values() if claim.ticket}
 
     def _add(self, request_id: str, claim: Claim) -> None:
         if request_id in self._claims:
@@ -223,6 +242,7 @@ class Claims:
         self, claim: Claim, ticket: Ticket, reply: LeaseReply, now: float
     ) -> None:
         claim.answer_by = math.inf
+        claim.unsent = None
         if reply.state == WRITING:
             self._send_at(claim, now + WRITING_RETRY_SECONDS)
             return

@@ -3,40 +3,49 @@
 A lease can expire while a rank reads its blocks, and the prefiller then reuses them. But a lease
 that has ended never comes back, so one that holds after the copy proves that the bytes are right.
 
-A load is a generator that yields actions. session.py performs each action, and answers with `send`,
+A load is a generator that yields actions. session/ performs each action, and answers with `send`,
 or with `throw` if the action raised. The model's thread performs the actions for as long as none
 can block, because waking a thread costs about as much as the copy. From the first action that can
-block, the thread `kvconn-load` takes over. The rank has one such thread for each prefiller.
+block, the load takes turns with the prefiller's other loads, on the `kvconn-load` threads. Each
+turn copies one slice; see sharing.py.
 
 A source is the set of connections through which the rank reads one prefiller. It "never waits" if
 the rank has mapped both the prefiller's cache and its lease table.
 
     Stage       Action      Outcome                                 Next stage
     ----------  ----------  --------------------------------------  -------------------------------
-    start                   the source never waits                  copy, on the model's thread
+    start                   the source is alive and never waits     copy, on the model's thread
                             there is no such source                 take turn
     take turn   TakeTurn    the source is alive                     copy
                             there is none, or it is dead            connect
     connect     Disconnect  (only if there is an old source)
                 Ask         (only until the prefiller is known)
                 Connect     there is a new source                   copy
-    copy        CopyFrom    the copy has ended                      confirm
+    copy        CopyFrom    more is left to copy                    take turn
+                            all is copied                           confirm
                             the prefiller hung up                   retry
     confirm                 the lease table lists the lease         Done
                             it does not, and a mapped source died   retry
                             it does not, or there is no table       ask
-    ask         Ask         the lease holds                         Done
+    ask         TakeTurn    (only from the model's thread)
+                Ask         the lease holds                         Done
     retry                   the copy was on the model's thread      take turn
-                            the source is older than this load      connect
+                            the source is older than this turn      connect
 
-Any other outcome raises, and fails the load. So does a hang-up on a source that this load has just
-connected, which means that a load connects at most once.
+Any other outcome raises, and fails the load. So does a hang-up on a source that this turn has just
+connected, which means that every turn copies a slice or ends its load.
+
+A load's failure is its own, with one exception. The loads that wait for a frozen prefiller must not
+each wait out the timeout in turn. So after one load has timed out, the next that was waiting first
+asks the prefiller briefly. If that gets no answer, or if that load's turn times out as well, all
+the loads that are waiting fail with it.
 """
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
+from kvconn.errors import Cause, cause_of
 from kvconn.handoff.protocol.messages import (
     CHECK,
     HELD,
@@ -52,7 +61,7 @@ from kvconn.net.connection import HungUp
 
 
 class SourceStatus(Protocol):
-    """What a source can tell without blocking, on the model's thread or on the session's."""
+    """What a source can tell without blocking, on any thread."""
 
     mapped: bool  # Whether any of the prefiller's memory is read in place.
     never_waits: bool  # Whether all of it is, and the lease table is mapped as well.
@@ -70,7 +79,10 @@ T = TypeVar("T")
 
 @dataclass(slots=True)
 class CopyFrom(Generic[S]):
-    """Copy the load's positions. Resume the load only once nothing more will be written."""
+    """Copy the load's next slice, which is all of it if the source is mapped.
+
+    Resume the load only once nothing more will be written. The answer is true if more is left.
+    """
 
     source: S
     on_model_thread: bool = False  # If set, the copy is queued on the device and polled.
@@ -78,7 +90,7 @@ class CopyFrom(Generic[S]):
 
 @dataclass(slots=True)
 class TakeTurn:
-    """Go on in the session's thread, after the loads that are already waiting for it."""
+    """Go on in a thread that may wait, when the session chooses this load."""
 
 
 @dataclass(slots=True)
@@ -120,8 +132,8 @@ Steps = Generator[Action[S], Any, T]  # The type of an answer depends on the act
 class SessionRules(Generic[S]):
     """What one rank knows of one prefiller, and the steps of each load from it.
 
-    A load changes this object only after `TakeTurn`, and so only on the session's thread. The
-    model's thread reads `source`, which may be closed at any moment and then counts as hung up.
+    A load changes this object only after `TakeTurn`, and so on one thread at a time. The model's
+    thread reads `source`, which may be closed at any moment and then counts as hung up.
     """
 
     def __init__(self, timeout: float, new_nonce: Callable[[], bytes]) -> None:
@@ -129,50 +141,93 @@ class SessionRules(Generic[S]):
         self._new_nonce = new_nonce
         self._engine: EngineDescription | None = None
         self.source: S | None = None
+        self._timeouts = 0  # The number of turns that have timed out.
+        self._suspect = False  # Whether no turn has succeeded since the last of them.
+        self._frozen_at = 0  # The value of `_timeouts` when the prefiller last proved frozen.
 
     def load(self, request_id: str, ticket: Ticket) -> Steps[S, None]:
         """Yield the actions of one load, ending with `Done` or with an exception."""
         source = yield from self._load(request_id, ticket.lease)
         yield Done(source)
 
-    def _load(self, request_id: str, lease: bytes) -> Steps[S, S]:
+    def take_source(self) -> S | None:
+        """Give up the source, for the caller to close. No turn may be running."""
         source = self.source
-        if source and source.never_waits:
+        self.source = None
+        return source
+
+    def _load(self, request_id: str, lease: bytes) -> Steps[S, S]:
+        timeouts_before = self._timeouts
+        source = self.source
+        # CUDA leaves undefined a read of memory that its owner has freed.
+        if source and source.never_waits and source.alive():
             try:
-                yield from self._copy_and_confirm(source, request_id, lease, on_model_thread=True)
+                yield CopyFrom(source, on_model_thread=True)
+                if not self._confirmed_at_once(source, request_id, lease):
+                    yield from self._in_turn(self._check_lease(lease), lease, timeouts_before)
                 return source
             except HungUp:
                 pass
 
+        while True:
+            turn = self._copy_over_any_source(request_id, lease)
+            source = yield from self._in_turn(turn, lease, timeouts_before)
+            if source:
+                return source
+
+    def _in_turn(self, steps: Steps[S, T], lease: bytes, timeouts_before: int) -> Steps[S, T]:
+        """Wait for a turn and run `steps`, unless the prefiller has proved frozen meanwhile."""
         yield TakeTurn()
-        source = self.source  # An earlier load may have replaced it meanwhile.
+        if timeouts_before < self._frozen_at:
+            raise TimeoutError
+        try:
+            if self._suspect and timeouts_before < self._timeouts:
+                yield from self._check_lease(lease, sends=1)
+            outcome = yield from steps
+        except Exception as error:
+            if cause_of(error) is Cause.TIMEOUT:
+                self._count_timeout()
+            raise
+        self._suspect = False
+        return outcome
+
+    def _count_timeout(self) -> None:
+        self._timeouts += 1
+        if self._suspect:
+            self._frozen_at = self._timeouts
+        self._suspect = True
+
+    def _copy_over_any_source(self, request_id: str, lease: bytes) -> Steps[S, S | None]:
+        source = self.source
         if source and source.alive():
             try:
-                yield from self._copy_and_confirm(source, request_id, lease)
-                return source
+                return (yield from self._copy_and_confirm(source, request_id, lease))
             except HungUp:
                 pass  # An idle connection can break unnoticed, so the load connects once more.
-
         source = yield from self._connect(lease)
-        yield from self._copy_and_confirm(source, request_id, lease)
+        return (yield from self._copy_and_confirm(source, request_id, lease))
+
+    def _copy_and_confirm(self, source: S, request_id: str, lease: bytes) -> Steps[S, S | None]:
+        """Copy a slice. Return the source if that completes the load, or None if more is left."""
+        try:
+            more_is_left = yield CopyFrom(source)
+        except Exception:
+            yield from self._disconnect()  # The reader may have stopped in the middle of a message.
+            raise
+        if more_is_left:
+            return None
+        if not self._confirmed_at_once(source, request_id, lease):
+            yield from self._check_lease(lease)
         return source
 
-    def _copy_and_confirm(
-        self, source: S, request_id: str, lease: bytes, on_model_thread: bool = False
-    ) -> Steps[S, None]:
-        try:
-            yield CopyFrom(source, on_model_thread)
-        except Exception:
-            if not on_model_thread:  # The reader may have stopped in the middle of a message.
-                yield from self._disconnect()
-            raise
+    def _confirmed_at_once(self, source: S, request_id: str, lease: bytes) -> bool:
+        """Return whether the lease table confirms a copy. If not, the prefiller must be asked."""
         if source.confirms(request_id, lease):
-            return
+            return True
         # A mapping stays readable after its owner has died or reused the memory.
         if source.mapped and not source.alive():
             raise HungUp
-        # A lease that the table lacks may still hold, since another lease can take its slot.
-        yield from self._check_lease(lease)
+        return False  # The lease may still hold, since another lease can take its slot.
 
     def _connect(self, lease: bytes) -> Steps[S, S]:
         yield from self._disconnect()
@@ -186,16 +241,17 @@ class SessionRules(Generic[S]):
         return source
 
     def _disconnect(self) -> Steps[S, None]:
-        source = self.source
+        source = self.take_source()
         if source:
-            self.source = None
             yield Disconnect(source)
 
-    def _check_lease(self, lease: bytes, describe: bool = False) -> Steps[S, LeaseReply]:
+    def _check_lease(
+        self, lease: bytes, describe: bool = False, sends: int = SENDS_PER_TIMEOUT
+    ) -> Steps[S, LeaseReply]:
         """Return the prefiller's reply that the lease holds. Raise on any other, or on silence."""
         # The nonce is new, so that no reply from before the copy can confirm the copy.
         request = LeaseRequest(CHECK, self._new_nonce(), lease, describe)
-        for _ in range(SENDS_PER_TIMEOUT):
+        for _ in range(sends):
             reply: LeaseReply | None = yield Ask(request, self._timeout / SENDS_PER_TIMEOUT)
             if reply is None:
                 continue
