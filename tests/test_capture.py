@@ -10,6 +10,7 @@ import kvconn
 from kvconn.cli.child import Child
 from kvconn.copy import driver
 from tests.helpers.caches import Geometry
+from tests.helpers.mapping import pretend_other_gpu
 from tests.helpers.peers import Decoder, Prefiller, call_hooks, until
 
 pytestmark = pytest.mark.gpu
@@ -22,11 +23,13 @@ class Case(NamedTuple):
     map_gpu: bool = True
     connect_first: bool = False
     capture_mode: str = "global"
+    other_gpu: bool = False  # First contact then times the mapping against a ring.
 
 
 CASES = {
     "ipc": Case("shm", "shm"),
     "vmm": Case("shm", "shm", vmm=True),
+    "other-gpu": Case("shm", "shm", vmm=True, other_gpu=True),
     "ring": Case("shm", "shm-ring", map_gpu=False),
     "tcp": Case("tcp", "tcp"),
     # NCCL sets a communicator up on a thread of its own, with calls that "global" forbids.
@@ -67,6 +70,8 @@ def test_a_graph_capture_survives_a_transfer(case, monkeypatch):
     options = {"map_gpu": case.map_gpu, "backend": case.option}
     source_blocks = range(32)
     dest_blocks = range(64, 96)
+    if case.other_gpu:
+        pretend_other_gpu(monkeypatch)
     with (
         Child(Prefiller, [geometry], "cuda", options, case.vmm) as prefiller,
         Decoder(geometry, "cuda", backend=case.option) as decoder,

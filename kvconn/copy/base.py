@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+import numpy as np
+
 from kvconn.cache.plan import Plan
 
 # The most calls of a bounce buffer that may be unfinished. The queue is this deep so that DMA
@@ -58,17 +60,19 @@ class BounceBuffer(Protocol):
 class Copier(Protocol):
     """Runs plans on one device, beside the engine's own work. Any thread may use it."""
 
-    def run(self, plans: Iterable[Plan], done: Callable[[], object] | None = None) -> None:
+    def run(
+        self, plans: Iterable[Plan], done: Callable[[], object] | None = None, max_blocks: int = 0
+    ) -> None:
         """Run the plans in order, calling `done` after each has finished.
 
         It takes at most one plan ahead from `plans`. It returns or raises only once no copy is
-        in flight.
+        in flight. A GPU gives each plan at most `max_blocks` thread blocks, unless that is 0.
         """
 
     def fence(self) -> Fence:
         """Return a fence after the work that the calling thread has queued on the device."""
 
-    def start(self, plans: Iterable[Plan], after: Any) -> Callable[[], bool]:
+    def start(self, plans: Iterable[Plan], after: Any, max_blocks: int = 0) -> Callable[[], bool]:
         """Queue the plans behind `after`, which is one of this copier's fences, and do not wait.
 
         Call the result until it returns true, which means that the plans have finished. Plans
@@ -80,6 +84,15 @@ class Copier(Protocol):
 
     def pin(self, address: int, size: int) -> AbstractContextManager[int]:
         """Let the device reach a range of host memory, and give the address for plans to use."""
+
+    def allocate(self, size: int, vmm: bool = False) -> AbstractContextManager[int]:
+        """Hold new memory on the device, and give its address. On a GPU it may be VMM memory."""
+
+    def write(self, address: int, data: np.ndarray) -> None:
+        """Copy an array of bytes to the device, and wait. This is too slow for KV."""
+
+    def read(self, address: int, size: int) -> np.ndarray:
+        """Return some bytes of the device's memory. This is too slow for KV."""
 
     def bounce_buffer(self, size: int, batch: int) -> BounceBuffer:
         """Allocate a bounce buffer with at most `batch` slots of `size` bytes."""

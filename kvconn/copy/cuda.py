@@ -19,6 +19,7 @@ from kvconn.cache.spec import ceil_div
 from kvconn.copy import driver, kernel
 from kvconn.copy.base import MAX_IN_FLIGHT, Copier, Span, Sums
 from kvconn.copy.free_memory import require_free_memory
+from kvconn.copy.vmm import allocate_vmm
 
 SLOT_ALIGNMENT = 256
 
@@ -57,11 +58,11 @@ class CopyStream:
         self.stream = driver.create_stream()
         self._launcher = kernel.Launcher(kernels, self.stream, self._table)
 
-    def launch(self, plans: Iterable[Plan]) -> int:
+    def launch(self, plans: Iterable[Plan], max_blocks: int) -> int:
         """Queue the plans, and return a new event that follows them."""
         with self._lock:
             for plan in plans:
-                self._launcher.queue(plan)
+                self._launcher.queue(plan, max_blocks)
             return driver.record_event(self.stream)
 
     def queue(self, plan: Plan) -> None:
@@ -118,7 +119,9 @@ class CudaCopier:
             self._run_stream = CopyStream(self._kernels)
             self._start_stream = CopyStream(self._kernels)
 
-    def run(self, plans: Iterable[Plan], done: Callable[[], object] | None = None) -> None:
+    def run(
+        self, plans: Iterable[Plan], done: Callable[[], object] | None = None, max_blocks: int = 0
+    ) -> None:
         in_flight: list[int] = []  # The event after each unfinished plan, oldest first.
 
         def finish_oldest() -> None:
@@ -131,7 +134,7 @@ class CudaCopier:
             try:
                 # The next plan is queued before the last is awaited, so the GPU has no gaps.
                 for plan in plans:
-                    in_flight.append(self._run_stream.launch([plan]))
+                    in_flight.append(self._run_stream.launch([plan], max_blocks))
                     if len(in_flight) > 1:
                         finish_oldest()
                 while in_flight:
@@ -146,11 +149,13 @@ class CudaCopier:
         refuse_capture()
         return CudaFence(self._index, self._spare_events)
 
-    def start(self, plans: Iterable[Plan], after: CudaFence) -> Callable[[], bool]:
+    def start(
+        self, plans: Iterable[Plan], after: CudaFence, max_blocks: int = 0
+    ) -> Callable[[], bool]:
         with self.device_context():
             try:
                 driver.call("cuStreamWaitEvent", self._start_stream.stream, after.event, 0)
-                event = self._start_stream.launch(plans)
+                event = self._start_stream.launch(plans, max_blocks)
             except BaseException:
                 self._start_stream.drain()  # Some of the plans may already be queued.
                 raise
@@ -178,6 +183,31 @@ class CudaCopier:
         finally:
             with self.device_context():
                 driver.call("cuMemHostUnregister", address)
+
+    @contextmanager
+    def allocate(self, size: int, vmm: bool = False) -> Iterator[int]:
+        with self.device_context(), ExitStack() as stack:
+            address = allocate_vmm(size, stack) if vmm else allocate_on_device(size, stack)
+            memory = stack.pop_all()
+        try:
+            yield address
+        finally:
+            with self.device_context():
+                memory.close()
+
+    def write(self, address: int, data: np.ndarray) -> None:
+        stream = self._run_stream
+        with self.device_context():
+            driver.call("cuMemcpyHtoDAsync_v2", address, data.ctypes.data, len(data), stream.stream)
+            stream.drain()
+
+    def read(self, address: int, size: int) -> np.ndarray:
+        stream = self._run_stream
+        data = np.empty(size, np.uint8)
+        with self.device_context():
+            driver.call("cuMemcpyDtoHAsync_v2", data.ctypes.data, address, size, stream.stream)
+            stream.drain()
+        return data
 
     def bounce_buffer(self, size: int, batch: int) -> "CudaBounceBuffer":
         return CudaBounceBuffer(self, self._kernels, size, batch)

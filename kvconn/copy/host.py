@@ -5,8 +5,8 @@ whole batch of descriptors, or many short runs at once. Everything is done when 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import TypeVar
 
@@ -146,7 +146,9 @@ class HostCopier:
     copier serves as its own Fence.
     """
 
-    def run(self, plans: Iterable[Plan], done: Callable[[], object] | None = None) -> None:
+    def run(
+        self, plans: Iterable[Plan], done: Callable[[], object] | None = None, max_blocks: int = 0
+    ) -> None:
         for plan in plans:
             run_on_host(plan)
             if done:
@@ -158,7 +160,7 @@ class HostCopier:
     def synchronize(self) -> None:
         pass
 
-    def start(self, plans: Iterable[Plan], after: Fence) -> Callable[[], bool]:
+    def start(self, plans: Iterable[Plan], after: Fence, max_blocks: int = 0) -> Callable[[], bool]:
         self.run(plans)
         return lambda: True
 
@@ -167,6 +169,17 @@ class HostCopier:
 
     def pin(self, address: int, size: int) -> AbstractContextManager[int]:
         return nullcontext(address)
+
+    @contextmanager
+    def allocate(self, size: int, vmm: bool = False) -> Iterator[int]:
+        memory = np.empty(size, np.uint8)
+        yield memory.ctypes.data
+
+    def write(self, address: int, data: np.ndarray) -> None:
+        bytes_at(address, len(data))[:] = data
+
+    def read(self, address: int, size: int) -> np.ndarray:
+        return bytes_at(address, size).copy()
 
     def bounce_buffer(self, size: int, batch: int) -> "HostBounceBuffer":
         return HostBounceBuffer(size, batch)

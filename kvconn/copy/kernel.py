@@ -6,6 +6,7 @@ tile at a time.
 
 import ctypes
 import functools
+import importlib.util
 import struct
 from collections.abc import Sequence
 from pathlib import Path
@@ -62,17 +63,29 @@ def source_path(name: str = "copy.cu") -> Path:
     return installed if installed.exists() else package.parent / "kernels" / name
 
 
+def check_gpu_support() -> None:
+    """Raise if no cache on a GPU can work here. This starts no CUDA, so the caller may fork."""
+    if torch.version.hip:
+        raise ValueError("kvconn needs NVIDIA GPUs, and this torch is built for ROCm")
+    if not importlib.util.find_spec("cupy"):
+        raise _cupy_error("it is not installed")
+
+
 def import_cupy() -> ModuleType:
     """Import CuPy, or raise an ImportError that says which build of it to install."""
     try:
         import cupy
     except ImportError as error:
-        extra = "cuda12" if (torch.version.cuda or "").startswith("12") else "cuda13"
-        raise ImportError(
-            f"a cache on a GPU needs CuPy ({error}). Install kvconn with the extra [{extra}], "
-            f"or run: pip install cupy-{extra}x"
-        ) from error
+        raise _cupy_error(str(error)) from error
     return cupy
+
+
+def _cupy_error(reason: str) -> ImportError:
+    extra = "cuda12" if (torch.version.cuda or "").startswith("12") else "cuda13"
+    return ImportError(
+        f"a cache on a GPU needs CuPy ({reason}). Install kvconn with the extra [{extra}], "
+        f"or run: pip install cupy-{extra}x"
+    )
 
 
 @functools.cache
@@ -88,6 +101,7 @@ def compile_kernels(
 
 @functools.cache
 def load(index: int) -> CopyKernels:
+    check_gpu_support()
     return CopyKernels(*compile_kernels(index, source_path(), CopyKernels._fields, OPTIONS))
 
 
@@ -128,7 +142,8 @@ class Launcher:
         self._job = ctypes.create_string_buffer(_JOB_HEADER.size + INLINE_RUNS * _RUN_BYTES)
         self._pointers = (ctypes.c_uint64 * 1)(ctypes.addressof(self._job))
 
-    def queue(self, plan: Plan) -> None:
+    def queue(self, plan: Plan, max_blocks: int = 0) -> None:
+        """Queue a plan, with at most `max_blocks` thread blocks unless that is 0."""
         route = plan.route
         run_count = len(plan.runs)
         if not run_count:
@@ -145,9 +160,9 @@ class Launcher:
             self._upload_descriptors(route)
         for first in range(0, run_count, runs_per_launch):
             runs = plan.runs[first : first + runs_per_launch]
-            self._launch(plan, runs.tobytes(), tiles_per_run)
+            self._launch(plan, runs.tobytes(), tiles_per_run, max_blocks)
 
-    def _launch(self, plan: Plan, runs: bytes, tiles_per_run: int) -> None:
+    def _launch(self, plan: Plan, runs: bytes, tiles_per_run: int, max_blocks: int) -> None:
         route = plan.route
         run_count = len(runs) // _RUN_BYTES
         tiles = tiles_per_run * len(route.descriptors) * run_count
@@ -155,6 +170,8 @@ class Launcher:
         blocks = ceil_div(tiles, WARPS)
         if route.source.device != route.dest.device:
             blocks = min(blocks, PCIE_BLOCKS)
+        if max_blocks:
+            blocks = min(blocks, max_blocks)
         function = self._copy_plan
         if plan.checksum:
             function = self._copy_and_sum

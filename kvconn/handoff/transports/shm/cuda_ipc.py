@@ -11,18 +11,16 @@ import ctypes
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from ctypes import byref, c_int, c_uint64
+from ctypes import byref, c_uint64
 
 from kvconn.cache.groups import extents
 from kvconn.cache.spec import CacheSpec
-from kvconn.copy import driver
+from kvconn.copy import driver, vmm
 from kvconn.copy.driver import CudaError
 from kvconn.handoff.transports.shm.messages import Allocation
 
-_POSIX_FD = 1  # CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 _LAZY_PEER_ACCESS = 1  # CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
-_LOCATION_DEVICE = 1  # CU_MEM_LOCATION_TYPE_DEVICE
-_READ_ONLY = 1  # CU_MEM_ACCESS_FLAGS_PROT_READ
+_UUID_BYTES = 16
 
 # A region is mapped in one piece. It is one legacy allocation, or VMM allocations that adjoin.
 _Region = list[Allocation]
@@ -32,6 +30,27 @@ class _IpcHandle(ctypes.Structure):
     """CUipcMemHandle."""
 
     _fields_ = (("data", ctypes.c_ubyte * 64),)
+
+
+def is_on_gpu(cache: CacheSpec) -> bool:
+    return cache.device == "cuda"
+
+
+def gpu_id() -> bytes:
+    """Return the current GPU's UUID. Unlike its index, that is the same in every process."""
+    uuid = ctypes.create_string_buffer(_UUID_BYTES)
+    driver.call("cuDeviceGetUuid_v2", uuid, driver.get("cuCtxGetDevice"))
+    return uuid.raw
+
+
+def is_vmm(cache: CacheSpec) -> bool:
+    """Return whether a cache's first tensor is in VMM memory."""
+    try:
+        handle = driver.get("cuMemRetainAllocationHandle", cache.layers[0].fields[0].address)
+    except CudaError:
+        return False
+    driver.call("cuMemRelease", handle)
+    return True
 
 
 def export(cache: CacheSpec, stack: ExitStack) -> tuple[list[Allocation], list[int]]:
@@ -50,7 +69,7 @@ def export(cache: CacheSpec, stack: ExitStack) -> tuple[list[Allocation], list[i
             allocations.append(Allocation(address, size, bytes(ipc_handle)))
             continue
         try:
-            fd = driver.get("cuMemExportToShareableHandle", handle, _POSIX_FD, 0)
+            fd = driver.get("cuMemExportToShareableHandle", handle, vmm.POSIX_FD, 0)
         except CudaError as error:
             raise CudaError(f"the cache is VMM memory not made for export ({error})") from None
         finally:
@@ -132,17 +151,10 @@ def _map_legacy(ipc_handle: bytes, stack: ExitStack) -> int:
 def _map_vmm(region: _Region, fds: Iterator[int], stack: ExitStack) -> int:
     """Map a region at a new range of addresses, taking one of `fds` for each allocation."""
     size = sum(allocation.size for allocation in region)
-    base = driver.get("cuMemAddressReserve", size, 0, 0, 0)
-    stack.callback(driver.call, "cuMemAddressFree", base, size)
+    base = vmm.reserve_addresses(size, stack)
     for allocation in region:
         address = base + allocation.address - region[0].address
-        handle = driver.get("cuMemImportFromShareableHandle", next(fds), _POSIX_FD)
-        try:
-            driver.call("cuMemMap", address, allocation.size, 0, handle, 0)
-        finally:
-            driver.call("cuMemRelease", handle)  # The mapping keeps the memory alive.
-        stack.callback(driver.call, "cuMemUnmap", address, allocation.size)
-    device = driver.get("cuCtxGetDevice")
-    access = (c_int * 3)(_LOCATION_DEVICE, device, _READ_ONLY)  # This is a CUmemAccessDesc.
-    driver.call("cuMemSetAccess", base, size, access, 1)
+        handle = driver.get("cuMemImportFromShareableHandle", next(fds), vmm.POSIX_FD)
+        vmm.map_and_release(handle, address, allocation.size, stack)
+    vmm.allow_access(base, size, vmm.READ_ONLY)
     return base

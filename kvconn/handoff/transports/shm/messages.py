@@ -5,8 +5,14 @@
                             <-      Export
                             <-      Descriptor, for each VMM allocation
 
+If both have named their GPU, which the first release does not, and the cache was exported:
+
+                            <-      Trial
+                            <-      Descriptor, if the trial's memory is VMM
+    TrialDone               ->
+
 A decoder that has mapped the cache says no more, but stays connected so that it can tell when the
-prefiller goes. Any other decoder goes on:
+prefiller goes. A decoder that wants a ring goes on:
 
     RingRequest             ->
                             <-      RingShape
@@ -20,12 +26,15 @@ from typing import NamedTuple
 from kvconn.cache.groups import SlicesByPair
 from kvconn.net import wire
 
+NAME = "shm"
+
 
 @wire.message("Hello")
 class Hello(NamedTuple):
     """Says whether the decoder wants to map the prefiller's GPU memory."""
 
     map_gpu: bool
+    gpu: bytes = b""  # The UUID of the decoder's GPU, if it wants to map.
 
 
 class Allocation(NamedTuple):
@@ -42,6 +51,24 @@ class Export(NamedTuple):
 
     allocations: tuple[Allocation, ...]
     refusal: str = ""
+    gpu: bytes = b""  # The UUID of the prefiller's GPU, if it has exported its cache.
+
+
+@wire.message("Trial")
+class Trial(NamedTuple):
+    """Offers random bytes, in memory of the same kind as the cache's, for the decoder to read.
+
+    It goes before one end of a pipe, which the decoder closes once it has unmapped everything.
+    """
+
+    address: int
+    allocation: Allocation
+    digest: bytes  # The SHA-256 of the bytes.
+
+
+@wire.message("TrialDone", noun="end of a trial")
+class TrialDone(NamedTuple):
+    """Says that the prefiller may draw new bytes for the next trial."""
 
 
 @wire.message("Handle")
