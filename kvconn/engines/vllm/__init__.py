@@ -63,6 +63,10 @@ def __getattr__(name: str) -> type:
     register()  # With `kv_connector_module_path`, vLLM comes here even if plugins are off.
     connector = compat.load_connector()
     compat.warn_if_untested()
+
+    from kvconn.engines.vllm.cache import check_platform
+
+    check_platform()  # vLLM comes here while it reads its settings, before the model loads.
     return connector
 
 

@@ -4,19 +4,35 @@ A layer's kind comes from vLLM's cache spec, never from a model's name. Whatever
 is refused at start-up, by name.
 """
 
+import functools
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from typing import cast
 
 import torch
 from vllm.distributed.parallel_state import get_tensor_model_parallel_rank
+from vllm.platforms import current_platform
+from vllm.utils.vmm_driver import MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, vmm_unavailable_reason
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MambaSpec, MLAAttentionSpec
 
 from kvconn.cache.groups import NULL_BLOCK, BlockTables
 from kvconn.cache.spec import Group, ceil_div
 from kvconn.cache.tensors import GroupedCache, KVCache, Layer, Pages
+from kvconn.copy import kernel
 from kvconn.engines.vllm import compat
 from kvconn.engines.vllm.identity import has_drafter
+
+log = logging.getLogger(__name__)
+
+
+def check_platform() -> None:
+    """Raise unless kvconn can copy a cache on the device that vLLM has found."""
+    device = current_platform.device_type
+    if device == "cuda":  # vLLM calls ROCm's GPUs this too.
+        kernel.check_gpu_support()
+    elif device not in ("cpu", ""):  # A process that only routes requests may find no device.
+        raise _unsupported(f"a cache on the device {device!r}")
 
 
 def check_parallelism(config: compat.VllmConfig) -> None:
@@ -26,11 +42,27 @@ def check_parallelism(config: compat.VllmConfig) -> None:
 
 
 def is_exportable(settings: compat.CacheConfig) -> bool:
-    """Return whether vLLM will allocate a VMM cache, in a layout that it can export."""
+    """Return whether vLLM will allocate a VMM cache, in a layout and on a GPU that can export."""
     if not (settings.enable_extensible_kv_cache and settings.kv_cache_layout):
         return False
     layout = settings.get_resolved_kv_cache_layout()
-    return layout.is_block_compact or layout.is_block_outermost
+    if not (layout.is_block_compact or layout.is_block_outermost):
+        return False
+    # A process that has not started CUDA allocates no cache, and a probe would cost it a context.
+    return not torch.cuda.is_initialized() or _gpu_can_export()
+
+
+@functools.cache
+def _gpu_can_export() -> bool:
+    """Probe the GPU, since vLLM's own probe came before kvconn asked for export."""
+    reason = vmm_unavailable_reason(MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR)
+    if reason:
+        log.warning(
+            "kvconn: this GPU cannot export a VMM cache (%s), so decoders on this host will copy "
+            "through host memory; --no-enable-extensible-kv-cache may let them read it in place",
+            reason,
+        )
+    return not reason
 
 
 def _unsupported(what: str) -> ValueError:
