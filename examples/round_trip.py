@@ -1,6 +1,7 @@
 """Send K/V and an MLA latent from one GPU to another and back, and compare every bit.
 
-With one GPU, two processes share it. With none, they run on the CPU.
+With one GPU, two processes share it. With none, they run on the CPU. On GPUs, the trip is made
+with the caches in plain memory, and again in VMM memory, which vLLM uses by default.
 """
 
 import argparse
@@ -22,6 +23,9 @@ PROMPT_BLOCKS = 63
 # Each cache has room for the prompt twice: for its own, and for what it receives.
 OWN_BLOCKS = list(range(PROMPT_BLOCKS))
 RECEIVED_BLOCKS = list(reversed(range(PROMPT_BLOCKS, 2 * PROMPT_BLOCKS)))
+
+# The settings under which torch allocates each kind of GPU memory.
+ALLOCATORS = {"plain": "expandable_segments:False", "VMM": "expandable_segments:True"}
 
 
 class Placement(NamedTuple):
@@ -105,6 +109,23 @@ def choose_placements(see_all: bool) -> tuple[str, list[Placement]]:
     return f"two GPUs {access} peer access, each process seeing its own", placements
 
 
+def run_trip(placements: list[Placement], backend: str) -> None:
+    context = multiprocessing.get_context("spawn")
+    processes = []
+    for placement, pipe in zip(placements, context.Pipe(), strict=True):
+        os.environ.update(placement.environment)  # The new process inherits it.
+        starts = not processes
+        arguments = (starts, placement.device, backend, pipe)
+        process = context.Process(target=run_side, args=arguments)
+        process.start()
+        processes.append(process)
+        pipe.close()  # Then each side notices if the other dies.
+    for process in processes:
+        process.join()
+    if any(process.exitcode for process in processes):
+        sys.exit("the round trip failed")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", default="auto", choices=["auto", "shm", "nccl", "tcp"])
@@ -115,20 +136,14 @@ def main() -> None:
     description, placements = choose_placements(args.see_all)
     print(f"using  {description}", flush=True)
 
-    context = multiprocessing.get_context("spawn")
-    processes = []
-    for placement, pipe in zip(placements, context.Pipe(), strict=True):
-        os.environ.update(placement.environment)  # The new process inherits it.
-        starts = not processes
-        arguments = (starts, placement.device, args.backend, pipe)
-        process = context.Process(target=run_side, args=arguments)
-        process.start()
-        processes.append(process)
-        pipe.close()  # Then each side notices if the other dies.
-    for process in processes:
-        process.join()
-    if any(process.exitcode for process in processes):
-        sys.exit("the round trip failed")
+    # Only shm reads a cache in place, so the kind of memory matters to no other transport.
+    if placements[0].device != "cpu" and args.backend in ("auto", "shm"):
+        for memory, allocator in ALLOCATORS.items():
+            print(f"memory {memory}", flush=True)
+            os.environ["PYTORCH_CUDA_ALLOC_CONF"] = allocator
+            run_trip(placements, args.backend)
+    else:
+        run_trip(placements, args.backend)
     print("exact  every bit came back")
 
 

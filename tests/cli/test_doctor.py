@@ -73,7 +73,7 @@ def test_a_healthy_host(device, tmp_path):
     found = by_check(json.loads(finished.stdout))
     expected = {"memory", "secret", "network", "store", "back end", "hand-off"}
     if device == "cuda":
-        expected |= {"gpu", "cupy", "nccl"}
+        expected |= {"gpu", "cupy", "nccl", "gpu pair"}
     if importlib.util.find_spec("vllm"):
         expected |= {"vllm", "plugin"}
     assert {name for name in found if found[name].level == "ok"} == expected
@@ -101,6 +101,38 @@ def test_a_failure_has_a_fix_and_sets_the_status(doctor, tmp_path):
     assert "subnet" in found["network"].fix
     assert found["memory"].level == "ok"
     assert found["hand-off"].level == "note"
+
+
+def test_the_file_for_a_bug_report_has_the_findings_and_no_secret(doctor, tmp_path, monkeypatch):
+    monkeypatch.setattr(checks, "run_in_child", run_in_this_process)
+    monkeypatch.setenv("KVCONN_SECRET", "hunter1" * 8)
+    monkeypatch.setenv("HF_TOKEN", "hunter2")
+    monkeypatch.setenv("NCCL_P2P_DISABLE", "1")
+    path = tmp_path / "report.json"
+    with socket.socket() as refuses:
+        refuses.bind(("127.0.0.1", 0))
+        store = f"redis://:hunter3@127.0.0.1:{refuses.getsockname()[1]}"
+        options = {"store": store, "backend": "store", "store_namespace": "hunter4", "lease": 5}
+        config = json.dumps({"kv_connector_extra_config": options})
+        _, found = doctor("--device=cpu", f"--kv-transfer-config={config}", f"--report={path}")
+    assert "hunter" not in path.read_text()
+    written = json.loads(path.read_text())
+    assert by_check(written) == found
+    assert found["store"].level == "fail"
+    assert written["options"] == options | {"store": "redis", "store_namespace": "(set)"}
+    assert written["environment"]["NCCL_P2P_DISABLE"] == "1"
+    assert written["packages"]["torch"]
+
+
+def run_in_this_process(some, settings):
+    return [finding for check in some.values() for finding in check(settings)]
+
+
+def test_a_report_that_cannot_be_written_fails_before_any_check(tmp_path, capsys):
+    assert cli.main(["doctor", f"--report={tmp_path}/missing/report.json"]) == 1
+    printed = capsys.readouterr()
+    assert "--report: cannot write" in printed.err
+    assert not printed.out
 
 
 def crash(_):

@@ -6,7 +6,9 @@
     store     one entry written to the store, read and deleted
     engine    vLLM's version, and whether vLLM finds kvconn
     handoff   a real hand-off between two processes
-    remote    --listen and --peer, which run that hand-off between two hosts
+    pairs     a hand-off for every pair of GPUs, out of plain memory and out of VMM memory
+    remote    --listen and --peer, which run a hand-off between two hosts
 
-Each check yields Findings, which `report` prints. docs/doctor.md is the user's guide.
+Each check yields Findings, which `report` prints and `bug_report` writes to a file.
+docs/doctor.md is the user's guide.
 """

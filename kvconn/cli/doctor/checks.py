@@ -9,9 +9,11 @@ import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 from kvconn.cli.child import Child, ChildError, print_to_stderr
-from kvconn.cli.doctor import engine, handoff, local, remote, store
+from kvconn.cli.doctor import bug_report, engine, handoff, local, pairs, remote, store
 from kvconn.cli.doctor.report import CHECK_SECONDS, FAIL, NOTE, Finding, Report
 from kvconn.cli.doctor.settings import Settings
 from kvconn.config.options import STORE
@@ -31,11 +33,17 @@ CHECKS: dict[str, Check] = {
 CRASH_FIX = "Fix what it names, or what was printed above; engines would fail in the same way."
 
 
-def run(settings: Settings, as_json: bool, listen: bool, peer: str | None) -> int:
+def run(
+    settings: Settings, as_json: bool, listen: bool, peer: str | None, report_file: Path | None
+) -> int:
     """Check this host, then try a hand-off, and return the exit status."""
     if peer is not None:
         peer = remote.read_address(peer.strip())
-    report = Report(as_json)
+    save = None
+    if report_file:
+        bug_report.check_writable(report_file)
+        save = partial(bug_report.write, report_file, settings.options)
+    report = Report(as_json, save)
     report.add(run_in_child(CHECKS, settings))
 
     obstacle = _obstacle_to_hand_off(settings, report.failed(), listen)
@@ -51,6 +59,7 @@ def run(settings: Settings, as_json: bool, listen: bool, peer: str | None) -> in
         report.add(remote.check_peer(settings, peer))
     else:
         report.add(handoff.check_local_hand_off(settings, gpus))
+        report.add(pairs.check_gpu_pairs(settings, gpus))
     return report.finish()
 
 

@@ -5,6 +5,7 @@ imported only when the doctor runs.
 """
 
 import argparse
+from pathlib import Path
 
 from kvconn.cli.arguments import add_device
 from kvconn.cli.doctor.settings import read_settings
@@ -28,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     side.add_argument("--listen", action="store_true", help="be the prefiller for a --peer")
     side.add_argument("--peer", metavar="ADDRESS:PORT", help="load from a --listen on another host")
     parser.add_argument("--json", action="store_true", help="print only an object")
+    parser.add_argument("--report", type=Path, metavar="FILE", help="write a file for a bug report")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -37,4 +39,6 @@ def run(args: argparse.Namespace) -> int:
 
     from kvconn.cli.doctor import checks
 
-    return checks.run(settings, as_json=args.json, listen=args.listen, peer=args.peer)
+    return checks.run(
+        settings, as_json=args.json, listen=args.listen, peer=args.peer, report_file=args.report
+    )

@@ -106,8 +106,8 @@ def check_local_hand_off(settings: Settings, gpus: int) -> Iterator[Finding]:
     where = {0: "on the CPU", 1: "on one GPU"}.get(gpus, "on the first two GPUs")
     try:
         with (
-            Child(DoctorPrefiller, settings, _environment(0, gpus)) as prefiller,
-            Child(DoctorDecoder, settings, _environment(1, gpus)) as decoder,
+            Child(DoctorPrefiller, settings, environment(0, gpus)) as prefiller,
+            Child(DoctorDecoder, settings, environment(1, gpus)) as decoder,
         ):
 
             def offer() -> str:
@@ -120,12 +120,12 @@ def check_local_hand_off(settings: Settings, gpus: int) -> Iterator[Finding]:
         yield describe_failure(error)
 
 
-def _environment(side: int, gpus: int) -> dict[str, str]:
-    """Let side 0 and side 1 each see one GPU, as engines do."""
+def environment(side: int, gpus: int) -> dict[str, str]:
+    """Let each side see one GPU, as an engine does. With several GPUs, side i sees GPU i."""
     env = {"NCCL_SOCKET_IFNAME": "lo"}
     if gpus > 1:
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")
-        env["CUDA_VISIBLE_DEVICES"] = visible[side].strip()
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        env["CUDA_VISIBLE_DEVICES"] = visible.split(",")[side].strip() if visible else str(side)
     elif gpus == 1:
         # NCCL accepts two ranks on one GPU only if they seem to be on two hosts.
         env["NCCL_HOSTID"] = f"kvconn-doctor-{os.getpid()}-{side}"

@@ -1,7 +1,7 @@
 """What a check found, and how the findings are printed."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from kvconn.config.urls import without_passwords
@@ -43,10 +43,14 @@ def from_error(check: str, error: Exception, default_fix: str = "") -> Finding:
 
 
 class Report:
-    """The findings so far. Text is printed as it is found, and JSON at the end."""
+    """The findings so far. Text is printed as it is found, and JSON at the end.
 
-    def __init__(self, as_json: bool) -> None:
+    At the end, `save` is called with the object that --json prints.
+    """
+
+    def __init__(self, as_json: bool, save: Callable[[dict[str, Any]], None] | None = None) -> None:
         self._as_json = as_json
+        self._save = save
         self._findings: list[Finding] = []
 
     def add(self, findings: Iterable[Finding]) -> None:
@@ -72,9 +76,11 @@ class Report:
     def finish(self) -> int:
         """Print the JSON if it was asked for, and return the exit status."""
         ok = not self.failed()
+        outcome = {"ok": ok, "findings": [finding._asdict() for finding in self._findings]}
         if self._as_json:
-            findings = [finding._asdict() for finding in self._findings]
-            print(json.dumps({"ok": ok, "findings": findings}), flush=True)
+            print(json.dumps(outcome), flush=True)
+        if self._save:
+            self._save(outcome)
         return 0 if ok else 1
 
 
