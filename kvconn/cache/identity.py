@@ -8,6 +8,7 @@ release from sharing KV with earlier ones.
 import hashlib
 import json
 import os
+import re
 import struct
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,6 +29,13 @@ MAX_DIFFERENCES = 3
 # These keys say where a model came from or how it is run, and change no KV.
 INCIDENTAL = {"_name_or_path", "_commit_hash", "transformers_version", "use_cache", "auto_map"}
 
+# Fields with this prefix matter only to prompts with images or other media. `model_digest` leaves
+# them out, so that the keys of text stay as they were released, and `media_digest` covers them.
+MEDIA = "media files."
+
+LOG_LINE = "kvconn: identity"  # How the line begins in which an engine logs its identity.
+_CREDENTIALS = re.compile(r'(?<=://)[^/]*(?=@)|(?<=\?)[^"]+')  # A URL's user, and its query.
+
 
 def model_identity(config: Mapping[str, Any], weights: str, **extra: Any) -> dict[str, str]:
     """Flatten a model's config and its `fingerprint` into fields that a mismatch can name."""
@@ -42,10 +50,11 @@ def _flatten(fields: Mapping[str, object], prefix: str) -> Iterator[tuple[str, s
         if isinstance(value, Mapping) and len(value) <= MAX_NESTED_FIELDS:
             yield from _flatten(value, f"{prefix}{key}.")
         else:
-            yield f"{prefix}{key}", _as_short_text(value)
+            yield f"{prefix}{key}", as_short_text(value)
 
 
-def _as_short_text(value: object) -> str:
+def as_short_text(value: object) -> str:
+    """Return a value as a field of an identity holds it."""
     text = json.dumps(value, default=_as_json)
     if len(text) <= MAX_VALUE_LENGTH:
         return text
@@ -61,16 +70,33 @@ def difference(theirs: Mapping[str, str], ours: Mapping[str, str]) -> str:
     """Name the first few fields in which two identities differ."""
     keys = [key for key in {**ours, **theirs} if theirs.get(key) != ours.get(key)]
     return "; ".join(
-        f"{key} is {theirs.get(key, 'unset')} there and {ours.get(key, 'unset')} here"
+        f"{key} is {shown(theirs.get(key))} there and {shown(ours.get(key))} here"
         for key in keys[:MAX_DIFFERENCES]
     )
+
+
+def shown(value: str | None) -> str:
+    """Return a field's value for a message. Weights may be named by a URL with credentials."""
+    if value is None:
+        return "unset"
+    return _CREDENTIALS.sub("***", value) if "://" in value else value
 
 
 def model_digest(model: Mapping[str, str]) -> bytes:
     """Hash an identity, whatever the order of its fields."""
     if not _is_identity(model):
         raise ValueError("a model's identity maps strings to strings; see kvconn.model_identity")
-    return hashlib.sha256(msgpack.packb(sorted(model.items()))).digest()
+    return _digest({key: value for key, value in model.items() if not key.startswith(MEDIA)})
+
+
+def media_digest(model: Mapping[str, str]) -> bytes:
+    """Hash the fields on which only the KV of media depends, or return b"" if there are none."""
+    fields = {key: value for key, value in model.items() if key.startswith(MEDIA)}
+    return _digest(fields) if fields else b""
+
+
+def _digest(fields: Mapping[str, str]) -> bytes:
+    return hashlib.sha256(msgpack.packb(sorted(fields.items()))).digest()
 
 
 def _is_identity(model: object) -> bool:
@@ -111,6 +137,18 @@ def fingerprint(folder: str | os.PathLike[str]) -> str:
     for sample in samples:
         digest.update(sample)
     return digest.hexdigest()[:32]
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Return the files that `fingerprint` reads."""
+    return _safetensors_files(folder) or _other_weight_files(folder)
+
+
+def file_digest(file: Path) -> str:
+    """Hash a file of up to 16 MiB, or that much of a larger one in samples."""
+    size = file.stat().st_size
+    samples = _read_samples(file, 0, size, MAX_SAMPLES)
+    return hashlib.sha256(struct.pack("<Q", size) + samples).hexdigest()[:32]
 
 
 def _safetensors_files(folder: Path) -> list[Path]:

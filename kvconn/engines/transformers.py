@@ -6,6 +6,7 @@ and `put_kv` and `get_kv` take them as [token, head, width].
 
 import hashlib
 import inspect
+import logging
 from collections.abc import Sequence
 
 import torch
@@ -17,11 +18,27 @@ from kvconn.copy.dense import get_kv, put_kv
 
 __all__ = ["allocate_cache", "get_past", "identity", "put_past"]
 
+log = logging.getLogger(__name__)
+
 SAMPLES_PER_TENSOR = 4096
+# With these values in its config, a model attends to later tokens too.
+ATTENDS_BOTH_WAYS = {
+    "prefix_lm": (True,),
+    "is_causal": (False,),
+    "use_bidirectional_attention": (True, "all"),
+}
+# transformers rescales these kinds of RoPE by the length of the sequence that it is given.
+RESCALED_ROPE = ("dynamic", "longrope")
 
 
 def identity(model: PreTrainedModel) -> dict[str, str]:
     """Return a model's identity, from its config and samples of the weights that it holds now."""
+    if reason := _why_later_tokens_matter(model):
+        log.warning(
+            "kvconn: this model's KV can depend on later tokens (%s), so two prompts must not "
+            "share a prefix. Give a store a hash of the whole prompt as its `context`.",
+            reason,
+        )
     digest = hashlib.sha256()
     for name, weights in sorted(model.state_dict().items()):
         flat = weights.flatten()
@@ -31,6 +48,17 @@ def identity(model: PreTrainedModel) -> dict[str, str]:
         digest.update(f"{name} {list(weights.shape)}".encode())
         digest.update(sample.view(torch.uint8).numpy().tobytes())
     return model_identity(model.config.to_dict(), digest.hexdigest()[:32], dtype=str(model.dtype))
+
+
+def _why_later_tokens_matter(model: PreTrainedModel) -> str | None:
+    config = model.config.get_text_config().to_dict()
+    for name, values in ATTENDS_BOTH_WAYS.items():
+        if config.get(name) in values:
+            return f"{name} is {config[name]}"
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    if rope.get("rope_type") in RESCALED_ROPE:
+        return f"its RoPE is {rope['rope_type']}"
+    return None
 
 
 def allocate_cache(model: PreTrainedModel, num_blocks: int, block_size: int = 16) -> KVCache:

@@ -46,3 +46,19 @@ def test_identity_depends_on_the_weights_and_not_on_their_folder(tmp_path):
     assert before_the_update != original
     other_model.model.layers[0].self_attn.k_proj.weight.data += 0.01
     assert adapter.identity(other_model) != before_the_update
+
+
+@pytest.mark.parametrize(
+    ("changes", "warns"),
+    [
+        ({}, False),
+        ({"is_causal": False}, True),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, True),
+    ],
+    ids=str,
+)
+def test_a_model_whose_kv_depends_on_later_tokens_gets_a_warning(tmp_path, caplog, changes, warns):
+    model = make_model("llama", tmp_path)
+    model.config.update(changes)
+    adapter.identity(model)
+    assert ("must not share a prefix" in caplog.text) == warns

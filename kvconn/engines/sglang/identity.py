@@ -2,7 +2,7 @@
 
 SGLang gives a storage backend only the model's served name, so the rest is read from the server's
 arguments and from the environment. Stored keys depend on every field here, and on its name; see
-docs/format.md.
+docs/format.md. settings.toml says which arguments count, and why the others do not.
 """
 
 import hashlib
@@ -20,10 +20,14 @@ from sglang.version import __version__
 
 from kvconn.cache.identity import INCIDENTAL, fingerprint, model_identity
 from kvconn.engines.hf_hub import local_folder
+from kvconn.engines.model_files import file_fields, has_own_code, read_config
+from kvconn.engines.settings import Catalog, log_identity
 
 log = logging.getLogger(__name__)
 
-# The server's arguments that change KV or its format.
+CATALOG = Catalog.read(Path(__file__).with_name("settings.toml"))
+
+# These arguments are in the identity even at their defaults, as the first release had them.
 SETTINGS = (
     "dtype",
     "kv_cache_dtype",
@@ -53,16 +57,19 @@ SETTINGS = (
     "speculative_draft_kv_cache_dtype",
     "speculative_draft_model_quantization",
 )
-# SGLang also chooses encodings by environment variable. It has hundreds of variables, so they are
-# matched by name. Matching one too many only costs some hits.
+# SGLang also chooses encodings by environment variable. It has a thousand variables, and sets many
+# of them itself, so they are matched by name. Matching one too many only costs some hits.
 VARIABLES = re.compile(
     r"SGLANG_\w*(LAYOUT|KV_FORMAT|KVCACHE|DTYPE|INDEX|SHUFFLE|FP8|FP4|QUANT|ROPE|AITER)\w*"
+    r"|SGLANG_(SIMULATE_\w+_EXPERTS|SKIP_SOFTMAX_\w+|MINICPM_\w*DENSE\w*|\w+_BYPASS_TOPK)"
+    r"|SGLANG_(EXTERNAL_MODEL_PACKAGE|DISABLED_MODEL_ARCHS|INT4_WEIGHT|EXPERT_PACK_PATH)"
 )
 # The arguments that name a file whose content changes KV, by the file's role.
 FILES = {
     "scales": "quantization_param_path",
     "config": "decrypted_config_file",
     "drafter config": "decrypted_draft_config_file",
+    "diffusion config": "dllm_algorithm_config",
 }
 CONFIG_FILES = ("config.json", "params.json", "adapter_config.json", "hf_quant_config.json")
 
@@ -100,10 +107,53 @@ def engine_identity(model_name: str | None, namespace: str) -> dict[str, str]:
     environment = _environment_fields(match["cache_dtype"])
     context = get_context()
     if context.is_config_namespace_published("model"):
-        fields = _server_fields(context.resolved_server_args_dict(), namespace)
+        args = context.resolved_server_args_dict()
+        identity = model_identity({}, "", **_server_fields(args, namespace), **environment)
+        identity |= _setting_fields(args)
+        identity |= _file_fields(args)
     else:
-        fields = {"model": _model_without_server(match["name"])}
-    return model_identity({}, "", **fields, **environment)
+        model = _model_without_server(match["name"])
+        identity = model_identity({}, "", model=model, **environment)
+    log_identity(identity)
+    return identity
+
+
+def _setting_fields(args: ServerArguments) -> dict[str, str]:
+    # The class is not imported, because that would load most of SGLang outside a server too.
+    arguments_class = type(get_context().server_args)
+    defaults = arguments_class(model_path="").resolved_dict()
+    settings = dict(args)
+    loader = args["model_loader_extra_config"] or {}
+    if isinstance(loader, str):  # The catalog lists its keys one by one.
+        loader = json.loads(loader)
+    settings["model_loader_extra_config"] = loader
+    return CATALOG.identity_fields(settings, defaults)
+
+
+def _file_fields(args: ServerArguments) -> dict[str, str]:
+    """Describe the other files beside the model's weights.
+
+    Those of the media processor are left out, since SGLang names an image by its processed pixels.
+    """
+    try:
+        folder = local_folder(args["model_path"], args["revision"], args["download_dir"])
+    except ValueError:  # A namespace stands for this model.
+        return {}
+    runs_code = (
+        args["trust_remote_code"] and has_own_code(folder) and _uses_transformers(args, folder)
+    )
+    return file_fields(folder, runs_code, covered=CONFIG_FILES)
+
+
+def _uses_transformers(args: ServerArguments, folder: Path) -> bool:
+    """Return whether transformers runs the model, as it does if SGLang has no code for it."""
+    if args["model_impl"] != "auto":
+        return bool(args["model_impl"] == "transformers")
+    # A server has imported this already. Anywhere else, that would take many seconds.
+    from sglang.srt.models.registry import ModelRegistry
+
+    architectures = read_config(folder).get("architectures") or ()
+    return not any(ModelRegistry.is_arch_supported(name) for name in architectures)
 
 
 def _environment_fields(cache_dtype: str | None) -> dict[str, str | None]:

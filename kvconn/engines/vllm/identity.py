@@ -1,21 +1,41 @@
-"""What a vLLM engine's KV depends on: its weights, its model's config and some of its flags.
+"""What a vLLM engine's KV depends on: its weights, its model's files and its settings.
 
 Two engines share KV only if their identities are equal. Store keys are made from the identity, so
-its fields must not change. A field that is None is left out.
+its fields must not change. A field that is None is left out. settings.toml says which settings
+count, and why the others do not.
 """
 
 import logging
+import os
+from pathlib import Path
 
-from kvconn.cache.identity import fingerprint, model_identity
+from vllm import envs
+from vllm.config.quantization import resolve_quantization_config
+
+from kvconn.cache.identity import file_digest, fingerprint, model_identity
 from kvconn.config.options import Options
 from kvconn.engines.hf_hub import local_folder
+from kvconn.engines.model_files import file_fields, has_own_code, media_fields
+from kvconn.engines.settings import REQUIRED, Catalog, log_identity
 from kvconn.engines.vllm import compat
 
 log = logging.getLogger(__name__)
 
+CATALOG = Catalog.read(Path(__file__).with_name("settings.toml"))
+
 
 def engine_identity(config: compat.VllmConfig) -> dict[str, str]:
-    """Return the fields that a prefiller and a decoder must have in common."""
+    """Return the fields that a prefiller and a decoder must have in common, and log them."""
+    identity = _model_fields(config)
+    identity |= _setting_fields(config)
+    identity |= _variable_fields()
+    identity |= _file_fields(config)
+    log_identity(identity)
+    return identity
+
+
+def _model_fields(config: compat.VllmConfig) -> dict[str, str]:
+    """Return the fields for the settings that count by what they decide, and not as given."""
     model = config.model_config
     hf_config = compat.config_as_given(model)
     dtype = str(model.dtype).removeprefix("torch.")
@@ -24,6 +44,7 @@ def engine_identity(config: compat.VllmConfig) -> dict[str, str]:
     weights = _fingerprint(config, model)
     multimodal = model.multimodal_config
     lora = config.lora_config
+    encoder_scales = multimodal.mm_encoder_fp8_scale_path if multimodal else None
     return model_identity(
         hf_config,
         weights or "unknown",
@@ -35,10 +56,61 @@ def engine_identity(config: compat.VllmConfig) -> dict[str, str]:
         windows_off=model.disable_sliding_window or None,
         runner=None if model.runner_type == "generate" else model.runner_type,
         image_processing=multimodal.mm_processor_kwargs if multimodal else None,
+        encoder_scales=file_digest(Path(encoder_scales)) if encoder_scales else None,
         adapted_modules=lora.target_modules if lora else None,
         # LongRoPE picks its factors by the engine's length limit.
         max_model_len=model.max_model_len if "longrope" in str(hf_config) else None,
     )
+
+
+def _setting_fields(config: compat.VllmConfig) -> dict[str, str]:
+    model = config.model_config
+    # vLLM fills these in from other settings, which already count.
+    defaults: dict[str, object] = {"lora_config.lora_dtype": model.dtype}
+    if model.quantization_config:
+        implied = resolve_quantization_config(model.quantization, None)
+        defaults["model_config.quantization_config"] = implied
+    return CATALOG.identity_fields(config, defaults)
+
+
+def _variable_fields() -> dict[str, str]:
+    """Describe the environment variables that are set and that vLLM declares.
+
+    The prefix VLLM_ is no guide, since Kubernetes sets many such variables for a service "vllm".
+    """
+    values = {}
+    defaults = {}
+    for name in envs.environment_variables:
+        if name in os.environ and CATALOG.may_count(name):
+            values[name] = envs.environment_variables[name]()
+            defaults[name] = _default_of_variable(name)
+    return CATALOG.identity_fields(values, defaults)
+
+
+def _default_of_variable(name: str) -> object:
+    """vLLM keeps a variable's default inside the function that reads it, so this hides it once."""
+    text = os.environ.pop(name)
+    try:
+        return envs.environment_variables[name]()
+    except (KeyError, TypeError, ValueError):
+        return REQUIRED
+    finally:
+        os.environ[name] = text
+
+
+def _file_fields(config: compat.VllmConfig) -> dict[str, str]:
+    model = config.model_config
+    if config.load_config.load_format == "dummy":
+        return {}
+    try:
+        folder = local_folder(model.model, model.revision, config.load_config.download_dir)
+    except ValueError:  # `_fingerprint` has warned that the model is known only by its name.
+        return {}
+    may_run_code = model.trust_remote_code and model.using_transformers_backend()
+    fields = file_fields(folder, runs_code=may_run_code and has_own_code(folder))
+    if model.multimodal_config:
+        fields |= media_fields(folder)
+    return fields
 
 
 def store_identity(

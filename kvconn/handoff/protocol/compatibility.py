@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kvconn.cache.groups import GroupPair, group_pairs
-from kvconn.cache.identity import difference, model_digest
+from kvconn.cache.identity import LOG_LINE, difference, media_digest, model_digest
 from kvconn.cache.sharding import assign
 from kvconn.cache.spec import CacheSpec
 from kvconn.config.options import TRANSPORTS
@@ -75,8 +75,11 @@ class Compatibility:
         return None
 
     def _compare(self, ticket: Ticket, engine: EngineDescription) -> _Comparison:
-        if ticket.model != self._digest:
-            message = f"the prefiller runs another model: {difference(engine.model, self._model)}"
+        if ticket.model != self._digest or self._processes_media_otherwise(engine):
+            message = (
+                f"the prefiller runs another model: {difference(engine.model, self._model)}. "
+                f"Compare the lines '{LOG_LINE}' that both engines log as they start"
+            )
             return _Comparison(Failure(message, Cause.OTHER_MODEL))
 
         caches = [endpoint.cache for endpoint in engine.ranks]
@@ -91,6 +94,12 @@ class Compatibility:
         if all(name in reasons for name in TRANSPORTS):
             return _Comparison(Failure(no_transport(reasons), Cause.NO_TRANSPORT))
         return _Comparison(None, tables, windows)
+
+    def _processes_media_otherwise(self, engine: EngineDescription) -> bool:
+        """An engine of the first release does not say how it processes media, and is trusted."""
+        theirs = media_digest(engine.model)
+        ours = media_digest(self._model)
+        return bool(theirs and ours and theirs != ours)
 
     def _windowed_pairs(self, caches: Sequence[CacheSpec]) -> list[GroupPair]:
         """Pair the prefiller's groups with every rank's here, which raises if they do not fit."""

@@ -1,7 +1,6 @@
 """What vLLM's own config and requests put into a store's keys."""
 
 import hashlib
-import json
 import time
 
 import pytest
@@ -11,7 +10,7 @@ pytest.importorskip("vllm")
 import torch
 from safetensors.torch import save_file
 from vllm import SamplingParams
-from vllm.config import CacheConfig, LoadConfig, ModelConfig, MultiModalConfig, ParallelConfig
+from vllm.config import MultiModalConfig
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import Request
@@ -21,31 +20,16 @@ from kvconn.engines.vllm import lora as lora_identity
 from kvconn.engines.vllm.identity import engine_identity, store_identity
 from kvconn.engines.vllm.prompt import store_inputs
 from kvconn.store.keys import HashChain, root_hash
+from tests.helpers.vllm.configs import engine_config, write_model
 
-LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_hidden_layers": 2}
+
+def identity(config, **options):
+    parsed = Options.parse({"store": "file:///kv", **options})
+    return store_identity(engine_identity(config), config, parsed)
 
 
-class Config:
-    """The parts of a VllmConfig that make up an identity, for a model written to `folder`."""
-
-    def __init__(self, folder, weights=1.0, model_flags=None, **cache_flags):
-        folder.mkdir(exist_ok=True)
-        (folder / "config.json").write_text(json.dumps(LLAMA))
-        if weights:
-            save_file({"w": torch.full([9000], weights)}, folder / "model.safetensors")
-        self.model_config = ModelConfig(
-            str(folder), dtype="bfloat16", skip_tokenizer_init=True, **(model_flags or {})
-        )
-        self.cache_config = CacheConfig(**cache_flags)
-        self.load_config = LoadConfig()
-        self.parallel_config = ParallelConfig()
-        self.lora_config = None
-        self.weight_transfer_config = None
-        self.speculative_config = None
-
-    def identity(self, **options):
-        parsed = Options.parse({"store": "file:///kv", **options})
-        return store_identity(engine_identity(self), self, parsed)
+def make_config(folder, weights=1.0, **arguments):
+    return engine_config(write_model(folder, weights=weights), **arguments)
 
 
 def chunk_hashes(image=None, adapters_load_late=True, **request_fields):
@@ -69,10 +53,10 @@ def write_adapter(folder, adapter_id):
 
 
 def test_the_identity_is_the_content_and_not_the_path(tmp_path):
-    ours = Config(tmp_path / "a").identity()
-    assert ours == Config(tmp_path / "b").identity()
-    assert ours != Config(tmp_path / "a", weights=2.0).identity()
-    assert ours != Config(tmp_path / "b", cache_dtype="fp8").identity()
+    ours = identity(make_config(tmp_path / "a"))
+    assert ours == identity(make_config(tmp_path / "b"))
+    assert ours != identity(make_config(tmp_path / "a", weights=2.0))
+    assert ours != identity(make_config(tmp_path / "b", kv_cache_dtype="fp8"))
 
 
 def test_the_identity_follows_the_users_flags_and_not_what_a_model_edits_as_it_loads(tmp_path):
@@ -80,28 +64,28 @@ def test_the_identity_follows_the_users_flags_and_not_what_a_model_edits_as_it_l
         hf_config.update({"rms_norm_eps": 0.1})
         return hf_config
 
-    config = Config(tmp_path)
-    ours = config.identity()
+    config = make_config(tmp_path)
+    ours = identity(config)
     config.model_config.hf_config.rope_parameters["partial_rotary_factor"] = 1.0
-    assert config.identity() == ours
+    assert identity(config) == ours
     for flags in (
         {"hf_overrides": {"rms_norm_eps": 0.1}},
         {"hf_overrides": {"rope_parameters": {"rope_type": "default", "rope_theta": 5.0}}},
         {"hf_overrides": override},
         {"disable_sliding_window": True},
     ):
-        assert Config(tmp_path, model_flags=flags).identity() != ours
+        assert identity(make_config(tmp_path, **flags)) != ours
 
 
 def test_stored_keys_stay_as_they_were_released(tmp_path):
-    identity = Config(tmp_path).identity()
-    assert {key: value for key, value in identity.items() if not key.startswith("config.")} == {
+    fields = identity(make_config(tmp_path))
+    assert {key: value for key, value in fields.items() if not key.startswith("config.")} == {
         "weights": '"86155795e9882c789b9120baf2f59d98"',
         "dtype": '"bfloat16"',
         "cache_dtype": '"bfloat16"',
         "vllm": "0.35",
     }
-    assert identity["config.num_hidden_layers"] == "2"
+    assert fields["config.num_hidden_layers"] == "2"
     last_hash = chunk_hashes("image", cache_salt="salt")[-1]
     assert hashlib.sha256(last_hash).hexdigest()[:16] == "c3303911826b136d"
 
@@ -143,18 +127,18 @@ def test_an_adapter_in_doubt_does_not_use_the_store(tmp_path):
 
 
 def test_images_that_are_not_named_by_content_are_refused(tmp_path):
-    config = Config(tmp_path, enable_prefix_caching=False)
+    config = make_config(tmp_path, enable_prefix_caching=False)
     config.model_config.multimodal_config = MultiModalConfig(mm_processor_cache_gb=0)
     with pytest.raises(ValueError, match="--mm-processor-cache-gb above 0"):
-        config.identity()
+        identity(config)
 
 
 def test_weights_without_a_fingerprint_need_a_namespace(tmp_path):
-    unreadable = Config(tmp_path / "a", weights=None)
-    sent_later = Config(tmp_path / "b")
+    unreadable = make_config(tmp_path / "a", weights=None)
+    sent_later = make_config(tmp_path / "b")
     sent_later.load_config.load_format = "dummy"
     sent_later.weight_transfer_config = object()
     for config in unreadable, sent_later:
         with pytest.raises(ValueError, match="Set the option store_namespace"):
-            config.identity()
-        assert config.identity(store_namespace="run 7, step 100")
+            identity(config)
+        assert identity(config, store_namespace="run 7, step 100")
