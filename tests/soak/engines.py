@@ -1,14 +1,18 @@
-"""Two prefillers and two decoders with small caches, which can be frozen, killed and replaced."""
+"""Two prefillers and two decoders with small caches, which can be limited, frozen and killed."""
 
+import itertools
 import json
 import os
 import signal
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import psutil
+
 from tests.helpers.vllm.servers import FIXED_CACHE, GPU, Server
+from tests.soak import thread_limit
 
 PREFILLER, DECODER = ROLES = "prefiller", "decoder"
 KEPT, KILLABLE = PLACES = 0, 1
@@ -27,12 +31,14 @@ class Engine(Server):
         self.killed = None  # The time at which it was killed.
         self.counts = {}
         self._pauses = []
+        self._no_threads = folder / f"{self.name}.no-threads"
 
         blocks = {PREFILLER: 64, DECODER: 26}[role]
         if settings.model == "gemma3_text":
             blocks += 16
         flags = [f"--num-gpu-blocks-override={blocks}", f"--max-model-len={LONGEST}"]
         flags += [f"--logging-config={json.dumps(LOGGING)}"]
+        flags += [f"--worker-extension-cls={thread_limit.__name__}.Extension"]
         flags += [] if settings.graphs else ["--enforce-eager"]
         options = {"backend": settings.backend, "lease": LEASE, "timeout": TIMEOUT}
         if settings.store or settings.backend == "store":
@@ -43,6 +49,7 @@ class Engine(Server):
             folder / f"{self.name}.log",
             "kv_producer" if role == PREFILLER else "kv_consumer",
             [*FIXED_CACHE, *flags],
+            {thread_limit.FLAG_VARIABLE: str(self._no_threads)},
             kv_connector_extra_config=options,
             kv_load_failure_policy="recompute",
         )
@@ -66,6 +73,26 @@ class Engine(Server):
             os.killpg(self.process.pid, signal.SIGCONT)
             pause[1] = time.monotonic()
 
+    @contextmanager
+    def out_of_descriptors(self):
+        """Keep every process but the HTTP server, which runs no connector, from opening more."""
+        with ExitStack() as stack:
+            for process in psutil.Process(self.process.pid).children(recursive=True):
+                taken = set(map(int, os.listdir(f"/proc/{process.pid}/fd")))
+                first_free = next(fd for fd in itertools.count() if fd not in taken)
+                soft, hard = process.rlimit(psutil.RLIMIT_NOFILE)
+                process.rlimit(psutil.RLIMIT_NOFILE, (first_free, hard))
+                stack.callback(process.rlimit, psutil.RLIMIT_NOFILE, (soft, hard))
+            yield
+
+    @contextmanager
+    def out_of_threads(self):
+        self._no_threads.touch()
+        try:
+            yield
+        finally:
+            self._no_threads.unlink()
+
     def count(self):
         """Copy vLLM's counters, which would be lost when the engine is killed."""
         self.counts = {
@@ -85,7 +112,7 @@ class Engines:
     """All engines of a soak. The first of each role is never killed, so its leaks add up."""
 
     def __init__(self, settings, folder):
-        self._settings = settings
+        self.settings = settings
         self._folder = folder
         self._lock = threading.Lock()
         self._closed = False
@@ -97,7 +124,7 @@ class Engines:
     def start(self):
         for role in ROLES:
             self.serving[role] = [self._start(role) for _ in PLACES]
-        for number in range(self._settings.spares):
+        for number in range(self.settings.spares):
             self._spares[ROLES[number % 2]].append(self._start(ROLES[number % 2]))
 
     def at(self, place):
@@ -124,5 +151,5 @@ class Engines:
             if self._closed:
                 raise RuntimeError("the soak is over")
             number = sum(engine.role == role for engine in self.all)
-            self.all.append(Engine(role, number, self._settings, self._folder))
+            self.all.append(Engine(role, number, self.settings, self._folder))
             return self.all[-1]

@@ -4,7 +4,9 @@ import time
 from dataclasses import replace
 
 from tests.helpers.models import random_prompt
-from tests.soak.engines import DECODER, KILLABLE, LEASE, PLACES, PREFILLER
+from tests.soak import loads
+from tests.soak.engines import DECODER, KILLABLE, LEASE, PLACES, PREFILLER, ROLES, Engine
+from tests.soak.visitors import Visitor
 
 
 def none(router, request):
@@ -77,6 +79,59 @@ def freeze_decoder(router, request):
     return True
 
 
+def passing_peer(router, request):
+    """Hand off through a visitor. It counts only if the decoder really loaded from that peer."""
+    return _through_visitor(router, request, router.pick(PREFILLER), router.pick(DECODER))
+
+
+def leaving_peer(router, request):
+    """Hand off through a visitor that leaves while the decoder may be reading from it."""
+    params = router.prefill(request)
+    with _visitor(router, request) as visitor:
+        passed_on = visitor.pass_on(request.prompt, params)
+        call = router.start_decode(request, passed_on or params)
+        call.ended(_moment(router, request, DECODER))
+    router.finish(call)
+    return passed_on is not None
+
+
+def prefiller_out_of_descriptors(router, request):
+    """Let a new peer meet a prefiller at its limit. It counts only if the hand-off then failed."""
+    return not _at_limit(router, request, PREFILLER, Engine.out_of_descriptors)
+
+
+def decoder_out_of_descriptors(router, request):
+    return not _at_limit(router, request, DECODER, Engine.out_of_descriptors)
+
+
+def out_of_threads(router, request):
+    """Keep an engine from starting threads. The hand-off may still find an idle one."""
+    _at_limit(router, request, request.rng.choice(ROLES), Engine.out_of_threads)
+    return True
+
+
+def _at_limit(router, request, role, limit):
+    with router.engines.victim(role, request.rng.choice(PLACES)) as engine, limit(engine):
+        prefiller = engine if role == PREFILLER else router.pick(PREFILLER)
+        decoder = engine if role == DECODER else router.pick(DECODER)
+        return _through_visitor(router, request, prefiller, decoder)
+
+
+def _through_visitor(router, request, prefiller, decoder):
+    """Return whether the decoder loaded the prompt from a visitor."""
+    params = router.prefill(request, prefiller)
+    with _visitor(router, request) as visitor:
+        passed_on = visitor.pass_on(request.prompt, params)
+        call = router.decode(request, passed_on or params, decoder)
+    loaded, _ = loads.outcomes(decoder)
+    return passed_on is not None and call in loaded
+
+
+def _visitor(router, request):
+    backend = router.engines.settings.backend
+    return Visitor(request.rng.choice(["shm", "tcp"]) if backend == "auto" else backend)
+
+
 def kill_prefiller(router, request):
     with router.engines.victim(PREFILLER, KILLABLE) as engine:
         ticket = router.prefill(request, engine)
@@ -130,4 +185,12 @@ EVERY = {
     freeze_prefiller: 150,
     freeze_decoder: 150,
 }
-KINDS = [fault.__name__ for fault in (*EVERY, kill_prefiller, kill_decoder)]
+# These need a visitor, which has an ordinary cache on the CPU and hands off directly.
+EVERY_WITH_VISITORS = {
+    passing_peer: 15,
+    leaving_peer: 40,
+    prefiller_out_of_descriptors: 75,
+    decoder_out_of_descriptors: 75,
+    out_of_threads: 75,
+}
+KINDS = [fault.__name__ for fault in (*EVERY, *EVERY_WITH_VISITORS, kill_prefiller, kill_decoder)]

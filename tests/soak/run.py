@@ -69,7 +69,7 @@ class Soak:
         settings = self.settings
         work = queue.SimpleQueue()
         began = time.monotonic()
-        for item in enumerate(plan(settings.requests, settings.seed, settings.spares)):
+        for item in enumerate(plan(settings)):
             work.put(item)
         for _ in range(CLIENTS):
             work.put(None)

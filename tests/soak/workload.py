@@ -31,16 +31,20 @@ def make_request(name, seed):
     return Request(prompt, rng.randint(1, MAX_OUTPUT), rng)
 
 
-def plan(count, seed, spares):
+def plan(settings):
     """Return each request's fault. With enough requests, every kind comes at least once."""
-    rng = random.Random(seed)
+    count = settings.requests
+    rng = random.Random(settings.seed)
     found = [faults.none] * count
-    kills = spares or max(2, count // 400)
+    kills = settings.spares or max(2, count // 400)
     placed = [(faults.kill_prefiller, faults.kill_decoder)[i % 2] for i in range(kills)]
     # Early enough that traffic meets the replacement, and evenly, so that none waits for another.
     for i, fault in enumerate(placed):
         found[count * (2 * i + 1) // (2 * kills + 2)] = fault
-    others = [f for f, every in faults.EVERY.items() for _ in range(max(1, count // every))]
+    rates = faults.EVERY
+    if settings.backend in ("auto", "shm", "tcp") and settings.model != "gemma3_text":
+        rates = rates | faults.EVERY_WITH_VISITORS
+    others = [f for f, every in rates.items() for _ in range(max(1, count // every))]
     free = [i for i, fault in enumerate(found) if fault is faults.none]
     for i, fault in zip(rng.sample(free, len(free)), others, strict=False):
         found[i] = fault
