@@ -4,7 +4,7 @@
    (producer.py, protocol/leases.py).
 2. Claim. The decoder's scheduler presents the ticket before it allocates any block, and gets a
    grant or a miss (consumer.py, protocol/claims.py).
-3. Copy. Each of the decoder's ranks reads its heads from the prefiller's ranks (session.py,
+3. Copy. Each of the decoder's ranks reads its heads from the prefiller's ranks (session/,
    transports/).
 4. Confirm. Each rank then checks that the lease still holds (protocol/loading.py).
 5. Release. The decoder's scheduler gives the lease up, and the prefiller reuses the blocks.
