@@ -21,6 +21,7 @@ from kvconn.handoff.protocol.messages import CLAIM, RELEASE, LeaseRequest
 from kvconn.handoff.transports.shm.messages import Descriptor
 from kvconn.net.connection import Connection
 from kvconn.net.listener import Listener
+from kvconn.net.serving import ATTACHED, Serving
 
 SLOT = struct.Struct("16sd")  # A lease, and its deadline on the host's monotonic clock.
 MAX_ONE_WAY_MESSAGES = 4096  # The most that are read at once. The socket holds fewer.
@@ -89,11 +90,11 @@ class LeaseTable:
         """Hang up on the decoders, which then no longer trust the table."""
         self._resources.close()
 
-    def _serve(self, connection: Connection) -> None:
+    def _serve(self, connection: Connection) -> Serving:
         connection.receive(Descriptor)
         connection.send(Descriptor(), self._fd)
         connection.send(Descriptor(), self._sender.fileno())
-        connection.wait()  # The open connection shows the decoder that the table is still kept.
+        yield ATTACHED  # The open connection shows the decoder that the table is still kept.
 
 
 class LeaseTableView:

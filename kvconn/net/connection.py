@@ -1,36 +1,38 @@
 """A Unix or TCP connection between two processes that have proved that they hold the secret.
 
-Both ends run the same steps:
+Each message goes as a length and a sealed body, signed with a key that is derived from the one
+before it. No message can be repeated, dropped or reordered unnoticed. Nothing is encrypted, and the
+bulk bytes that `write` sends between messages are not signed.
 
-1. Each sends a random nonce.
-2. Each derives one key for sending and one for receiving from the secret, both nonces and the
-   listener's address. A recording of one connection is therefore of no use on another.
-3. Each sends a proof that is made from its sending key, and checks the peer's.
-4. Each message then goes as a length and a sealed body, signed with a key that is derived from the
-   one before it. No message can be repeated, dropped or reordered unnoticed.
-
-Nothing is encrypted, and the bulk bytes that `write` sends between messages are not signed.
+A prefiller that is out of threads, descriptors or memory sends a Refusal in place of whatever was
+due, and hangs up. The Refusal follows a length that no message has. A decoder of the first release
+waits for that many bytes, and so sees only the hang-up.
 """
 
 import contextlib
-import hmac
+import errno
 import os
 import select
 import socket
-import struct
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
-from kvconn.errors import Cause, TransferError
+from kvconn.errors import Cause, TransferError, cause_of
 from kvconn.net import sockets, wire
+from kvconn.net.authentication import Authentication, WrongSecret, derive
 
-NONCE_BYTES = 16
-PROOF_BYTES = 32
+__all__ = ["CannotConnect", "Connection", "HungUp", "Progress", "WrongSecret"]
+
 LENGTH_BYTES = 4
 PROGRESS_BYTES = 64 << 10  # A peer that moves less than this within the timeout is stuck.
 CHECKS_PER_TIMEOUT = 32  # A blocked send or receive wakes this often to look at its deadline.
+TURN_CHECK_SECONDS = 0.02  # A listener's blocked thread looks this often for peers that wait.
 KEEPALIVE_SECONDS = 5
 KEEPALIVE_PROBES = 3
+REFUSAL_BYTES = 512
+
+_REFUSAL_LENGTH = wire.MAX_BYTES.to_bytes(LENGTH_BYTES, "little")
 
 Buffer = bytes | bytearray | memoryview
 
@@ -42,20 +44,35 @@ class CannotConnect(TransferError):
         super().__init__(message, cause=Cause.CONNECTION)
 
 
-class WrongSecret(TransferError):
-    """The peer holds another secret, or is not the listener that the address names."""
-
-    def __init__(
-        self, message: str = "what answers there is another engine, or has another secret"
-    ) -> None:
-        super().__init__(message, cause=Cause.SECRET)
-
-
 class HungUp(TransferError):
     """The peer closed the connection, or its process ended."""
 
     def __init__(self, message: str = "the peer hung up") -> None:
         super().__init__(message, cause=Cause.CONNECTION)
+
+
+@wire.message("Refusal")
+class Refusal(NamedTuple):
+    """Names the limit that the prefiller has reached."""
+
+    reason: bytes  # UTF-8, padded with spaces to REFUSAL_BYTES so that the size is known.
+
+
+_SEALED_REFUSAL_BYTES = len(wire.seal(b"", Refusal(bytes(REFUSAL_BYTES))))
+
+
+class Progress:
+    """The time at which a transfer last moved PROGRESS_BYTES. Several threads may add to it."""
+
+    def __init__(self) -> None:
+        self.time = time.monotonic()
+        self._bytes = 0
+
+    def add(self, count: int) -> None:
+        self._bytes += count
+        if self._bytes >= PROGRESS_BYTES:
+            self._bytes = 0
+            self.time = time.monotonic()
 
 
 class Connection:
@@ -68,26 +85,38 @@ class Connection:
     """
 
     def __init__(
-        self, connection: socket.socket, address: str, secret: bytes, timeout: float, dialled: bool
+        self,
+        connection: socket.socket,
+        address: str,
+        secret: bytes,
+        timeout: float,
+        dialled: bool,
+        authentication: Authentication | None = None,
     ) -> None:
-        """Authenticate a connected socket. `dialled` is True at the end that connected."""
+        """Authenticate a connected socket, unless a finished `authentication` is given."""
         self._socket = connection
         self._timeout = timeout
-        _set_socket_options(connection, timeout)
+        # While a transfer is split among connections, none is stuck as long as they move together.
+        self.shared_progress: Progress | None = None
+        _set_socket_options(connection, timeout, dialled)
         self._poll = select.poll()
         self._poll.register(connection, select.POLLIN)
 
-        nonces = self._exchange_nonces(dialled)
-        context = nonces + address.encode()
-        self._send_key = _derive(secret, bytes([dialled]) + context)
-        self._receive_key = _derive(secret, bytes([not dialled]) + context)
-        self._exchange_proofs()
+        if authentication is None:
+            authentication = self._authenticate(address, secret, dialled)
+        self._send_key = authentication.send_key
+        self._receive_key = authentication.receive_key
+        # A refusal may replace any message, so its keys do not follow from those of the messages.
+        self._first_send_key = self._send_key
+        self._first_receive_key = self._receive_key
 
     @classmethod
     def dial(cls, address: str, secret: bytes, timeout: float) -> "Connection":
-        """Connect to a listener. This raises CannotConnect, WrongSecret, HungUp or TimeoutError."""
-        name, host_port = split_address(address)
-        connected = _connect_tcp(host_port, timeout) if host_port else _connect_unix(name, timeout)
+        """Connect to a listener.
+
+        This raises CannotConnect, WrongSecret, HungUp, TimeoutError, or a local limit's OSError.
+        """
+        connected = _connect(address, timeout)
         try:
             return cls(connected, address, secret, timeout, dialled=True)
         except BaseException:
@@ -96,51 +125,94 @@ class Connection:
 
     def send(self, message: wire.Message, fd: int | None = None) -> None:
         """Send a signed message. On a Unix socket, a file descriptor may follow it."""
-        self._send_key = _derive(self._send_key, b"message")
+        self._send_key = derive(self._send_key, b"message")
         data = wire.seal(self._send_key, message)
         self.write(len(data).to_bytes(LENGTH_BYTES, "little") + data)
         if fd is not None:
-            self._wait_until_ready(select.POLLOUT)
+            self.expect(select.POLLOUT)
             socket.send_fds(self._socket, [b"\0"], [fd], socket.MSG_NOSIGNAL)
 
     def receive(self, kind: type[wire.T]) -> wire.T:
         """Return the next message, which must be of the given kind."""
-        size = int.from_bytes(self._read(LENGTH_BYTES), "little")
+        length = self._read(LENGTH_BYTES)
+        if length == _REFUSAL_LENGTH:
+            raise self._refusal_error(self._read(_SEALED_REFUSAL_BYTES))
+        size = int.from_bytes(length, "little")
         if size > wire.MAX_BYTES:
             raise TransferError(f"the peer sent a message of {size} bytes")
-        self._receive_key = _derive(self._receive_key, b"message")
+        self._receive_key = derive(self._receive_key, b"message")
         return wire.unseal(self._receive_key, kind, self._read(size))
 
     def receive_fd(self) -> int:
         """Return the file descriptor that follows the last message. The caller closes it."""
-        self._wait_until_ready(select.POLLIN)
-        _, fds, _, _ = socket.recv_fds(self._socket, 1, 1)
+        self.expect(select.POLLIN)
+        _, fds, flags, _ = socket.recv_fds(self._socket, 1, 1)
+        if flags & socket.MSG_CTRUNC:  # The kernel drops a descriptor for which there is no room.
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         if not fds:
-            raise TransferError(
-                "no descriptor came: the peer hung up, or `ulimit -n` is too low",
-                cause=Cause.CONNECTION,
-            )
+            raise HungUp
         os.set_inheritable(fds[0], False)
         return fds[0]
+
+    def refuse(self, reason: str) -> None:
+        """Tell the peer of a limit that this process has reached, if that needs no waiting."""
+        refusal = Refusal(reason.encode().ljust(REFUSAL_BYTES)[:REFUSAL_BYTES])
+        data = _REFUSAL_LENGTH + wire.seal(self._first_send_key, refusal)
+        with contextlib.suppress(OSError):
+            self._socket.send(data, socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 
     def write(self, data: Buffer) -> None:
         """Send bytes as they are, unsigned."""
         self._move_all(memoryview(data), self._send_some)
 
+    def write_some(self, data: memoryview) -> int:
+        """Send as many bytes as one short wait allows, and return how many that was."""
+        return _move(data, self._send_some)
+
     def read_into(self, buffer: Buffer) -> None:
         """Fill the whole buffer with bytes that the peer sent with `write`."""
-        self._move_all(memoryview(buffer), self._receive_some)
+        view = memoryview(buffer)
+        try:
+            self._move_all(view, self._receive_some)
+        except HungUp:
+            if view[:LENGTH_BYTES] != _REFUSAL_LENGTH:
+                raise
+            sealed = view[LENGTH_BYTES:][:_SEALED_REFUSAL_BYTES]
+            raise self._refusal_error(bytes(sealed)) from None
+
+    def ready(self, event: int, seconds: float) -> bool:
+        """Wait up to `seconds` for POLLIN or POLLOUT, or a hang-up. Return whether one came."""
+        poll = select.poll()
+        poll.register(self._socket, event)
+        return bool(poll.poll(seconds * 1000))
+
+    def expect(self, event: int) -> None:
+        """Wait as `ready` does, for as long as the peer is not stuck."""
+        began = time.monotonic()
+        while not self.ready(event, self._timeout / CHECKS_PER_TIMEOUT):
+            moved = self.shared_progress.time if self.shared_progress else began
+            if time.monotonic() - max(began, moved) > self._timeout and not self.ready(event, 0):
+                raise TimeoutError
 
     def wait(self) -> bool:
         """Wait, with no deadline, for the peer to send. Return False if it hangs up instead."""
         self._poll.poll()
-        return self._has_data()
+        return self.has_data()
 
     def alive(self) -> bool:
         """Return False if the peer is known to have hung up. This never waits."""
         if not self._poll.poll(0):
             return True
-        return self._has_data()
+        return self.has_data()
+
+    def has_data(self) -> bool:
+        """Tell data from a hang-up, after a poll has found the socket readable."""
+        try:
+            return bool(self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
+        except BlockingIOError:  # The thread that receives has taken the data since the poll.
+            return True
+        except OSError:
+            return False
 
     def hang_up(self) -> None:
         """End every wait on this connection, at both ends."""
@@ -150,33 +222,22 @@ class Connection:
         self.hang_up()  # Closing alone would not tell the peer if a forked child holds the socket.
         self._socket.close()
 
-    def _exchange_nonces(self, dialled: bool) -> bytes:
-        """Return both nonces. The nonce of the end that connected comes first."""
-        ours = os.urandom(NONCE_BYTES)
-        self.write(ours)
-        theirs = self._read(NONCE_BYTES)
-        return ours + theirs if dialled else theirs + ours
+    def _authenticate(self, address: str, secret: bytes, dialled: bool) -> Authentication:
+        authentication = Authentication(address, secret, dialled)
+        self.write(authentication.nonce)
+        while authentication.missing:
+            answer = authentication.take(self._read(authentication.missing))
+            if answer:
+                self.write(answer)
+        return authentication
 
-    def _exchange_proofs(self) -> None:
-        self.write(_derive(self._send_key, b"proof"))
-        expected = _derive(self._receive_key, b"proof")
-        if not hmac.compare_digest(self._read(PROOF_BYTES), expected):
-            raise WrongSecret
-
-    def _has_data(self) -> bool:
-        """Tell data from a hang-up, after a poll has found the socket readable."""
+    def _refusal_error(self, sealed: bytes) -> TransferError:
         try:
-            return bool(self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
-        except BlockingIOError:  # The thread that receives has taken the data since the poll.
-            return True
-        except OSError:
-            return False
-
-    def _wait_until_ready(self, event: int) -> None:
-        poll = select.poll()
-        poll.register(self._socket, event)
-        if not poll.poll(self._timeout * 1000):
-            raise TimeoutError
+            refusal = wire.unseal(self._first_receive_key, Refusal, sealed)
+        except TransferError:  # Bulk bytes can look like the start of a refusal.
+            return HungUp()
+        reason = refusal.reason.decode(errors="replace").rstrip()
+        return TransferError(f"the prefiller has reached a limit: {reason}", cause=Cause.PEER_LIMIT)
 
     def _read(self, size: int) -> bytes:
         data = bytearray(size)
@@ -191,26 +252,16 @@ class Connection:
 
     def _move_all(self, rest: memoryview, move_some: Callable[[memoryview], int]) -> None:
         """Send or receive all of `rest`. The deadline starts anew after every PROGRESS_BYTES."""
-        progress_time = time.monotonic()
-        left_at_progress = len(rest)
+        began = time.monotonic()
+        progress = self.shared_progress or Progress()
         while rest:
             # The clock is read before the attempt. If it was this process that was frozen, the
             # peer then still gets one more chance.
-            overdue = time.monotonic() - progress_time > self._timeout
-            try:
-                count = move_some(rest)
-            except BlockingIOError:  # The kernel's short timeout passed, and nothing moved.
-                pass
-            except ConnectionError:
-                raise HungUp from None
-            else:
-                if not count:
-                    raise HungUp
-                rest = rest[count:]
-            if left_at_progress - len(rest) >= PROGRESS_BYTES:
-                progress_time = time.monotonic()
-                left_at_progress = len(rest)
-            elif rest and overdue:
+            now = time.monotonic()
+            count = _move(rest, move_some)
+            progress.add(count)
+            rest = rest[count:]
+            if rest and now - max(began, progress.time) > self._timeout:
                 raise TimeoutError
 
 
@@ -226,38 +277,42 @@ def hang_up(connection: socket.socket) -> None:
         connection.shutdown(socket.SHUT_RDWR)
 
 
-def _connect_tcp(host_port: str, timeout: float) -> socket.socket:
+def _move(data: memoryview, move_some: Callable[[memoryview], int]) -> int:
     try:
-        return sockets.dial(host_port, timeout)
+        count = move_some(data)
+    except BlockingIOError:  # The kernel's short timeout passed, and nothing moved.
+        return 0
+    except ConnectionError:
+        raise HungUp from None
+    if not count:
+        raise HungUp
+    return count
+
+
+def _connect(address: str, timeout: float) -> socket.socket:
+    name, host_port = split_address(address)
+    try:
+        return sockets.dial(host_port, timeout) if host_port else sockets.dial_unix(name, timeout)
     except TimeoutError:
-        raise TimeoutError(f"{host_port} takes no connection") from None
+        raise TimeoutError(f"{host_port or name} takes no connection") from None
     except OSError as error:
-        raise CannotConnect(f"cannot connect to {host_port}: {error.strerror}") from None
-
-
-def _connect_unix(name: str, timeout: float) -> socket.socket:
-    try:
-        return sockets.dial_unix(name, timeout)
-    except TimeoutError:
-        raise TimeoutError(f"{name} takes no connection") from None
-    except OSError:
+        if cause_of(error) == Cause.LOCAL_LIMIT:
+            raise
+        if host_port:
+            raise CannotConnect(f"cannot connect to {host_port}: {error.strerror}") from None
         raise CannotConnect(
             "the prefiller is on another host or network namespace, or is gone"
         ) from None
 
 
-def _derive(key: bytes, purpose: bytes) -> bytes:
-    return hmac.digest(key, purpose, "sha256")
-
-
-def _set_socket_options(connection: socket.socket, timeout: float) -> None:
+def _set_socket_options(connection: socket.socket, timeout: float, dialled: bool) -> None:
     # The socket uses the kernel's timeouts and not Python's, which would make it non-blocking.
     # A whole chunk is then one system call, made without the GIL.
     connection.setblocking(True)
-    seconds, microseconds = divmod(int(timeout / CHECKS_PER_TIMEOUT * 1e6), 1_000_000)
-    interval = struct.pack("ll", seconds, microseconds)
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, interval)
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, interval)
+    seconds = timeout / CHECKS_PER_TIMEOUT
+    if not dialled:
+        seconds = min(seconds, TURN_CHECK_SECONDS)
+    sockets.set_kernel_timeout(connection, seconds)
     if connection.family == socket.AF_UNIX:
         return
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

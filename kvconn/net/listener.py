@@ -1,73 +1,103 @@
-"""Accepting connections, with a thread for each, so that a frozen peer holds up no other."""
+"""Accepting connections, and serving any number of them with a few threads.
 
+A connection that waits for its peer costs one descriptor and no thread; serving.py says how.
+peers.py decides which connections are kept when descriptors run short.
+"""
+
+import errno
 import logging
+import math
+import os
 import secrets
+import select
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from contextlib import ExitStack
 
 from kvconn.config.options import Options
-from kvconn.errors import TransferError
+from kvconn.errors import Cause, Failure, OutOfThreads, cause_of
+from kvconn.executor import IDLE_SECONDS, start_thread
 from kvconn.net import sockets
-from kvconn.net.connection import Connection, hang_up
+from kvconn.net.peers import Peers
+from kvconn.net.serving import Peer, Serve
 
 log = logging.getLogger(__name__)
 
-MAX_CONNECTIONS = 1024  # This counts only the peers that have proved that they hold the secret.
-MAX_UNAUTHENTICATED = 128
-ACCEPT_RETRY_SECONDS = 0.01
+MIN_THREADS = 16
+TICK_SECONDS = 0.1  # Deadlines are looked at this often, while there are any.
+WARNING_SECONDS = 60  # A listener that refuses peers says so this often.
+
+_ARMED = select.EPOLLONESHOT  # Each event then goes to one thread, which owns that peer.
+_OUT_OF_DESCRIPTORS = Failure.of(OSError(errno.EMFILE, "")).message
+
+
+def max_threads(options: Options) -> int:
+    """Return how many sockets may move bytes at once in one direction: those of two loads."""
+    return max(MIN_THREADS, 2 * options.tcp_sockets)
 
 
 class Listener:
-    """A listening socket, and the connections that it has accepted.
+    """A listening socket, its peers, and the "kvconn-link" threads that serve them.
 
-    It listens on an abstract Unix socket, or with `tcp` at the options' host and ports. The thread
-    "kvconn-accept" accepts. Each connection has a thread "kvconn-link", which authenticates the
-    peer, calls `serve`, and then closes the connection. The owner's thread calls the methods.
+    It listens on an abstract Unix socket, or with `tcp` at the options' host and ports. The owner's
+    thread calls the public methods.
 
         State    A new peer is   `pause`   `resume`   `close`
         open     served          paused    open       closed
         paused   hung up on      paused    open       closed
         closed   refused         closed    closed     closed
+
+    Every free thread waits for the next event and handles it itself. An Executor would add the
+    waking of a second thread to each load. One thread always stays free, to accept, authenticate
+    and queue peers, and the others end when they have been idle.
     """
 
-    def __init__(
-        self,
-        serve: Callable[[Connection], None],
-        secret: bytes,
-        options: Options,
-        tcp: bool = False,
-    ) -> None:
+    def __init__(self, serve: Serve, secret: bytes, options: Options, tcp: bool = False) -> None:
         self._serve = serve
         self._secret = secret
         self._timeout = options.timeout
-        # The name is part of every key, so a process that later takes the port cannot pass for
-        # this listener.
-        name = f"kvconn-{secrets.token_hex(16)}"
-        if tcp:
-            self._socket, host_port = sockets.listen(options)
-            self.address = f"{name}@{host_port}"
-        else:
-            self._socket = sockets.listen_unix(name)
-            self.address = name
-        self._lock = threading.Lock()
-        self._peers: dict[socket.socket, threading.Thread] = {}
-        self._unauthenticated: dict[socket.socket, None] = {}  # An ordered set, oldest first.
+        self._max_busy = max_threads(options)
+        self._changed = threading.Condition(threading.Lock())  # It guards the following.
+        self._queue: deque[Peer] = deque()  # These are ready, and wait for a thread.
+        self._threads: set[threading.Thread] = set()
+        self._free = 0  # The number of threads that are not serving a peer.
+        self._busy = 0  # The number that are, and that count against the limit.
+        self._accepting = True  # This is False while new peers are left in the backlog.
+        self._next_tick = 0.0
+        self._warned = -math.inf
         self._paused = False
         self._closed = False
-        self._thread = threading.Thread(target=self._accept, name="kvconn-accept", daemon=True)
-        self._thread.start()
+
+        # The name is part of every key, so a process that later takes the port cannot pass for
+        # this listener.
+        self.address = f"kvconn-{secrets.token_hex(16)}"
+        with ExitStack() as stack:
+            if tcp:
+                self._socket, host_port = sockets.listen(options)
+                self.address += f"@{host_port}"
+            else:
+                self._socket = sockets.listen_unix(self.address)
+            stack.enter_context(self._socket)
+            self._socket.setblocking(False)
+            self._stop = os.eventfd(0, os.EFD_CLOEXEC)
+            stack.callback(os.close, self._stop)
+            self._peers = Peers(self._stop, options.timeout)
+            stack.callback(self._peers.drop_spare)
+            self._epoll = stack.enter_context(select.epoll())
+            self._epoll.register(self._stop, select.EPOLLIN)
+            self._epoll.register(self._socket, select.EPOLLIN | _ARMED)
+            with self._changed:
+                self._start_thread()
+            self._resources = stack.pop_all()
 
     def pause(self) -> None:
         """Hang up on every peer, new ones too, and return once none is being served."""
-        with self._lock:
+        with self._changed:
             self._paused = True
-            peers = self._peers.copy()
-        for peer in peers:
-            hang_up(peer)
-        for thread in peers.values():
-            thread.join()
+            self._peers.hang_up_on_all()
+            self._changed.wait_for(lambda: not self._peers)
 
     def resume(self) -> None:
         self._paused = False
@@ -76,66 +106,157 @@ class Listener:
         """Stop listening, and return once no peer is being served."""
         if self._closed:
             return
-        self._closed = True
-        self._socket.shutdown(socket.SHUT_RDWR)  # This wakes the thread that accepts.
-        self._thread.join()
-        self._socket.close()
         self.pause()
+        with self._changed:
+            self._closed = True
+            threads = self._threads.copy()
+        os.eventfd_write(self._stop, 1)
+        for thread in threads:
+            thread.join()
+        self._socket.shutdown(socket.SHUT_RDWR)  # A forked child may hold the socket too.
+        self._resources.close()
 
-    def _accept(self) -> None:
+    def _start_thread(self) -> None:
+        """Add a free thread, or raise OutOfThreads. The caller holds the lock."""
+        self._threads.add(start_thread("kvconn-link", self._work))
+        self._free += 1
+
+    def _work(self) -> None:
+        last_served = time.monotonic()
         while not self._closed:
             try:
-                peer, _ = self._socket.accept()
-            except OSError:  # The listener is closing, or the process has no free descriptor.
-                time.sleep(ACCEPT_RETRY_SECONDS)
-                continue
-            with self._lock:
-                if self._paused:
-                    peer.close()
-                elif not self._admit(peer):
-                    log.warning("kvconn: turned a connection away: %d are open", len(self._peers))
-                    peer.close()
+                if self._handle_next_event():
+                    last_served = time.monotonic()
+                elif time.monotonic() - last_served > IDLE_SECONDS and self._retire():
+                    return
+            except Exception:  # Even without memory, the listener must go on.
+                log.exception("kvconn: a listener met an unexpected error")
+                time.sleep(TICK_SECONDS)
 
-    def _admit(self, peer: socket.socket) -> bool:
-        """Start a thread for a new peer, if there is room. The caller holds the lock."""
-        if len(self._unauthenticated) >= MAX_UNAUTHENTICATED:
-            # Dropping the oldest keeps silent strangers from shutting a real decoder out.
-            oldest = next(iter(self._unauthenticated))
-            hang_up(oldest)
-            del self._unauthenticated[oldest]
-        if len(self._peers) - len(self._unauthenticated) >= MAX_CONNECTIONS:
+    def _retire(self) -> bool:
+        with self._changed:
+            if self._free == 1 or self._closed:
+                return False
+            self._free -= 1
+            self._threads.remove(threading.current_thread())
+            return True
+
+    def _handle_next_event(self) -> bool:
+        """Wait for one event and handle it. Return whether this thread has served a peer."""
+        with self._changed:
+            now = time.monotonic()
+            if now >= self._next_tick:
+                self._next_tick = now + TICK_SECONDS
+                self._peers.hang_up_on_overdue(now)
+                self._accept_again()
+            at_rest = len(self._threads) == 1 and self._accepting and not self._peers.deadlines
+        events = self._epoll.poll(None if at_rest else TICK_SECONDS, 1)
+        if not events or self._closed:
             return False
-        thread = threading.Thread(
-            target=self._serve_peer, args=(peer,), name="kvconn-link", daemon=True
-        )
-        try:
-            thread.start()
-        except RuntimeError:  # The process is out of threads.
+        ((fd, _),) = events
+        if fd == self._socket.fileno():
+            self._accept()
             return False
-        self._peers[peer] = thread
-        self._unauthenticated[peer] = None
+        return self._dispatch(fd)
+
+    def _accept(self) -> None:
+        with self._changed:
+            self._accepting = False  # If this returns early, a tick or a closing peer undoes it.
+            if not self._paused and not self._peers.make_room():
+                return
+            try:
+                accepted, _ = self._socket.accept()
+            except OSError as error:
+                if cause_of(error) != Cause.LOCAL_LIMIT:
+                    self._accept_again()
+                return
+            self._accept_again()
+            peer = Peer(accepted, self.address, self._secret, self._timeout)
+            if self._paused or not peer.greet():
+                accepted.close()
+                return
+            self._epoll.register(accepted, select.EPOLLIN | _ARMED)
+            self._peers.add(peer, _OUT_OF_DESCRIPTORS)
+
+    def _accept_again(self) -> None:
+        if not self._accepting:
+            self._epoll.modify(self._socket, select.EPOLLIN | _ARMED)
+            self._accepting = True
+
+    def _dispatch(self, fd: int) -> bool:
+        """Serve a peer that is ready, and then those that are queued. Or else queue it."""
+        with self._changed:
+            peer = self._peers.take(fd)
+            blocks = peer.needs_thread()
+            counted = not peer.wait.extra_thread
+            if blocks:
+                try:
+                    if not self._leave_free_threads(counted):
+                        self._queue.append(peer)
+                        return False
+                except OutOfThreads as error:
+                    peer.refusal = str(error)
+                    blocks = False
+        if not blocks:
+            self._take_turn(peer)
+            return False
+        self._serve_and_return(peer, counted)
         return True
 
-    def _serve_peer(self, peer: socket.socket) -> None:
-        connection = None
-        try:
-            connection = Connection(peer, self.address, self._secret, self._timeout, dialled=False)
-            with self._lock:
-                self._unauthenticated.pop(peer, None)
-            self._serve(connection)
-        except Exception as error:
-            self._log_error(error, authenticated=connection is not None)
-        finally:
-            with self._lock:
-                if connection is None:
-                    peer.close()
-                else:
-                    connection.close()
-                del self._peers[peer]
-                self._unauthenticated.pop(peer, None)
+    def _leave_free_threads(self, counted: bool) -> bool:
+        """Make this thread a busy one, or return False if the peer must wait for another.
 
-    def _log_error(self, error: Exception, authenticated: bool) -> None:
-        # A stranger, such as a port scanner or a health check, must not fill the log.
-        level = logging.WARNING if authenticated and not self._paused else logging.DEBUG
-        expected = isinstance(error, TransferError | OSError | ValueError)
-        log.log(level, "kvconn: dropped a decoder's connection: %r", error, exc_info=not expected)
+        This raises OutOfThreads if no other would come. The caller holds the lock.
+        """
+        if counted and self._busy >= self._max_busy:
+            return False
+        if self._free == 1:
+            try:
+                self._start_thread()
+            except OutOfThreads:
+                if not self._busy:
+                    raise
+                return False
+        self._free -= 1
+        self._busy += counted
+        return True
+
+    def _serve_and_return(self, first: Peer, counted: bool) -> None:
+        """Give a turn to `first` and to each queued peer, and then make this thread free again."""
+        peer = first
+        while True:
+            try:
+                self._take_turn(peer)
+            except Exception:
+                log.exception("kvconn: a listener met an unexpected error")
+            with self._changed:
+                if not counted or not self._queue:
+                    self._free += 1
+                    self._busy -= counted
+                    return
+                peer = self._queue.popleft()
+
+    def _others_wait(self) -> bool:
+        return bool(self._queue)
+
+    def _take_turn(self, peer: Peer) -> None:
+        goes_on = peer.take_turn(self._serve, self._others_wait, quiet=self._paused)
+        if goes_on:
+            with self._changed:
+                self._peers.put_back(peer)
+                self._epoll.modify(peer.socket, peer.wait.event | _ARMED)
+            return
+        peer.end()
+        with self._changed:
+            self._epoll.unregister(peer.socket)
+            self._peers.close(peer)
+            self._accept_again()
+            self._changed.notify_all()
+            if peer.refusal and peer.connection and not self._paused:
+                self._warn(peer.refusal)
+
+    def _warn(self, refusal: str) -> None:
+        now = time.monotonic()
+        if now - self._warned > WARNING_SECONDS:
+            self._warned = now
+            log.warning("kvconn: turned a decoder away: %s", refusal)

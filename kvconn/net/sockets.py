@@ -3,7 +3,10 @@
 import errno
 import ipaddress
 import logging
+import resource
 import socket
+import struct
+import sys
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -79,14 +82,30 @@ def listen_unix(name: str) -> socket.socket:
 
 
 def dial_unix(name: str, timeout: float) -> socket.socket:
-    client = socket.socket(socket.AF_UNIX)
-    try:
-        client.settimeout(timeout)
-        client.connect(_ABSTRACT + name)
-    except BaseException:
-        client.close()
-        raise
+    with ExitStack() as on_failure:
+        client = on_failure.enter_context(socket.socket(socket.AF_UNIX))
+        # With Python's timeout, a listener whose backlog is full would refuse at once.
+        client.setblocking(True)
+        set_kernel_timeout(client, timeout)
+        try:
+            client.connect(_ABSTRACT + name)
+        except BlockingIOError:
+            raise TimeoutError from None
+        on_failure.pop_all()
     return client
+
+
+def set_kernel_timeout(connection: socket.socket, seconds: float) -> None:
+    """Make each blocking call on a socket return, or raise BlockingIOError, after `seconds`."""
+    interval = struct.pack("ll", *divmod(int(seconds * 1e6), 1_000_000))
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, interval)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, interval)
+
+
+def descriptor_limit() -> int:
+    """Return this process's `ulimit -n`."""
+    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return sys.maxsize if soft == resource.RLIM_INFINITY else soft
 
 
 def machine_id() -> str:

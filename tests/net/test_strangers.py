@@ -9,8 +9,9 @@ import zmq
 
 import kvconn
 from kvconn.errors import Cause
-from kvconn.net import listener, sockets
-from kvconn.net.connection import NONCE_BYTES, PROOF_BYTES, split_address
+from kvconn.net import peers, sockets
+from kvconn.net.authentication import NONCE_BYTES, PROOF_BYTES
+from kvconn.net.connection import split_address
 from tests.helpers.caches import Geometry
 from tests.helpers.peers import Decoder, Prefiller
 
@@ -44,8 +45,7 @@ def test_strangers_on_the_port_are_dropped_quietly(caplog):
 
 
 def test_silent_strangers_keep_no_decoder_out(monkeypatch):
-    monkeypatch.setattr(listener, "MAX_CONNECTIONS", 20)
-    monkeypatch.setattr(listener, "MAX_UNAUTHENTICATED", 4)
+    monkeypatch.setattr(peers, "MAX_CONNECTIONS", 20)
     with Prefiller([SHAPE]) as prefiller, Decoder(SHAPE, backend="tcp") as decoder:
         for _ in range(40):
             stranger = prefiller.enter_context(dial_rank(prefiller))

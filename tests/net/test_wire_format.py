@@ -113,6 +113,6 @@ def test_a_connection_opens_and_signs_as_released(monkeypatch):
     with client, server:
         server.sendall(bytes.fromhex(SAMPLE["connection from the server"]))
         connection = Connection(client, "address", SECRET, 1, True)
-        connection.send(Hello(True))
+        connection.send(tuple.__new__(Hello, [True]))  # This has only the released field.
         assert connection.receive(RingShape) == RingShape(4, 1024)
         assert server.recv(4096).hex() == SAMPLE["connection from the client"]

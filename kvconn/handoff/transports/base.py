@@ -21,6 +21,7 @@ from kvconn.copy.base import Copier, Fence
 from kvconn.errors import Cause, TransferError
 from kvconn.net import wire
 from kvconn.net.connection import Connection
+from kvconn.net.serving import ServedConnection, Serving
 from kvconn.rank import Endpoint, Rank
 
 
@@ -49,7 +50,7 @@ class Reader(Protocol):
 
     A one-sided reader needs nothing from the prefiller, so its `submit` and `poll` never wait and
     the model's thread may call them. Any other reader moves bytes inside `poll`, where each wait
-    for the prefiller has a deadline. Only its session's thread calls it, one transfer at a time.
+    for the prefiller has a deadline. One thread at a time calls it, for one transfer at a time.
     """
 
     transport: str  # The value of `backend` in results and metrics.
@@ -78,6 +79,7 @@ class Handshake(NamedTuple):
     slot_bytes: int  # The largest chunk that the decoder accepts.
     codec_bytes: int = 0  # The largest compressed chunk, or 0 if the decoder accepts none.
     device: str = ""  # Where the decoder's cache is.
+    optional: bool = False  # The decoder has another socket, so a busy prefiller may refuse this.
 
 
 @wire.message("Welcome")
@@ -119,7 +121,8 @@ class Transport(ABC):
         """Open a reader of the given heads of a prefiller's rank.
 
         TimeoutError means that the peer is silent, so that no other transport is worth trying.
-        After TransferError, CudaError or any other OSError, the next transport is tried.
+        Neither is one if either end is out of threads, descriptors or host memory. After any other
+        TransferError, CudaError or OSError, the next transport is tried.
         """
 
     def objection(self, ours: Endpoint, peer: Endpoint) -> str | None:
@@ -141,8 +144,8 @@ class LocalTransport(Transport):
     """A transport for one host. It is served on a Unix socket of its own."""
 
     @abstractmethod
-    def serve(self, connection: Connection) -> None:
-        """Serve one decoder until it hangs up. This runs on the connection's own thread."""
+    def serve(self, connection: ServedConnection) -> Serving:
+        """Serve one decoder until it hangs up, in turns as net/serving.py describes."""
 
 
 class NetworkTransport(Transport):
@@ -152,7 +155,7 @@ class NetworkTransport(Transport):
     """
 
     @abstractmethod
-    def serve(self, connection: Connection, handshake: Handshake) -> None:
+    def serve(self, connection: ServedConnection, handshake: Handshake) -> Serving:
         """Answer a handshake, and serve the decoder until it hangs up, as LocalTransport does."""
 
 

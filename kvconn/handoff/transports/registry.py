@@ -2,8 +2,10 @@
 
 import logging
 import os
+import threading
 import time
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +13,8 @@ import numpy as np
 from kvconn.cache.groups import SlicesByPair
 from kvconn.cache.slots import token_bytes
 from kvconn.copy.driver import CudaError
-from kvconn.errors import Cause, Failure, TransferError
+from kvconn.copy.free_memory import OutOfGpuMemory
+from kvconn.errors import Cause, Failure, TransferError, cause_of
 from kvconn.handoff.protocol.messages import lacking, no_transport
 from kvconn.handoff.transports.base import (
     Handshake,
@@ -27,8 +30,8 @@ from kvconn.handoff.transports.nccl import NcclTransport
 from kvconn.handoff.transports.ring import MAX_TRIAL_ROWS
 from kvconn.handoff.transports.shm import ShmTransport
 from kvconn.handoff.transports.tcp import TcpTransport
-from kvconn.net.connection import Connection
 from kvconn.net.listener import Listener
+from kvconn.net.serving import ServedConnection, Serving
 from kvconn.net.sockets import machine_id
 from kvconn.rank import Endpoint, Rank
 
@@ -40,8 +43,10 @@ TRANSPORT_CLASSES: tuple[type[Transport], ...] = (ShmTransport, NcclTransport, T
 
 TRIAL_BYTES = 32 << 20
 MAX_CHOICES = 64
+MAX_KNOWN_PEERS = 4096
 
 _TRANSPORT_ERRORS = (CudaError, OSError, TransferError)
+_LIMITS = (Cause.LOCAL_LIMIT, Cause.PEER_LIMIT)
 
 
 class Choice(NamedTuple):
@@ -58,11 +63,18 @@ class Choice(NamedTuple):
         return f"{self.transport}: {self.explanation}{passed_over}"
 
 
+@dataclass
+class _History:
+    """What a rank remembers of a peer, since it connects again whenever it has been idle."""
+
+    transport: str = ""  # The latest choice.
+    lost_trials: dict[str, Failure] = field(default_factory=dict)
+
+
 class Transports:
     """The transports that one rank can use, and the listeners on which it serves them.
 
-    The connector's thread makes, pauses, resumes and closes it. The thread of each session calls
-    `connect`.
+    The connector's thread makes, pauses, resumes and closes it. Any threads may call `connect`.
     """
 
     def __init__(self, rank: Rank, serve: bool) -> None:
@@ -71,11 +83,14 @@ class Transports:
         self._absent: dict[str, str] = {}  # The reason for each of the others.
         self._listeners: list[Listener] = []
         self.choices: list[Choice] = []  # The latest few, oldest first.
+        self._lock = threading.Lock()
+        self._histories: dict[tuple[str, ...], _History] = {}  # Least recently used first.
         with ExitStack() as stack:
             for transport_class in TRANSPORT_CLASSES:
                 self._add(transport_class, stack)
             addresses = self._listen(stack) if serve else {}
             self._stack = stack.pop_all()
+        # A decoder of the first release fails on a transport that is in neither of these two lists.
         self.endpoint = Endpoint(
             cache=rank.cache,
             addresses=addresses,
@@ -89,17 +104,23 @@ class Transports:
 
         This raises TransferError if none works. A silent peer ends the search with TimeoutError.
         """
-        rejected = self._rule_out(peer)
+        history = self._history_of(peer)
+        rejected = self._rule_out(peer, history)
         with ExitStack() as on_error:
             readers = self._open_readers(peer, pairs, rejected, on_error)
             if not readers:
                 raise _no_transport_error(rejected)
-            chosen = self._fastest(readers, pairs, rejected)
+            chosen = self._fastest(readers, pairs, history.lost_trials)
             on_error.pop_all()
         reader = readers.pop(chosen)
         for loser in readers.values():
             loser.close()
-        self._record_choice(name, self._usable[chosen], reader, rejected)
+        choice = self._record_choice(name, chosen, reader, history.lost_trials | rejected)
+        level = logging.WARNING if choice.slow else logging.INFO
+        if choice.transport == history.transport:
+            level = logging.DEBUG
+        history.transport = choice.transport
+        log.log(level, "kvconn: loading from %s over %s", name, choice.describe())
         return reader
 
     def pause(self) -> None:
@@ -154,25 +175,34 @@ class Transports:
             addresses[name] = port_address
         return addresses
 
-    def _serve_port(self, connection: Connection) -> None:
+    def _serve_port(self, connection: ServedConnection) -> Serving:
         """Pass a connection on the TCP port to the transport that its handshake names."""
         handshake = connection.receive(Handshake)
         transport = self._usable.get(handshake.backend)
         if isinstance(transport, NetworkTransport):
-            transport.serve(connection, handshake)
+            yield from transport.serve(connection, handshake)
         else:
             connection.send(HandshakeReply(refusal=f"it does not serve {handshake.backend!r}"))
 
-    def _rule_out(self, peer: Endpoint) -> dict[str, Failure]:
+    def _history_of(self, peer: Endpoint) -> _History:
+        key = tuple(peer.addresses.values())  # These are new whenever a prefiller starts.
+        with self._lock:
+            history = self._histories.pop(key, None) or _History()
+            self._histories[key] = history
+            if len(self._histories) > MAX_KNOWN_PEERS:
+                del self._histories[next(iter(self._histories))]
+        return history
+
+    def _rule_out(self, peer: Endpoint, history: _History) -> dict[str, Failure]:
         """Return the transports that are not worth trying with a peer, each with its reason."""
         rejected = {name: Failure(why) for name, why in lacking(peer, self.endpoint).items()}
         for name in self._usable.keys() - peer.addresses.keys():
-            # A prefiller of an earlier release gives no reason for a transport that it never had.
             rejected.setdefault(name, Failure("the prefiller does not serve it"))
         shared = [name for name in self._usable if name not in rejected]
         for name in shared[:-1]:  # The last has no fallback, so it is tried in any case.
-            objection = self._usable[name].objection(self.endpoint, peer)
-            if objection:
+            if name in history.lost_trials:
+                rejected[name] = history.lost_trials[name]
+            elif objection := self._usable[name].objection(self.endpoint, peer):
                 rejected[name] = Failure(objection)
         return rejected
 
@@ -192,6 +222,7 @@ class Transports:
             except TimeoutError:
                 raise
             except _TRANSPORT_ERRORS as error:
+                _raise_if_limit(error)
                 rejected[name] = Failure.of(error)
                 continue
             on_error.callback(readers[name].close)
@@ -200,22 +231,23 @@ class Transports:
         return readers
 
     def _fastest(
-        self, readers: dict[str, Reader], pairs: SlicesByPair, rejected: dict[str, Failure]
+        self, readers: dict[str, Reader], pairs: SlicesByPair, losers: dict[str, Failure]
     ) -> str:
-        """Return the name of the reader to keep. Add those that lose a trial to `rejected`."""
+        """Return the name of the reader to keep. Add those that lose a trial to `losers`."""
         *challengers, best = readers
         for name in reversed(challengers):
             row_bytes = token_bytes(self._rank.cache, pairs[0])
             why_not = _run_trial(readers[name], readers[best], row_bytes)
             if why_not:
-                rejected[name] = Failure(why_not)
+                losers[name] = Failure(why_not)
             else:
                 best = name
         return best
 
     def _record_choice(
-        self, peer: str, transport: Transport, reader: Reader, rejected: dict[str, Failure]
-    ) -> None:
+        self, peer: str, chosen: str, reader: Reader, rejected: dict[str, Failure]
+    ) -> Choice:
+        transport = self._usable[chosen]
         faster = TRANSPORT_CLASSES[: TRANSPORT_CLASSES.index(type(transport))]
         choice = Choice(
             peer=peer,
@@ -226,15 +258,23 @@ class Transports:
         )
         self.choices.append(choice)
         del self.choices[:-MAX_CHOICES]
-        level = logging.WARNING if choice.slow else logging.INFO
-        log.log(level, "kvconn: loading from %s over %s", peer, choice.describe())
+        return choice
+
+
+def _raise_if_limit(error: Exception) -> None:
+    """Keep a passing shortage from leaving a peer on a slower transport for good.
+
+    GPU memory is the exception, since it stays short and the slower transports need none.
+    """
+    if cause_of(error) in _LIMITS and not isinstance(error, OutOfGpuMemory):
+        raise Failure.of(error).as_error() from error
 
 
 def _no_transport_error(rejected: dict[str, Failure]) -> TransferError:
     message = no_transport({name: failure.message for name, failure in rejected.items()})
     causes = {failure.cause for failure in rejected.values()}
-    # These two tell an operator more than that no transport worked.
-    for cause in (Cause.SECRET, Cause.TIMEOUT):
+    # These tell an operator more than that no transport worked.
+    for cause in (Cause.SECRET, Cause.TIMEOUT, *_LIMITS):
         if cause in causes:
             return TransferError(message, cause=cause)
     return TransferError(message, cause=Cause.NO_TRANSPORT)
@@ -246,6 +286,7 @@ def _run_trial(challenger: Reader, fallback: Reader, row_bytes: int) -> str | No
     try:
         speed = _measure_speed(challenger, row_bytes)
     except _TRANSPORT_ERRORS as error:
+        _raise_if_limit(error)
         return f"it failed a trial: {error!r}"
     if speed > to_beat:
         return None

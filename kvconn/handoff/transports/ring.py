@@ -10,6 +10,7 @@ rows as fit a slot, and has nothing to do with the store's chunks.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +20,9 @@ from kvconn.cache.plan import Blocks, Checksum, Plan, Route, plan, used_blocks
 from kvconn.cache.sharding import HeadSlice
 from kvconn.cache.slots import packed_slots, slot_rows
 from kvconn.cache.spec import CacheSpec
-from kvconn.errors import TransferError
+from kvconn.copy.base import Copier
+from kvconn.copy.driver import CudaError
+from kvconn.errors import Cause, TransferError
 from kvconn.handoff.transports.base import RowRange
 from kvconn.net import wire
 from kvconn.net.connection import Connection
@@ -106,19 +109,37 @@ class Ring:
         full slot may be used again. Each is called once for every chunk.
         """
         chunks = self.chunks(start, stop)
+        second_lap = start + self.slots * self.slot_tokens
+
+        def wait_free(chunk: Chunk) -> None:
+            if chunk.first >= second_lap:
+                wait_drained()
+
+        self.fill_chunks(blocks, chunks, wait_free, filled)
+        still_full = min(len(chunks), self.slots)
+        for _ in range(still_full):
+            wait_drained()
+
+    def fill_chunks(
+        self,
+        blocks: Blocks,
+        chunks: Sequence[Chunk],
+        wait_free: Callable[[Chunk], object],
+        filled: Callable[[Chunk], object],
+    ) -> None:
+        """Gather each chunk once `wait_free` has returned for it, and then call `filled`.
+
+        Either may raise. A later call can then go on from the first chunk that was not `filled`.
+        """
 
         def plans() -> Iterator[Plan]:
-            for index, chunk in enumerate(chunks):
-                if index >= self.slots:
-                    wait_drained()
+            for chunk in chunks:
+                wait_free(chunk)
                 gather = self.gather(blocks, chunk)
                 yield gather._replace(checksum=self._begin_checksum(chunk))
 
         unfinished = iter(chunks)
         self._copier.run(plans(), lambda: filled(next(unfinished)))
-        still_full = min(len(chunks), self.slots)
-        for _ in range(still_full):
-            wait_drained()
 
     def drain(
         self,
@@ -165,6 +186,19 @@ def packed_rings(
     return rings
 
 
+def pin(copier: Copier, address: int, size: int, stack: ExitStack) -> int:
+    """Pin host memory until `stack` closes, and return the address for plans to use."""
+    try:
+        return stack.enter_context(copier.pin(address, size))
+    except CudaError as error:
+        if not error.out_of_memory:
+            raise
+        raise TransferError(
+            f"this process cannot pin {size} more bytes; raise its memory limit or lower ring_size",
+            cause=Cause.LOCAL_LIMIT,
+        ) from error
+
+
 @wire.message("Read")
 class ReadRequest(NamedTuple):
     """Asks the prefiller to send rows `start` to `stop` of one group pair through its ring."""
@@ -191,16 +225,12 @@ class CheckedRead(NamedTuple):
     compress: bool
 
 
-def receive_reads(connection: Connection, rings: Sequence[Ring]) -> Iterator[CheckedRead]:
-    """Yield each read that a decoder asks for, until it hangs up."""
-    while connection.wait():
-        yield _check(connection.receive(ReadRequest), rings)
-
-
-def _check(request: ReadRequest, rings: Sequence[Ring]) -> CheckedRead:
-    if not 0 <= request.pair < len(rings):
+def receive_read(connection: Connection, caches: Sequence[CacheSpec]) -> CheckedRead:
+    """Return the read that a decoder asks for. `caches` has the source of each group pair."""
+    request = connection.receive(ReadRequest)
+    if not 0 <= request.pair < len(caches):
         raise TransferError("the decoder asked for a group pair that it had not named")
-    cache = rings[request.pair].cache
+    cache = caches[request.pair]
     blocks = np.frombuffer(request.blocks, _BLOCK_ID)
     rows = request.stop - request.start
     if rows > max(cache.num_blocks * cache.block_size, MAX_TRIAL_ROWS):

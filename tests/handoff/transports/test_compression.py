@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from kvconn import cli
-from kvconn.cli.bench.compression.relay import Relay
+from kvconn.cli.bench.relay import Relay
 from kvconn.copy import driver
 from kvconn.handoff.transports.tcp import compression
 from kvconn.handoff.transports.tcp.stream import ChunkHeader

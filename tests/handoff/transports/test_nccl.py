@@ -187,7 +187,7 @@ def fake_nccl(monkeypatch):
     monkeypatch.setattr(transport, "NcclContext", HostContext)
     monkeypatch.setattr(bindings, "Communicator", FakeCommunicator)
     monkeypatch.setattr(bindings, "unique_id", lambda: os.urandom(128))
-    monkeypatch.setattr(driver, "free_memory", lambda: 0)
+    monkeypatch.setattr(driver, "free_memory", lambda: 8 << 30)
     return FakeCommunicator
 
 
@@ -327,7 +327,7 @@ def test_transfers_both_ways_run_beside_the_engines_own_collectives(tmp_path):
 
 @pytest.mark.gpu
 def test_more_peers_than_communicators_take_turns(caplog):
-    caplog.set_level(logging.INFO, "kvconn")
+    caplog.set_level(logging.DEBUG, "kvconn")
     with ExitStack() as stack:
         peers = [stack.enter_context(Child(Prefiller, [SHAPE], "cuda", NCCL)) for _ in range(2)]
         decoder = stack.enter_context(Decoder(SHAPE, "cuda", nccl_peers=1, **NCCL))

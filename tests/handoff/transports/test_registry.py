@@ -26,7 +26,7 @@ def test_the_options_name_the_same_transports_in_the_same_order():
     assert tuple(transport.name for transport in registry.TRANSPORT_CLASSES) == options.TRANSPORTS
 
 
-def test_the_latest_choices_are_kept_as_they_were_logged(monkeypatch, caplog):
+def test_the_latest_choices_are_kept_and_a_repeated_one_is_not_logged(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "kvconn")
     monkeypatch.setattr(registry, "MAX_CHOICES", 2)
     with Prefiller([SHAPE]) as prefiller, Decoder(SHAPE, backend="tcp") as decoder:
@@ -38,7 +38,7 @@ def test_the_latest_choices_are_kept_as_they_were_logged(monkeypatch, caplog):
     assert choice.transport == "tcp"
     assert choice.passed_over == dict.fromkeys(["shm", "nccl"], "at the decoder, backend is tcp")
     assert not choice.slow
-    assert caplog.messages[-1] == f"kvconn: loading from {choice.peer} over {choice.describe()}"
+    assert caplog.messages == [f"kvconn: loading from {choice.peer} over {choice.describe()}"]
 
 
 @pytest.mark.slow
@@ -72,7 +72,9 @@ def test_across_hosts_with_a_cable_that_is_pulled(device, caplog):
         assert result.backend == "tcp"
         assert decoder.exact()
         (line,) = caplog.messages
-        assert f"tcp://{there.address}:9001 over tcp: 8 sockets to {there.address}:9000" in line
+        assert (
+            f"tcp://{there.address}:9001 over tcp: up to 8 sockets to {there.address}:9000" in line
+        )
         assert "not shm: the prefiller is on another host" in line
         assert "not nccl: at the" in line
 

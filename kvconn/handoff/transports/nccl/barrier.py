@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from kvconn.copy.free_memory import OutOfGpuMemory
 from kvconn.errors import Cause, TransferError
 from kvconn.net import wire
 from kvconn.net.connection import Connection
@@ -27,6 +28,7 @@ class Heartbeat(NamedTuple):
 
     ready: bool
     error: str = ""
+    out_of_gpu_memory: bool = False  # The error is that.
 
 
 def barrier(connection: Connection, what: str, condition: Condition | None = None) -> None:
@@ -42,9 +44,12 @@ def barrier(connection: Connection, what: str, condition: Condition | None = Non
             try:
                 ready = _check(condition, what, began)
             except TransferError as error:
-                _exchange(connection, Heartbeat(ready=False, error=str(error)))
+                out_of_memory = isinstance(error, OutOfGpuMemory)
+                _exchange(connection, Heartbeat(False, str(error), out_of_memory))
                 raise
         theirs = _exchange(connection, Heartbeat(ready))
+        if theirs.out_of_gpu_memory:
+            raise OutOfGpuMemory(f"at the peer: {theirs.error}", cause=Cause.PEER_LIMIT)
         if theirs.error:
             raise _peer_error(theirs.error, began)
         if ready and theirs.ready:

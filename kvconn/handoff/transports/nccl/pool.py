@@ -3,8 +3,10 @@
 import logging
 import os
 import threading
+import time
 
 from kvconn.copy import driver
+from kvconn.copy.free_memory import require_free_memory
 from kvconn.errors import TransferError
 from kvconn.handoff.transports.base import Unusable
 from kvconn.handoff.transports.nccl import bindings
@@ -15,6 +17,11 @@ log = logging.getLogger(__name__)
 
 SLOTS = 4
 SLOT_ALIGNMENT = 256
+IDLE_SECONDS = 30.0  # A communicator that has been idle for this long gives way to any new peer.
+
+# NCCL does not say what it will allocate, so these are estimates. The first loads its kernels.
+FIRST_COMMUNICATOR_BYTES = 640 << 20
+COMMUNICATOR_BYTES = 128 << 20
 
 
 class CommunicatorPool:
@@ -34,18 +41,19 @@ class CommunicatorPool:
         self._limit = limit
         self._changed = threading.Condition()
         self.held: set[Connection] = set()  # These are in any of the three states.
-        self._idle: dict[Connection, None] = {}  # An ordered set, least recently used first.
+        self._idle: dict[Connection, float] = {}  # When each was last used, oldest first.
         self._closing: set[Connection] = set()
 
     def acquire(self, connection: Connection, evict: bool, seconds: float) -> bool:
         """Wait up to `seconds` for room for a communicator, and return whether it was admitted.
 
-        If the pool is full and none is closing, this evicts an idle one, or without `evict` raises.
+        If the pool is full and none is closing, this evicts an idle one. Without `evict` it does so
+        only if that has been idle for long, and else raises.
         """
         with self._changed:
             staying = len(self.held) - len(self._closing)
             if staying >= self._limit:
-                if not evict:
+                if not evict and not self._has_long_idle():
                     raise TransferError(f"all {self._limit} communicators (nccl_peers) are in use")
                 self._evict_longest_idle()
             if self._changed.wait_for(lambda: len(self.held) < self._limit, seconds):
@@ -56,7 +64,7 @@ class CommunicatorPool:
         with self._changed:
             self._idle.pop(connection, None)
             if idle and connection not in self._closing:
-                self._idle[connection] = None
+                self._idle[connection] = time.monotonic()
 
     def hang_up(self, connection: Connection) -> None:
         """End a connection, which makes both ends abort their communicator."""
@@ -77,6 +85,10 @@ class CommunicatorPool:
         with self._changed:
             return self._changed.wait_for(lambda: not self.held, seconds)
 
+    def _has_long_idle(self) -> bool:
+        now = time.monotonic()
+        return now - next(iter(self._idle.values()), now) > IDLE_SECONDS
+
     def _evict_longest_idle(self) -> None:
         if self._idle:
             log.warning("kvconn: closing an idle communicator; raise nccl_peers")
@@ -91,6 +103,8 @@ class NcclContext:
     may use the slots.
     """
 
+    kernels_loaded = False  # The first communicator that works sets this.
+
     def __init__(self, rank: Rank) -> None:
         if rank.cache.device != "cuda":
             raise Unusable("NCCL needs a cache on a GPU")
@@ -104,6 +118,12 @@ class NcclContext:
         self.slots = _allocate_slots(rank)
         self.transfer_lock = threading.Lock()
         self.pool = CommunicatorPool(rank.options.nccl_peers)
+
+    def require_memory(self) -> None:
+        """Raise OutOfGpuMemory unless the GPU has room for one more communicator."""
+        size = COMMUNICATOR_BYTES if self.kernels_loaded else FIRST_COMMUNICATOR_BYTES
+        with self.rank.copier.device_context():
+            require_free_memory(size, "an NCCL communicator")
 
     def wait_for_aborts(self) -> bool:
         """Wait for the communicators of closed connections to go. Return False if one is stuck."""
@@ -123,6 +143,7 @@ def _allocate_slots(rank: Rank) -> range:
     size = SLOTS * slot_bytes
     with rank.copier.device_context():
         try:
+            require_free_memory(size, "NCCL's staging")
             base = driver.get("cuMemAlloc_v2", size)
         except driver.CudaError as error:
             raise Unusable(f"no room for NCCL ({error}); lower nccl_staging") from None

@@ -4,7 +4,7 @@ NCCL carries only the chunks, from the prefiller's staging slots to the decoder'
 over a TCP connection. After the handshake, both ends set up as follows:
 
 1. Exchange Introductions, which settle which end acquires first.
-2. Acquire room in both ranks' pools of communicators.
+2. Acquire room in both ranks' pools of communicators, and check that both GPUs have the memory.
 3. The prefiller sends a UniqueId, and both make the communicator.
 4. Move a few bytes, since NCCL makes its connections and buffers only on first use.
 
@@ -17,6 +17,7 @@ Each read then goes like this:
 """
 
 import logging
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -47,10 +48,11 @@ from kvconn.handoff.transports.ring import (
     Chunk,
     ReadRequest,
     packed_rings,
-    receive_reads,
+    receive_read,
 )
 from kvconn.net import wire
 from kvconn.net.connection import Connection, HungUp
+from kvconn.net.serving import ATTACHED, ServedConnection, Serving
 from kvconn.rank import Endpoint, Rank
 
 log = logging.getLogger(__name__)
@@ -59,6 +61,10 @@ NAME = "nccl"
 POLL_SECONDS = 0.0001
 WARM_UP_BYTES = 16 << 10  # This fits the smallest slot.
 RETRY_SECONDS = 600  # `auto` avoids NCCL to a machine for this long after its set-up has stalled.
+MAX_SET_UPS = 16  # Each holds a thread of the prefiller while it waits for room.
+
+# A turn may wait long at a barrier, and could deadlock if the peer's turn then waited for a thread.
+_NEXT_MESSAGE = ATTACHED._replace(extra_thread=True)
 
 _TOKEN_TOO_LARGE = "a token is too large for nccl_staging"
 _NCCL_TO_CONNECT = "NCCL to connect; check NCCL_SOCKET_IFNAME, and any firewall"
@@ -102,6 +108,7 @@ class NcclTransport(NetworkTransport):
         _check_options(rank)
         self.context = NcclContext(rank)
         self._stalls: dict[str, _Stall] = {}  # By the peer's machine.
+        self._set_ups = threading.Semaphore(MAX_SET_UPS)
 
     def objection(self, ours: Endpoint, peer: Endpoint) -> str | None:
         # Setting NCCL up takes seconds, which are wasted where the outcome is known.
@@ -125,18 +132,28 @@ class NcclTransport(NetworkTransport):
                 self._stalls[peer.machine] = _Stall(now, str(error))
             raise
 
-    def serve(self, connection: Connection, handshake: Handshake) -> None:
+    def serve(self, connection: ServedConnection, handshake: Handshake) -> Serving:
         pairs = handshake.pairs
         slot_bytes = min(handshake.slot_bytes, self.context.slots.step)
         if not _tokens_fit(self._rank, pairs, slot_bytes):
             connection.send(HandshakeReply(refusal=_TOKEN_TOO_LARGE))
             return
-        connection.send(HandshakeReply(slot_bytes))
-        with closing(Channel(self.context, connection, pairs, slot_bytes, SENDER)) as channel:
-            cost = channel.set_up()
-            log.info("kvconn: serving a decoder over nccl: %s", cost)
-            for read in receive_reads(connection, channel.rings):
-                channel.send(read)
+        if not self._set_ups.acquire(blocking=False):
+            connection.send(HandshakeReply(refusal=f"it is setting up {MAX_SET_UPS} communicators"))
+            return
+        with ExitStack() as stack:
+            try:
+                connection.send(HandshakeReply(slot_bytes))
+                yield _NEXT_MESSAGE._replace(seconds=self._rank.options.timeout)
+                channel = Channel(self.context, connection, pairs, slot_bytes, SENDER)
+                stack.callback(channel.close)
+                log.info("kvconn: serving a decoder over nccl: %s", channel.set_up())
+            finally:
+                self._set_ups.release()
+            caches = [ring.cache for ring in channel.rings]
+            while True:
+                yield _NEXT_MESSAGE
+                channel.send(receive_read(connection, caches))
 
     def pause(self) -> None:
         self.context.wait_for_aborts()
@@ -161,7 +178,7 @@ def _check_options(rank: Rank) -> None:
 
 
 class NcclReader(TwoSidedReader):
-    """Reads from one prefiller rank over a channel of its own. Its session's thread calls it."""
+    """Reads from one prefiller rank over a channel of its own. One thread calls it at a time."""
 
     transport = NAME
 
@@ -188,8 +205,7 @@ class NcclReader(TwoSidedReader):
 class Channel:
     """One end of a communicator, with the connection that steers it.
 
-    The prefiller's end belongs to the connection's thread, and the decoder's to the session's.
-    After `close`, the abort runs on a "kvconn-abort" thread.
+    One thread uses it at a time. After `close`, the abort runs on a "kvconn-abort" thread.
 
         State          Holds                         Goes on to
         new            nothing                       ready, by `set_up`
@@ -229,13 +245,14 @@ class Channel:
         """Make the communicator, and return what it costs, for the log."""
         pool = self._context.pool
         evict = self._introduce()
-        admit = partial(pool.acquire, self._connection, evict)
+        admit = partial(self._admit, evict)
         self._acquire_at_both_ends("a free communicator; raise nccl_peers", admit)
         with self._rank.copier.device_context():
             free_before = driver.free_memory()
             self._make_communicator()
             self._warm_up()
             used_mib = max(0, free_before - driver.free_memory()) >> 20
+        self._context.kernels_loaded = True
         # The warm-up left the communicator idle, but it must not be evicted before its first read.
         pool.set_idle(self._connection, False)
         limit = self._rank.options.nccl_peers
@@ -295,7 +312,15 @@ class Channel:
         """
         self._context.pool.hang_up(self._connection)
         with closing(Executor("kvconn-abort")) as executor:
-            executor.submit(self._abort)
+            future = executor.submit(self._abort)
+        if future.done() and future.exception():  # No thread could start.
+            self._abort()
+
+    def _admit(self, evict: bool, seconds: float) -> bool:
+        if not self._context.pool.acquire(self._connection, evict, seconds):
+            return False
+        self._context.require_memory()
+        return True
 
     def _abort(self) -> None:
         try:

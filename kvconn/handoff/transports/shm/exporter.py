@@ -12,6 +12,7 @@ from kvconn.copy.driver import CudaError
 from kvconn.handoff.transports.shm import cuda_ipc, trial
 from kvconn.handoff.transports.shm.messages import Descriptor, Export, Hello, Trial, TrialDone
 from kvconn.net.connection import Connection
+from kvconn.net.serving import ATTACHED, Serving
 from kvconn.rank import Rank
 
 log = logging.getLogger(__name__)
@@ -49,7 +50,7 @@ class Exporter:
         except CudaError as error:
             self._obstacle = f"the prefiller cannot export memory for a trial: {error}"
 
-    def serve(self, connection: Connection, hello: Hello) -> None:
+    def serve(self, connection: Connection, hello: Hello) -> Serving:
         """Answer a decoder that wants to map the cache, and see it through its trial."""
         refusal = self._obstacle
         if not refusal and hello.gpu != self._gpu and trial.peer_access_is_off():
@@ -60,7 +61,8 @@ class Exporter:
         with self._random_bytes() as digest:
             offered_trial = self._export(connection, hello, digest)
             # The decoder's first mapping of another GPU can be slow, so it gets no deadline.
-            if offered_trial and connection.wait():
+            if offered_trial:
+                yield ATTACHED
                 connection.receive(TrialDone)
 
     def close(self) -> None:

@@ -1,7 +1,13 @@
-"""A ring in anonymous shared memory, which the prefiller creates and both ends map."""
+"""Rings in anonymous shared memory, which the prefiller creates and both ends map.
+
+A ring belongs to one connection, because the decoder maps it. A rank bounds their memory by making
+each further ring smaller, and the prefiller hangs up on a decoder whose ring has been idle.
+"""
 
 import mmap
 import os
+import select
+import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -16,9 +22,10 @@ from kvconn.copy import memory
 from kvconn.copy.base import Copier
 from kvconn.errors import TransferError
 from kvconn.handoff.transports.base import RowRange, TwoSidedReader
-from kvconn.handoff.transports.ring import ReadRequest, Ring, receive_reads
+from kvconn.handoff.transports.ring import CheckedRead, Chunk, ReadRequest, Ring, pin, receive_read
 from kvconn.handoff.transports.shm.messages import Drained, Filled, RingRequest, RingShape
 from kvconn.net.connection import Connection
+from kvconn.net.serving import IDLE, ServedConnection, Serving, in_turns
 from kvconn.rank import Rank
 
 SLOTS = 4
@@ -28,6 +35,12 @@ MIN_SLOTS = 3
 ALIGNMENT = 128
 CPU_SLOT_BYTES = 4 << 20  # A CPU's cache then holds the ring, and the two ends overlap sooner.
 
+# All of a rank's rings share this many times `ring_size`, and a new one takes at most one such part
+# of what is left. So the first has all of `ring_size`.
+BUDGET_IN_RINGS = 3
+MAX_SHRINKAGE = 512  # No ring is more than this many times smaller than `ring_size`.
+IDLE_SECONDS = 40.0  # A decoder of this release has closed an idle ring by then.
+
 
 class _Layout(NamedTuple):
     """How one group pair uses the ring's memory."""
@@ -36,36 +49,101 @@ class _Layout(NamedTuple):
     size: int
 
 
-def serve_ring(rank: Rank, connection: Connection) -> None:
-    """Create the ring that a decoder asks for, and fill it until that decoder hangs up."""
-    pairs = connection.receive(RingRequest).pairs
-    with ExitStack() as stack:
-        shape, fd = create_memory(rank, pairs, stack)
-        rings = map_rings(rank, pairs, shape, fd, stack)
-        connection.send(shape, fd)
-        for read in receive_reads(connection, rings):
-            rings[read.pair].fill(
-                read.blocks,
-                read.start,
-                read.stop,
-                wait_drained=lambda: connection.receive(Drained),
-                filled=lambda chunk: connection.send(Filled()),
-            )
+class HostRings:
+    """Makes the rings of one rank at both ends, and counts their bytes. Any thread may use it."""
+
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        self._lock = threading.Lock()
+        self._mapped_bytes = 0
+
+    def serve(self, connection: ServedConnection) -> Serving:
+        """Create the ring that a decoder is asking for, and fill it until that decoder hangs up."""
+        request = connection.receive(RingRequest)
+        with ExitStack() as stack:
+            with ExitStack() as descriptor:
+                with self._lock:  # Rings that are made at once must not all take the same share.
+                    slot_bytes = self._share() // SLOTS
+                    if request.slot_bytes > 0:
+                        slot_bytes = min(slot_bytes, request.slot_bytes)
+                    shape, fd = create_memory(self._rank, request.pairs, descriptor, slot_bytes)
+                    self._count(fd, stack)
+                rings = map_rings(self._rank, request.pairs, shape, fd, stack)
+                connection.send(shape, fd)
+            caches = [ring.cache for ring in rings]
+            while True:
+                yield IDLE._replace(seconds=IDLE_SECONDS)
+                read = receive_read(connection, caches)
+                yield from in_turns(_Filling(connection, rings[read.pair], read).go_on)
+
+    def request(
+        self, connection: Connection, pairs: SlicesByPair, stack: ExitStack, cache: CacheSpec
+    ) -> list[Ring]:
+        """Ask for a ring that drains into `cache`, and map it until `stack` closes."""
+        rank = self._rank._replace(cache=cache)
+        slot_bytes = self._share() // SLOTS if self._mapped_bytes else 0
+        connection.send(RingRequest(pairs, slot_bytes))
+        shape = connection.receive(RingShape)
+        fd = connection.receive_fd()
+        try:
+            with self._lock:
+                self._count(fd, stack)
+            return map_rings(rank, pairs, shape, fd, stack)
+        finally:
+            os.close(fd)
+
+    def _share(self) -> int:
+        """Return the most bytes that a new ring should have."""
+        ring_size = self._rank.options.ring_size
+        left = BUDGET_IN_RINGS * ring_size - self._mapped_bytes
+        return max(left // BUDGET_IN_RINGS, ring_size // MAX_SHRINKAGE)
+
+    def _count(self, fd: int, stack: ExitStack) -> None:
+        """Count a ring's memory until `stack` closes. The caller holds the lock."""
+        size = os.fstat(fd).st_size
+        self._mapped_bytes += size
+        stack.callback(self._uncount, size)
+
+    def _uncount(self, size: int) -> None:
+        with self._lock:
+            self._mapped_bytes -= size
 
 
-def request_rings(
-    rank: Rank, connection: Connection, pairs: SlicesByPair, stack: ExitStack
-) -> list[Ring]:
-    """Ask the prefiller for a ring, and map it until `stack` closes."""
-    connection.send(RingRequest(pairs))
-    shape = connection.receive(RingShape)
-    fd = connection.receive_fd()
-    stack.callback(os.close, fd)
-    return map_rings(rank, pairs, shape, fd, stack)
+class _Filling:
+    """How far the prefiller has answered one read, which may take several of its turns."""
+
+    def __init__(self, connection: ServedConnection, ring: Ring, read: CheckedRead) -> None:
+        self._connection = connection
+        self._ring = ring
+        self._read = read
+        self._chunks = ring.chunks(read.start, read.stop)
+        self._filled = 0
+        self._drained = 0
+
+    def go_on(self) -> None:
+        """Return once the decoder has drained every chunk, or raise Stalled."""
+        rest = self._chunks[self._filled :]
+        self._ring.fill_chunks(self._read.blocks, rest, self._wait_free, self._announce)
+        self._wait_drained(len(self._chunks))
+
+    def _wait_free(self, chunk: Chunk) -> None:
+        index = (chunk.first - self._read.start) // self._ring.slot_tokens
+        self._wait_drained(index + 1 - self._ring.slots)
+
+    def _wait_drained(self, count: int) -> None:
+        while self._drained < count:
+            self._connection.await_peer(select.POLLIN)
+            self._connection.receive(Drained)
+            self._drained += 1
+
+    def _announce(self, chunk: Chunk) -> None:
+        self._connection.send(Filled())
+        self._filled += 1
+        self._connection.end_turn_if_due()
 
 
 class RingReader(TwoSidedReader):
-    """Reads a prefiller's cache through a ring in shared host memory, on its session's thread."""
+    """Reads a prefiller's cache through a ring in shared host memory, for one thread at a time."""
 
     transport = "shm-ring"
 
@@ -101,9 +179,12 @@ class RingReader(TwoSidedReader):
             self._stack.close()
 
 
-def create_memory(rank: Rank, pairs: SlicesByPair, stack: ExitStack) -> tuple[RingShape, int]:
+def create_memory(
+    rank: Rank, pairs: SlicesByPair, stack: ExitStack, slot_bytes: int | None = None
+) -> tuple[RingShape, int]:
     """Create a ring's memory. Return its shape, and a file descriptor that `stack` will close."""
-    slot_bytes = rank.options.ring_size // SLOTS
+    if slot_bytes is None:
+        slot_bytes = rank.options.ring_size // SLOTS
     if rank.cache.device == "cpu":
         slot_bytes = min(slot_bytes, CPU_SLOT_BYTES)
     shape = RingShape(SLOTS, slot_bytes)
@@ -121,7 +202,7 @@ def map_rings(
         raise TransferError("the peer's ring does not have the size that it should")
     mapped = stack.enter_context(mmap.mmap(fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE))
     address = np.frombuffer(mapped, np.uint8).ctypes.data
-    base = stack.enter_context(rank.copier.pin(address, size))
+    base = pin(rank.copier, address, size, stack)
     rings = []
     for slices, layout in zip(pairs, layouts, strict=True):
         slots = layout.slots.moved(lambda offset: base + offset)

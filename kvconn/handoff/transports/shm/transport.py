@@ -12,11 +12,12 @@ from kvconn.cache.groups import SlicesByPair
 from kvconn.handoff.transports.base import LocalTransport, Reader
 from kvconn.handoff.transports.shm import cuda_ipc
 from kvconn.handoff.transports.shm.exporter import Exporter
-from kvconn.handoff.transports.shm.host_ring import RingReader, request_rings, serve_ring
+from kvconn.handoff.transports.shm.host_ring import HostRings, RingReader
 from kvconn.handoff.transports.shm.importer import Importer, MappedReader
 from kvconn.handoff.transports.shm.messages import NAME, Export, Hello
 from kvconn.handoff.transports.shm.trial import Unmappable
 from kvconn.net.connection import Connection
+from kvconn.net.serving import ATTACHED, ServedConnection, Serving
 from kvconn.rank import Endpoint, Rank
 
 
@@ -27,6 +28,7 @@ class ShmTransport(LocalTransport):
 
     def __init__(self, rank: Rank) -> None:
         super().__init__(rank)
+        self._rings = HostRings(rank)
         self._importer: Importer | None = None
         self._exporter: Exporter | None = None
         with ExitStack() as stack:
@@ -45,14 +47,14 @@ class ShmTransport(LocalTransport):
     def is_slow(self, reader: Reader) -> bool:
         return self._importer is not None and isinstance(reader, RingReader)
 
-    def serve(self, connection: Connection) -> None:
+    def serve(self, connection: ServedConnection) -> Serving:
         hello = connection.receive(Hello)
         if hello.map_gpu and self._exporter:
-            self._exporter.serve(connection, hello)
+            yield from self._exporter.serve(connection, hello)
         else:
             connection.send(Export((), refusal="the prefiller has map_gpu off"))
-        if connection.wait():  # Only a decoder that did not map the cache sends anything more.
-            serve_ring(self._rank, connection)
+        yield ATTACHED  # Only a decoder that did not map the cache sends anything more.
+        yield from self._rings.serve(connection)
 
     def close(self) -> None:
         self._stack.close()
@@ -74,7 +76,7 @@ class ShmTransport(LocalTransport):
             connection = stack.enter_context(closing(self._dial(peer)))
             connection.send(Hello(map_gpu=False))
             connection.receive(Export)
-            rings = request_rings(rank, connection, pairs, stack)
+            rings = self._rings.request(connection, pairs, stack, rank.cache)
             return RingReader(rank.copier, connection, rings, stack.pop_all(), why_unmapped)
 
     def _dial(self, peer: Endpoint) -> Connection:

@@ -1,7 +1,9 @@
-"""The transport that reaches any host, over several sockets with a thread for each at either end.
+"""The transport that reaches any host, over one socket or, for a large read, several.
 
-transport.py    Both ends, and how a decoder splits a read among its sockets.
+transport.py    Both ends, their terms, and the sockets that a decoder opens.
+split.py        How a decoder divides a large read among sockets.
 stream.py       One socket, and the chunks on it.
+buffers.py      The pinned memory that all of a rank's sockets borrow.
 compression.py  The rank's compressor, and the policies that decide when to use it.
 """
 

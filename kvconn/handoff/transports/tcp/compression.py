@@ -1,7 +1,8 @@
 """Compression over tcp: the compressor that a rank's sockets share, and when a decoder uses it."""
 
+import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import Protocol
@@ -21,6 +22,7 @@ CHUNK_BYTES = {"cuda": 8 << 20, "cpu": 1 << 20}
 # On a network faster than this, in bytes a second, a device's codec is not worth a trial.
 MAX_NETWORK_SPEED = {"cuda": 4e9, "cpu": 0.15e9}
 
+MAX_RINGS = 64  # One is kept for each group pair of each kind of peer.
 MIN_LOAD_BYTES = 1 << 20  # The time of a smaller load is mostly latency.
 WINDOW_BYTES = 64 << 20
 WINDOW_SECONDS = 0.25
@@ -46,12 +48,12 @@ class Compressor:
             self._buffer = stack.enter_context(closing(rank.copier.bounce_buffer(buffer_bytes, 1)))
             self._codec = stack.enter_context(closing(make_codec(self._buffer)))
             self._stack = stack.pop_all()
+        self.ring = functools.lru_cache(MAX_RINGS)(self._make_ring)
 
-    def ring(self, slices: Sequence[HeadSlice], chunk_bytes: int) -> Ring:
+    def _make_ring(self, slices: tuple[HeadSlice, ...], chunk_bytes: int) -> Ring:
         """Return a ring of one slot, which makes the plans that `gather` and `scatter` take."""
-        pairs = (tuple(slices),)
         buffer = self._buffer
-        (ring,) = packed_rings(self._rank, pairs, buffer.device, buffer.slots, chunk_bytes)
+        (ring,) = packed_rings(self._rank, (slices,), buffer.device, buffer.slots, chunk_bytes)
         return ring
 
     def gather(self, plan: Plan, span: Span) -> tuple[int, int]:

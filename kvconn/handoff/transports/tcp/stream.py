@@ -9,37 +9,24 @@ The copy that reads the prefiller's cache and the copy that writes the decoder's
 chunk's checksum, so a match covers the whole way from one cache to the other.
 """
 
-import mmap
-from contextlib import ExitStack
+import select
 from typing import NamedTuple
 
-import numpy as np
-import xxhash
-
-from kvconn.cache.groups import SlicesByPair
-from kvconn.cache.plan import Blocks, Checksum
+from kvconn.cache.groups import SlicesByPair, uniform_group_of
+from kvconn.cache.plan import Blocks
 from kvconn.cache.slots import slot_rows, token_bytes
-from kvconn.cache.spec import CacheSpec, ceil_div
-from kvconn.copy.checksum import RESULT_BYTES
 from kvconn.copy.codec.format import possible
-from kvconn.copy.memory import create_private_memory
 from kvconn.errors import Cause, TransferError
 from kvconn.handoff.transports.base import HandshakeReply
-from kvconn.handoff.transports.ring import (
-    CheckedRead,
-    Chunk,
-    ReadRequest,
-    Ring,
-    packed_rings,
-    receive_reads,
-)
+from kvconn.handoff.transports.ring import CheckedRead, Chunk, ReadRequest, Ring, receive_read
+from kvconn.handoff.transports.tcp.buffers import Buffer, BufferPool
 from kvconn.handoff.transports.tcp.compression import Compressor
 from kvconn.net import wire
 from kvconn.net.connection import Connection
+from kvconn.net.serving import IDLE, ServedConnection, Serving, in_turns
 from kvconn.rank import Rank
 
-GPU_SLOTS = 2  # While one slot is on the wire, the GPU fills or drains the other.
-CPU_SLOTS = 1  # One thread both copies and sends, so a second slot would gain nothing.
+SMALL_READ_BYTES = 1 << 20  # Up to this size a read takes a small buffer, which is quick to pin.
 
 
 @wire.message("Sent")
@@ -57,95 +44,88 @@ class ChunkHeader(NamedTuple):
     stored: int  # How many bytes follow. A chunk that did not shrink is sent as it is.
 
 
-class Stream:
-    """One end of one socket, and its slots of pinned host memory. One thread uses it at a time.
+class Shared(NamedTuple):
+    """What all of a rank's sockets share."""
 
-    The prefiller calls `serve`, and the decoder calls `fetch`. Each slot ends with the few bytes in
-    which a copy adds up its checksum. The memory stays pinned until `stack` closes.
-    """
+    rank: Rank
+    buffers: BufferPool
+    compressor: Compressor | None
+
+
+class _End:
+    """One end of one socket: how it cuts a read into chunks. It holds no buffer between reads."""
+
+    def __init__(self, shared: Shared, pairs: SlicesByPair, terms: HandshakeReply) -> None:
+        cache = shared.rank.cache
+        slot_rows(cache, pairs, terms.slot_bytes)  # This raises if a peer chose bad heads.
+        self._buffers = shared.buffers
+        self._compressor = shared.compressor if terms.codec_bytes else None
+        self._pairs = pairs
+        self.terms = terms
+        self.row_bytes = [token_bytes(cache, slices) for slices in pairs]
+
+    def _slot_bytes(self, pair: int, rows: int) -> int:
+        """Return the size of slot for a read. A small one is a single chunk with either size."""
+        slot_bytes = self.terms.slot_bytes
+        if rows * self.row_bytes[pair] <= SMALL_READ_BYTES:
+            slot_bytes = min(slot_bytes, SMALL_READ_BYTES)
+        return max(slot_bytes, self.row_bytes[pair])
+
+    def _codec_for(self, pair: int) -> tuple[Compressor, Ring]:
+        compressor = self._compressor
+        if compressor is None:
+            raise TransferError("the decoder asked for compression, which was not agreed on")
+        return compressor, compressor.ring(self._pairs[pair], self.terms.codec_bytes)
+
+
+class Receiver(_End):
+    """The decoder's end of a socket. One thread uses it at a time."""
 
     def __init__(
-        self,
-        rank: Rank,
-        compressor: Compressor | None,
-        connection: Connection,
-        pairs: SlicesByPair,
-        terms: HandshakeReply,
-        stack: ExitStack,
+        self, shared: Shared, connection: Connection, pairs: SlicesByPair, terms: HandshakeReply
     ) -> None:
+        super().__init__(shared, pairs, terms)
         self.connection = connection
-        self._pairs = pairs
-        self._terms = terms
-        self._compressor = compressor if terms.codec_bytes else None
-        self._codec_rings: dict[int, Ring] = {}  # By group pair. Each is made when first needed.
-
-        slot_count = CPU_SLOTS if rank.cache.device == "cpu" else GPU_SLOTS
-        stride = _slot_stride(rank.cache, pairs, terms.slot_bytes)
-        size = slot_count * stride
-        memory = create_private_memory(size, hide_from_forks=True, prefault=True)
-        self._memory = np.frombuffer(memory, np.uint8).reshape(slot_count, stride)
-        self._checksums = self._memory[:, -RESULT_BYTES:].view(np.uint64)
-        stack.callback(self._free_memory)  # The stack runs this after it has unpinned the memory.
-        base = stack.enter_context(rank.copier.pin(self._memory.ctypes.data, size))
-        self._slot_addresses = range(base, base + size, stride)
-        self.rings = packed_rings(
-            rank, pairs, "cpu", self._slot_addresses, terms.slot_bytes, self._begin_checksum
-        )
-
-    def serve(self) -> None:
-        """Answer reads until the decoder hangs up."""
-        for read in receive_reads(self.connection, self.rings):
-            if read.compress:
-                self._send_compressed(read)
-            else:
-                self._send(read)
 
     def fetch(self, request: ReadRequest, dest: Blocks | None) -> int:
         """Read rows into the blocks `dest`, and return how many bytes of them crossed the wire."""
         self.connection.send(request)
-        if request.compress:
-            return self._receive_compressed(request, dest)
-        return self._receive(request, dest)
+        if request.start >= request.stop:
+            return 0
+        slot_bytes = self._slot_bytes(request.pair, request.stop - request.start)
+        with self._buffers.borrow(slot_bytes, before_allocating=self._await_answer) as buffer:
+            if request.compress:
+                return self._receive_compressed(buffer, request, dest)
+            ring = buffer.ring(self._pairs[request.pair], slot_bytes, self.terms.xxh3)
+            return self._receive(buffer, ring, request, dest)
 
-    def _send(self, read: CheckedRead) -> None:
-        def send_chunk(chunk: Chunk) -> None:
-            self.connection.write(self._bytes_of(chunk))
-            self.connection.send(ChunkTrailer(self._checksum_of(chunk)))
+    def close(self) -> None:
+        self.connection.close()
 
-        # A slot is free as soon as its chunk is written to the socket, so there is no waiting.
-        self.rings[read.pair].fill(
-            read.blocks, read.start, read.stop, wait_drained=lambda: None, filled=send_chunk
-        )
+    def _await_answer(self) -> None:
+        """Keep any number of frozen prefillers from making this rank pin more memory."""
+        self.connection.expect(select.POLLIN)
 
-    def _receive(self, request: ReadRequest, dest: Blocks | None) -> int:
+    def _receive(
+        self, buffer: Buffer, ring: Ring, request: ReadRequest, dest: Blocks | None
+    ) -> int:
         expected: dict[Chunk, int] = {}
 
         def receive_chunk(chunk: Chunk) -> None:
-            self.connection.read_into(self._bytes_of(chunk))
+            self.connection.read_into(buffer.bytes_of(chunk.slot, chunk.size))
             expected[chunk] = self.connection.receive(ChunkTrailer).checksum
 
         def check_chunk(chunk: Chunk) -> None:
             # A chunk that is dropped is never copied, so nothing has added up its checksum.
             if dest is not None:
-                _compare_checksums(self._checksum_of(chunk), expected.pop(chunk))
+                _compare_checksums(buffer.checksum_of(chunk, self.terms.xxh3), expected.pop(chunk))
 
-        ring = self.rings[request.pair]
         ring.drain(
             dest, request.start, request.stop, wait_filled=receive_chunk, drained=check_chunk
         )
         return (request.stop - request.start) * ring.token_bytes
 
-    def _send_compressed(self, read: CheckedRead) -> None:
-        # Only the first slot is used. On a network slow enough for compression, the socket's
-        # buffer keeps the wire busy while the next chunk is compressed.
-        compressor, ring = self._codec_for(read.pair)
-        for chunk in ring.chunks(read.start, read.stop):
-            span = (self._memory.ctypes.data, chunk.size)
-            checksum, stored = compressor.gather(ring.gather(read.blocks, chunk), span)
-            self.connection.send(ChunkHeader(checksum, stored))
-            self.connection.write(self._memory[0, :stored].data)
-
-    def _receive_compressed(self, request: ReadRequest, dest: Blocks | None) -> int:
+    def _receive_compressed(self, buffer: Buffer, request: ReadRequest, dest: Blocks | None) -> int:
         compressor, ring = self._codec_for(request.pair)
         received = 0
         for chunk in ring.chunks(request.start, request.stop):
@@ -153,52 +133,102 @@ class Stream:
             stored = header.stored
             if stored != chunk.size and not possible(chunk.size, stored):
                 raise TransferError(f"the prefiller would send {stored} bytes for {chunk.size}")
-            self.connection.read_into(self._memory[0, :stored].data)
-            span = (self._memory.ctypes.data, chunk.size)
+            self.connection.read_into(buffer.bytes_of(0, stored))
+            span = (buffer.host_address, chunk.size)
             checksum = compressor.scatter(ring.scatter(dest, chunk), span, stored)
             _compare_checksums(checksum, header.checksum)
             received += stored
         return received
 
-    def _codec_for(self, pair: int) -> tuple[Compressor, Ring]:
-        compressor = self._compressor
-        if compressor is None:
-            raise TransferError("the decoder asked for compression, which was not agreed on")
-        if pair not in self._codec_rings:
-            self._codec_rings[pair] = compressor.ring(self._pairs[pair], self._terms.codec_bytes)
-        return compressor, self._codec_rings[pair]
 
-    def _bytes_of(self, chunk: Chunk) -> memoryview:
-        return self._memory[chunk.slot, : chunk.size].data
+class Sender(_End):
+    """The prefiller's end of a socket, and how far it has answered the current read.
 
-    def _begin_checksum(self, chunk: Chunk) -> Checksum | None:
-        if self._terms.xxh3:
-            return None
-        self._checksums[chunk.slot] = 0
-        address = self._slot_addresses[chunk.slot]
-        slot_end = address + self._slot_addresses.step
-        return Checksum(address, chunk.size, result=slot_end - RESULT_BYTES)
+    A read may take several of the listener's turns. Between them it holds no buffer, so a chunk
+    that was sent in part is gathered again.
+    """
 
-    def _checksum_of(self, chunk: Chunk) -> int:
-        """Return the checksum of a chunk whose copy has ended."""
-        if self._terms.xxh3:
-            return xxhash.xxh3_64_intdigest(self._bytes_of(chunk))
-        return int(self._checksums[chunk.slot].sum())
+    def __init__(
+        self,
+        shared: Shared,
+        connection: ServedConnection,
+        pairs: SlicesByPair,
+        terms: HandshakeReply,
+    ) -> None:
+        super().__init__(shared, pairs, terms)
+        self._connection = connection
+        self._caches = [uniform_group_of(shared.rank.cache, slices).cache for slices in pairs]
+        self._next_row = 0  # The first row of the chunk that is being sent.
+        self._sent = 0  # The bytes of that chunk that are on their way.
+        self._begun: ChunkHeader | None = None  # What that chunk was when it was first gathered.
 
-    def _free_memory(self) -> None:
-        # The rings refer back to this object, so the memory would otherwise wait for the cycle
-        # collector.
-        del self._memory
-        del self._checksums
+    def serve(self) -> Serving:
+        """Answer reads until the decoder hangs up."""
+        while True:
+            yield IDLE
+            yield from self._answer(receive_read(self._connection, self._caches))
 
+    def _answer(self, read: CheckedRead) -> Serving:
+        self._next_row = read.start
+        if read.start < read.stop:
+            yield from in_turns(lambda: self._send_rest(read))
 
-def _slot_stride(cache: CacheSpec, pairs: SlicesByPair, slot_bytes: int) -> int:
-    """Return the size of a slot: whole pages that hold any pair's chunk and its checksum."""
-    rows_by_pair = slot_rows(cache, pairs, slot_bytes)
-    largest_chunk = max(
-        rows * token_bytes(cache, slices) for slices, rows in zip(pairs, rows_by_pair, strict=True)
-    )
-    return ceil_div(largest_chunk + RESULT_BYTES, mmap.PAGESIZE) * mmap.PAGESIZE
+    def _send_rest(self, read: CheckedRead) -> None:
+        slot_bytes = self._slot_bytes(read.pair, read.stop - read.start)
+        with self._buffers.borrow(slot_bytes) as buffer:
+            if read.compress:
+                self._send_compressed(buffer, read)
+            else:
+                ring = buffer.ring(self._pairs[read.pair], slot_bytes, self.terms.xxh3)
+                self._send(buffer, ring, read)
+
+    def _send(self, buffer: Buffer, ring: Ring, read: CheckedRead) -> None:
+        def send_chunk(chunk: Chunk) -> None:
+            checksum = buffer.checksum_of(chunk, self.terms.xxh3)
+            self._begin_chunk(ChunkHeader(checksum, chunk.size))
+            self._write_rest(buffer.bytes_of(chunk.slot, chunk.size))
+            self._connection.await_peer(select.POLLOUT)
+            self._connection.send(ChunkTrailer(checksum))
+            self._end_chunk(chunk, read)
+
+        # A slot is free as soon as its chunk is written to the socket, so there is no waiting.
+        chunks = ring.chunks(self._next_row, read.stop)
+        ring.fill_chunks(read.blocks, chunks, wait_free=lambda chunk: None, filled=send_chunk)
+
+    def _send_compressed(self, buffer: Buffer, read: CheckedRead) -> None:
+        # Only the first slot is used. On a network slow enough for compression, the socket's
+        # buffer keeps the wire busy while the next chunk is compressed.
+        compressor, ring = self._codec_for(read.pair)
+        for chunk in ring.chunks(self._next_row, read.stop):
+            is_new = self._begun is None
+            if is_new:
+                self._connection.await_peer(select.POLLOUT)
+            span = (buffer.host_address, chunk.size)
+            header = ChunkHeader(*compressor.gather(ring.gather(read.blocks, chunk), span))
+            self._begin_chunk(header)
+            if is_new:
+                self._connection.send(header)
+            self._write_rest(buffer.bytes_of(0, header.stored))
+            self._end_chunk(chunk, read)
+
+    def _begin_chunk(self, header: ChunkHeader) -> None:
+        if self._begun not in (None, header):
+            raise TransferError("the blocks that a slow decoder was reading have been reused")
+        self._begun = header
+
+    def _write_rest(self, data: memoryview) -> None:
+        while self._sent < len(data):
+            self._sent += self._connection.write_some(data[self._sent :])
+            if self._sent < len(data):
+                self._connection.end_turn_if_due()
+                self._connection.await_peer(select.POLLOUT)
+
+    def _end_chunk(self, chunk: Chunk, read: CheckedRead) -> None:
+        self._next_row = chunk.first + chunk.tokens
+        self._sent = 0
+        self._begun = None
+        if self._next_row < read.stop:
+            self._connection.end_turn_if_due()
 
 
 def _compare_checksums(ours: int, theirs: int) -> None:

@@ -1,0 +1,102 @@
+"""A large read, divided among as many sockets as happen to be free for it."""
+
+import threading
+from collections import deque
+
+from kvconn.cache.plan import Blocks
+from kvconn.errors import Cause, cause_of
+from kvconn.handoff.transports.ring import ReadRequest
+from kvconn.handoff.transports.tcp.stream import Receiver
+from kvconn.net.connection import Progress
+
+# If a further socket fails in one of these ways, the first may still be sound.
+_LOSS_OF_ONE_SOCKET = (Cause.CONNECTION, Cause.LOCAL_LIMIT, Cause.PEER_LIMIT)
+
+
+class SplitRead:
+    """The parts of one read, which each socket takes one after another until none is left.
+
+    The reader's thread calls `run` with the first socket. Other threads may call `assist` with
+    further ones. The read never waits for a thread that has not begun a part, so a busy pool or a
+    slow dial costs only speed.
+    """
+
+    def __init__(self, request: ReadRequest, dest: Blocks | None, count: int) -> None:
+        self._dest = dest
+        self._progress = Progress()
+        self._changed = threading.Condition()  # It guards the following.
+        self._parts = deque(_split(request, count))
+        self._working: set[Receiver] = set()
+        self._received = 0
+        self._error: BaseException | None = None
+
+    def has_parts(self) -> bool:
+        return bool(self._parts)
+
+    def run(self, first: Receiver) -> int:
+        """Return how many bytes crossed the wire. Return or raise only once no part is writing."""
+        while True:
+            try:
+                self._fetch_parts(first, is_first=True)
+            finally:
+                self.leave(first)
+            with self._changed:
+                self._changed.wait_for(lambda: self._parts or not self._working)
+                if self._parts:
+                    continue
+                if self._error is not None:
+                    raise self._error
+                return self._received
+
+    def assist(self, further: Receiver) -> bool:
+        """Fetch parts, and return whether the socket is still sound. Call `leave` afterwards."""
+        return self._fetch_parts(further, is_first=False)
+
+    def leave(self, receiver: Receiver) -> None:
+        with self._changed:
+            self._working.discard(receiver)
+            self._changed.notify()
+
+    def _fetch_parts(self, receiver: Receiver, is_first: bool) -> bool:
+        while part := self._take_part(receiver):
+            receiver.connection.shared_progress = self._progress
+            try:
+                received = receiver.fetch(part, self._dest)
+            except BaseException as error:
+                self._fail(part, error, is_first)
+                return False
+            finally:
+                receiver.connection.shared_progress = None
+            with self._changed:
+                self._received += received
+        return True
+
+    def _take_part(self, receiver: Receiver) -> ReadRequest | None:
+        with self._changed:
+            if not self._parts:
+                return None
+            self._working.add(receiver)
+            return self._parts.popleft()
+
+    def _fail(self, part: ReadRequest, error: BaseException, is_first: bool) -> None:
+        with self._changed:
+            if self._error is not None:
+                return
+            if not is_first and cause_of(error) in _LOSS_OF_ONE_SOCKET:
+                self._parts.append(part)
+                return
+            self._error = error
+            self._parts.clear()
+            for receiver in self._working:  # The other parts then fail at once.
+                receiver.connection.hang_up()
+
+
+def _split(request: ReadRequest, count: int) -> list[ReadRequest]:
+    """Divide a request's rows evenly among `count` requests."""
+    rows = request.stop - request.start
+    parts = []
+    for index in range(count):
+        start = request.start + rows * index // count
+        stop = request.start + rows * (index + 1) // count
+        parts.append(request._replace(start=start, stop=stop))
+    return parts
