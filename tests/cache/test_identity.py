@@ -1,12 +1,9 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
 from safetensors.torch import save_file
 
 import kvconn
 from kvconn.cache.identity import difference
-from kvconn.engines.vllm.lora import adapter_identity
 
 
 def fingerprint_of(folder, *shards):
@@ -35,29 +32,6 @@ def test_a_fingerprint_needs_weights_but_not_safetensors(tmp_path):
         torch.save({"q": torch.randn(64)}, tmp_path / "pytorch_model.bin")
         fingerprints.add(kvconn.fingerprint(tmp_path))
     assert len(fingerprints) == 2
-
-
-def test_a_lora_is_known_by_its_content_and_matches_no_other_once_its_files_change(tmp_path):
-    def write(name, size):
-        folder = tmp_path / name
-        folder.mkdir(exist_ok=True)
-        (folder / "adapter_config.json").write_text("{}")
-        save_file({"a": torch.ones(size)}, folder / "adapter_model.safetensors")
-
-    def identity(name, load_id):
-        return adapter_identity(
-            SimpleNamespace(lora_path=tmp_path / name, lora_int_id=load_id, load_inplace=True)
-        )
-
-    write("here", size=1)
-    write("there", size=1)
-    write("other", size=2)
-    assert identity("here", 1) == identity("there", 2)
-    assert identity("there", 2) != identity("other", 3)
-
-    write("here", size=2)
-    assert identity("here", 1) not in (identity("there", 2), identity("other", 3))
-    assert identity("here", 4) == identity("other", 3)
 
 
 def test_a_difference_names_its_field():

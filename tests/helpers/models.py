@@ -7,9 +7,11 @@ import random
 import tokenizers
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 VOCAB = 4096
+IMAGE_TOKEN = 1  # `random_prompt` never draws it.
+IMAGE_PIXELS = 64  # The width and the height.
 _COMMON = {"vocab_size": VOCAB, "max_position_embeddings": 4096, "tie_word_embeddings": False}
 _CPU = {
     "hidden_size": 128,
@@ -108,6 +110,51 @@ def make_model(kind, folder, gpu=False, seed=0):
     return model.float().eval()
 
 
+def make_llava(folder, gpu=False):
+    """Save a random LLaVA and its processor. Return the model in float32, and the processor."""
+    patch = 8  # So an image takes 64 tokens.
+    vision = transformers.CLIPVisionConfig(
+        hidden_size=128,
+        intermediate_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        hidden_act="relu",  # The default needs a kernel that vLLM lacks on a CPU.
+        image_size=IMAGE_PIXELS,
+        patch_size=patch,
+    )
+    settings = _COMMON | (_GPU if gpu else _CPU) | _settings("llama", gpu)
+    text = transformers.LlamaConfig(**settings, architectures=["LlamaForCausalLM"])
+    config = transformers.LlavaConfig(
+        vision_config=vision, text_config=text, image_token_index=IMAGE_TOKEN
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageTextToText.from_config(
+        config, dtype=torch.bfloat16 if gpu else torch.float32
+    )
+    model.save_pretrained(folder)
+    # vLLM expects the names that the vision tower's tensors have in published checkpoints.
+    weights = folder / "model.safetensors"
+    tensors = {
+        name.replace("vision_tower.", "vision_tower.vision_model."): tensor.clone()
+        for name, tensor in load_file(weights).items()
+    }
+    save_file(tensors, weights)
+
+    images = transformers.CLIPImageProcessorPil(
+        size={"shortest_edge": IMAGE_PIXELS}, crop_size=IMAGE_PIXELS
+    )
+    processor = transformers.LlavaProcessor(
+        images,
+        _tokenizer({IMAGE_TOKEN: "<image>"}),
+        patch_size=patch,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        image_token="<image>",
+    )
+    processor.save_pretrained(folder)
+    return model.float().eval(), processor
+
+
 def make_adapter(model, folder, seed):
     """Save a random LoRA adapter, and return a copy of `model` with it merged in."""
     merged = copy.deepcopy(model)
@@ -115,7 +162,7 @@ def make_adapter(model, folder, seed):
     rank = 8
     torch.manual_seed(seed)
     for name, module in merged.named_modules():
-        if name.endswith(("k_proj", "v_proj")):
+        if name.endswith(("k_proj", "v_proj")) and "vision_tower" not in name:
             a = torch.randn(rank, module.in_features) * module.in_features**-0.5
             b = torch.randn(module.out_features, rank) * 0.3
             tensors[f"base_model.model.{name}.lora_A.weight"] = a
@@ -127,6 +174,14 @@ def make_adapter(model, folder, seed):
     settings["target_modules"] = ["k_proj", "v_proj"]
     (folder / "adapter_config.json").write_text(json.dumps(settings))
     return merged
+
+
+def write_adapter(folder, size):
+    """Save the files of an adapter that fits no model, and return its path. Sizes tell it apart."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "adapter_config.json").write_text("{}")
+    save_file({"a": torch.ones(size)}, folder / "adapter_model.safetensors")
+    return str(folder)
 
 
 def random_prompt(length, seed):
@@ -146,9 +201,13 @@ def words(tokens):
 
 def save_tokenizer(folder):
     """Save a tokenizer in which token n is the word `wn`, and a chat is its messages' words."""
-    vocabulary = {f"w{token}": token for token in range(VOCAB)}
+    _tokenizer({}).save_pretrained(folder)
+
+
+def _tokenizer(special_words):
+    vocabulary = {special_words.get(token, f"w{token}"): token for token in range(VOCAB)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "w0"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens(list(special_words.values()))
     template = "{% for message in messages %}{{ message.content }} {% endfor %}"
-    fast = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template)
-    fast.save_pretrained(folder)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template)

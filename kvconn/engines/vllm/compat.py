@@ -343,6 +343,7 @@ class ModelConfig(Protocol):
     max_model_len: int
     disable_sliding_window: bool
     is_prefix_caching_supported: bool
+    uses_mrope: bool
     multimodal_config: MultiModalConfig | None
     _hf_config_revision: str | None
 
@@ -355,6 +356,9 @@ class MultiModalConfig(Protocol):
     mm_processor_cache_gb: float
     mm_encoder_fp8_scale_path: str | None
     mm_processor_kwargs: dict[str, object] | None
+    media_io_kwargs: dict[str, object]
+
+    def is_multimodal_pruning_enabled(self) -> bool: ...
 
 
 class CacheConfig(Protocol):
@@ -531,7 +535,8 @@ class Request(Protocol):
     mm_features: Sequence[MultiModalItem] | None
     lora_request: LoRARequest | None
     cache_salt: str | None
-    sampling_params: object | None
+    sampling_params: SamplingParams | None
+    pooling_params: object | None
     max_tokens: int
     resumable: bool  # Its prompt is streamed in, and grows while it runs.
     abort_immediately: bool  # It stands for a call that the front end has rejected.
@@ -546,8 +551,13 @@ class Request(Protocol):
     def truncate_block_hashes(self, hash_block_size: int, lookahead: int, /) -> None: ...
 
 
+class SamplingParams(Protocol):
+    extra_args: dict[str, object] | None
+
+
 class MultiModalItem(Protocol):
     identifier: str
+    mm_hash: str | None
     mm_position: PlaceholderRange
 
 

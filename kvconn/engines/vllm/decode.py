@@ -60,7 +60,7 @@ class DecodeSide:
         try:
             grant = self._consumer.grant(state.request_id, claim.wait_until - time.monotonic())
         except TransferError as error:
-            metrics.record_miss(state.request_id, Failure.of(error))
+            metrics.record_miss(state.request_id, state.prompt.explain(Failure.of(error)))
             # The Consumer keeps the claim until the request finishes. If the ticket was for
             # another prompt of the same call, that prompt's request may still need the lease.
             state.claim = None

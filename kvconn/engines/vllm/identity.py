@@ -122,11 +122,6 @@ def store_identity(
     """
     if not config.model_config.is_prefix_caching_supported:
         raise ValueError("this model cannot reuse a prefix; remove kvconn's option store")
-    if not _names_images_by_content(config):
-        raise ValueError(
-            "kvconn's store needs vLLM to name images by their content: turn prefix caching on, "
-            "or set --mm-processor-cache-gb above 0"
-        )
     weights_come_later = config.load_config.load_format == "dummy" and config.weight_transfer_config
     weights_unknown = weights_come_later or "weights_name" in identity
     if weights_unknown and not options.store_namespace:
@@ -150,14 +145,6 @@ def has_drafter(config: compat.VllmConfig) -> bool:
     if speculative is None:
         return False
     return "ngram" not in speculative.method and speculative.method != "suffix"
-
-
-def _names_images_by_content(config: compat.VllmConfig) -> bool:
-    """With both of these caches off, vLLM names an image by its request and does not hash it."""
-    multimodal = config.model_config.multimodal_config
-    if multimodal is None:
-        return True
-    return bool(multimodal.mm_processor_cache_gb or config.cache_config.enable_prefix_caching)
 
 
 def _drafter_identity(config: compat.VllmConfig) -> str | None:

@@ -1,22 +1,36 @@
 """A request's prompt: how much of it can be loaded, and everything that its KV depends on.
 
 Beside the tokens, the KV depends on the cache salt, the LoRA adapter, prompt embeddings and
-images. vLLM's block hashes cover the same inputs, but they also depend on the block size, so
+media. vLLM's block hashes cover the same inputs, but they also depend on the block size, so
 kvconn encodes the inputs itself. Tickets and store keys are made from these bytes, so the encoding
 must never change.
+
+A prompt is not shared at all if one of its inputs cannot be identified by its content. lora.py
+decides that for adapters, media.py for media, and inputs.py for whatever else a request holds.
 """
 
 import copy
+import functools
 import hashlib
-from collections.abc import Sequence
+import logging
+import os
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import msgpack
 import torch
+from vllm import envs
 
+from kvconn.cache.identity import media_digest
 from kvconn.engines.requests import RequestState
 from kvconn.engines.vllm import compat
-from kvconn.engines.vllm.lora import adapter_identity, adapter_store_identity
+from kvconn.engines.vllm.identity import lookahead
+from kvconn.engines.vllm.inputs import other_inputs
+from kvconn.engines.vllm.lora import Adapter, Adapters
+from kvconn.engines.vllm.media import MediaRules
+from kvconn.errors import Cause, Failure, TransferError
+
+log = logging.getLogger(__name__)
 
 ExtraKeys = list[tuple[int, bytes]]  # The KV depends on each key from its position onward.
 
@@ -36,16 +50,43 @@ class StoreInputs(NamedTuple):
     extra_keys: ExtraKeys
 
 
+class PromptRules:
+    """What all prompts of one engine are described with. The scheduler's thread owns it."""
+
+    def __init__(self, config: compat.VllmConfig, model: Mapping[str, str]) -> None:
+        self.lookahead = lookahead(config)
+        self.adapters = Adapters(loads_late=envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING)
+        self.media = MediaRules(config)
+        # vLLM's name for a media item does not cover the files that say how it is processed.
+        self.processor_files = media_digest(model)
+        self.media.log_limits()
+
+    def close(self) -> None:
+        self.adapters.close()
+
+
 class Prompt:
     """Holds vLLM's request, and its original if it is truncated. The scheduler's thread owns it."""
 
-    def __init__(self, request: compat.Request, lookahead: int) -> None:
+    def __init__(self, request: compat.Request, rules: PromptRules) -> None:
+        self._rules = rules
         self.request = request
         self.original = request  # As the client sent it.
         # Only the first `limit` tokens can be loaded. The decoder must compute the last token to
         # get its logits, and a drafter's KV depends on the `lookahead` tokens that follow.
-        self.limit = max(request.num_prompt_tokens - max(lookahead, 1), 0)
+        self.limit = max(request.num_prompt_tokens - max(rules.lookahead, 1), 0)
         self.ticket_tokens = max(self.limit, 1)  # A ticket is for at least one token.
+
+        self.unshared: Failure | None = None  # Why it takes no part in a hand-off or a store.
+        self._adapter: Adapter | None = None
+        self._other_inputs: str | None = None
+        try:
+            if request.lora_request:  # The files are read now, as the workers will read them.
+                self._adapter = rules.adapters.identify(request.lora_request)
+            rules.media.check(request)
+            self._other_inputs = other_inputs(request)
+        except TransferError as error:
+            self._stop_sharing(error)
 
     @property
     def is_truncated(self) -> bool:
@@ -64,20 +105,82 @@ class Prompt:
         if request.skip_reading_external_kv or not request.sampling_params:
             return False
         self.original = copy.copy(request)
-        lookahead = config.num_hash_lookahead_tokens
-        compat.truncate_prompt(request, self.limit, hash_block_size, lookahead)
+        hash_lookahead = config.num_hash_lookahead_tokens
+        compat.truncate_prompt(request, self.limit, hash_block_size, hash_lookahead)
         return True
 
     def ticket_inputs(self, resets: int) -> TicketInputs:
         """Describe the prompt for a ticket that was made after `resets` resets of the cache."""
+        self._check_adapter_again()
         request = self.original
-        adapter = None
-        if request.lora_request:
-            adapter = adapter_identity(request.lora_request)
         tokens = _token_ids(request)
+        if self.unshared:  # A random context matches no other.
+            return TicketInputs(tokens[: self.ticket_tokens], os.urandom(16))
         rest = list(tokens[self.ticket_tokens :])  # A drafter's KV depends on these too.
-        context = _pack([_context(request, adapter), _image_keys(request), str(resets), rest])
+        context = _pack([self._context(), _media_keys(request), str(resets), rest])
         return TicketInputs(tokens[: self.ticket_tokens], context)
+
+    def store_inputs(self, count: int | None = None) -> StoreInputs | None:
+        """Describe the first `count` positions for a store, or return None if it must not be used.
+
+        A drafter's KV at a position depends on the next few tokens. So each position is named by
+        the token that far ahead of it, and the tokens that this skips go into the context.
+        """
+        self._check_adapter_again()
+        if self.unshared:
+            return None
+        request = self.original
+        if request.lora_request and self._adapter and not self._adapter.storable:
+            _warn_once(
+                f"the adapter {request.lora_request.lora_path!r} does not use the store, since it "
+                "is in no local folder or has changed there. Give each version a folder of its own."
+            )
+            return None
+        context = self._context()
+        tokens = _token_ids(request)
+        ahead = self._rules.lookahead
+        if ahead:
+            context = _pack([context, list(tokens[:ahead])])
+        tokens = tokens[ahead:][:count]
+        extra_keys = []
+        for offset, key in _media_keys(request):
+            position = max(offset - ahead, 0)
+            if position < len(tokens):
+                extra_keys.append((position, key + self._rules.processor_files))
+        return StoreInputs(tokens, context, extra_keys)
+
+    def explain(self, miss: Failure) -> Failure:
+        """Add the likely reason to the miss of a ticket that was for another prompt."""
+        if miss.cause is Cause.OTHER_PROMPT and self.request.mm_features:
+            return miss._replace(message=f"{miss.message}; {self._rules.media.path_rule}")
+        return miss
+
+    def _check_adapter_again(self) -> None:
+        """Stop sharing if the adapter changed before the workers could read it for this request."""
+        lora = self.request.lora_request
+        if lora and self.request.num_computed_tokens and not self.unshared:
+            try:
+                self._adapter = self._rules.adapters.identify(lora)
+            except TransferError as error:
+                self._stop_sharing(error)
+
+    def _stop_sharing(self, error: TransferError) -> None:
+        self.unshared = Failure.of(error)
+        _warn_once(f"some prompts are not shared: {error}")
+
+    def _context(self) -> bytes:
+        """Encode the inputs on which all of the prompt's KV depends."""
+        request = self.original
+        embeddings_hash = None
+        if request.prompt_embeds is not None:
+            raw = request.prompt_embeds.contiguous().view(torch.uint8).numpy()
+            embeddings_hash = hashlib.sha256(raw.data).digest()
+        salt = request.cache_salt or None
+        adapter = self._adapter.content if self._adapter else None
+        inputs = [salt, adapter, embeddings_hash, request.prompt_is_token_ids]
+        if self._other_inputs:  # Without any, the encoding is that of the first release.
+            inputs.append(self._other_inputs)
+        return _pack(inputs)
 
 
 State = RequestState[Prompt]
@@ -95,48 +198,12 @@ class PrefillChunk(NamedTuple):
         return self.stop >= self.state.prompt.request.num_prompt_tokens
 
 
-def store_inputs(
-    request: compat.Request, adapters_load_late: bool, lookahead: int = 0, count: int | None = None
-) -> StoreInputs | None:
-    """Describe the first `count` positions for a store, or return None if it must not be used.
-
-    A drafter's KV at a position depends on the next `lookahead` tokens. So each position is named
-    by the token that far ahead of it, and the tokens that this skips go into the context.
-    """
-    adapter = None
-    if request.lora_request:
-        adapter = adapter_store_identity(request.lora_request, adapters_load_late)
-        if not adapter:
-            return None
-    context = _context(request, adapter)
-    tokens = _token_ids(request)
-    if lookahead:
-        context = _pack([context, list(tokens[:lookahead])])
-    tokens = tokens[lookahead:][:count]
-    extra_keys = []
-    for offset, key in _image_keys(request):
-        position = max(offset - lookahead, 0)
-        if position < len(tokens):
-            extra_keys.append((position, key))
-    return StoreInputs(tokens, context, extra_keys)
-
-
 def _token_ids(request: compat.Request) -> Sequence[int]:
     """Return the prompt's tokens, or zeros for a prompt that has only embeddings."""
     return request.prompt_token_ids or [0] * request.num_prompt_tokens
 
 
-def _context(request: compat.Request, adapter: str | None) -> bytes:
-    """Encode the inputs on which all of the prompt's KV depends."""
-    embeddings_hash = None
-    if request.prompt_embeds is not None:
-        raw = request.prompt_embeds.contiguous().view(torch.uint8).numpy()
-        embeddings_hash = hashlib.sha256(raw.data).digest()
-    salt = request.cache_salt or None
-    return _pack([salt, adapter, embeddings_hash, request.prompt_is_token_ids])
-
-
-def _image_keys(request: compat.Request) -> ExtraKeys:
+def _media_keys(request: compat.Request) -> ExtraKeys:
     """Return a key for each image or other multimodal input, at its place in the prompt."""
     keys = []
     for item in request.mm_features or ():
@@ -149,3 +216,8 @@ def _image_keys(request: compat.Request) -> ExtraKeys:
 def _pack(value: object) -> bytes:
     # A client's JSON may hold a lone surrogate, which strict UTF-8 would refuse.
     return msgpack.packb(value, unicode_errors="surrogatepass")
+
+
+@functools.lru_cache(4096)
+def _warn_once(message: str) -> None:
+    log.warning("kvconn: %s", message)

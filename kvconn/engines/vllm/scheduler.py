@@ -32,11 +32,10 @@ from kvconn.engines.requests import LoadSource, Phase, RequestTable
 from kvconn.engines.vllm import compat, metrics
 from kvconn.engines.vllm.cache import SchedulerBlocks
 from kvconn.engines.vllm.decode import DecodeSide
-from kvconn.engines.vllm.identity import engine_identity, lookahead
-from kvconn.engines.vllm.lora import adapter_identity
+from kvconn.engines.vllm.identity import engine_identity
 from kvconn.engines.vllm.prefill import PrefillSide
 from kvconn.engines.vllm.profiling import Stages
-from kvconn.engines.vllm.prompt import PrefillChunk, Prompt, State
+from kvconn.engines.vllm.prompt import PrefillChunk, Prompt, PromptRules, State
 from kvconn.engines.vllm.store import StoreSide
 from kvconn.errors import Cause, Failure
 from kvconn.handoff.consumer import Consumer
@@ -88,6 +87,7 @@ class Scheduler:
         self._reset_failed = False
 
         model = engine_identity(config)
+        self._prompt_rules = PromptRules(config, model)
         self._store: StoreSide | None = None
         if options.store:
             self._store = StoreSide(config, options, model, ranks, blocks)
@@ -102,6 +102,7 @@ class Scheduler:
     def close(self) -> None:
         for registration in self._registrations:
             registration.close()
+        self._prompt_rules.close()
         self._decode.close()
         if self._prefill:
             self._prefill.close()
@@ -111,11 +112,9 @@ class Scheduler:
     # Arrival.
 
     def add_request(self, request: compat.Request) -> None:
-        prompt = Prompt(request, lookahead(self._config))
+        prompt = Prompt(request, self._prompt_rules)
         state = self._requests.add(request.request_id, prompt, time.monotonic())
         self._stages.enter(state, "wait")
-        if request.lora_request:
-            adapter_identity(request.lora_request)  # Read the files now, as the workers will.
 
         params = _transfer_params(request)
         hand_off = bool(params.get("do_remote_decode")) and self._prepare_hand_off(prompt)
@@ -135,6 +134,8 @@ class Scheduler:
         """
         if not self._transfer.is_kv_producer:
             _warn_consumer_gives_no_ticket()
+            return False
+        if prompt.unshared:
             return False
         if self._blocks.has_state and prompt.limit:
             return prompt.truncate(self._config, self._blocks.pool.hash_block_size)
@@ -159,6 +160,8 @@ class Scheduler:
         self._decode.claim(state, ticket, resets)
         if not self._transfer.is_kv_consumer:
             self._decode.refuse(state, NOT_A_CONSUMER)
+        elif state.prompt.unshared:
+            self._decode.refuse(state, state.prompt.unshared)
         elif self._store and resets != self._resets:
             # The weights may differ, and what this engine loads could end up in the store.
             failure = Failure(unequal_resets(resets, self._resets), Cause.OTHER_MODEL)

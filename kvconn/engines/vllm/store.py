@@ -14,8 +14,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from vllm import envs
-
 from kvconn.cache.groups import BlockTables
 from kvconn.config.options import Options
 from kvconn.engines.requests import PlannedLoad, StoreState
@@ -23,7 +21,7 @@ from kvconn.engines.vllm import compat, metrics
 from kvconn.engines.vllm.cache import SchedulerBlocks
 from kvconn.engines.vllm.identity import lookahead, store_identity
 from kvconn.engines.vllm.kv_events import KVEvents
-from kvconn.engines.vllm.prompt import PrefillChunk, Prompt, State, store_inputs
+from kvconn.engines.vllm.prompt import PrefillChunk, Prompt, State
 from kvconn.errors import Cause, Failure, TransferError
 from kvconn.loads import Grant, Result
 from kvconn.rank import Endpoint
@@ -150,12 +148,7 @@ class StoreSide:
     def _look_up(self, state: State, store: StoreState) -> None:
         """Start a lookup. If the request must not use the store, remove its `store` instead."""
         store.lookup_tokens = self._tokens_to_look_up(state.prompt)
-        inputs = store_inputs(
-            state.prompt.original,
-            adapters_load_late=envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING,
-            lookahead=self._lookahead,
-            count=store.lookup_tokens,
-        )
+        inputs = state.prompt.store_inputs(store.lookup_tokens)
         if inputs is None:
             state.store = None
             return

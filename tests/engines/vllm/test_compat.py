@@ -186,6 +186,7 @@ def examples_of_protocols(engine):
         "AllocatedBlocks": engine.scheduler.kv_cache_manager.get_blocks(request.request_id),
         "FrontEndRequest": EngineCoreRequest,
         "Request": request,
+        "SamplingParams": request.sampling_params,
         "MultiModalItem": MultiModalFeatureSpec(None, "image", "id", place),
         "PlaceholderRange": place,
         "LoRARequest": LoRARequest("name", 1, "path"),

@@ -215,12 +215,17 @@ class Rig:
         self.worker.connector.shutdown()
         self.scheduler.shutdown()
 
-    def submit(self, prompt, tokens=3, request_id=None, **params):
-        """Add a request for `tokens` tokens, with `params` as its `kv_transfer_params`."""
+    def submit(self, prompt, tokens=3, request_id=None, inputs=None, **params):
+        """Add a request for `tokens` tokens, with `params` as its `kv_transfer_params`.
+
+        `inputs` are further arguments of vLLM's Request, or the `extra_args` of its sampling.
+        """
+        inputs = dict(inputs or {})
+        extra_args = {"kv_transfer_params": params, **inputs.pop("extra_args", {})}
         request_id = request_id or f"r{next(self._numbers)}"
-        sampling = SamplingParams(max_tokens=tokens, extra_args={"kv_transfer_params": params})
+        sampling = SamplingParams(max_tokens=tokens, extra_args=extra_args)
         hasher = self.core.request_block_hasher
-        request = Request(request_id, list(prompt), sampling, None, block_hasher=hasher)
+        request = Request(request_id, list(prompt), sampling, None, block_hasher=hasher, **inputs)
         self.scheduler.add_request(request)
         self._take_metrics()
         return request

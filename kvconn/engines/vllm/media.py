@@ -1,0 +1,96 @@
+"""Which prompts with images, video or audio may be shared.
+
+The scheduler sees no media, but only the name that vLLM's front end gave each item. Ordinarily that
+is a hash of the item, of the options for its processing, and of the model's path. This module knows
+the cases in which the name does not stand for the KV.
+"""
+
+import logging
+import re
+
+from kvconn.engines.vllm import compat
+from kvconn.errors import Cause, TransferError
+
+log = logging.getLogger(__name__)
+
+# vLLM tags a client's own name with "uuid:". Some models hash a name again, and drop the tag.
+_HASH = re.compile(r"(?:content:)?[0-9a-f]{64,128}")
+
+NAMED_BY_CLIENT = "kvconn cannot tell what a media item holds if it has a uuid; leave that out"
+SHIFTED = "mrope_position_delta stands for media that this engine was not sent; send it the media"
+
+
+class MediaRules:
+    """What an engine's flags mean for prompts with media. It never changes."""
+
+    def __init__(self, config: compat.VllmConfig) -> None:
+        self._model = config.model_config
+        self._flags_doubt = _doubt_from_flags(config)
+
+    @property
+    def path_rule(self) -> str:
+        return (
+            "vLLM hashes the model's path into its names for media, so prompts with media are "
+            f"shared only with engines that also call the model {self._model.model!r}"
+        )
+
+    def log_limits(self) -> None:
+        """Say at start-up which prompts with media this engine will not share."""
+        multimodal = self._model.multimodal_config
+        if multimodal is None:
+            return
+        if self._flags_doubt:
+            log.warning("kvconn: prompts with media are never shared: %s", self._flags_doubt)
+            return
+        log.info("kvconn: %s", self.path_rule)
+        if multimodal.media_io_kwargs:
+            log.warning(
+                "kvconn: under --media-io-kwargs, a client's uuid for a media item looks like a "
+                "hash of its content. Clients must never give two items the same uuid."
+            )
+
+    def check(self, request: compat.Request) -> None:
+        """Raise a TransferError if the request's media keep it from being shared."""
+        doubt = self._doubt(request)
+        if doubt:
+            raise TransferError(doubt, cause=Cause.OTHER_PROMPT)
+
+    def _doubt(self, request: compat.Request) -> str | None:
+        if not request.mm_features:
+            return SHIFTED if self._shifts_positions(request) else None
+        if self._flags_doubt:
+            return self._flags_doubt
+        for item in request.mm_features:
+            # `identifier` may begin with a hash of the adapter's name, which `mm_hash` never does.
+            if not _HASH.fullmatch(item.mm_hash or item.identifier):
+                return NAMED_BY_CLIENT
+        return None
+
+    def _shifts_positions(self, request: compat.Request) -> bool:
+        """Return whether vLLM would compute a prompt without media at other positions than usual.
+
+        It does so for a decoder that gets the prefiller's tokens without the media behind them.
+        """
+        params = request.kv_transfer_params
+        if not isinstance(params, dict) or not params.get("mrope_position_delta"):
+            return False
+        return self._model.uses_mrope
+
+
+def _doubt_from_flags(config: compat.VllmConfig) -> str | None:
+    model = config.model_config
+    multimodal = model.multimodal_config
+    if multimodal is None:
+        return None
+    if not multimodal.mm_processor_cache_gb and not config.cache_config.enable_prefix_caching:
+        return (
+            "with --no-enable-prefix-caching and --mm-processor-cache-gb 0, vLLM numbers media "
+            "and does not hash them. Turn either cache on"
+        )
+    if multimodal.is_multimodal_pruning_enabled() and model.uses_mrope:
+        # Under this flag, the positions after an image are corrected in the same way.
+        return (
+            "with --video-pruning-rate, vLLM corrects this model's positions only while it "
+            "computes the media, which a load would skip. Remove the flag"
+        )
+    return None
