@@ -1,7 +1,7 @@
 """One rank's Connector, which is the same in every engine. vLLM's adapter calls it in each worker.
 
 The Connector serves the cache to decoders, fills it from prefillers or a store, and saves it to a
-store. Each load goes to the hand-off (handoff/session.py) or to the store (store/worker.py),
+store. Each load goes to the hand-off (handoff/session/) or to the store (store/worker.py),
 according to its grant. Both report into one queue, which `poll` empties.
 """
 
@@ -15,10 +15,11 @@ from threading import TIMEOUT_MAX
 from typing import Any, Self
 
 from kvconn.cache.tensors import KVCache
-from kvconn.config.options import Options
+from kvconn.config.options import STORE, Options
+from kvconn.config.secret import NO_SECRET
 from kvconn.copy import make_copier
 from kvconn.copy.base import Fence
-from kvconn.errors import Failure
+from kvconn.errors import Cause, Failure
 from kvconn.handoff.protocol.tickets import Ticket
 from kvconn.handoff.session import PeerJob, Sessions
 from kvconn.handoff.transports.registry import Transports
@@ -32,6 +33,7 @@ from kvconn.tracing import span
 _LONGEST_WAIT_SECONDS = TIMEOUT_MAX / 2  # A queue refuses a timeout that could overflow its clock.
 
 _NO_STORE = Failure("this rank has no store")
+_NO_SECRET = Failure(NO_SECRET, Cause.SECRET)
 _NOT_STARTED = Failure("a step ended before its saves began")
 
 
@@ -68,7 +70,13 @@ class Connector:
         **options: Any,
     ) -> None:
         settings = parsed or Options.parse(options)
-        secret = settings.secret  # This can raise, so it comes before anything that needs closing.
+        listens = serve and settings.backend != STORE
+        # This can raise, so it comes before anything that needs closing.
+        secret = (
+            settings.secret if listens or not settings.store else settings.secret_if_available()
+        )
+        self._has_secret = secret is not None
+        secret = secret or os.urandom(32)  # With a random one, no peer could ever be accepted.
         self.cache = cache
         self._store: StoreWork | None = None
         store_name = b""
@@ -117,7 +125,9 @@ class Connector:
         """Start the bound step's loads. This waits for neither the GPU nor a peer."""
         while self._unstarted_loads:
             job = self._unstarted_loads.pop(0)
-            if isinstance(job, PeerJob):
+            if isinstance(job, PeerJob) and not self._has_secret:
+                self._load_results.put(job.failed(_NO_SECRET))
+            elif isinstance(job, PeerJob):
                 self._sessions.start(job)
             elif self._store is None:
                 self._load_results.put(job.failed(_NO_STORE))

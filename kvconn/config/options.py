@@ -8,14 +8,15 @@ import difflib
 import functools
 import ipaddress
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kvconn.config.retired import refuse_retired
-from kvconn.config.secret import load_secret
-from kvconn.config.urls import MAX_PORT, Location, read_url, without_passwords
+from kvconn.config.secret import NoDefaultSecret, load_secret
+from kvconn.config.urls import MAX_PORT, Location, may_hold_password, read_url
 
 TRANSPORTS = ("shm", "nccl", "tcp")  # The fastest comes first.
 STORE = "store"  # With this value of `backend`, a hand-off goes through the store.
@@ -76,6 +77,16 @@ class Options:
         """The shared secret, which is read on first use and then kept."""
         return load_secret(self.secret_file)
 
+    def secret_if_available(self) -> bytes | None:
+        """Return the secret, or None if none was given and the default one cannot be made.
+
+        This is for code that can use a store without it.
+        """
+        try:
+            return self.secret
+        except NoDefaultSecret:
+            return None
+
     def _check_store(self) -> None:
         if self.store is None:
             if self.backend == STORE or self.store_size or self.store_namespace or self.store_pin:
@@ -95,11 +106,14 @@ class Options:
 
 def _check_known(key: str) -> None:
     if key not in _READERS:
-        nearest = difflib.get_close_matches(str(key).lower(), _READERS, n=1, cutoff=0)[0]
-        raise ValueError(
-            f"kvconn has no option {key!r}; the nearest is {nearest!r}. "
-            f"The options are {', '.join(_READERS)}."
-        )
+        raise ValueError(f"{no_such_option(key, _READERS)} The options are {', '.join(_READERS)}.")
+
+
+def no_such_option(key: object, known: Iterable[str]) -> str:
+    """Return the sentence that refuses an unknown option and names the nearest known one."""
+    (nearest,) = difflib.get_close_matches(str(key).lower(), known, n=1, cutoff=0)
+    shown = "of that name" if may_hold_password(key) else repr(key)
+    return f"kvconn has no option {shown}; the nearest is {nearest!r}."
 
 
 def _read_option(key: str, value: object) -> Any:
@@ -107,7 +121,7 @@ def _read_option(key: str, value: object) -> Any:
         return _READERS[key](str(value).strip())
     except ValueError as error:
         # In a store's URL that could not be parsed, the password could be anywhere.
-        shown = key if key == "store" else without_passwords(f"{key}={value!r}")
+        shown = key if key == "store" or may_hold_password(value) else f"{key}={value!r}"
         raise ValueError(f"kvconn option {shown}: {error}") from None
 
 
@@ -131,7 +145,8 @@ def read_host(text: str) -> str:
     host = text.removeprefix("[").removesuffix("]")
     is_subnet = "/" in host and "//" not in host
     if is_subnet:
-        return str(ipaddress.ip_network(host, strict=False))
+        with suppress(ValueError):  # Its message would repeat the text, which may be a URL.
+            return str(ipaddress.ip_network(host, strict=False))
     if not (_NAME_OR_IPV4.fullmatch(host) or _IPV6.fullmatch(host)):
         raise ValueError(
             'give an IP address, a subnet or a name, with no scheme or port: "10.0.0.5"'
@@ -205,7 +220,7 @@ def _read_ports(text: str) -> range:
 
 
 def _read_path(text: str) -> Path:
-    if not text:
+    if not text or "://" in text:
         raise ValueError("give the path of a file")
     return Path(text).expanduser()
 

@@ -15,19 +15,31 @@ MIN_BYTES = 16
 MAX_BYTES = 4096
 VARIABLE = "KVCONN_SECRET"
 
+NO_SECRET = (
+    "a hand-off needs a secret, and the default one cannot be made; "
+    f"set {VARIABLE} or the option secret_file"
+)
+
+
+class NoDefaultSecret(ValueError):
+    """The user has given no secret, and the default file can be neither read nor made."""
+
 
 def load_secret(path: Path | None) -> bytes:
     """Read the secret from `path`, or else from the environment, or else from the default file."""
     if path is None and VARIABLE in os.environ:
         return _checked(os.fsencode(os.environ[VARIABLE]), f"in {VARIABLE}")
+    error_class = NoDefaultSecret if path is None else ValueError
     try:
         if path is None:
             path = default_path()
             _create_if_missing(path)
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
+    except RuntimeError:  # The user has no home folder.
+        raise NoDefaultSecret(NO_SECRET) from None
     except OSError as error:
-        raise ValueError(
+        raise error_class(
             f"cannot read the secret {path}: {error.strerror}. "
             "Set the option secret_file to a file that both engines can read."
         ) from None

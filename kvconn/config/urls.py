@@ -38,6 +38,25 @@ _REDIS_URL_IN_TEXT = re.compile(
     re.IGNORECASE | re.VERBOSE,
 )
 
+# Other URLs are common in any log, so one of those counts only if it shows that it has credentials.
+_OTHER_URL_IN_TEXT = re.compile(
+    r"""
+    (?P<scheme>
+        # Something before an @, or a user and then something that is not a port.
+        :// (?= [^\s/@]*+ @ | [^\s/:\[]*+ : (?! \d+ (?: [\s/"',)] | $ ) ) )
+        # The quoted value of one of kvconn's options that has an @, with or without a scheme.
+      | \b (?:proxy|url|store) ["']: \s? (?P<quote>["'])
+        (?= (?: (?! (?P=quote) [,}] ) [^@] ){0,1000}+ @ ) (?: \w+:// )?
+    )
+    (?P<rest>.*)
+    """,
+    re.VERBOSE,
+)
+_PASSWORD_IN_QUERY = re.compile(r"(?P<key>[?&](?:password|api_key|token)=)[^\s\"']+", re.IGNORECASE)
+
+# Text that has none of the characters that set off a password in a URL, or only a host and port.
+_PLAIN_TEXT = re.compile(r"(?:\w+://)?[^:@?%]*+(?::\s*\d{0,6})?(?:/[^:@?%]*)?")
+
 _HTTP_URL = re.compile(
     r"""
     (?: (?P<scheme>https?):// )?
@@ -70,7 +89,7 @@ class Location:
     database: int = 0
     user: str | None = field(default=None, repr=False)
     password: str | None = field(default=None, repr=False)
-    settings: dict[str, str] = field(default_factory=dict)  # The keys and values after "?".
+    settings: dict[str, str] = field(default_factory=dict, repr=False)  # What follows the "?".
 
     @property
     def address(self) -> str:
@@ -139,6 +158,8 @@ def _read_query(scheme: str, query: str) -> dict[str, str]:
         if key not in allowed:
             raise ValueError(f"after ?, {scheme}:// takes {', '.join(allowed) or 'nothing'}")
         settings[key] = unquote(value)
+    if "@" in settings.get("metadata", ""):  # Mooncake would write it to the log.
+        raise ValueError("metadata takes no user or password")
     return settings
 
 
@@ -148,8 +169,19 @@ def _is_valid_port(digits: str | None) -> bool:
 
 
 def without_passwords(text: str) -> str:
-    """Hide the credentials of every Redis URL in `text`, such as a line of a log."""
-    return _REDIS_URL_IN_TEXT.sub(_hide_password, text)
+    """Hide the credentials of every URL in `text`, such as a line of a log."""
+    text = _REDIS_URL_IN_TEXT.sub(_hide_password, text)
+    if "@" in text:
+        text = _OTHER_URL_IN_TEXT.sub(_hide_password, text)
+    return _PASSWORD_IN_QUERY.sub(r"\g<key>***", text)
+
+
+def may_hold_password(value: object) -> bool:
+    """Say whether a message must not repeat a value that a user gave and kvconn has refused.
+
+    A mistyped URL may have its password anywhere, so `without_passwords` could miss it.
+    """
+    return not _PLAIN_TEXT.fullmatch(str(value))
 
 
 def _hide_password(match: re.Match[str]) -> str:
@@ -169,7 +201,9 @@ def read_url(text: str) -> str:
     text = text.strip()
     match = _HTTP_URL.fullmatch(f":{text}" if text.isdecimal() else text)
     if not match or not (match["host"] or match["port"]) or not _is_valid_port(match["port"]):
-        shown = "a URL with a password" if "@" in text else repr(text[:100])
+        shown = (
+            "the text, which may hold a password," if may_hold_password(text) else repr(text[:100])
+        )
         raise ValueError(f"{shown} is not a server's address; give one such as http://host:8100")
     scheme = (match["scheme"] or "http").lower()
     host = (match["host"] or "localhost").lower()

@@ -1,5 +1,8 @@
 """URLs of stores and of servers, as people type them."""
 
+import dataclasses
+import traceback
+
 import pytest
 
 from kvconn.config.options import Options
@@ -76,6 +79,28 @@ def test_bad_settings_name_the_fix_and_no_password(options, message):
     assert "hunter2" not in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "http://u:hunter2@h",
+        "u:hunter2@h/8",
+        "http://u:hunter2",
+        "http://h?key=hunter2",
+        "http://u:hunter2%40h",
+        "mooncake://h?metadata=http://u:hunter2%40h:1",
+    ],
+)
+def test_no_option_repeats_a_password_that_it_refuses(text):
+    names = {field.name for field in dataclasses.fields(Options)} - {
+        "store_namespace",
+        "secret_file",
+    }
+    for settings in [{text: 1}, *({name: text} for name in names)]:
+        with pytest.raises(ValueError) as caught:
+            Options.parse(settings)
+        assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
 def test_the_password_may_come_from_the_environment(monkeypatch):
     monkeypatch.setenv("KVCONN_STORE_PASSWORD", "hunter2\n")
     options = Options.parse({"store": "redis://me@h"})
@@ -89,9 +114,16 @@ def test_the_password_may_come_from_the_environment(monkeypatch):
         ("{'store': 'redis://:a@'b'@h'}", "{'store': 'redis://***@h'}"),
         ("redis://u:1'x@h?password=hunter2", "redis://***@"),
         ("{'store': 'redis://h:1/2', 'name': 'me@v2'}", None),
+        ("GET http://u:p/w@h:1/v1 failed", "GET http://***@h:1/v1 failed"),
+        ("https://token@h", "https://***@h"),
+        ("{'proxy': 'u:p w@h', 'lease': 1}", "{'proxy': '***@h', 'lease': 1}"),
+        ('{"url":"http://u:1/w@h"}', '{"url":"http://***@h"}'),
+        ("http://h/?a=1&api_key=hunter2 failed", "http://h/?a=1&api_key=*** failed"),
+        ("http://h:8000/a@b, http://[::1]:80 and {'url': 'h:1', 'by': 'me@h'}", None),
+        ("@" + "http://" * 200_000, None),
         ("@" + "redis://" * 200_000, None),  # A quadratic search would take minutes.
     ],
-    ids=range(4),
+    ids=range(11),
 )
 @pytest.mark.timeout(20)
 def test_a_line_of_the_log_loses_its_password_and_no_more(line, shown):

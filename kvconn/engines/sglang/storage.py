@@ -8,7 +8,6 @@ SGLang has three generations of calls, and uses whichever suits the model and it
 """
 
 import dataclasses
-import difflib
 import logging
 import time
 from collections import deque
@@ -26,7 +25,7 @@ from sglang.srt.mem_cache.hicache_storage import (
 )
 from sglang.srt.mem_cache.pool_host import HostKVCache
 
-from kvconn.config.options import Options
+from kvconn.config.options import Options, no_such_option
 from kvconn.engines.sglang.identity import engine_identity
 from kvconn.engines.sglang.pools import HostPool, page_of
 from kvconn.engines.sglang.updates import update_count, watch_weights
@@ -306,12 +305,8 @@ def _parse_options(extra_config: Mapping[str, object]) -> Options:
 def _explain_refused_option(name: str) -> str:
     if any(field.name == name for field in dataclasses.fields(Options)):
         return f"kvconn option {name} has no effect in SGLang; remove it"
-    known = KVCONN_OPTIONS + SGLANG_OPTIONS
-    (nearest,) = difflib.get_close_matches(str(name).lower(), known, n=1, cutoff=0)
-    return (
-        f"kvconn has no option {name!r}; the nearest is {nearest!r}. "
-        f"In SGLang the options are {', '.join(KVCONN_OPTIONS)}."
-    )
+    refusal = no_such_option(name, KVCONN_OPTIONS + SGLANG_OPTIONS)
+    return f"{refusal} In SGLang the options are {', '.join(KVCONN_OPTIONS)}."
 
 
 def _has_pages_to_move(pool: HostPool, keys: Keys, indices: torch.Tensor | None) -> bool:
