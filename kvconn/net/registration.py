@@ -19,6 +19,7 @@ from http import HTTPStatus
 from typing import NamedTuple
 
 from kvconn.config.urls import read_url
+from kvconn.executor import start_thread
 
 log = logging.getLogger(__name__)
 
@@ -159,7 +160,7 @@ class Registration:
     """The engine's side, which keeps the engine registered with a proxy until `close`.
 
     Its thread, "kvconn-member", joins again every few seconds, so that a proxy that starts late or
-    restarts also learns of the engine. Only a bad argument raises; other failures are logged.
+    restarts also learns of the engine. Once it has been made, its failures are only logged.
     """
 
     def __init__(self, proxy_url: str, engine_url: str, role: str, secret: bytes) -> None:
@@ -170,8 +171,7 @@ class Registration:
         self._notice = Notice(JOIN, role, read_url(engine_url), member=os.urandom(8).hex())
         self._last_logged = ""
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="kvconn-member", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("kvconn-member", self._run)
 
     def close(self) -> None:
         """Leave the proxy, waiting a second at most. A proxy that is not told finds out itself."""

@@ -19,6 +19,7 @@ Both sides share the rest:
     keys.py       how a prompt and a cache are cut into entries, and the entries' keys
     entry.py      the bytes of one entry, and their checks
     client.py     StoreClient, which makes every call to the storage backend
+    calls.py      the threads that run those calls, and the rule for waiting for one
     backends/     the storage backends: a folder, Redis and Mooncake
 
 `host_pages/` is a second copy path over the same client, for an engine such as SGLang that keeps

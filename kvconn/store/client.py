@@ -9,56 +9,74 @@ treat the store as empty without calling it.
 
     State     Event                                          Next state
     up        a caller reports a failure with `mark_down`    down
-    up        a call in `watch` has run for `timeout` / 4    stalled
-    stalled   that call ends                                 up
+    up        a call in `watch` is silent for `timeout` / 4  stalled
+    up        a call in `watch` has run for `timeout`        stalled
+    stalled   that call moves in time, or ends               up
     stalled   a caller reports a failure with `mark_down`    down
     down      a probe, sent twice a second, is answered      up
     any       `close`                                        closed
 
 A StoreWork never marks its client down. It reports each failure in a Result, and the scheduler's
 client gives the warning. That client also keeps the deny-list, which holds the keys of entries that
-cannot be loaded and were not deleted. Lookups treat those keys as absent.
+cannot be loaded and were not deleted. Lookups treat those keys as absent for a while.
 """
 
 import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import NamedTuple
 
 from kvconn.config.options import Options
 from kvconn.copy.memory import create_private_memory
-from kvconn.errors import Cause, Failure, StoreError
-from kvconn.executor import Executor
+from kvconn.errors import Cause, Failure, OutOfThreads
+from kvconn.executor import start_thread
 from kvconn.store.backends import open_store
 from kvconn.store.backends.base import KEY_BYTES, timeout_message
+from kvconn.store.backends.progress import Progress
+from kvconn.store.calls import StoreThreads
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 KEYS_PER_CALL = 256  # Callers split longer lists, so that no one call takes long.
 PROBE_SECONDS = 0.5
 WARN_SECONDS = 600
 MAX_DENIED_KEYS = 1 << 16
+# A denied entry may be repaired at any time, and only a load can tell. So lookups offer it again
+# after this long. Each further failure doubles the time, up to the maximum.
+DENY_SECONDS = 5
+MAX_DENY_SECONDS = 600
 
 CLOSED = Failure("it is closed")
 
 # Each of these causes has a warning of its own. An outage shows as any of the other causes, often
 # as several in a row, so those share one warning.
-_WARNED_SEPARATELY = frozenset({Cause.DAMAGED, Cause.EVICTED, Cause.NO_ROOM, Cause.STORE_SLOW})
+_WARNED_SEPARATELY = frozenset(
+    {Cause.DAMAGED, Cause.EVICTED, Cause.LOCAL_LIMIT, Cause.NO_ROOM, Cause.STORE_SLOW}
+)
 _OUTAGE = Cause.CONNECTION
 _REFUSED_SAVE = Cause.OTHER
 
 
-class StoreTimeout(StoreError):
-    """The caller gave up waiting for the store. The call may still be running."""
+class _Denial(NamedTuple):
+    """How long lookups pass over an entry."""
 
-    def __init__(self, seconds: float) -> None:
-        super().__init__(timeout_message(seconds), cause=Cause.TIMEOUT)
+    until: float
+    seconds: float
+
+
+class _WatchedCall(Progress):
+    """A call that the lookup thread makes itself, and the times by which others judge it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.began = time.monotonic()
+        self.moved_at = self.began
+
+    def step(self) -> None:
+        self.moved_at = time.monotonic()
 
 
 class StoreClient:
@@ -78,19 +96,19 @@ class StoreClient:
         self._backend = open_store(options, moves_kv=moves_kv)
         self.batched = self._backend.batched
         self.direct = self._backend.direct
-        self._executors: list[Executor] = []
+        self._threads: list[StoreThreads] = []
         self._closed = threading.Event()
         self._lock = threading.Lock()  # Guards changes to the failure and to the deny-list.
         self._failure: Failure | None = None  # Set while the store is down.
-        self._watched_since = math.inf
-        self._denied: dict[bytes, None] = {}  # An ordered set, with the oldest key first.
+        self._watched: _WatchedCall | None = None
+        self._denied: dict[bytes, _Denial] = {}  # The oldest comes first.
         self._warned_at: dict[Cause, float] = {}
 
     def close(self) -> None:
         """Close the store. This does not wait for calls that hang."""
         self._closed.set()
-        for executor in self._executors:
-            executor.close()
+        for threads in self._threads:
+            threads.close()
         self._backend.close()
 
     # Calls to the store. Each runs on the calling thread, may hang, and may raise StoreError.
@@ -102,7 +120,9 @@ class StoreClient:
     def find_usable(self, keys: Sequence[bytes], access_times: Sequence[int]) -> list[bool]:
         """Like `find`, but a key on the deny-list counts as absent."""
         found = self.find(keys, access_times)
-        return [there and key not in self._denied for key, there in zip(keys, found, strict=True)]
+        if not self._denied:
+            return found
+        return [self._is_usable(key, there) for key, there in zip(keys, found, strict=True)]
 
     def get(self, keys: Sequence[bytes], buffers: Sequence[memoryview]) -> list[int | None]:
         """Read each entry into its buffer, and return its size, or None if it is absent."""
@@ -124,16 +144,16 @@ class StoreClient:
         """Make the cheapest call there is. It connects to the store if that is still to do."""
         self.find([bytes(KEY_BYTES)], [0])
 
-    # Threads, memory and deadlines for those calls.
+    # Threads and memory for those calls.
 
-    def add_executor(self, threads: int) -> Executor:
-        """Start threads for calls that may hang. They end when the client closes.
+    def add_threads(self, count: int) -> StoreThreads:
+        """Return threads for calls that may hang. They end when the client closes.
 
-        Each kind of work takes an executor of its own, so that no load waits behind a save.
+        Each kind of work takes threads of its own, so that no load waits behind a save.
         """
-        executor = Executor("kvconn-store", threads)
-        self._executors.append(executor)
-        return executor
+        threads = StoreThreads(count, self._options.timeout)
+        self._threads.append(threads)
+        return threads
 
     def allocate_slots(self, count: int, size: int) -> list[memoryview]:
         """Return `count` adjoining buffers of `size` bytes, for use with `get` and `put`.
@@ -145,21 +165,6 @@ class StoreClient:
         self._backend.pin(view)
         return [view[start : start + size] for start in range(0, count * size, size)]
 
-    def wait(self, future: Future[T]) -> T:
-        """Return the result of a call, or raise StoreTimeout once `timeout` has passed."""
-        try:
-            return future.result(self._options.timeout)
-        except TimeoutError:
-            raise StoreTimeout(self._options.timeout) from None
-
-    def call(self, executor: Executor, function: Callable[..., T], *args: object) -> T:
-        """Run one call on `executor` and `wait` for it. If it has not begun, it never will."""
-        future = executor.submit(function, *args)
-        try:
-            return self.wait(future)
-        finally:
-            future.cancel()
-
     # Health.
 
     @contextmanager
@@ -169,11 +174,12 @@ class StoreClient:
         A thread that calls the store itself cannot time the call out, so it uses this instead.
         One thread at a time may use it.
         """
-        self._watched_since = time.monotonic()
+        self._watched = _WatchedCall()
         try:
-            yield
+            with self._watched.tracking():
+                yield
         finally:
-            self._watched_since = math.inf
+            self._watched = None
 
     def outage(self) -> Failure | None:
         """Return why the store cannot be used just now, or None if it is up."""
@@ -181,23 +187,27 @@ class StoreClient:
             return CLOSED
         if failure := self._failure:
             return failure
+        watched = self._watched
+        if watched is None:
+            return None
+        now = time.monotonic()
+        timeout = self._options.timeout
         # A hit saves only a prefill, so a request should not wait a whole timeout for one.
-        patience = self._options.timeout / 4
-        if time.monotonic() - self._watched_since > patience:
-            return Failure.of(StoreTimeout(patience))
+        if now - watched.moved_at > timeout / 4:
+            return Failure(timeout_message(timeout / 4), Cause.TIMEOUT)
+        if now - watched.began > timeout:
+            return Failure(f"it is too slow: a lookup took over {timeout:g} s", Cause.STORE_SLOW)
         return None
 
     def mark_down(self, failure: Failure) -> None:
         """Leave the store alone until it answers a probe."""
         with self._lock:
             if self._failure is None:
-                prober = threading.Thread(
-                    target=self._probe_until_up, name="kvconn-probe", daemon=True
-                )
                 try:
-                    prober.start()
-                except RuntimeError:
-                    return  # The process is out of threads, so the next call must be the probe.
+                    start_thread("kvconn-probe", self._probe_until_up)
+                except OutOfThreads:
+                    self.warn(failure)
+                    return  # The next call must serve as the probe.
             self._failure = failure
 
     def _probe_until_up(self) -> None:
@@ -239,8 +249,14 @@ class StoreClient:
 
     def deny(self, keys: Iterable[bytes]) -> None:
         """Make lookups skip these entries, which cannot be loaded and were not deleted."""
+        now = time.monotonic()
         with self._lock:
-            self._denied.update(dict.fromkeys(keys))
+            for key in keys:
+                last = self._denied.get(key)
+                if last and now < last.until:
+                    continue  # Several ranks or loads have met the entry at once.
+                seconds = min(2 * last.seconds, MAX_DENY_SECONDS) if last else DENY_SECONDS
+                self._denied[key] = _Denial(now + seconds, seconds)
             while len(self._denied) > MAX_DENIED_KEYS:
                 oldest = next(iter(self._denied))
                 del self._denied[oldest]
@@ -248,3 +264,13 @@ class StoreClient:
     def clear_deny_list(self) -> None:
         with self._lock:
             self._denied.clear()
+
+    def _is_usable(self, key: bytes, is_stored: bool) -> bool:
+        denial = self._denied.get(key)
+        if denial is None:
+            return is_stored
+        if is_stored:
+            return time.monotonic() > denial.until
+        with self._lock:  # The bad entry is gone, so the next one under its key is a new one.
+            self._denied.pop(key, None)
+        return False

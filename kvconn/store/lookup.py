@@ -12,7 +12,6 @@ model also has windows or recurrent states, it then finds the last checkpoint wi
 """
 
 import itertools
-import logging
 import math
 import queue
 import threading
@@ -20,7 +19,9 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from kvconn.errors import Failure, StoreError
+from kvconn.errors import Failure
+from kvconn.executor import start_thread
+from kvconn.store.calls import as_store_error
 from kvconn.store.client import KEYS_PER_CALL, StoreClient
 from kvconn.store.keys import (
     CHUNK_TOKENS,
@@ -33,8 +34,6 @@ from kvconn.store.keys import (
     checkpoint_entries,
 )
 from kvconn.tracing import span
-
-log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.002
 
@@ -71,7 +70,7 @@ class LookupThread:
         self._client = client
         self._search = _Search(client, shards, timeout)
         self._queue: queue.SimpleQueue[Lookup | None] = queue.SimpleQueue()  # None ends the thread.
-        threading.Thread(target=self._run, name="kvconn-lookup", daemon=True).start()
+        start_thread("kvconn-lookup", self._run)
 
     def submit(self, lookup: Lookup) -> None:
         if self._client.outage():
@@ -123,9 +122,7 @@ class LookupThread:
         try:
             action()
         except Exception as error:
-            if not isinstance(error, StoreError):
-                log.exception("kvconn: a lookup failed unexpectedly")
-            self._client.mark_down(Failure.of(error))
+            self._client.mark_down(Failure.of(as_store_error(error)))
 
 
 class _Search:

@@ -24,7 +24,8 @@ from kvconn.cache.groups import BlockTables
 from kvconn.cache.identity import model_digest
 from kvconn.cache.spec import CacheSpec
 from kvconn.config.options import STORE, Options
-from kvconn.errors import Failure, TransferError
+from kvconn.config.secret import NO_SECRET
+from kvconn.errors import Cause, Failure, OutOfThreads, TransferError
 from kvconn.loads import Grant, Result
 from kvconn.rank import Endpoint
 from kvconn.store.client import StoreClient
@@ -84,7 +85,7 @@ class Prefixes:
                 "Prefixes needs the endpoints of Connectors that have the option store"
             )
         self._saves = OpenSaves(ranks)
-        self._secret = self._options.secret
+        self._secret = self._options.secret_if_available()  # Only tickets need it.
         layout = hashlib.sha256(b"".join(sorted(self._saves.shards))).digest()
         # This is what the engine's tickets say, apart from the prompt.
         self._identity = StoreTicket(model_digest(model), layout, resets=0, epoch=b"", prompt=b"")
@@ -93,7 +94,11 @@ class Prefixes:
         self._needs_checkpoints = not all(shard.full_attention for shard in shards)
         self.alignment = _alignment(ranks[0].cache)
         self._client = StoreClient(self._options, warn_each_outage=True)
-        self._lookups = LookupThread(self._client, shards, self._options.timeout)
+        try:
+            self._lookups = LookupThread(self._client, shards, self._options.timeout)
+        except OutOfThreads:
+            self._client.close()
+            raise
 
     def look_up(
         self,
@@ -111,7 +116,7 @@ class Prefixes:
         image. With a prefiller's `ticket`, the lookup waits for the whole prompt to be stored. A
         ticket that does not fit this engine or this prompt raises TransferError.
         """
-        theirs = None if ticket is None else read_store_ticket(self._secret, ticket)
+        theirs = None if ticket is None else read_store_ticket(self._ticket_secret(), ticket)
         epoch = theirs.epoch if theirs else self._identity.epoch
         root = root_hash(self._identity.model, self._options.store_namespace, epoch, context)
         chain = HashChain(root, tokens, marks, time.time_ns())
@@ -182,7 +187,7 @@ class Prefixes:
         lacks_checkpoint = self._needs_checkpoints and not prompt.has_checkpoint(chain.tokens)
         if prompt.saves.failed or lacks_chunks or lacks_checkpoint:
             raise TransferError(f"the store {self._options.store} did not take the prompt")
-        return write_store_ticket(self._secret, self._ticket_for(chain))
+        return write_store_ticket(self._ticket_secret(), self._ticket_for(chain))
 
     def report(self, result: Result) -> None:
         """Take one rank's result of a load or a save. Those of direct hand-offs are ignored."""
@@ -293,6 +298,11 @@ class Prefixes:
         if request_id not in self._prompts:
             raise ValueError(f"request {request_id!r} has no lookup; call look_up first")
         return self._prompts[request_id]
+
+    def _ticket_secret(self) -> bytes:
+        if self._secret is None:
+            raise TransferError(NO_SECRET, cause=Cause.SECRET)
+        return self._secret
 
     def _ticket_for(self, chain: HashChain) -> StoreTicket:
         return self._identity._replace(prompt=chain.prompt_hash())

@@ -12,9 +12,8 @@ The KV is in the cache before its checksum is known. That is safe because a load
 is reported as failed, and the engine then uses none of its positions.
 """
 
-import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -25,6 +24,7 @@ from kvconn.loads import LoadJob
 from kvconn.rank import Rank
 from kvconn.store import entry
 from kvconn.store.backends.file.pinned import PinnedFiles
+from kvconn.store.calls import Deadline
 from kvconn.store.client import StoreClient
 from kvconn.store.keys import Prefix
 from kvconn.store.staging import EntryBatch, SlotCall, StagingBuffers
@@ -59,10 +59,19 @@ class StoreReader:
         for shard in self.staging.shards:
             source = self.staging.bounce_cache(shard)
             self.routes[shard.digest] = Route(source, shard.uniform_group.cache, shard.slices)
-        self.staging.executor.submit(client.probe)  # Connect before the first load.
+        self.staging.threads.submit(client.probe)  # Connect before the first load.
 
-    def read(self, job: LoadJob, prefix: Prefix, deadline: float) -> int:
-        """Run a load and return its size. Once this returns or raises, it writes nothing more."""
+    def read(
+        self,
+        job: LoadJob,
+        prefix: Prefix,
+        deadline: Deadline,
+        before_batch: Callable[["LoadPipeline"], None],
+    ) -> int:
+        """Run a load and return its size. Once this returns or raises, it writes nothing more.
+
+        `before_batch` may run other loads, once it has drained the pipeline that it is given.
+        """
         if prefix.checkpoint and job.stop != prefix.checkpoint.position:
             raise ValueError("a window or a state cannot be loaded for part of its prompt")
         nbytes = 0
@@ -74,7 +83,7 @@ class StoreReader:
             used_blocks(group.cache, job.dest[group.table], first_row, rows, distinct=True)
             nbytes += rows * shard.token_bytes
         with self.rank.copier.device_context():
-            _LoadPipeline(self, job).run(prefix, deadline)
+            LoadPipeline(self, job, deadline).run(prefix, before_batch)
         return nbytes
 
     def close(self) -> None:
@@ -100,6 +109,9 @@ class _BatchInFlight:
     calls: Sequence[SlotCall[list[int | None]]] = ()
     headers: list[entry.Header | None] = field(default_factory=list)  # None for a bad entry.
 
+    def is_fetched(self) -> bool:
+        return all(call.future.done() for call, _ in self.calls)
+
 
 class _Copy(NamedTuple):
     """A batch that the device is copying."""
@@ -116,14 +128,15 @@ class _PlanKey(NamedTuple):
     dest_pages: set[int]
 
 
-class _LoadPipeline:
+class LoadPipeline:
     """One load's batches in flight, and the bad entries met so far. `kvconn-fetch` owns it.
 
     After a bad entry it writes no more to the cache, but goes on checking. One failed load thus
     removes all of a prompt's damaged entries, and the next load does not fail on another.
     """
 
-    def __init__(self, reader: StoreReader, job: LoadJob) -> None:
+    def __init__(self, reader: StoreReader, job: LoadJob, deadline: Deadline) -> None:
+        self.deadline = deadline
         self._reader = reader
         self._client = reader.client
         self._staging = reader.staging
@@ -137,26 +150,24 @@ class _LoadPipeline:
         self._damaged_keys: list[bytes] = []
         self._foreign_keys: list[bytes] = []
 
-    def run(self, prefix: Prefix, deadline: float) -> None:
+    def run(self, prefix: Prefix, before_batch: Callable[["LoadPipeline"], None]) -> None:
         try:
             for batches in self._staging.rounds(prefix, self._job.start, self._job.stop):
-                self._check_deadline(deadline)
-                for batch in batches:
-                    if self._is_needed(batch):
-                        self._fetch(batch)
-            while self._fetching or self._copying:
-                self._advance()
+                for batch in filter(self._is_needed, batches):
+                    before_batch(self)
+                    self.deadline.check()
+                    self._fetch(batch)
+            self.drain()
         except BaseException:
             self._abandon()
             raise
         if self._failure:
             raise self._clean_up(self._failure)
 
-    def _check_deadline(self, deadline: float) -> None:
-        if time.monotonic() > deadline:
-            lease = self._reader.rank.options.lease
-            message = f"it is too slow: a load took over {lease:g} s"
-            raise StoreError(message, cause=Cause.STORE_SLOW)
+    def drain(self) -> None:
+        """Finish the batches in flight, which frees the slots and the bounce buffer."""
+        while self._fetching or self._copying:
+            self._advance()
 
     def _is_needed(self, batch: EntryBatch) -> bool:
         """Return False for a part of a window that the request already has in its cache."""
@@ -175,7 +186,7 @@ class _LoadPipeline:
         staging = self._staging
         while staging.free_slots() < len(keys) and (self._fetching or self._copying):
             self._advance()
-        slots = staging.acquire(len(keys))
+        slots = staging.acquire(len(keys), self.deadline)
         buffers = [staging.views[slot] for slot in slots]
         calls = staging.start_calls(self._client.get, slots, keys, buffers)
         self._fetching.append(_BatchInFlight(batch, keys, slots=slots, calls=calls))
@@ -198,7 +209,7 @@ class _LoadPipeline:
 
         It waits for the store only when the device has nothing to do.
         """
-        is_fetched = self._fetching and all(call.future.done() for call in self._fetching[0].calls)
+        is_fetched = self._fetching and self._fetching[0].is_fetched()
         max_copies = MAX_IN_FLIGHT if is_fetched else 1
         if len(self._copying) < max_copies:
             self._start_copy()
@@ -209,9 +220,9 @@ class _LoadPipeline:
         staging = self._staging
         in_flight = self._fetching[0]  # It stays there for `_abandon`, in case this raises.
         batch = in_flight.batch
-        for call in in_flight.calls:
-            sizes = self._client.wait(call.future)
-            for slot, size in zip(call.slots, sizes, strict=True):
+        for call, slots in in_flight.calls:
+            sizes = staging.threads.wait(call, self.deadline)
+            for slot, size in zip(slots, sizes, strict=True):
                 fetched = _FetchedEntry(staging.addresses[slot], staging.views[slot], size)
                 in_flight.fetched.append(fetched)
 
@@ -289,12 +300,12 @@ class _LoadPipeline:
     def _clean_up(self, failure: Failure) -> BadEntries:
         """Delete the damaged entries, so that they are saved anew, and return the load's error."""
         client = self._client
-        executor = self._staging.executor
+        threads = self._staging.threads
         damaged = self._damaged_keys
         try:
-            still_there = client.call(executor, client.find, damaged, [0] * len(damaged))
+            still_there = threads.call(self.deadline, client.find, damaged, [0] * len(damaged))
             if any(still_there):
-                client.call(executor, client.delete, damaged)
+                threads.call(self.deadline, client.delete, damaged)
             elif not self._foreign_keys:
                 # A pinned file that was evicted and rewritten during the load only looks damaged.
                 failure = EVICTED
@@ -308,8 +319,8 @@ class _LoadPipeline:
             self._staging.bounce_buffer.drain()
         finally:
             for in_flight in self._fetching:
-                for call in in_flight.calls:
-                    call.future.cancel()
-                    self._staging.release_after(call)
+                for started in in_flight.calls:
+                    started.call.give_up()
+                    self._staging.release_after(started)
         while self._copying:
             self._finish_copy()

@@ -14,8 +14,7 @@ import logging
 import mmap
 import queue
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -25,9 +24,11 @@ from kvconn.cache.spec import CacheSpec, ceil_div
 from kvconn.copy.base import Span
 from kvconn.copy.codec import Codec, make_codec
 from kvconn.copy.driver import CudaError
+from kvconn.errors import OutOfThreads
 from kvconn.rank import Rank
 from kvconn.store.backends.file.pinned import PinnedFiles
-from kvconn.store.client import StoreClient, StoreTimeout
+from kvconn.store.calls import Call, Deadline
+from kvconn.store.client import StoreClient
 from kvconn.store.entry import HEADER_BYTES, MAX_PAYLOAD_BYTES
 from kvconn.store.keys import (
     CHUNK_TOKENS,
@@ -73,7 +74,7 @@ class EntryBatch(NamedTuple):
 class SlotCall(NamedTuple, Generic[T]):
     """A call to the store, and the slots that it may touch until it ends."""
 
-    future: Future[T]
+    call: Call[T]
     slots: Sequence[int]
 
 
@@ -108,7 +109,7 @@ class StagingBuffers:
             if with_codec:
                 self.codec = make_codec(self.bounce_buffer)
                 stack.callback(self.codec.close)
-            self.executor = client.add_executor(min(MAX_THREADS, slot_count))
+            self.threads = client.add_threads(min(MAX_THREADS, slot_count))
             self._stack = stack.pop_all()
 
     def close(self) -> None:
@@ -146,25 +147,30 @@ class StagingBuffers:
     def free_slots(self) -> int:
         return self._free.qsize()
 
-    def acquire(self, count: int) -> list[int]:
-        """Take `count` slots. Raise StoreTimeout if calls that hang are holding them."""
-        timeout = self._rank.options.timeout
+    def acquire(self, count: int, deadline: Deadline) -> list[int]:
+        """Take `count` slots, waiting for the calls that hold them as one waits for any call."""
         slots: list[int] = []
+
+        def has_enough(seconds: float) -> bool:
+            with suppress(queue.Empty):
+                while len(slots) < count:
+                    slots.append(self._free.get(timeout=seconds))
+            return len(slots) == count
+
         try:
-            while len(slots) < count:
-                slots.append(self._free.get(timeout=timeout))
-        except queue.Empty:
+            self.threads.wait_until(has_enough, deadline)
+        except BaseException:
             self.release(slots)
-            raise StoreTimeout(timeout) from None
+            raise
         return slots
 
     def release(self, slots: Sequence[int]) -> None:
         for slot in slots:
             self._free.put(slot)
 
-    def release_after(self, call: SlotCall[T]) -> None:
+    def release_after(self, started: SlotCall[T]) -> None:
         """Release a call's slots once it has ended or is cancelled, however late that is."""
-        call.future.add_done_callback(lambda _: self.release(call.slots))
+        started.call.future.add_done_callback(lambda _: self.release(started.slots))
 
     def start_calls(
         self, function: Callable[..., T], slots: Sequence[int], *arguments: Sequence[object]
@@ -177,8 +183,8 @@ class StagingBuffers:
         calls = []
         for first in range(0, len(slots), slots_per_call):
             own = slice(first, first + slots_per_call)
-            future = self.executor.submit(function, *(items[own] for items in arguments))
-            calls.append(SlotCall(future, slots[own]))
+            call = self.threads.submit(function, *(items[own] for items in arguments))
+            calls.append(SlotCall(call, slots[own]))
         return calls
 
 
@@ -196,7 +202,7 @@ def pin_store(rank: Rank, client: StoreClient) -> PinnedFiles | None:
     else:
         try:
             pinned = client.direct.pin_files(_slot_bytes(rank.cache), rank.copier.pin)
-        except (CudaError, OSError, ValueError) as error:
+        except (CudaError, OSError, OutOfThreads, ValueError) as error:
             level = logging.WARNING
             reason = f"it cannot be pinned: {error}"
         else:

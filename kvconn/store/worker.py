@@ -2,42 +2,46 @@
 
 Loads run in turn on the thread `kvconn-fetch` and saves on `kvconn-save`, so that a load never
 waits behind a save. Those two threads drive the GPU. They leave every call that may hang to the
-`kvconn-store` threads, and wait for it with a deadline. Each load or save has these states:
+`kvconn-store` threads, and wait for it as calls.py describes. Each load or save has these states:
 
     State     Event                                        Reported as
     waiting   its turn comes                               (it is now running)
+    waiting   a much longer load lets it go ahead          (it is now running)
     waiting   `settle` is called                           failed: the connector has stopped
-    waiting   the running one gets no answer in time       failed: the store did not answer
+    waiting   no thread can start for it                   failed: a local limit
+    waiting   two in a row before it get no answer         failed: the store did not answer
     running   it ends, and no longer touches the cache     its own result
 """
 
-import logging
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import ExitStack
-from dataclasses import replace
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 from kvconn.config.options import STORE
 from kvconn.copy.base import Fence
-from kvconn.errors import Failure, TransferError
+from kvconn.errors import Cause, Failure
 from kvconn.executor import Executor
 from kvconn.loads import STOPPED, Load, LoadJob, Result
 from kvconn.rank import Rank
-from kvconn.store.client import StoreClient, StoreTimeout
+from kvconn.store.calls import FAILURES_OF_A_DEAD_STORE, Deadline, as_store_error
+from kvconn.store.client import StoreClient
 from kvconn.store.keys import Prefix
-from kvconn.store.reader import BadEntries, StoreReader
+from kvconn.store.reader import BadEntries, LoadPipeline, StoreReader
 from kvconn.store.save import Save
 from kvconn.store.staging import pin_store
 from kvconn.store.writer import StoreWriter
 from kvconn.tracing import span
 
-log = logging.getLogger(__name__)
-
 REMEMBERED_FAILED_SAVES = 256
+# A load lets those go ahead that are at least this many times shorter.
+SHORTER_FACTOR = 4
+# A load has `lease` from its start, so that a slow one ahead of it does not use up its time. With
+# its wait in the queue it has this many times as long.
+LEASES_WITH_WAITING = 2
 
 Report = Callable[[Result], None]
 
@@ -65,12 +69,104 @@ def unsaved(save: Save, failure: Failure) -> Result:
     )
 
 
-class _Task(NamedTuple):
+@dataclass(eq=False)
+class _Task:
     """A load or a save, reduced to what is needed to run it and to report it."""
 
     run: Callable[[], Result]
     failed: Callable[[Failure], Result]
     report: Report
+    tokens: int
+
+
+class _TaskQueue:
+    """The waiting loads or saves, and the one thread that runs them. Any thread may use it.
+
+    Whoever takes a task out of the queue must report it, and only one thread can take it.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._executor = Executor(name)
+        self._waiting: dict[_Task, bool] = {}  # An ordered set, with the oldest first.
+        self._timeouts_in_a_row = 0
+
+    def submit(self, task: _Task) -> None:
+        self._waiting[task] = True
+        future = self._executor.submit(self.run, task)
+        if future.done() and (error := future.exception()):
+            self._fail(task, Failure.of(error))
+
+    def waiting_within(self, tokens: int) -> list[_Task]:
+        """Return the waiting tasks that have at most this many tokens, with the oldest first."""
+        return [task for task in self._waiting.copy() if 0 < task.tokens <= tokens]
+
+    def run(self, task: _Task) -> None:
+        """Run and report a task, unless it has already left the queue. This does not raise."""
+        if not self._take(task):
+            return
+        try:
+            result = task.run()
+        except ValueError as error:
+            result = task.failed(Failure.of(error))
+        except Exception as error:
+            result = task.failed(Failure.of(as_store_error(error)))
+        task.report(result)
+        failure = result.failure
+        if failure and failure.cause == Cause.TIMEOUT:
+            self._timeouts_in_a_row += 1
+            if self._timeouts_in_a_row >= FAILURES_OF_A_DEAD_STORE:
+                self._fail_waiting(failure)
+        else:
+            self._timeouts_in_a_row = 0
+
+    def settle(self) -> None:
+        self._fail_waiting(STOPPED)
+        self._executor.wait_idle()
+
+    def close(self) -> None:
+        self._executor.close()
+        self._executor.join()
+
+    def _take(self, task: _Task) -> bool:
+        return self._waiting.pop(task, False)
+
+    def _fail(self, task: _Task, failure: Failure) -> None:
+        if self._take(task):
+            task.report(task.failed(failure))
+
+    def _fail_waiting(self, failure: Failure) -> None:
+        for task in self._waiting.copy():
+            self._fail(task, failure)
+
+
+class _LoadTurn:
+    """One load's time limit, and the shorter loads that it lets go ahead. `kvconn-fetch` owns it.
+
+    Together those have no more tokens than the load itself, so they cannot starve it.
+    """
+
+    def __init__(self, loads: _TaskQueue, tokens: int, submitted_at: float, lease: float) -> None:
+        self._loads = loads
+        self._short_tokens = tokens // SHORTER_FACTOR
+        self._spare_tokens = tokens
+        self._own = Deadline.after(lease, "a load")
+        seconds = LEASES_WITH_WAITING * lease
+        message = f"it is too slow: a load and those ahead of it took over {seconds:g} s"
+        self._overall = Deadline(submitted_at + seconds, message)
+
+    def deadline(self) -> Deadline:
+        return min(self._own, self._overall)
+
+    def let_short_loads_go(self, pipeline: LoadPipeline) -> None:
+        for task in self._loads.waiting_within(self._short_tokens):
+            if task.tokens > self._spare_tokens:
+                return
+            self._spare_tokens -= task.tokens
+            pipeline.drain()
+            began = time.monotonic()
+            self._loads.run(task)
+            self._own = self._own._replace(at=self._own.at + time.monotonic() - began)
+            pipeline.deadline = self.deadline()
 
 
 class _FailedSave(NamedTuple):
@@ -87,7 +183,6 @@ class StoreWork:
     def __init__(self, rank: Rank, name: bytes) -> None:
         self._rank = rank
         self._failed_saves: deque[_FailedSave] = deque(maxlen=REMEMBERED_FAILED_SAVES)
-        self._settling = False
         with ExitStack() as stack:
             client = StoreClient(rank.options, moves_kv=True)
             stack.callback(client.close)
@@ -98,61 +193,36 @@ class StoreWork:
             stack.callback(self._writer.close)
             self._reader = StoreReader(rank, client, pinned)
             stack.callback(self._reader.close)
-            self._loads = _start_thread("kvconn-fetch", stack)
-            self._saves = _start_thread("kvconn-save", stack)
+            self._loads = stack.enter_context(closing(_TaskQueue("kvconn-fetch")))
+            self._saves = stack.enter_context(closing(_TaskQueue("kvconn-save")))
             stack.callback(self.settle)
             self._stack = stack.pop_all()
 
     def load(self, job: StoreJob, report: Report) -> None:
         run = partial(self._load, job, time.monotonic())
-        self._submit(self._loads, _Task(run, job.failed, report))
+        self._loads.submit(_Task(run, job.failed, report, job.stop - job.start))
 
     def save(self, save: Save, fence: Fence, report: Report) -> None:
         """Start a save, which reads the cache only after `fence`."""
         run = partial(self._save, save, fence, time.monotonic())
         failed = partial(self._save_failed, save)
-        self._submit(self._saves, _Task(run, failed, report))
+        self._saves.submit(_Task(run, failed, report, save.stop - save.start))
 
     def settle(self) -> None:
         """Fail the loads and saves that are waiting, and return once the running ones end."""
-        self._settling = True
-        try:
-            for executor in (self._loads, self._saves):
-                executor.cancel_waiting()
-                executor.wait_idle()
-        finally:
-            self._settling = False
+        self._loads.settle()
+        self._saves.settle()
 
     def close(self) -> None:
         self._stack.close()
 
-    def _submit(self, executor: Executor, task: _Task) -> None:
-        future = executor.submit(self._run, executor, task)
-        future.add_done_callback(partial(self._report_if_cancelled, task))
-
-    def _run(self, executor: Executor, task: _Task) -> None:
-        try:
-            result = task.run()
-        except Exception as error:
-            if not isinstance(error, TransferError | ValueError):
-                log.exception("kvconn: the store's work failed unexpectedly")
-            task.report(task.failed(Failure.of(error)))
-            if isinstance(error, StoreTimeout):
-                executor.cancel_waiting()  # Each waiting task would time out in turn.
-        else:
-            task.report(result)
-
-    def _report_if_cancelled(self, task: _Task, future: Future[None]) -> None:
-        if not future.cancelled():
-            return
-        timed_out = Failure.of(StoreTimeout(self._rank.options.timeout))
-        task.report(task.failed(STOPPED if self._settling else timed_out))
-
     def _load(self, job: StoreJob, submitted_at: float) -> Result:
-        deadline = submitted_at + self._rank.options.lease
+        turn = _LoadTurn(self._loads, job.stop - job.start, submitted_at, self._rank.options.lease)
         try:
             with span("copy", job.request_id):
-                nbytes = self._reader.read(job, job.prefix, deadline)
+                nbytes = self._reader.read(
+                    job, job.prefix, turn.deadline(), turn.let_short_loads_go
+                )
         except BadEntries as error:
             return replace(job.failed(Failure.of(error)), unusable_keys=error.unusable_keys)
         return job.succeeded(STORE, nbytes)
@@ -166,9 +236,9 @@ class StoreWork:
             fence.synchronize()
         computed_at = time.monotonic()
         # The wait for the model to compute the KV does not count against the store.
-        deadline = submitted_at + save.seconds + (computed_at - began)
+        drop_at = submitted_at + save.seconds + (computed_at - began)
         with span("save", save.request_id):
-            nbytes = self._writer.write(save, deadline)
+            nbytes = self._writer.write(save, drop_at)
         return Result(
             save.request_id,
             backend=STORE,
@@ -181,11 +251,3 @@ class StoreWork:
         """Remember a failure, so that the prompt's later saves fail for the same reason."""
         self._failed_saves.append(_FailedSave(save.number, failure))
         return unsaved(save, failure)
-
-
-def _start_thread(name: str, stack: ExitStack) -> Executor:
-    """Start an executor with one thread, which `stack` will end and wait for."""
-    executor = Executor(name)
-    stack.callback(executor.join)
-    stack.callback(executor.close)
-    return executor

@@ -6,10 +6,8 @@ slots, a batch at a time, while the store's threads write out the batches before
 
 import itertools
 import logging
-import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future
 from typing import NamedTuple
 
 from kvconn.cache.groups import BlockTables
@@ -17,12 +15,13 @@ from kvconn.cache.plan import Plan, Route, plan
 from kvconn.copy.base import Span
 from kvconn.copy.codec.backoff import Backoff
 from kvconn.copy.codec.format import TILE_BYTES
-from kvconn.errors import StoreError
+from kvconn.errors import Cause, StoreError
 from kvconn.rank import Rank
 from kvconn.store import entry
 from kvconn.store.backends.file import as_store_errors
 from kvconn.store.backends.file.pinned import PinnedFiles
-from kvconn.store.client import StoreClient, StoreTimeout
+from kvconn.store.calls import Call, Deadline
+from kvconn.store.client import StoreClient
 from kvconn.store.keys import EntryRef, HeadShard
 from kvconn.store.save import DROPPED, Save
 from kvconn.store.staging import EntryBatch, StagingBuffers
@@ -56,44 +55,52 @@ class StoreWriter:
             self._routes[shard.digest] = Route(shard.uniform_group.cache, dest, shard.slices)
             self._compression_backoffs[id(shard.uniform_group)] = Backoff()
 
-    def write(self, save: Save, deadline: float) -> int:
+    def write(self, save: Save, drop_at: float) -> int:
         """Run a save and return the bytes of KV that it added to the store.
 
+        After `drop_at` the save begins no further round. What it has begun may take up to `lease`.
         Once this returns or raises, the save no longer reads the cache.
         """
+        last_round = Deadline(drop_at, DROPPED.message)
+        deadline = Deadline.after(self._rank.options.lease, "a save")
+        threads = self._staging.threads
         rounds = list(self._staging.rounds(save.prefix, save.start, save.stop))
-        _check_deadline(deadline)
-        missing_keys = self._find_missing(save, itertools.chain.from_iterable(rounds))
+        last_round.check()
+        missing_keys = self._find_missing(save, itertools.chain.from_iterable(rounds), deadline)
         nbytes = 0
-        puts: deque[Future[None]] = deque()
+        puts: deque[Call[None]] = deque()
         try:
             for batches in rounds:
                 # A save stops only between rounds, since a chunk that lacks a shard is of no use.
-                _check_deadline(deadline)
+                last_round.check()
                 for batch in _only_missing(batches, missing_keys):
-                    puts += self._put(save, batch)
+                    puts += self._put(save, batch, deadline)
                     nbytes += sum(batch.kv_sizes())
-                    while puts and puts[0].done():  # A put that has failed ends the save early.
-                        self._client.wait(puts.popleft())
-            while puts:
-                self._client.wait(puts.popleft())
-        except StoreTimeout:
+                    while puts and puts[0].future.done():  # A failed put ends the save early.
+                        threads.wait(puts.popleft(), deadline)
             for put in puts:
-                put.cancel()
+                threads.wait(put, deadline)
+        except StoreError as error:
+            # After any other failure, the puts that have begun still leave a usable head.
+            if error.cause == Cause.TIMEOUT or deadline.has_passed():
+                for put in puts:
+                    put.give_up()
             raise
         return nbytes
 
     def close(self) -> None:
         self._staging.close()
 
-    def _find_missing(self, save: Save, batches: Iterable[EntryBatch]) -> set[bytes]:
+    def _find_missing(
+        self, save: Save, batches: Iterable[EntryBatch], deadline: Deadline
+    ) -> set[bytes]:
         """Return the keys that are this rank's to write, and that the store lacks."""
         own: list[EntryRef] = []
         for batch in batches:
             own += [ref for ref in batch.entries if self._is_own(save, batch.shard, ref)]
         keys = [ref.key for ref in own]
         access_times = [ref.access_time for ref in own]
-        found = self._client.call(self._staging.executor, self._client.find, keys, access_times)
+        found = self._staging.threads.call(deadline, self._client.find, keys, access_times)
         return {key for key, there in zip(keys, found, strict=True) if not there}
 
     def _is_own(self, save: Save, shard: HeadShard, ref: EntryRef) -> bool:
@@ -101,12 +108,12 @@ class StoreWriter:
         holders = save.holders.get(shard.digest)
         return not holders or holders[ref.number % len(holders)] == self._name
 
-    def _put(self, save: Save, batch: EntryBatch) -> list[Future[None]]:
+    def _put(self, save: Save, batch: EntryBatch, deadline: Deadline) -> list[Call[None]]:
         """Gather a batch from the cache, and return the calls that are writing it to the store."""
         if self._pinned and self._put_in_place(self._pinned, save, batch):
             return []
         staging = self._staging
-        slots = staging.acquire(len(batch.entries))
+        slots = staging.acquire(len(batch.entries), deadline)
         try:
             headers = self._gather(save, batch, [staging.addresses[slot] for slot in slots])
         except BaseException:
@@ -119,9 +126,9 @@ class StoreWriter:
             values.append(value)
         keys = batch.keys()
         calls = staging.start_calls(self._client.put, slots, keys, values, batch.access_times())
-        for call in calls:
-            staging.release_after(call)
-        return [call.future for call in calls]
+        for started in calls:
+            staging.release_after(started)
+        return [started.call for started in calls]
 
     def _put_in_place(self, pinned: PinnedFiles, save: Save, batch: EntryBatch) -> bool:
         """Gather a batch straight into pinned files. Return False if too few of them are free."""
@@ -177,11 +184,6 @@ class StoreWriter:
             return _Gathered(checksums, stored_sizes)
         checksums = self._staging.bounce_buffer.gather(copy_plan, spans)
         return _Gathered(checksums, kv_sizes)
-
-
-def _check_deadline(deadline: float) -> None:
-    if time.monotonic() > deadline:
-        raise StoreError(DROPPED.message, cause=DROPPED.cause)
 
 
 def _only_missing(batches: Iterable[EntryBatch], missing_keys: set[bytes]) -> Iterator[EntryBatch]:

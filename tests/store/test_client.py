@@ -10,7 +10,9 @@ from kvconn.config.options import Options
 from kvconn.errors import Cause, Failure, StoreError
 from kvconn.store import client as client_module
 from kvconn.store.backends.file import FileStore
-from kvconn.store.client import StoreClient, StoreTimeout
+from kvconn.store.backends.progress import note_progress
+from kvconn.store.calls import Deadline, StoreTimeout
+from kvconn.store.client import StoreClient
 from tests.helpers.peers import until
 from tests.helpers.store.engines import warnings
 
@@ -38,6 +40,27 @@ def test_a_store_is_down_until_it_answers_a_probe(open_client, monkeypatch):
     until(lambda: client.outage() is None)
 
 
+def test_a_probe_outlives_an_unexpected_exception(open_client, monkeypatch):
+    client = open_client()
+    with monkeypatch.context() as patch:
+        patch.setattr(FileStore, "find", lambda *_: 1 / 0)
+        client.mark_down(REFUSED)
+        until(lambda: client.outage() == Failure("division by zero"))
+    until(lambda: client.outage() is None)
+
+
+def test_a_watched_call_that_trickles_is_an_outage_after_the_timeout(open_client):
+    client = open_client()
+
+    def is_too_slow():
+        note_progress()
+        outage = client.outage()
+        return outage and outage.cause == Cause.STORE_SLOW
+
+    with client.watch():
+        until(is_too_slow)
+
+
 def test_a_watched_call_that_hangs_is_an_outage_until_it_ends(open_client):
     client = open_client()
     with client.watch():
@@ -52,15 +75,15 @@ def test_a_closed_client_stays_unusable(open_client):
 
 
 def test_a_call_that_was_given_up_before_it_began_never_runs(open_client):
-    client = open_client()
-    executor = client.add_executor(1)
+    threads = open_client().add_threads(1)
+    deadline = Deadline.after(30, "the test")
     unblock = threading.Event()
     ran = threading.Event()
-    executor.submit(unblock.wait)
+    threads.submit(unblock.wait)
     with pytest.raises(StoreTimeout) as raised:
-        client.call(executor, ran.set)
+        threads.call(deadline, ran.set)
     unblock.set()
-    executor.wait_idle()
+    threads.call(deadline, unblock.wait)  # The one thread has now passed the call.
     assert raised.value.cause == Cause.TIMEOUT
     assert not ran.is_set()
 

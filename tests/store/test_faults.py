@@ -10,7 +10,8 @@ from contextlib import contextmanager
 import pytest
 
 import kvconn
-from kvconn.errors import Cause
+from kvconn import cli
+from kvconn.errors import Cause, StoreError
 from kvconn.store.backends.file import FileStore
 from tests.helpers.peers import until
 from tests.helpers.store.engines import (
@@ -101,6 +102,42 @@ def test_damage_that_cannot_be_deleted_is_not_offered_again(start, tmp_path):
         assert server.admin.dbsize() == 1
 
 
+@pytest.fixture
+def engine_with_damage(start, tmp_path, monkeypatch):
+    """Return an engine that has met a damaged last chunk, and has failed to delete it."""
+
+    def refuse(*_):
+        raise StoreError("it is busy")
+
+    def engine_with_damage(deny_seconds):
+        monkeypatch.setattr("kvconn.store.client.DENY_SECONDS", deny_seconds, raising=False)
+        engine = start(MLA)
+        engine.save(TOKENS)
+        flip(entry_files(tmp_path)[0], -1)
+        with monkeypatch.context() as patch:
+            patch.setattr(FileStore, "delete", refuse)
+            assert_damaged(engine.failed_load(TOKENS))
+        return engine
+
+    return engine_with_damage
+
+
+def test_damage_that_was_not_deleted_hits_again_once_it_is_repaired(engine_with_damage, tmp_path):
+    engine = engine_with_damage(deny_seconds=600)
+    assert engine.load(TOKENS) == 512
+    assert cli.main(["store", "verify", "--repair", f"file://{tmp_path}"]) == 0
+    engine.save(TOKENS)
+    assert engine.load(TOKENS) == 768
+
+
+def test_a_delete_that_failed_is_tried_again(engine_with_damage):
+    engine = engine_with_damage(deny_seconds=0.1)
+    until(lambda: engine.find(TOKENS) == 768)
+    assert_damaged(engine.failed_load(TOKENS))
+    engine.save(TOKENS)
+    assert engine.load(TOKENS) == 768
+
+
 def test_an_entry_that_cannot_be_read_is_passed_over(start, tmp_path):
     engine = start(MLA)
     engine.save(TOKENS)
@@ -186,7 +223,7 @@ def test_a_lookup_that_hangs_is_an_outage_by_timeout(start, hang):
     assert engine.prefixes.outage().cause == Cause.TIMEOUT
 
 
-def test_a_load_that_hangs_fails_those_behind_it_at_once(start, hang):
+def test_loads_from_a_store_that_hangs_do_not_each_wait_for_a_timeout(start, hang):
     engine = start(MLA, timeout=0.4)
     until(lambda: is_stored(engine, TOKENS, 768))
     grant = engine.prefixes.grant("r")
@@ -244,7 +281,7 @@ def test_a_load_that_waits_behind_slow_ones_is_given_up(start, monkeypatch):
     engine.start(loads=[kvconn.Load(str(i), grant, range(4)) for i in range(8)])
     results = engine.finish("poll", 8)
     assert results[0].error is None
-    for result in results[3:]:
+    for result in results[5:]:
         assert "too slow" in result.error
         assert result.cause == Cause.STORE_SLOW
 

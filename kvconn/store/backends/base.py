@@ -36,8 +36,9 @@ class StorageBackend(Protocol):
     """A store's client. Any thread may call it, and other processes use the same store.
 
     Making a backend waits for no server. A call that fails raises StoreError, and later calls work
-    again once the store does. A call may hang, so callers keep their own deadlines. Once a call has
-    ended, it no longer touches its buffers.
+    again once the store does. A call may hang, so callers keep their own deadlines. A call that
+    can take long shows that it is moving, as progress.py describes. Once a call has ended, it no
+    longer touches its buffers.
 
     An access time says when an entry was last wanted, in nanoseconds of the wall clock. A backend
     that does its own eviction removes the entry with the earliest access time first. Callers give a

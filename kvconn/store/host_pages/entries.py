@@ -26,7 +26,7 @@ from kvconn.copy import checksum
 from kvconn.errors import StoreError
 from kvconn.store import entry
 from kvconn.store.backends.base import DirectAccess
-from kvconn.store.backends.file import write_all
+from kvconn.store.backends.file.files import write_all
 from kvconn.store.client import KEYS_PER_CALL, StoreClient
 from kvconn.store.entry import HEADER_BYTES
 from kvconn.store.host_pages.keys import ENTRY_BYTES, KeySpace

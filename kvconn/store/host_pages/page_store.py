@@ -3,14 +3,20 @@
 import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import TypeVar
 
 from kvconn.config.options import Options
 from kvconn.errors import Cause, Failure, StoreError
-from kvconn.executor import Executor
-from kvconn.store.client import KEYS_PER_CALL, StoreClient, StoreTimeout
+from kvconn.store.calls import (
+    FAILURES_OF_A_DEAD_STORE,
+    Call,
+    Deadline,
+    StoreThreads,
+    as_store_error,
+)
+from kvconn.store.client import KEYS_PER_CALL, StoreClient
 from kvconn.store.host_pages.entries import (
     CancellationGuard,
     PageReader,
@@ -27,13 +33,18 @@ T = TypeVar("T")
 
 LOOKUP_THREADS = 2
 
+# These failures say nothing against the store's other calls.
+_NO_SIGN_OF_OUTAGE = (Cause.LOCAL_LIMIT, Cause.STORE_SLOW)
 
-class _Direction(NamedTuple):
+
+@dataclass
+class _Direction:
     """What differs between loading and saving."""
 
-    executor: Executor
+    threads: StoreThreads
     move: Callable[[Task, CancellationGuard], Task]  # It returns the segments that it has moved.
     error_is_outage: bool
+    failures_in_a_row: int = 0
 
 
 class PageStore:
@@ -48,12 +59,12 @@ class PageStore:
         self._client = client
         # Each thread has a slot, so `ring_size` limits their number.
         threads = max(1, min(options.ring_size // ENTRY_BYTES, thread_count()))
-        self._lookups = client.add_executor(LOOKUP_THREADS)
+        self._lookups = client.add_threads(LOOKUP_THREADS)
         reader = PageReader(client, threads)
-        self._loads = _Direction(client.add_executor(threads), reader.load, error_is_outage=True)
+        self._loads = _Direction(client.add_threads(threads), reader.load, error_is_outage=True)
         # A store that refuses a save may only be full, and can then still be read.
         writer = PageWriter(client, threads)
-        self._saves = _Direction(client.add_executor(threads), writer.save, error_is_outage=False)
+        self._saves = _Direction(client.add_threads(threads), writer.save, error_is_outage=False)
         self._lookups.submit(client.probe)  # Connect before the first lookup.
 
     def find(self, key_space: KeySpace, names: Sequence[str], *, leading: bool) -> list[bool]:
@@ -96,7 +107,7 @@ class PageStore:
     def clear(self, root: bytes) -> bool:
         """Delete one model's entries. Return False if the store fails, or takes over `lease`."""
         listing = self._client.entries()
-        deadline = time.monotonic() + self._options.lease
+        deadline = Deadline.after(self._options.lease, "clearing")
         own_prefix = key_prefix(root)
 
         def next_keys() -> list[bytes]:
@@ -107,8 +118,7 @@ class PageStore:
                 own_keys = [key for key in keys if key.startswith(own_prefix)]
                 if own_keys:
                     self._ask(self._client.delete, own_keys)
-                if time.monotonic() > deadline:
-                    return False
+                deadline.check()
         except StoreError:
             return False
         self._client.clear_deny_list()
@@ -118,13 +128,18 @@ class PageStore:
         self._client.close()
 
     def _ask(self, function: Callable[..., T], *args: object) -> T:
-        """Make a call that touches no page, on a lookup thread. Any failure is an outage."""
+        """Make a call that touches no page, on a lookup thread. Its failure is an outage."""
         if outage := self._client.outage():
             raise StoreError(outage.message, cause=outage.cause)
         try:
-            return self._client.call(self._lookups, function, *args)
+            return self._lookups.call(
+                Deadline.after(self._options.lease, "a lookup"), function, *args
+            )
         except StoreError as error:
-            self._report(error, is_outage=True)
+            failure = Failure.of(error)
+            self._client.warn(failure)
+            if failure.cause != Cause.LOCAL_LIMIT:
+                self._client.mark_down(failure)
             raise
 
     def _move(
@@ -136,35 +151,35 @@ class PageStore:
     ) -> list[bool]:
         if self._client.outage():
             return [False] * len(names)
-        lease = self._options.lease
-        deadline = time.monotonic() + lease
+        threads = direction.threads
+        deadline = Deadline.after(self._options.lease, "a batch")
         guard = CancellationGuard()
-        futures: list[Future[Task]] = []
+        calls: list[Call[Task]] = []
         moved_entries = [0] * len(names)
         try:
             for task in split_into_tasks(key_space, names, pages):
-                futures.append(direction.executor.submit(direction.move, task, guard))
-            for future in futures:
-                if time.monotonic() > deadline:
-                    message = f"it is too slow: a batch took over {lease:g} s"
-                    self._client.warn(Failure(message, Cause.STORE_SLOW))
-                    break
-                for segment in self._client.wait(future):
+                calls.append(threads.submit(direction.move, task, guard))
+            for call in calls:
+                deadline.check()
+                for segment in threads.wait(call, deadline):
                     moved_entries[segment.page_index] += 1
-        except StoreError as error:
-            is_outage = direction.error_is_outage or isinstance(error, StoreTimeout)
-            self._report(error, is_outage=is_outage)
+            direction.failures_in_a_row = 0
+        except Exception as error:  # An exception would end SGLang's storage thread for good.
+            self._report(direction, Failure.of(as_store_error(error)))
         finally:
-            for future in futures:
-                future.cancel()
+            for call in calls:
+                call.give_up()
             guard.cancel()
         return [count == len(key_space.entry_sizes) for count in moved_entries]
 
-    def _report(self, error: StoreError, *, is_outage: bool) -> None:
-        failure = Failure.of(error)
-        self._client.warn(failure, still_readable=not is_outage)
-        if is_outage:
-            self._client.mark_down(failure)
+    def _report(self, direction: _Direction, failure: Failure) -> None:
+        """Warn of a failed batch. It takes more than one for the store to count as down."""
+        may_be_outage = direction.error_is_outage or failure.cause == Cause.TIMEOUT
+        self._client.warn(failure, still_readable=not may_be_outage)
+        if may_be_outage and failure.cause not in _NO_SIGN_OF_OUTAGE:
+            direction.failures_in_a_row += 1
+            if direction.failures_in_a_row >= FAILURES_OF_A_DEAD_STORE:
+                self._client.mark_down(failure)
 
 
 def _in_batches(items: Sequence[T], length: int) -> Iterator[Sequence[T]]:

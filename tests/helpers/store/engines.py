@@ -89,7 +89,7 @@ class Engine(ExitStack):
     def compute(self, tokens):
         """Put a prompt's KV into the cache, and return the blocks that hold it."""
         blocks = self._shuffled_blocks()
-        for raw, computed in zip(self.raws, self._memory_with(blocks, tokens, 0), strict=True):
+        for raw, computed in zip(self.raws, self.memory_with(blocks, tokens, 0), strict=True):
             raw.copy_(computed)
         return blocks
 
@@ -139,22 +139,25 @@ class Engine(ExitStack):
     def _load(self, tokens, start, stop, inputs):
         found = self.find(tokens, **inputs)
         blocks = self._shuffled_blocks()
-        expected = self._memory_with(blocks, tokens[: stop or found], start)
+        expected = self.memory_with(blocks, tokens[: stop or found], start)
         self.start(loads=[kvconn.Load("r", self.prefixes.grant("r"), blocks, start, stop)])
         for result in self.finish("poll"):
             if result.failure:
                 return found, result.failure
-        for raw, wanted in zip(self.raws, expected, strict=True):
-            assert torch.equal(raw.cpu(), wanted)
+        self.assert_memory(expected)
         return found, None
 
     def _shuffled_blocks(self):
         count = self._geometries[0].blocks
         return self._random.sample(range(count), count)
 
-    def _memory_with(self, blocks, tokens, start):
-        """Return a copy of each rank's memory, with the KV of `tokens` from `start` written in."""
-        copies = [raw.cpu().clone() for raw in self.raws]
+    def assert_memory(self, expected):
+        for raw, wanted in zip(self.raws, expected, strict=True):
+            assert torch.equal(raw.cpu(), wanted)
+
+    def memory_with(self, blocks, tokens, start=0, base=None):
+        """Return a copy of each rank's memory, or of `base`, with the KV of `tokens` written in."""
+        copies = [raw.cpu().clone() for raw in base or self.raws]
         if tokens:
             for geometry, raw in zip(self._geometries, copies, strict=True):
                 write_truth(geometry.over(raw), blocks, tokens, start)

@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-import pytest
+from tests.helpers.store.needs import skip_for_lack_of
 
 HOST = "127.0.0.1"
 START_SECONDS = 30
@@ -18,7 +18,7 @@ MASTER_PROGRAM = Path(sys.executable).with_name("mooncake_master")
 
 def skip_without_mooncake():
     if missing := _missing_part():
-        pytest.skip(f"needs {missing}")
+        skip_for_lack_of(missing)
 
 
 @functools.cache

@@ -12,9 +12,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import quote, urlencode
 
-import pytest
+from tests.helpers.store.needs import need_redis_library, skip_for_lack_of
 
-pytest.importorskip("redis", reason="needs kvconn's extra [redis]")
+# ruff: noqa: E402
+need_redis_library()
 
 import redis
 from redis.backoff import NoBackoff
@@ -180,7 +181,7 @@ def wait_for_cluster_state(nodes, state):
 def make_certificates(folder):
     """Make one self-signed certificate, which serves the authority, the server and the client."""
     if not shutil.which("openssl"):
-        pytest.skip("needs the openssl command")
+        skip_for_lack_of("the openssl command")
     command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
     command += f" -subj /CN=kvconn -addext subjectAltName=IP:{HOST}"
     command += " -keyout key.pem -out certificate.pem"
@@ -197,5 +198,5 @@ def _server_program():
     path = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])
     program = shutil.which("valkey-server", path=path) or shutil.which("redis-server", path=path)
     if not program:
-        pytest.skip("needs redis-server or valkey-server; run scripts/servers")
+        skip_for_lack_of("redis-server or valkey-server; run scripts/servers")
     return program

@@ -5,12 +5,16 @@ import os
 import random
 import shutil
 import signal
+import tempfile
+import threading
 import time
+from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
 from kvconn.cli.child import Child
-from kvconn.errors import Cause
+from kvconn.errors import Cause, StoreError
 from kvconn.store.backends.base import name_of
 from tests.helpers.peers import until
 from tests.helpers.store.contract import Client, Contract, raises_store_error, random_entries
@@ -191,6 +195,126 @@ def test_a_full_disk_evicts_early_and_says_so_once(tmp_path, caplog):
         assert all(client.find(entries))
 
 
+@contextmanager
+def as_user(uid, umask):
+    """Act as another user, whose group is that number too."""
+    old_umask = os.umask(umask)
+    os.setegid(uid)
+    os.seteuid(uid)
+    try:
+        yield
+    finally:
+        os.seteuid(0)
+        os.setegid(0)
+        os.umask(old_umask)
+
+
+@pytest.fixture
+def public_root():
+    """Return a folder that every user can reach, which `tmp_path` is not."""
+    if os.geteuid():
+        pytest.skip("needs root, to act as two users")
+    with tempfile.TemporaryDirectory() as root:
+        os.chmod(root, 0o777)
+        yield Path(root)
+
+
+@pytest.mark.parametrize("umask", [0o022, 0o077], ids=oct)
+@pytest.mark.parametrize("old_counter", [False, True])
+def test_two_users_share_a_folder(public_root, umask, old_counter):
+    folder = public_root / "kvconn-store"
+    folder.mkdir()
+    folder.chmod(0o2777)
+    options = {"store": f"file://{public_root}", "store_size": "1MiB"}
+    used, unused, new = (prompt_entries(name, 8) for name in ("used", "unused", "new"))
+    Client(**options)  # This imports the backend, while its files can still be read.
+    with as_user(54321, umask):
+        first = Client(**options)
+        first.put(used)
+        first.put(unused)
+    if old_counter:  # The first release left it so.
+        (folder / "tally").chmod(0o644)
+    time.sleep(0.02)  # The kernel stamps a file by a clock that lags by up to 10 ms.
+    with as_user(54322, umask):
+        second = Client(**options)
+        assert all(second.find(used))
+        assert second.get(used) == list(used.values())
+        second.put(new)
+    with as_user(54321, umask):
+        assert first.get(new) == list(new.values())
+        assert set(first.sizes()) == {*used, *new}
+        first.put(unused)
+
+
+def test_a_folder_that_kvconn_made_is_private_and_says_how_to_share_it(public_root):
+    entries = prompt_entries("private", 1)
+    Client(store=f"file://{public_root}").put(entries)
+    with as_user(54322, 0o022), raises_store_error("the mode 2770", Cause.OTHER):
+        Client(store=f"file://{public_root}").get(entries)
+
+
+@pytest.fixture
+def pause_listings(monkeypatch):
+    """Return a function that stops each listing after some files, until its event is set."""
+    real_scandir = os.scandir
+    go_on = threading.Event()
+
+    def pause_listings(count):
+        @contextmanager
+        def scandir(path):
+            def listing():
+                for number, file in enumerate(files):
+                    if number == count:
+                        go_on.wait(10)
+                    yield file
+
+            with real_scandir(path) as files:
+                yield listing()
+
+        monkeypatch.setattr(os, "scandir", scandir)
+        return go_on
+
+    yield pause_listings
+    go_on.set()
+
+
+@pytest.mark.parametrize("limit", [5000 * 4096, 1 << 30], ids=["full", "not full"])
+def test_a_save_does_not_wait_for_the_scan_of_a_large_folder(
+    tmp_path, folder, pause_listings, limit
+):
+    client = Client(store=f"file://{tmp_path}", store_size=limit)
+    for key in random_entries("old", [0] * 5000):
+        (folder / name_of(key)).write_bytes(b"old")
+    go_on = pause_listings(4500)
+    entries = prompt_entries("new", 4)
+    began = time.monotonic()
+    client.put(entries)
+    assert time.monotonic() - began < 10  # The listing has not gone on.
+    assert client.get(entries) == list(entries.values())
+
+    go_on.set()
+    until(lambda: "kvconn-scan" not in {thread.name for thread in threading.enumerate()})
+    client.put(prompt_entries("after", 1))
+    assert all(client.find(entries))
+    on_disk = sum(max(size, 4096) for size in client.sizes().values())
+    assert on_disk == min(limit, 5000 * 4096 + 5 * ENTRY_BYTES)
+
+
+def test_what_others_save_during_a_scan_is_not_counted_twice(options, tmp_path, monkeypatch):
+    busy = Client(**options)
+    busy.put(prompt_entries("first", CAPACITY))
+    real_scandir = os.scandir
+
+    def save_and_then_list(path):
+        monkeypatch.undo()
+        busy.put(prompt_entries("meanwhile", 8), access_time=time.time_ns() + 10**9)
+        return real_scandir(path)
+
+    monkeypatch.setattr(os, "scandir", save_and_then_list)
+    Client(**options).put(prompt_entries("last", 1))
+    assert len(entry_files(tmp_path)) == CAPACITY
+
+
 class Writer(Client):
     """A client for a child process. Each of its entries is its own key, repeated."""
 
@@ -200,7 +324,12 @@ class Writer(Client):
     def write(self, seed, count):
         for number in range(count):
             key = random.Random(f"{seed} {number}").randbytes(32)
-            self.put({key: key * 4096})
+            try:
+                self.put({key: key * 4096})
+            except StoreError as error:
+                # The other writer fills the whole store in a few milliseconds. If this one is held
+                # up for that long, its entry is the oldest of all and is rightly refused.
+                assert error.cause == Cause.NO_ROOM
 
 
 def stop_if_in_mid_write(pid, folder):

@@ -1,9 +1,11 @@
 """A pinned folder, in which entries are links to a pool of files and the CPU copies no KV."""
 
+import fcntl
 import os
 import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,9 +15,9 @@ import pytest
 import kvconn
 from kvconn import cli
 from kvconn.store.backends.file import FileStore
-from kvconn.store.backends.file import pinned as pinned_module
 from kvconn.store.backends.file.pinned import PinnedFiles
 from tests.helpers.store.engines import KV, MLA, entry_files, flip, prompt, small_disk, tp, warnings
+from tests.helpers.store.needs import need_redis_library
 
 STORE_BYTES = 1 << 20
 FILE_BYTES = 7 * 4096  # The pages for a header and 256 tokens of 96 bytes.
@@ -69,23 +71,19 @@ def run_command(action, root):
 
 @pytest.mark.slow
 def test_ranks_and_restarts_reuse_the_same_files(pinned, root, no_copies):
-    # In a smaller pool, the files that two ranks reserve at once are over a tenth of all. One rank
-    # could then take the store for not yet full, find no free file, and fall back to copying.
-    pinned = partial(pinned, store_size=4 * STORE_BYTES)
-    file_count = 4 * STORE_BYTES // FILE_BYTES
     engines = [pinned(*tp(KV, 2)), pinned(replace(KV, block_size=24))]
     files = inodes(root)
-    assert len(files) == file_count
+    assert len(files) == FILE_COUNT
     assert not entry_files(root)
 
-    for seed in range(36):  # This is several times what fits.
+    for seed in range(12):  # This is several times what fits.
         writer = engines[seed % 2]
         reader = engines[1 - seed % 2]
         tokens = prompt(600, seed)
         assert not any(result.error for result in writer.save(tokens))
         assert reader.load(tokens, 37) == 592
     assert inodes(root) == files
-    assert len(entry_files(root)) >= file_count - 8
+    assert len(entry_files(root)) >= FILE_COUNT - 8
     assert engines[0].find(prompt(600, 0)) == 0
 
     for engine in engines:
@@ -139,6 +137,19 @@ def test_engines_that_evict_each_other_never_load_wrong_bytes(pinned, root, capl
     assert run_command("verify", root) == 0
 
 
+def test_a_save_evicts_if_another_writer_has_reserved_the_free_files(pinned, root, no_copies):
+    engine = pinned(KV)
+    for seed in range(7):  # This fills 28 of the 36 files, so the store does not count as full.
+        engine.save(prompt(256, seed))
+    with ExitStack() as stack:
+        for file in pool_folders(root)[0].iterdir():
+            if file.stat().st_nlink == 1:
+                fcntl.flock(stack.enter_context(file.open()), fcntl.LOCK_EX)
+        (result,) = engine.save(prompt(256, "last"))
+    assert result.error is None
+    assert engine.load(prompt(256, "last")) == 256
+
+
 def test_a_file_that_is_reused_under_a_load_is_an_eviction(pinned, monkeypatch):
     reader = pinned(KV)
     writer = pinned(KV)
@@ -173,8 +184,7 @@ def test_damage_is_found_and_replaced(pinned, root, damage):
     assert engine.load(tokens) == 512
 
 
-def test_clear_frees_the_memory_once_no_engine_has_it(pinned, root, no_copies, monkeypatch):
-    monkeypatch.setattr(pinned_module, "SCAN_SECONDS", 0)
+def test_clear_frees_the_memory_once_no_engine_has_it(pinned, root, no_copies):
     engine = pinned(KV)
     for seed in range(3):
         engine.save(prompt(1280, seed))
@@ -230,7 +240,7 @@ def test_a_disk_that_is_too_small_is_named_and_left_empty(pinned, tmp_path):
 
 
 def test_a_server_cannot_be_pinned(pinned):
-    pytest.importorskip("redis", reason="needs kvconn's extra [redis]")
+    need_redis_library()
     with pytest.raises(ValueError, match="only a folder on tmpfs"):
         pinned(KV, store="redis://127.0.0.1:1", store_size=None)
 

@@ -11,7 +11,10 @@ from urllib.parse import quote, urlencode
 
 import pytest
 
-pytest.importorskip("redis", reason="needs kvconn's extra [redis]")
+from tests.helpers.store.needs import need_redis_library
+
+# ruff: noqa: E402
+need_redis_library()
 
 from redis.crc import REDIS_CLUSTER_HASH_SLOTS, key_slot
 
@@ -312,6 +315,19 @@ def test_a_full_server(server, client_of):
     server.admin.config_set("maxmemory-policy", "allkeys-lru")
     client.put(entries)
     assert 0 < sum(client.find(entries)) < 16
+
+
+@pytest.mark.parametrize("limit", ["proto-max-bulk-len", "client-query-buffer-limit"])
+@pytest.mark.parametrize("size", [2 << 20, 32 << 20])
+@pytest.mark.parametrize("tls", [False, True])
+def test_a_value_over_the_size_limit(tmp_path, client_of, limit, size, tls):
+    if tls:
+        make_certificates(tmp_path)
+    with RedisServer(tmp_path, None, f"--{limit}", "1mb", tls=tls and tmp_path) as server:
+        client = client_of(server.url)
+        with fails(f"^it hung up on an entry of {size:,} bytes, .* size limit; raise .*{limit}"):
+            client.store.put([KEY], [memoryview(bytes(size))], [1])
+        assert_works(client)
 
 
 def test_a_server_with_too_many_clients(server, client_of):

@@ -13,24 +13,29 @@ import ctypes
 import errno
 import fcntl
 import os
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from kvconn.errors import Cause, StoreError, cause_of
-from kvconn.store.backends.base import DirectAccess, key_of, name_of
-from kvconn.store.backends.file.eviction import LruQuota, NewEntry, list_entries
+from kvconn.errors import Cause, Failure, StoreError, cause_of
+from kvconn.store.backends.base import DirectAccess, name_of
+from kvconn.store.backends.file import files
+from kvconn.store.backends.file.eviction import LruQuota, NewEntry
 from kvconn.store.backends.file.pinned import Pin, PinnedFiles, free_pools
+from kvconn.store.backends.file.scan import TEMP_INFIX, list_entries, remove_abandoned_files
+from kvconn.store.backends.progress import note_progress
 
 FOLDER = "kvconn-store"
-TEMP_INFIX = ".part-"
-EMPTY_TEMP_SECONDS = 60  # How long a new temporary file may wait for its writer's lock.
 MAX_DEFAULT_TMPFS_BYTES = 16 << 30
 TMPFS_MAGIC = 0x01021994
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 UNREADABLE_FILE = (errno.EIO, errno.EISDIR, errno.ELOOP)  # One entry is bad, not the whole store.
+
+NOT_PERMITTED = (
+    "this user may not use its files; to share it, give its folder kvconn-store a common group and "
+    "the mode 2770"
+)
 
 
 class FileStore:
@@ -40,11 +45,15 @@ class FileStore:
 
     def __init__(self, root: str, limit: int | None, timeout: float) -> None:
         self._folder = os.path.join(root, FOLDER, "")
+        self._file_mode: int | None = None
         disk_bytes = self._prepare_folder(root)
         on_tmpfs = _is_tmpfs(root)
         self.direct: DirectAccess | None = self if on_tmpfs else None
-        self._quota = LruQuota(self._folder, limit or _default_limit(disk_bytes, on_tmpfs), timeout)
-        self._has_written = False
+        limit = limit or _default_limit(disk_bytes, on_tmpfs)
+        self._quota = LruQuota(self._folder, limit, timeout, self._file_mode)
+        # Memory is never slow, so there is no progress to show.
+        self._read_file = _read_from_memory if on_tmpfs else files.read_from_disk
+        self._write_file = files.write_all if on_tmpfs else files.write_to_disk
 
     def find(self, keys: Sequence[bytes], access_times: Sequence[int]) -> list[bool]:
         with as_store_errors():
@@ -54,25 +63,23 @@ class FileStore:
     def get(self, keys: Sequence[bytes], buffers: Sequence[memoryview]) -> list[int | None]:
         with as_store_errors():
             wanted = zip(keys, buffers, strict=True)
-            return [_read(self._path(key), buffer) for key, buffer in wanted]
+            return [_read(self._path(key), self._read_file, buffer) for key, buffer in wanted]
 
     def get_split(self, key: bytes, head: memoryview, rest: memoryview) -> int | None:
         with as_store_errors():
-            return _read(self._path(key), head, rest)
+            return _read(self._path(key), _read_from_memory, head, rest)
 
     def put(
         self, keys: Sequence[bytes], values: Sequence[memoryview], access_times: Sequence[int]
     ) -> None:
         for key, value, access_time in zip(keys, values, access_times, strict=True):
-            self.put_with(key, partial(write_all, value), len(value), access_time)
+            self.put_with(key, partial(self._write_file, value), len(value), access_time)
 
     def put_with(
         self, key: bytes, fill: Callable[[int], None], size: int, access_time: int
     ) -> None:
         with as_store_errors():
-            if not self._has_written:
-                self._has_written = True
-                self._remove_abandoned_files()
+            note_progress()
             try:
                 self._write(key, fill, size, access_time)
             except FileNotFoundError:  # Someone has removed the folder.
@@ -81,7 +88,7 @@ class FileStore:
             except OSError as error:
                 if error.errno not in DISK_FULL:
                     raise
-                self._remove_abandoned_files()
+                remove_abandoned_files(self._folder)
                 self._quota.evict_for_full_disk(size, access_time)
                 self._write(key, fill, size, access_time)
 
@@ -91,15 +98,14 @@ class FileStore:
 
     def entries(self) -> Iterator[tuple[bytes, int]]:
         with as_store_errors():
-            for key, status in list_entries(self._folder):
-                yield key, status.st_size
+            yield from list_entries(self._folder)
 
     def pin_files(self, size: int, pin: Pin) -> PinnedFiles:
         return PinnedFiles(self._folder, self._quota, size, pin)
 
     def release_storage(self) -> None:
-        self._remove_abandoned_files()
         with as_store_errors():
+            remove_abandoned_files(self._folder)
             free_pools(self._folder)
 
     def pin(self, memory: memoryview) -> None:
@@ -116,6 +122,7 @@ class FileStore:
         try:
             self._make_folder()
             disk = os.statvfs(self._folder)
+            self._file_mode = files.shared_mode(self._folder)
         except OSError as error:
             if error.errno not in DISK_FULL:
                 raise ValueError(
@@ -133,23 +140,16 @@ class FileStore:
         """Write a temporary file, and give it the entry's name once it is whole."""
         name = name_of(key)
         temp_path = self._folder + name + TEMP_INFIX + os.urandom(8).hex()
-        with _opened(temp_path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
+        with files.opened(temp_path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
             try:
                 fcntl.flock(fd, fcntl.LOCK_EX)  # This shows other processes that its writer lives.
+                files.share(fd, self._file_mode)
                 fill(fd)
                 os.utime(fd, ns=(access_time, access_time))
                 self._quota.admit([NewEntry(temp_path, name, size, access_time)], os.rename)
             finally:
                 with suppress(OSError):
                     os.unlink(temp_path)
-
-    def _remove_abandoned_files(self) -> None:
-        """Remove the temporary files of writers that were killed."""
-        with suppress(FileNotFoundError):
-            for name in os.listdir(self._folder):
-                entry_name, infix, _ = name.partition(TEMP_INFIX)
-                if infix and key_of(entry_name):
-                    _remove_if_abandoned(self._folder + name)
 
 
 @contextmanager
@@ -160,13 +160,12 @@ def as_store_errors() -> Iterator[None]:
     except OSError as error:
         if error.errno in DISK_FULL:
             raise StoreError("its disk is full", cause=Cause.NO_ROOM) from None
-        raise StoreError(error.strerror or str(error), cause=cause_of(error)) from None
-
-
-def write_all(data: memoryview, fd: int) -> None:
-    while data:
-        written = os.write(fd, data)
-        data = data[written:]
+        if isinstance(error, PermissionError):
+            raise StoreError(NOT_PERMITTED) from None
+        cause = cause_of(error)
+        if cause == Cause.LOCAL_LIMIT:
+            raise StoreError(Failure.of(error).message, cause=cause) from None
+        raise StoreError(error.strerror or str(error), cause=cause) from None
 
 
 def _default_limit(disk_bytes: int, on_tmpfs: bool) -> int:
@@ -184,23 +183,30 @@ def _is_tmpfs(path: str) -> bool:
 
 def _touch(path: str, access_time: int) -> bool:
     """Move an entry's access time forward, and return whether the entry exists."""
+    note_progress()
     try:
         if os.stat(path).st_mtime_ns < access_time:
-            os.utime(path, ns=(access_time, access_time))
+            _set_access_time(path, access_time)
     except FileNotFoundError:
         return False
     except OSError:
-        # Another user's file, or one on a read-only disk, is still a hit if it can be seen.
-        os.stat(path)
+        os.stat(path)  # A file that cannot be changed is still a hit if it can be seen.
     return True
 
 
-def _read(path: str, *buffers: memoryview) -> int | None:
-    """Read a file into `buffers`, and return the number of bytes, or None if it is absent."""
-    overflow = bytearray(1)  # A file that does not fit thus reports more than the buffers hold.
+def _set_access_time(path: str, access_time: int) -> None:
     try:
-        with _opened(path, os.O_RDONLY) as fd:
-            return os.preadv(fd, [*buffers, overflow], 0)
+        os.utime(path, ns=(access_time, access_time))
+    except PermissionError:
+        os.utime(path)  # Only a file's owner may choose the time. Other writers get the present.
+
+
+def _read(path: str, read_file: Callable[..., int], *buffers: memoryview) -> int | None:
+    """Read a file into `buffers`, and return the number of bytes, or None if it is absent."""
+    note_progress()
+    try:
+        with files.opened(path, os.O_RDONLY) as fd:
+            return read_file(fd, *buffers)
     except FileNotFoundError:
         return None
     except OSError as error:
@@ -209,20 +215,6 @@ def _read(path: str, *buffers: memoryview) -> int | None:
         return 0  # The caller treats an empty entry as damaged.
 
 
-def _remove_if_abandoned(temp_path: str) -> None:
-    with suppress(OSError), _opened(temp_path, os.O_RDONLY) as fd:
-        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)  # This raises while the writer lives.
-        status = os.fstat(fd)
-        # A writer makes its file before it locks it, so a new and empty file may be in use.
-        if status.st_size or time.time() - status.st_ctime > EMPTY_TEMP_SECONDS:
-            os.unlink(temp_path)
-
-
-@contextmanager
-def _opened(path: str, flags: int) -> Iterator[int]:
-    """Open a file, without following a symbolic link or waiting for a FIFO in its place."""
-    fd = os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666)
-    try:
-        yield fd
-    finally:
-        os.close(fd)
+def _read_from_memory(fd: int, *buffers: memoryview) -> int:
+    overflow = bytearray(1)  # A file that does not fit thus reports more than the buffers hold.
+    return os.preadv(fd, [*buffers, overflow], 0)

@@ -4,12 +4,14 @@ There is no index that could go wrong. The processes share only a small counter 
 the bytes in use and serves as their lock. Each process also remembers the older half of the
 entries that its last scan of the folder found, and evicts from those. A scan corrects the counter
 too. So scans are rare, and a lookup needs neither a scan nor the lock.
+
+A save waits for a scan only if the folder is small. In a large one it relies on the counter, and
+goes a little over the limit if it must. The saves after the scan then evict the excess.
 """
 
 import fcntl
 import heapq
 import logging
-import math
 import os
 import struct
 import threading
@@ -21,14 +23,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvconn.errors import Cause, StoreError
-from kvconn.store.backends.base import key_of, name_of
+from kvconn.store.backends.file.files import share
+from kvconn.store.backends.file.scan import Candidate, Scan, folder_timeout, size_on_disk
+from kvconn.store.backends.progress import note_progress
 
 log = logging.getLogger(__name__)
 
 COUNTER_FILE = "tally"
-PAGE_BYTES = 4096
 LOCK_POLL_SECONDS = 0.0005
-MAX_CLOCK_SKEW_NS = 60 * 10**9
+EXCESS_DIVISOR = 16  # During a long scan, the limit may be exceeded by this part of it.
 FULL_DISK_ENTRIES = 8  # On a full disk, evict room for this many, as several writes run at once.
 MAX_PENDING_CLOSES = 32
 MAX_FREED_INODES = 1 << 16
@@ -49,14 +52,6 @@ class NewEntry(NamedTuple):
     access_time: int
 
 
-class _Candidate(NamedTuple):
-    """An entry that may be evicted. Candidates sort in the order of their eviction."""
-
-    age_order: int  # The access time, or 0 if that lies in the future.
-    access_time: int  # As the scan saw it. If the file's differs, the entry has been used since.
-    name: str
-
-
 @dataclass
 class _Usage:
     """The counter file's content, which belongs to the thread that holds the file's lock."""
@@ -75,15 +70,17 @@ class LruQuota:
     the room. Otherwise the tail of a long prompt would push out the prompt's own head.
     """
 
-    def __init__(self, folder: str, limit: int, timeout: float) -> None:
+    def __init__(self, folder: str, limit: int, timeout: float, file_mode: int | None) -> None:
         self.limit = limit
+        self.file_mode = file_mode  # See `shared_mode` in files.py.
         # Inodes of evicted entries that have another link. PinnedFiles reuses those files.
         self.freed_inodes: deque[int] = deque(maxlen=MAX_FREED_INODES)
         self._folder = folder
         self._timeout = timeout
         self._counter_lock = threading.Lock()
-        self._scan_lock = threading.Lock()
-        self._candidates: list[_Candidate] = []  # A heap, changed only under the counter's lock.
+        self._scan_lock = threading.Lock()  # It lets only one scan start.
+        self._latest_scan: Scan | None = None
+        self._candidates: list[Candidate] = []  # A heap, changed only under the counter's lock.
         self._newest_candidate_time = 0  # An entry that is no newer belongs among the candidates.
         self._has_scanned = False
         self._warned_of_full_disk = False
@@ -92,40 +89,42 @@ class LruQuota:
         """Make room for each entry in turn, and `place` it unless its name is already taken."""
         waiting = deque(entries)
         scanned_for_this_entry = False
-        while waiting:
-            if self._has_scanned:
-                with self._locked_usage() as usage:
-                    while waiting and self._try_admit(usage, waiting[0], place):
-                        waiting.popleft()
-                        scanned_for_this_entry = False
-                    if not waiting:
-                        return
-                    never_fits = _size_on_disk(waiting[0].size) > self.limit
-                    only_newer_left = scanned_for_this_entry and bool(self._candidates)
-                    if never_fits or only_newer_left:
-                        raise StoreError(
-                            "it is full of more recent entries; raise store_size",
-                            cause=Cause.NO_ROOM,
-                        )
-                    scanned_for_this_entry = True
-            self._scan()
+        if not self._has_scanned:
+            self._scan(even_if_long=False)
+        while True:
+            is_scanning = self._latest_scan is not None and self._latest_scan.is_long
+            excess = self.limit // EXCESS_DIVISOR if is_scanning else 0
+            with self._locked_usage() as usage:
+                while waiting and self._try_admit(usage, waiting[0], place, excess):
+                    waiting.popleft()
+                    scanned_for_this_entry = False
+                if not waiting:
+                    return
+                never_fits = size_on_disk(waiting[0].size) > self.limit
+                only_newer_left = scanned_for_this_entry and bool(self._candidates)
+                if never_fits or only_newer_left:
+                    raise StoreError(
+                        "it is full of more recent entries; raise store_size", cause=Cause.NO_ROOM
+                    )
+            # Once the excess has been used up, there is nothing for it but to wait.
+            scanned_for_this_entry = self._scan(even_if_long=is_scanning)
 
     def used_bytes(self) -> int:
         if not self._has_scanned:
-            self._scan()
+            self._scan(even_if_long=False)
         with self._locked_usage() as usage:
             return usage.used
 
     def evict_bytes(self, size: int, access_time: int) -> None:
         """Evict up to `size` bytes. If the candidates yield nothing, scan and try once more."""
         if not self._try_evict_bytes(size, access_time):
-            self._scan()
+            self._scan(even_if_long=True)
             self._try_evict_bytes(size, access_time)
 
     def evict_for_full_disk(self, entry_size: int, access_time: int) -> None:
         """Make room on a disk that has filled up below the limit, by evicting at most half."""
         if not self._candidates:
-            self._scan()
+            self._scan(even_if_long=True)
         with self._locked_usage() as usage:
             before = usage.used
             target = max(before - FULL_DISK_ENTRIES * entry_size, before // 2)
@@ -138,30 +137,32 @@ class LruQuota:
         """Delete entries by name. This works even while a frozen process holds the lock."""
         freed = 0
         for name in names:
+            note_progress()
             path = self._folder + name
             with suppress(FileNotFoundError):
                 size = os.lstat(path).st_size
                 os.unlink(path)
-                freed += _size_on_disk(size)
+                freed += size_on_disk(size)
         # A damaged entry may have been cut short, and the lock may not be had. Both leave the
         # counter too high, which is safe, and the next scan corrects it.
         if freed:
             with suppress(OSError, StoreError), self._locked_usage() as usage:
                 usage.used = max(usage.used - freed, 0)
 
-    def _try_admit(self, usage: _Usage, entry: NewEntry, place: Place) -> bool:
+    def _try_admit(self, usage: _Usage, entry: NewEntry, place: Place, excess: int) -> bool:
         """Return False if the candidates do not free enough room for the entry."""
         path = self._folder + entry.name
         if os.access(path, os.F_OK):
             return True
-        size = _size_on_disk(entry.size)
-        if not self._evict_down_to(usage, self.limit - size, entry.access_time):
+        size = size_on_disk(entry.size)
+        self._evict_down_to(usage, self.limit - size, entry.access_time)
+        if usage.used + size > self.limit + excess:
             return False
         place(entry.path, path)
         usage.used += size
         usage.added += size
         if entry.access_time <= self._newest_candidate_time:
-            candidate = _Candidate(entry.access_time, entry.access_time, entry.name)
+            candidate = Candidate(entry.access_time, entry.access_time, entry.name)
             heapq.heappush(self._candidates, candidate)
         return True
 
@@ -181,9 +182,10 @@ class LruQuota:
                 self._evict(usage, heapq.heappop(self._candidates))
             if len(usage.pending_close) > MAX_PENDING_CLOSES:
                 os.close(usage.pending_close.pop())
+            note_progress()
         return usage.used <= target
 
-    def _evict(self, usage: _Usage, candidate: _Candidate) -> None:
+    def _evict(self, usage: _Usage, candidate: Candidate) -> None:
         """Delete a candidate's file, unless it has been used since the scan."""
         path = self._folder + candidate.name
         fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)
@@ -192,28 +194,37 @@ class LruQuota:
         if status.st_mtime_ns != candidate.access_time:
             return
         os.unlink(path)
-        usage.used -= _size_on_disk(status.st_size)
+        usage.used -= size_on_disk(status.st_size)
         if status.st_nlink > 1:
             self.freed_inodes.append(status.st_ino)
 
-    def _scan(self) -> None:
-        """Recount the folder and choose new candidates, or wait for the thread that is doing so."""
-        if not self._scan_lock.acquire(blocking=False):
-            with self._holding(self._scan_lock):
-                return
-        try:
-            with self._locked_usage() as usage:
-                added_before = usage.added
-            # Listing is slow, so it runs without the counter's lock, and others go on writing.
-            entries, used = _oldest_first(self._folder)
-            with self._locked_usage() as usage:
-                added_meanwhile = max(usage.added - added_before, 0)
-                usage.used = used + added_meanwhile
-                self._candidates = entries[: len(entries) // 2 + 1]  # A sorted list is a heap.
-                self._newest_candidate_time = self._candidates[-1].age_order if entries else 0
-                self._has_scanned = True
-        finally:
-            self._scan_lock.release()
+    def _scan(self, *, even_if_long: bool) -> bool:
+        """Start a scan unless one is running, and wait for it. Return whether it has ended."""
+        with self._scan_lock:
+            scan = self._latest_scan
+            if scan is None or scan.has_ended:
+                scan = Scan(self._folder, self._recount)
+                self._latest_scan = scan
+        scan.wait(self._timeout, even_if_long=even_if_long)
+        return scan.has_ended
+
+    def _recount(self, scan: Scan) -> None:
+        """Correct the counter and choose new candidates. This runs on the scan's thread."""
+        with self._locked_usage() as usage:
+            used_before = usage.used
+            added_before = usage.added
+        # Listing is slow, so it runs without the counter's lock, and others go on writing.
+        entries, listed = scan.list_folder()
+        older_half = entries[: len(entries) // 2 + 1]
+        with self._locked_usage() as usage:
+            added = max(usage.added - added_before, 0)
+            removed = max(used_before + added - usage.used, 0)
+            # The listing may or may not have seen what came and went meanwhile. So the counter is
+            # corrected only as far as it is certainly wrong.
+            usage.used = min(max(usage.used, listed - removed), listed + added)
+            self._candidates = older_half  # A sorted list is a heap.
+            self._newest_candidate_time = older_half[-1].age_order if entries else 0
+            self._has_scanned = True
 
     @contextmanager
     def _locked_usage(self) -> Iterator[_Usage]:
@@ -222,7 +233,7 @@ class LruQuota:
         with ExitStack() as stack:
             stack.callback(_close_all, pending_close)  # This runs last, with both locks released.
             stack.enter_context(self._holding(self._counter_lock))
-            fd = os.open(self._folder + COUNTER_FILE, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+            fd = self._open_counter()
             try:
                 self._lock_file(fd)
                 usage = self._read_usage(fd, pending_close)
@@ -232,6 +243,21 @@ class LruQuota:
                     os.pwrite(fd, _COUNTER.pack(max(usage.used, 0), usage.added), 0)
             finally:
                 os.close(fd)
+
+    def _open_counter(self) -> int:
+        path = self._folder + COUNTER_FILE
+        flags = os.O_RDWR | os.O_NOFOLLOW
+        try:
+            return os.open(path, flags)
+        except FileNotFoundError:
+            pass
+        except PermissionError:
+            # Another user made it before the folder was shared, or with the first release.
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+        fd = os.open(path, flags | os.O_CREAT, 0o666)
+        share(fd, self.file_mode)
+        return fd
 
     def _read_usage(self, fd: int, pending_close: list[int]) -> _Usage:
         data = os.pread(fd, _COUNTER.size, 0)
@@ -258,43 +284,13 @@ class LruQuota:
     @contextmanager
     def _holding(self, lock: threading.Lock) -> Iterator[None]:
         if not lock.acquire(timeout=self._timeout):
-            message = f"its folder did not answer within {self._timeout:g} s"
-            raise StoreError(message, cause=Cause.TIMEOUT)
+            raise folder_timeout(self._timeout)
         try:
             yield
         finally:
             lock.release()
 
 
-def list_entries(folder: str) -> Iterator[tuple[bytes, os.stat_result]]:
-    """Yield each entry's key and status. The folder and its files may vanish meanwhile."""
-    with suppress(FileNotFoundError), os.scandir(folder) as files:
-        for file in files:
-            key = key_of(file.name)
-            if key and file.is_file(follow_symlinks=False):
-                with suppress(FileNotFoundError):
-                    yield key, file.stat()
-
-
-def _oldest_first(folder: str) -> tuple[list[_Candidate], int]:
-    """Return all entries in the order of their eviction, and the bytes that they take."""
-    future = time.time_ns() + MAX_CLOCK_SKEW_NS
-    entries = []
-    used = 0
-    for key, status in list_entries(folder):
-        access_time = status.st_mtime_ns
-        # An entry from a clock that ran ahead would never be evicted, so it counts as the oldest.
-        age_order = access_time if access_time < future else 0
-        entries.append(_Candidate(age_order, access_time, name_of(key)))
-        used += _size_on_disk(status.st_size)
-    entries.sort()
-    return entries, used
-
-
 def _close_all(fds: Sequence[int]) -> None:
     for fd in fds:
         os.close(fd)
-
-
-def _size_on_disk(size: int) -> int:
-    return math.ceil(size / PAGE_BYTES) * PAGE_BYTES

@@ -33,8 +33,9 @@ from typing import NamedTuple
 from kvconn.executor import Executor
 from kvconn.store.backends.base import key_of, name_of
 from kvconn.store.backends.file.eviction import LruQuota, NewEntry
+from kvconn.store.backends.file.files import share
 
-SCAN_SECONDS = 1  # The least time between two scans for free files.
+SCAN_SECONDS = 1  # While the store is full, the least time between two scans for free files.
 MAPPING_THREADS = 8
 FULL_FRACTION = 0.9  # From this share of the pool on, a writer evicts to get free files.
 
@@ -136,9 +137,10 @@ class PinnedFiles:
         """
         reserved: list[ReservedFile] = []
         free = self._quota.freed_inodes
+        began = time.monotonic()
         try:
             while len(reserved) < len(access_times):
-                if not free and not self._find_free_files(access_times[len(reserved) :]):
+                if not free and not self._find_free_files(access_times[len(reserved) :], began):
                     break
                 if file := self._try_reserve(free.popleft()):
                     reserved.append(file)
@@ -184,7 +186,11 @@ class PinnedFiles:
         fd = os.open(self._pool_folder, os.O_DIRECTORY)
         resources.callback(os.close, fd)
         fcntl.flock(fd, fcntl.LOCK_SH)
-        return os.fstat(fd).st_dev
+        status = os.fstat(fd)
+        # Only a file's owner can give it an access time.
+        if os.geteuid() not in (0, status.st_uid):
+            raise ValueError("another user has pinned this folder")
+        return status.st_dev
 
     def _make_room(self, names: Sequence[str]) -> None:
         """Free what earlier engines have left, and raise unless the disk can hold all the files."""
@@ -215,6 +221,7 @@ class PinnedFiles:
         try:
             status = os.fstat(fd)
             if status.st_size < self._size:
+                share(fd, self._quota.file_mode)
                 os.posix_fallocate(fd, 0, self._size)
             protection = mmap.PROT_READ | mmap.PROT_WRITE
             flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
@@ -245,19 +252,23 @@ class PinnedFiles:
                 return ReservedFile(file, inode, fd)
         return None
 
-    def _find_free_files(self, access_times: Sequence[int]) -> bool:
-        """Evict if the store is full, or else look for files that other processes have freed.
+    def _find_free_files(self, access_times: Sequence[int], began: float) -> bool:
+        """Look for files that other processes have freed, or evict. Return whether any seems free.
 
-        Return whether any file now seems free.
+        `began` is when the reservation began. It needs at most one scan.
         """
         if not os.path.isdir(self._pool_folder):  # Someone has removed the store's folder.
             return False
-        pool_bytes = self._size * len(self._files)
-        if self._quota.used_bytes() >= FULL_FRACTION * pool_bytes:
-            self._quota.evict_bytes(len(access_times) * self._size, access_times[-1])
-        if not self._quota.freed_inodes and time.monotonic() - self._scanned_at > SCAN_SECONDS:
+        free = self._quota.freed_inodes
+        is_full = self._quota.used_bytes() >= FULL_FRACTION * self._size * len(self._files)
+        if not is_full and self._scanned_at < began:
             self._scan_for_free_files()
-        return bool(self._quota.freed_inodes)
+        if not free:
+            # Even below FULL_FRACTION, other writers may have reserved all the files that are left.
+            self._quota.evict_bytes(len(access_times) * self._size, access_times[-1])
+        if not free and self._scanned_at < began - SCAN_SECONDS:
+            self._scan_for_free_files()
+        return bool(free)
 
     def _scan_for_free_files(self) -> None:
         free = []

@@ -22,6 +22,8 @@ from kvconn.store.backends.mooncake.client import (
     NativeClient,
     address_of,
 )
+from kvconn.store.backends.mooncake.sockets import bytes_moved
+from kvconn.store.backends.progress import measure_progress_by, note_progress
 
 DEFAULT_STORE_BYTES = 4 << 30
 MIN_STORE_BYTES = 16 << 20
@@ -163,7 +165,9 @@ class MooncakeStore:
         names = [entry.name for entry in batch]
         addresses = [address_of(entry.buffer) for entry in batch]
         sizes = [entry.buffer.nbytes for entry in batch]
+        measure_progress_by(bytes_moved)  # The native call shows nothing until it has ended.
         with self._batches_in_flight:
+            note_progress()
             self._client.check_open()  # The store may have been closed during the wait.
             return call(names, addresses, sizes)
 

@@ -7,13 +7,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from io import BufferedReader
+from io import BufferedIOBase, BufferedReader
 from typing import Any, NamedTuple, cast
 
 from redis import exceptions
 from redis.connection import Connection, DefaultParser, PythonRespSerializer, SSLConnection
 
 from kvconn.config.urls import Location
+from kvconn.store.backends.progress import note_progress
+from kvconn.store.backends.redis.stream import MovingStream
 
 MAX_JOINED_BYTES = 1 << 16  # A larger value is sent from where it lies.
 MAX_LINE_BYTES = 1 << 16
@@ -37,10 +39,13 @@ class NodeError(Exception):
     It never leaves this package, because a server's error may quote the password or a value.
     """
 
-    def __init__(self, node: RedisNode, error: Exception, key_name: Argument = "") -> None:
+    def __init__(
+        self, node: RedisNode, error: Exception, command: "RedisCommand | None" = None
+    ) -> None:
         self.node = node
         self.error = error
-        self.key_name = key_name
+        self.key_name = command.args[1] if command and len(command.args) > 1 else ""
+        self.value_bytes = command.value_bytes if command else 0
 
     @property
     def connection_broke(self) -> bool:
@@ -57,10 +62,20 @@ class RedisCommand:
     buffer: memoryview | None = None  # Where a GET puts its value. Its reply is then the size.
     reply: Any = None  # An exception, if the node answered with an error.
 
+    @property
+    def value_bytes(self) -> int:
+        """The size of the value that the command sends, or 0."""
+        value = self.args[-1]
+        return value.nbytes if isinstance(value, memoryview) else 0
+
+    @property
+    def moves_value(self) -> bool:
+        return self.buffer is not None or self.value_bytes > 0
+
     def result(self) -> Any:
         """Return the reply, or raise NodeError if the reply is an error."""
         if isinstance(self.reply, Exception):
-            raise NodeError(self.node, self.reply, self.args[1])
+            raise NodeError(self.node, self.reply, self)
         return self.reply
 
 
@@ -89,13 +104,13 @@ class NodeConnections:
             for node, batch in batches.items():
                 connection = self._take(node)
                 busy[node] = connection
-                packed = connection.pack_commands([command.args for command in batch])
-                connection.send_packed_command(packed)
+                _send(connection, batch, self._timeout)
             for node, batch in batches.items():
-                _read_replies(busy[node], batch)
+                _read_replies(busy[node], batch, self._timeout)
                 self._idle.setdefault(node, []).append(busy.pop(node))
         except (exceptions.RedisError, OSError, ValueError) as error:
-            raise NodeError(node, error) from None
+            largest = max(batches[node], key=lambda command: command.value_bytes)
+            raise NodeError(node, error, largest) from None
         finally:
             for connection in busy.values():  # These still have replies on the way.
                 connection.disconnect()
@@ -152,10 +167,23 @@ def _encode(argument: Argument) -> bytes | memoryview:
 _PACKER = PythonRespSerializer(MAX_JOINED_BYTES, _encode)
 
 
-def _read_replies(connection: Connection, batch: Sequence[RedisCommand]) -> None:
-    if batch[-1].buffer is not None:  # A batch of GETs may begin with ASKING, which has no buffer.
+def _send(connection: Connection, batch: Sequence[RedisCommand], timeout: float) -> None:
+    packed = connection.pack_commands([command.args for command in batch])
+    if not batch[-1].value_bytes:
+        connection.send_packed_command(packed)
+        return
+    # redis-py would use `sendall`, whose timeout is for the whole value and not for a pause.
+    connection.connect()
+    with MovingStream(cast(socket.socket, connection._sock), timeout) as stream:
+        for piece in packed:
+            stream.write(piece)
+
+
+def _read_replies(connection: Connection, batch: Sequence[RedisCommand], timeout: float) -> None:
+    if batch[-1].moves_value:  # The batch may begin with ASKING, which moves none.
         # redis-py's parsers would copy each value three times while they hold the GIL.
-        with cast(socket.socket, connection._sock).makefile("rb") as stream:
+        raw_stream = MovingStream(cast(socket.socket, connection._sock), timeout)
+        with BufferedReader(raw_stream) as stream:
             for command in batch:
                 command.reply = _read_value(stream, command.buffer)
         return
@@ -165,12 +193,13 @@ def _read_replies(connection: Connection, batch: Sequence[RedisCommand]) -> None
         except exceptions.ResponseError as error:
             # The traceback would refer to this frame, and that cycle would keep the values alive.
             command.reply = error.with_traceback(None)
+        note_progress()
 
 
-def _read_value(stream: BufferedReader, buffer: memoryview | None) -> int | Exception | None:
+def _read_value(stream: BufferedIOBase, buffer: memoryview | None) -> int | Exception | None:
     """Read the reply to a GET into `buffer`, and return the value's size or the server's error.
 
-    Return None for an absent key, and for the reply to an ASKING, which comes without a buffer.
+    Return None for an absent key, and for the reply to a SET or an ASKING, which have no buffer.
     """
     line = stream.readline(MAX_LINE_BYTES)
     if not line.endswith(_CRLF):

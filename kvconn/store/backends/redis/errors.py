@@ -1,7 +1,7 @@
 """Explaining what went wrong with Redis and how to fix it, without quoting a password or a value.
 
 An error is recognised by its class in redis-py, or by the code with which the server's reply
-begins. The few that have neither are listed in `_BY_PHRASE` and `_TLS_HANDSHAKE_PHRASE`.
+begins. The few that have neither are listed in `_BY_PHRASE` and the two phrases after it.
 """
 
 import re
@@ -17,6 +17,7 @@ from kvconn.store.backends.base import NAME_PREFIX
 from kvconn.store.backends.redis.connections import NodeError
 
 MAX_QUOTED_CHARACTERS = 80
+MIN_SIZE_LIMIT = 1 << 20  # No server can be set to refuse a value that is smaller.
 
 # The first match counts, so a subclass comes before its base.
 _BY_CLASS: dict[type[Exception], Failure] = {
@@ -52,6 +53,7 @@ _BY_PHRASE = {
 }
 # Likewise, Python raises the same TimeoutError for a TLS handshake as for any read.
 _TLS_HANDSHAKE_PHRASE = "handshake"
+_TOO_LARGE_PHRASE = "invalid bulk length"
 
 
 def check_certificates(settings: Mapping[str, str]) -> None:
@@ -60,7 +62,8 @@ def check_certificates(settings: Mapping[str, str]) -> None:
     if authority is not None:
         try:
             ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_verify_locations(authority)
-        except (OSError, ValueError):
+        except (OSError, ValueError) as error:
+            _raise_if_local_limit(error)
             raise StoreError("cannot load ssl_ca_certs; give a readable PEM file") from None
     certificate = settings.get("ssl_certfile")
     key = settings.get("ssl_keyfile")
@@ -68,7 +71,8 @@ def check_certificates(settings: Mapping[str, str]) -> None:
         try:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
             context.load_cert_chain(certificate or "", key, password="")
-        except (OSError, ValueError):
+        except (OSError, ValueError) as error:
+            _raise_if_local_limit(error)
             raise StoreError(
                 "cannot load ssl_certfile and ssl_keyfile; "
                 "give a PEM certificate and its unencrypted key"
@@ -82,6 +86,11 @@ def explain(failed: NodeError, location: Location, timeout: float) -> Failure:
     for phrase, message in _BY_PHRASE.items():
         if phrase in text:
             return Failure(message)
+    if _is_over_size_limit(failed):
+        return Failure(
+            f"it hung up on an entry of {failed.value_bytes:,} bytes, which may be over its size "
+            "limit; raise its proto-max-bulk-len and client-query-buffer-limit"
+        )
     for error_class, failure in _BY_CLASS.items():
         if isinstance(error, error_class):
             return failure
@@ -98,6 +107,27 @@ def explain(failed: NodeError, location: Location, timeout: float) -> Failure:
     return _explain_network_error(error, location.scheme == "rediss", timeout)
 
 
+def _is_over_size_limit(failed: NodeError) -> bool:
+    """Recognise a value that is too large. The server hangs up on one, often before it answers."""
+    if failed.value_bytes < MIN_SIZE_LIMIT:
+        return False
+    original = _original(failed.error)
+    hung_up = isinstance(original, BrokenPipeError | ConnectionResetError | ssl.SSLEOFError)
+    ended_quietly = type(failed.error) is exceptions.ConnectionError and original is None
+    return hung_up or ended_quietly or _TOO_LARGE_PHRASE in str(failed.error)
+
+
+def _original(error: Exception) -> BaseException | None:
+    """Return the system's error, since redis-py raises its own while it handles that one."""
+    return error.__context__ if isinstance(error, exceptions.RedisError) else error
+
+
+def _raise_if_local_limit(error: Exception) -> None:
+    failure = Failure.of(error)
+    if failure.cause == Cause.LOCAL_LIMIT:
+        raise StoreError(failure.message, cause=failure.cause) from None
+
+
 def _safe_beginning(reply: str, password: str | None) -> str:
     """Return the plain words with which an error reply begins.
 
@@ -110,8 +140,9 @@ def _safe_beginning(reply: str, password: str | None) -> str:
 
 
 def _explain_network_error(error: Exception, tls: bool, timeout: float) -> Failure:
-    # redis-py raises its own error while it handles the system's.
-    original = error.__context__ if isinstance(error, exceptions.RedisError) else error
+    original = _original(error)
+    if original and cause_of(original) == Cause.LOCAL_LIMIT:
+        return Failure.of(original)
     if isinstance(error, exceptions.TimeoutError | TimeoutError):
         message = f"it did not answer within {timeout:g} s"
         if _TLS_HANDSHAKE_PHRASE in str(original):
