@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 import pytest
 
+from kvconn.cache.sharding import assign
 from kvconn.errors import TransferError
+from kvconn.handoff.transports.base import RowRange
 from kvconn.net import sockets
 from kvconn.net.connection import Connection
 from tests.helpers.caches import Geometry
@@ -84,6 +86,19 @@ def sharded(model, tp, stages):
         for layers in stages
         for rank in range(tp)
     ]
+
+
+def open_reader(decoder, endpoint):
+    """Connect a decoder's rank to a prefiller's. No session will ever close this reader."""
+    slices = tuple(assign([endpoint.cache], decoder.cache.spec)[0])
+    reader = decoder.connector.transports.connect(endpoint, (slices,), "the prefiller")
+    decoder.callback(reader.close)
+    return reader
+
+
+def read(reader, tokens, blocks):
+    """Copy the tokens in some of the prefiller's blocks to the same blocks of the decoder."""
+    reader.read(RowRange(0, blocks, blocks, 0, tokens))
 
 
 def run_both_ends(first, second, secrets=(b"secret", b"secret")):

@@ -25,7 +25,7 @@ from kvconn.handoff.transports.nccl import barrier, bindings, transport
 from kvconn.handoff.transports.nccl.pool import SLOTS, CommunicatorPool, NcclContext
 from tests.helpers.caches import Geometry
 from tests.helpers.peers import Both, Decoder, Prefiller, until
-from tests.helpers.transports import run_both_ends
+from tests.helpers.transports import open_reader, read, run_both_ends
 
 SHAPE = Geometry(heads=4, widths=(128, 128), blocks=128)
 NCCL = {"backend": "nccl"}
@@ -227,6 +227,12 @@ def test_auto_keeps_fake_nccl_only_if_it_wins_the_trial(fake_nccl, monkeypatch, 
             assert choice.passed_over["nccl"] == "it moved 0.5 GB/s against 1.0"
             until(lambda: not communicators(decoder))
 
+            monkeypatch.setattr(bindings, "Communicator", None)  # The trial is not run again.
+            decoder.connector.suspend()
+            decoder.connector.resume()
+            assert decoder.load("d", prefiller.offer("q", 9, [1]), 9, [2]).backend == "tcp"
+            assert decoder.connector.transports.choices == [choice, choice]
+
 
 def test_auto_does_not_try_fake_nccl_again_after_it_has_stalled(fake_nccl, monkeypatch):
     monkeypatch.setattr(barrier, "MAX_WAIT_SECONDS", 0.7)
@@ -242,7 +248,69 @@ def test_auto_does_not_try_fake_nccl_again_after_it_has_stalled(fake_nccl, monke
             decoder.connector.resume()
 
 
+def test_under_auto_a_long_idle_communicator_gives_way(monkeypatch):
+    pool = CommunicatorPool(1)
+    idle, new = FakeConnection(), FakeConnection()
+    assert pool.acquire(idle, evict=False, seconds=0)
+    pool.set_idle(idle, True)
+    with pytest.raises(kvconn.TransferError, match="nccl_peers"):
+        pool.acquire(new, evict=False, seconds=0)
+    monkeypatch.setattr("kvconn.handoff.transports.nccl.pool.IDLE_SECONDS", 0)
+    assert not pool.acquire(new, evict=False, seconds=0)
+    assert idle.hung_up
+
+
+def test_idle_fake_communicators_hold_no_thread(fake_nccl):
+    with Prefiller([SHAPE], options=NCCL) as prefiller, Decoder(SHAPE, **NCCL) as decoder:
+        threads_before = threading.active_count()
+        for block in range(10):
+            read(open_reader(decoder, prefiller.connectors[0].endpoint), 9, [block])
+            decoder.expect([SHAPE], [block], [block], 9)
+        assert threading.active_count() - threads_before < 5
+        assert decoder.exact()
+
+
+@pytest.mark.parametrize("backend", ["auto", "nccl"])
+@pytest.mark.parametrize("full", ["decoder", "prefiller"])
+def test_a_full_gpu_makes_no_fake_communicator(fake_nccl, monkeypatch, backend, full):
+    def free_memory():
+        at_prefiller = threading.current_thread().name == "kvconn-link"
+        return 512 << 20 if at_prefiller == (full == "prefiller") else 8 << 30
+
+    monkeypatch.setattr(driver, "free_memory", free_memory)
+    monkeypatch.setattr(bindings, "Communicator", None)
+    with Prefiller([SHAPE]) as prefiller, Decoder(SHAPE, backend=backend) as decoder:
+        prefiller.hide("shm")
+        result = decoder.load("d", prefiller.offer("p", 9, [1]), 9, [2])
+        if backend == "auto":
+            assert result.backend == "tcp"
+            decoder.expect([SHAPE], [1], [2], 9)
+            reason = decoder.connector.transports.choices[0].passed_over["nccl"]
+        else:
+            assert result.cause == (Cause.LOCAL_LIMIT if full == "decoder" else Cause.PEER_LIMIT)
+            reason = result.error
+        assert decoder.exact()
+        until(lambda: not communicators(decoder))
+    assert "it has 512 MiB free, and kvconn needs 640 MiB for an NCCL communicator" in reason
+    assert ("at the peer" in reason) == (full == "prefiller")
+
+
 # Real NCCL
+
+
+@pytest.mark.gpu
+def test_a_gpu_that_is_full_at_start_up_does_without_nccl_and_compression(monkeypatch, caplog):
+    monkeypatch.setattr(driver, "free_memory", lambda: 200 << 20)
+    with (
+        Prefiller([SHAPE], "cuda") as prefiller,
+        Decoder(SHAPE, "cuda", host="127.0.0.1") as decoder,
+    ):
+        prefiller.hide("shm")
+        assert decoder.load("d", prefiller.offer("p", 9, [1]), 9, [2]).backend == "tcp"
+        decoder.expect([SHAPE], [1], [2], 9)
+        assert decoder.exact()
+        assert "200 MiB free" in decoder.connector.endpoint.absent["nccl"]
+    assert "tcp will not compress, because the GPU is out of memory" in caplog.text
 
 
 @pytest.mark.gpu

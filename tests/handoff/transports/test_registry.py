@@ -136,6 +136,21 @@ def test_a_transport_that_the_prefiller_never_heard_of_is_passed_over(caplog):
     assert "not shm: the prefiller does not serve it" in caplog.text
 
 
+def test_a_forced_transport_that_the_prefiller_never_heard_of_is_a_miss():
+    with Prefiller([SHAPE]) as prefiller, Decoder(SHAPE, backend="tcp") as decoder:
+        del prefiller.connectors[0].endpoint.addresses["tcp"]
+        with pytest.raises(kvconn.TransferError, match="not tcp: the prefiller does not serve it"):
+            decoder.claim("d", prefiller.offer("p", 9, [0]), 9, [0])
+
+
+@pytest.mark.parametrize("backend", ["auto", "shm", "tcp"])
+def test_an_endpoint_accounts_for_each_transport_that_the_first_release_knows(backend):
+    """A decoder of that release raises KeyError for one that is neither served nor absent."""
+    with Prefiller([SHAPE], options={"backend": backend}) as prefiller:
+        endpoint = prefiller.connectors[0].endpoint
+    assert {"shm", "nccl", "tcp"} <= endpoint.addresses.keys() ^ endpoint.absent.keys()
+
+
 def test_a_forced_transport_does_not_fall_back():
     with two_hosts() as (there, here), ExitStack() as stack:
         with there.entered():

@@ -1,11 +1,14 @@
 """What the tcp transport does beyond the contract: a network that damages or drops its bytes."""
 
+import time
+
 import pytest
 
 from kvconn.errors import Cause
+from kvconn.net.serving import ServedConnection
 from tests.helpers.caches import Geometry
 from tests.helpers.peers import Decoder, Prefiller
-from tests.helpers.transports import FaultyNetwork
+from tests.helpers.transports import FaultyNetwork, open_reader, read
 
 SHAPE = Geometry(heads=4, widths=(128, 128), blocks=128)
 TOKENS = 2000  # This is enough for a load to be split among all of the sockets.
@@ -54,3 +57,36 @@ def test_a_connection_that_breaks_is_made_again_for_the_same_load(monkeypatch):
         assert network.fault is None
         decoder.expect([SHAPE], BLOCKS, BLOCKS, TOKENS)
         assert decoder.exact()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("moving", [True, False])
+def test_one_starved_socket_is_silent_only_if_the_others_are(monkeypatch, moving):
+    write_some = ServedConnection.write_some
+    starved = []
+    began = time.monotonic()
+
+    def write_slowly(connection, data):
+        if not starved:
+            starved.append(connection)
+        if time.monotonic() - began > 2.5:
+            return write_some(connection, data)
+        time.sleep(0.05)
+        return (
+            write_some(connection, data[: 64 << 10]) if moving and connection not in starved else 0
+        )
+
+    with (
+        Prefiller([SHAPE], options={"timeout": 1}) as prefiller,
+        Decoder(SHAPE, backend="tcp", tcp_sockets=2, timeout=1) as decoder,
+    ):
+        reader = open_reader(decoder, prefiller.connectors[0].endpoint)
+        monkeypatch.setattr(ServedConnection, "write_some", write_slowly)
+        began = time.monotonic()
+        if moving:
+            read(reader, TOKENS, BLOCKS)
+            decoder.expect([SHAPE], BLOCKS, BLOCKS, TOKENS)
+            assert decoder.exact()
+        else:
+            with pytest.raises(TimeoutError):
+                read(reader, TOKENS, BLOCKS)
