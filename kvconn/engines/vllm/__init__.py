@@ -9,7 +9,8 @@ keeps passwords out of the log. The rest is imported when vLLM looks that name u
     decode      the decoder's side of a direct hand-off
     store       lookups, loads and saves
     cache       vLLM's cache and block tables in kvconn's terms
-    identity    what the engine's KV depends on; `prompt` and `lora` do the same for a request
+    identity    what the engine's KV depends on
+    prompt      what a request's KV depends on, with the help of `lora`, `media` and `inputs`
     compat      everything that depends on vLLM's version or on its private names
     metrics, kv_events, profiling
 """

@@ -140,8 +140,8 @@ class Importer:
             timing = reads.time(ring.read, limits)
         if timing.ring > timing.mapped:
             raise TrialFailed(
-                f"a trial moved {timing.ring:.3g} GB/s that way, "
-                f"and only {timing.mapped:.3g} GB/s from GPU to GPU"
+                f"a trial moved {timing.ring:.4g} GB/s that way, "
+                f"and only {timing.mapped:.4g} GB/s from GPU to GPU"
             )
         return timing
 
@@ -228,7 +228,7 @@ class MappedReader:
             self.explanation += f" with {self._max_blocks} thread blocks"
         if timing:
             self.explanation += (
-                f" (a trial moved {timing.mapped:.3g} GB/s, against {timing.ring:.3g} by the ring)"
+                f" (a trial moved {timing.mapped:.4g} GB/s, against {timing.ring:.4g} by the ring)"
             )
 
     def submit(self, ranges: Sequence[RowRange], after: Fence) -> Transfer:
