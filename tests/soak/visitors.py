@@ -15,7 +15,7 @@ import kvconn
 from kvconn.cache.spec import MLA, ceil_div
 from kvconn.cli.harness import run_load
 from kvconn.config.options import Options
-from kvconn.engines.vllm.scheduler import TICKET_KEY
+from kvconn.engines.vllm.params import TICKET_KEY
 from kvconn.handoff.control import ControlClient
 from kvconn.handoff.protocol.messages import CHECK, LeaseRequest
 from kvconn.handoff.protocol.tickets import Ticket

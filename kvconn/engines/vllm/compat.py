@@ -18,6 +18,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import inspect
 import logging
 import os
 import re
@@ -126,6 +127,19 @@ def block_pool(connector: Any) -> BlockPool:
     return connector._kv_cache_manager.block_pool
 
 
+def calling_engine_core() -> EngineCore:
+    """Return the engine core that has called the current hook. vLLM gives a connector none."""
+    from vllm.v1.engine import core
+
+    frame = inspect.currentframe()
+    while frame:
+        caller: Any = frame.f_locals.get("self")
+        if isinstance(caller, core.EngineCore):
+            return caller
+        frame = frame.f_back
+    raise _unsupported("the handshake did not come from an EngineCore")
+
+
 def call_id(request_id: str) -> str:
     """Return the part of a request's id that all requests of one HTTP call have in common."""
     parts = _REQUEST_ID.fullmatch(request_id)
@@ -188,6 +202,46 @@ def truncate_prompt(request: Request, tokens: int, hash_block_size: int, lookahe
     request.num_prompt_tokens = tokens
     request.max_tokens = 1
     request.truncate_block_hashes(hash_block_size, lookahead)
+
+
+def change_salt(request: Request, salt: str) -> None:
+    """Make vLLM cache a request's further blocks under another salt, even if it is running."""
+    request.cache_salt = salt
+    request.block_hashes.clear()
+    request.update_block_hashes()
+
+
+def discard_load(scheduler: Scheduler, request: Request) -> None:
+    """Make vLLM start a prompt anew once its load has ended, whatever the policy for failures."""
+    request.num_computed_tokens = 0
+    scheduler._refresh_queued_workload(request)
+    scheduler.failed_recving_kv_req_ids.add(request.request_id)
+
+
+def plain_tensors(name: str, parameter: torch.Tensor) -> Iterable[tuple[str, torch.Tensor]]:
+    """Return the tensors that hold a parameter's bytes. A quantized one may wrap several."""
+    from vllm.model_executor.model_loader.weight_checksum import _tensors
+
+    return _tensors(name, parameter)
+
+
+def caches_and_attends_both_ways(module: Any) -> bool:
+    """Return whether a module is a decoder's attention with the mask of an encoder's."""
+    if not hasattr(module, "get_attn_backend") or getattr(module, "attn_type", "") != "decoder":
+        return False
+    backends = module.get_attn_backend().__mro__
+    return any(backend.__name__.startswith("EncoderOnlyAttention") for backend in backends)
+
+
+def rescales_by_length(module: Any) -> bool:
+    """Return whether a module is a RoPE of transformers' that follows the longest sequence.
+
+    vLLM's own RoPE is fixed at start-up, and vLLM fixes that of transformers too where it can.
+    """
+    if not hasattr(module, "max_seq_len_cached"):
+        return False
+    rope_types = str(getattr(module, "rope_type", ""))  # There may be one for each kind of layer.
+    return "dynamic" in rope_types or "longrope" in rope_types
 
 
 def config_as_given(model: ModelConfig) -> dict[str, Any]:
@@ -315,6 +369,7 @@ class VllmConfig(Protocol):
     parallel_config: ParallelConfig
     scheduler_config: SchedulerConfig
     load_config: LoadConfig
+    offload_config: OffloadConfig
     compilation_config: CompilationConfig
     profiler_config: ProfilerConfig
     kv_transfer_config: KVTransferConfig
@@ -343,6 +398,9 @@ class ModelConfig(Protocol):
     max_model_len: int
     disable_sliding_window: bool
     is_prefix_caching_supported: bool
+    is_mm_prefix_lm: bool
+    is_diffusion: bool
+    hf_text_config: object
     uses_mrope: bool
     multimodal_config: MultiModalConfig | None
     _hf_config_revision: str | None
@@ -378,7 +436,9 @@ class CacheLayout(Protocol):
 class ParallelConfig(Protocol):
     rank: int
     tensor_parallel_size: int
+    data_parallel_size: int
     data_parallel_index: int
+    enable_eplb: bool
     decode_context_parallel_size: int
     prefill_context_parallel_size: int
     distributed_executor_backend: object
@@ -391,6 +451,14 @@ class SchedulerConfig(Protocol):
 class LoadConfig(Protocol):
     load_format: str
     download_dir: str | None
+
+
+class OffloadConfig(Protocol):
+    prefetch: PrefetchOffloadConfig
+
+
+class PrefetchOffloadConfig(Protocol):
+    offload_group_size: int
 
 
 class CompilationConfig(Protocol):
@@ -416,6 +484,40 @@ class SpeculativeConfig(Protocol):
 
 class LoRAConfig(Protocol):
     target_modules: list[str] | None
+
+
+# The engine's parts.
+
+
+class EngineCore(Protocol):
+    model_executor: Executor
+    scheduler: Scheduler
+
+    def get_weight_version(self) -> str: ...
+
+
+class Executor(Protocol):
+    is_sleeping: bool
+
+    def collective_rpc(self, method: Callable[[Worker], Any]) -> list[Any]: ...
+
+
+class Worker(Protocol):
+    def get_model(self) -> torch.nn.Module: ...
+    def get_draft_model(self) -> torch.nn.Module | None: ...
+
+
+class Scheduler(Protocol):
+    encoder_cache_manager: EncoderCache
+    failed_recving_kv_req_ids: set[str]
+
+    def schedule(self) -> SchedulerOutput: ...
+    def reset_prefix_cache(self) -> bool: ...
+    def _refresh_queued_workload(self, request: Request) -> None: ...
+
+
+class EncoderCache(Protocol):
+    cached: Mapping[str, object]  # By the identifier of an image or other media.
 
 
 # The cache.
@@ -500,6 +602,7 @@ class BlockPool(Protocol):
 
     def touch(self, blocks: Sequence[Block]) -> None: ...
     def free_blocks(self, ordered_blocks: Iterable[Block]) -> None: ...
+    def evict_blocks(self, block_ids: set[int]) -> None: ...
     def get_usage(self) -> float: ...
     def generate_event_extra_keys(
         self, request: Request, start: int, end: int, start_mm_idx: int
@@ -545,9 +648,11 @@ class Request(Protocol):
     num_computed_tokens: int
     num_in_flight_tokens: int
     num_preemptions: int
-    block_hashes: Sequence[bytes]
+    num_output_tokens: int
+    block_hashes: list[bytes]
     _all_token_ids: list[int]
 
+    def update_block_hashes(self) -> None: ...
     def truncate_block_hashes(self, hash_block_size: int, lookahead: int, /) -> None: ...
 
 

@@ -169,7 +169,8 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
             return
         ranks = [metadata[rank].endpoint for rank in sorted(metadata)]
         blocks = cache.SchedulerBlocks(self._cache_config, compat.block_pool(self))
-        self._scheduler = Scheduler(self._config, self._options, ranks, blocks)
+        core = compat.calling_engine_core()
+        self._scheduler = Scheduler(core, self._config, self._options, ranks, blocks)
 
     def on_new_request(self, request: compat.Request) -> None:
         self._scheduler.add_request(request)

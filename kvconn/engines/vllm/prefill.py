@@ -52,6 +52,12 @@ class PrefillSide:
         """Note that a request has arrived whose prompt is to be handed off."""
         state.offer = OfferState(self._calls.add(state.request_id, params).number)
 
+    def withdraw(self, state: State) -> None:
+        """Give a request that has not finished no ticket after all."""
+        if state.offer:
+            self._free_blocks(state.offer)
+            state.offer = None
+
     def plan_step(self, output: compat.SchedulerOutput, chunks: Iterable[PrefillChunk]) -> bool:
         """Hold blocks early if need be. Return whether the step ends a prompt to be handed off."""
         for request_id in output.preempted_req_ids or ():

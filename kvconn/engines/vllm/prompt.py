@@ -24,6 +24,7 @@ from vllm import envs
 from kvconn.cache.identity import media_digest
 from kvconn.engines.requests import RequestState
 from kvconn.engines.vllm import compat
+from kvconn.engines.vllm.causality import Reach, attends_ahead, check_reach
 from kvconn.engines.vllm.identity import lookahead
 from kvconn.engines.vllm.inputs import other_inputs
 from kvconn.engines.vllm.lora import Adapter, Adapters
@@ -53,7 +54,11 @@ class StoreInputs(NamedTuple):
 class PromptRules:
     """What all prompts of one engine are described with. The scheduler's thread owns it."""
 
-    def __init__(self, config: compat.VllmConfig, model: Mapping[str, str]) -> None:
+    def __init__(
+        self, config: compat.VllmConfig, model: Mapping[str, str], reach: Reach = Reach.CAUSAL
+    ) -> None:
+        self.reach = reach
+        self.weights = ""  # The name of the weights, once they have been updated.
         self.lookahead = lookahead(config)
         self.adapters = Adapters(loads_late=envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING)
         self.media = MediaRules(config)
@@ -83,6 +88,7 @@ class Prompt:
         try:
             if request.lora_request:  # The files are read now, as the workers will read them.
                 self._adapter = rules.adapters.identify(request.lora_request)
+            check_reach(rules.reach)
             rules.media.check(request)
             self._other_inputs = other_inputs(request)
         except TransferError as error:
@@ -98,6 +104,8 @@ class Prompt:
         A decoder goes on from `limit`, and a recurrent state cannot be wound back to there.
         """
         request = self.request
+        if self._rules.reach >= Reach.PROMPT:
+            return False  # All of its KV depends on the tokens that would be cut off.
         for item in request.mm_features or ():
             if item.mm_position.offset + item.mm_position.length > self.limit:
                 return False  # An image cannot be cut.
@@ -138,6 +146,8 @@ class Prompt:
             return None
         context = self._context()
         tokens = _token_ids(request)
+        if attends_ahead(self._rules.reach, request):  # A ticket covers the whole prompt anyway.
+            context = _pack([context, list(tokens), _media_keys(request)])
         ahead = self._rules.lookahead
         if ahead:
             context = _pack([context, list(tokens[:ahead])])
@@ -177,9 +187,11 @@ class Prompt:
             embeddings_hash = hashlib.sha256(raw.data).digest()
         salt = request.cache_salt or None
         adapter = self._adapter.content if self._adapter else None
-        inputs = [salt, adapter, embeddings_hash, request.prompt_is_token_ids]
+        inputs: list[object] = [salt, adapter, embeddings_hash, request.prompt_is_token_ids]
         if self._other_inputs:  # Without any, the encoding is that of the first release.
             inputs.append(self._other_inputs)
+        if self._rules.weights:
+            inputs.append({"weights": self._rules.weights})
         return _pack(inputs)
 
 

@@ -21,7 +21,7 @@ vLLM's hooks calls each method, and holds the workers' hooks.
 import functools
 import logging
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from vllm.v1.request import RequestStatus
@@ -29,14 +29,17 @@ from vllm.v1.request import RequestStatus
 from kvconn.config.options import STORE, Options
 from kvconn.connector import Step
 from kvconn.engines.requests import LoadSource, Phase, RequestTable
-from kvconn.engines.vllm import compat, metrics
+from kvconn.engines.vllm import causality, compat, metrics
 from kvconn.engines.vllm.cache import SchedulerBlocks
 from kvconn.engines.vllm.decode import DecodeSide
 from kvconn.engines.vllm.identity import engine_identity
+from kvconn.engines.vllm.params import TicketParams, transfer_params
 from kvconn.engines.vllm.prefill import PrefillSide
 from kvconn.engines.vllm.profiling import Stages
 from kvconn.engines.vllm.prompt import PrefillChunk, Prompt, PromptRules, State
+from kvconn.engines.vllm.stale import StaleKV
 from kvconn.engines.vllm.store import StoreSide
+from kvconn.engines.vllm.weights import Weights, other_weights
 from kvconn.errors import Cause, Failure
 from kvconn.handoff.consumer import Consumer
 from kvconn.handoff.producer import Producer
@@ -49,14 +52,9 @@ from kvconn.tracing import RecordedSpan
 
 log = logging.getLogger(__name__)
 
-# kvconn's own keys in `kv_transfer_params`.
-TICKET_KEY = "kvconn_ticket"
-# The number of resets of the prefiller's prefix cache. It is also hashed into the ticket, so a
-# wrong number is a miss.
-RESETS_KEY = "kvconn_resets"
-
 NO_TICKET = Failure("it has no kvconn ticket; does the prefiller run kvconn?", Cause.NO_TICKET)
 BOTH_ROLES = Failure("a recurrent model cannot both take and give a hand-off", Cause.ROLE)
+UPDATED = Failure("this engine's weights were updated after the prefill", Cause.OTHER_MODEL)
 NOT_A_CONSUMER = Failure("a kv_producer does not load; use kv_consumer or kv_both", Cause.ROLE)
 
 
@@ -70,6 +68,7 @@ class Scheduler:
 
     def __init__(
         self,
+        core: compat.EngineCore,
         config: compat.VllmConfig,
         options: Options,
         ranks: Sequence[Endpoint],
@@ -87,7 +86,10 @@ class Scheduler:
         self._reset_failed = False
 
         model = engine_identity(config)
-        self._prompt_rules = PromptRules(config, model)
+        self._reach = causality.find_reach(core, config)
+        self._prompt_rules = PromptRules(config, model, self._reach)
+        self._stale = StaleKV(core.scheduler, blocks.pool, self._stop_sharing)
+        self._weights = Weights(core, config, self._weights_changed)
         self._store: StoreSide | None = None
         if options.store:
             self._store = StoreSide(config, options, model, ranks, blocks)
@@ -103,6 +105,7 @@ class Scheduler:
         for registration in self._registrations:
             registration.close()
         self._prompt_rules.close()
+        self._weights.close()
         self._decode.close()
         if self._prefill:
             self._prefill.close()
@@ -112,17 +115,20 @@ class Scheduler:
     # Arrival.
 
     def add_request(self, request: compat.Request) -> None:
+        self._weights.check()
+        self._prompt_rules.weights = self._weights.name
         prompt = Prompt(request, self._prompt_rules)
         state = self._requests.add(request.request_id, prompt, time.monotonic())
         self._stages.enter(state, "wait")
+        self._stale.add_request(state)
 
-        params = _transfer_params(request)
+        params = transfer_params(request)
         hand_off = bool(params.get("do_remote_decode")) and self._prepare_hand_off(prompt)
         if hand_off and self._prefill:
             self._prefill.add_request(state, params)
         store_ticket = None
         if params.get("do_remote_prefill"):
-            store_ticket = self._accept_ticket(state, params)
+            store_ticket = self._accept_ticket(state, TicketParams.read(params))
         if self._store:
             self._store.add_request(state, store_ticket, hand_off and self._hands_off_through_store)
 
@@ -141,31 +147,37 @@ class Scheduler:
             return prompt.truncate(self._config, self._blocks.pool.hash_block_size)
         return True
 
-    def _accept_ticket(self, state: State, params: Mapping[str, Any]) -> str | None:
+    def _accept_ticket(self, state: State, theirs: TicketParams | None) -> str | None:
         """Claim the ticket of a direct hand-off. Return a store ticket, which needs no claim."""
-        if TICKET_KEY not in params:
+        if theirs is None:
             if not self._store:  # An engine with a store may take hand-offs by another connector.
                 metrics.record_miss(state.request_id, NO_TICKET)
             return None
         if state.prompt.is_truncated:
             metrics.record_miss(state.request_id, BOTH_ROLES)
             return None
-        ticket = params[TICKET_KEY]
-        if self._store and is_store_ticket(ticket):
-            return ticket
+        mismatch = self._compare_weights(theirs)
+        if self._store and is_store_ticket(theirs.ticket):
+            if mismatch:
+                metrics.record_miss(state.request_id, mismatch)
+                return None
+            return theirs.ticket
 
-        resets = params.get(RESETS_KEY, 0)
-        if type(resets) is not int:
-            resets = 0
-        self._decode.claim(state, ticket, resets)
+        self._decode.claim(state, theirs.ticket, theirs.resets)
+        refusal = state.prompt.unshared or mismatch
         if not self._transfer.is_kv_consumer:
-            self._decode.refuse(state, NOT_A_CONSUMER)
-        elif state.prompt.unshared:
-            self._decode.refuse(state, state.prompt.unshared)
-        elif self._store and resets != self._resets:
-            # The weights may differ, and what this engine loads could end up in the store.
-            failure = Failure(unequal_resets(resets, self._resets), Cause.OTHER_MODEL)
-            self._decode.refuse(state, failure)
+            refusal = NOT_A_CONSUMER
+        if refusal:
+            self._decode.refuse(state, refusal)
+        return None
+
+    def _compare_weights(self, theirs: TicketParams) -> Failure | None:
+        """Return why the prefiller's weights may differ from this engine's, if they may."""
+        # A reset may stand for a change that kvconn cannot see, which must not reach the store.
+        if self._store and theirs.resets != self._resets:
+            return Failure(unequal_resets(theirs.resets, self._resets), Cause.OTHER_MODEL)
+        if theirs.weights != self._prompt_rules.weights:
+            return other_weights(theirs.weights, self._prompt_rules.weights)
         return None
 
     # Admission.
@@ -196,6 +208,8 @@ class Scheduler:
         if state.phase not in (Phase.WAITING, Phase.LOAD_FAILED):
             self._requests.move(state, Phase.WAITING)
         state.source = None
+        if causality.starts_wrong(self._reach, state.prompt.request, computed):
+            self._stop_sharing(state, causality.NOT_ONE_PASS)
 
         tokens = self._find_tokens(state, computed)
         if tokens and self._requests.in_phase(Phase.LOAD_FAILED):
@@ -237,7 +251,7 @@ class Scheduler:
 
         if planned is None:
             self._requests.move(state, Phase.PREFILLING)
-            prefills_only = _transfer_params(state.prompt.request).get("do_remote_decode")
+            prefills_only = transfer_params(state.prompt.request).get("do_remote_decode")
             self._stages.enter(state, "prefill" if prefills_only else "generate")
             return
         stop = planned.start + tokens
@@ -275,6 +289,9 @@ class Scheduler:
         if self._prefill:
             self._notice_rewound_offers(output)
         chunks = self._prefill_chunks(output)
+        for chunk in chunks:
+            if causality.stops_short(self._reach, chunk.state.prompt.request, chunk.stop):
+                self._stop_sharing(chunk.state, causality.NOT_ONE_PASS)
         completes_offer = False
         if self._prefill:
             self._prefill.free_ended_leases()
@@ -348,7 +365,7 @@ class Scheduler:
     def take_spans(self) -> list[RecordedSpan]:
         return self._stages.take_ended()
 
-    # The end of a request, and resets.
+    # The end of a request, resets and weight updates.
 
     def finish_request(self, request_id: str, block_ids: compat.BlockIds) -> dict[str, Any] | None:
         """Return the `kv_transfer_params` of the request's reply, if it gets a ticket."""
@@ -371,13 +388,8 @@ class Scheduler:
             self._stages.end(state)
         if not ticket:
             return None
-        return {
-            "do_remote_prefill": True,
-            "do_remote_decode": False,
-            "remote_engine_id": self._transfer.engine_id,
-            TICKET_KEY: ticket,
-            RESETS_KEY: self._resets,
-        }
+        params = TicketParams(ticket, self._resets, self._prompt_rules.weights)
+        return params.for_reply(self._transfer.engine_id)
 
     def reset(self) -> bool:
         """Note that the weights may have changed. Return False if the caller must try again."""
@@ -391,6 +403,26 @@ class Scheduler:
         self._store.reset(self._resets, self._requests.unfinished())
         # A load that began before the reset would put the old weights' KV into the cache.
         return not self._requests.any_loading_from(LoadSource.STORE)
+
+    def _weights_changed(self) -> None:
+        self._prompt_rules.weights = self._weights.name
+        log.warning("kvconn: the weights have changed, so no KV from before is used or shared")
+        unfinished = self._requests.unfinished()
+        self._stale.weights_changed(unfinished)
+        for state in unfinished:
+            if state.claim:
+                self._decode.refuse(state, UPDATED)
+        if self._store:
+            self._store.weights_changed(self._resets, unfinished)
+
+    def _stop_sharing(self, state: State, reason: Failure) -> None:
+        """Let a request go on without loading, saving or offering anything more."""
+        state.prompt.unshared = reason
+        state.store = None
+        if state.claim:
+            self._decode.refuse(state, reason)
+        if self._prefill:
+            self._prefill.withdraw(state)
 
 
 def _register_with_proxy(options: Options, transfer: compat.KVTransferConfig) -> list[Registration]:
@@ -407,14 +439,6 @@ def _register_with_proxy(options: Options, transfer: compat.KVTransferConfig) ->
 @functools.cache
 def _warn_consumer_gives_no_ticket() -> None:
     log.warning("kvconn: a kv_consumer gives no ticket; use kv_producer or kv_both")
-
-
-def _transfer_params(request: compat.Request) -> Mapping[str, Any]:
-    """Return the request's `kv_transfer_params`. A streamed prompt takes no part in a hand-off."""
-    params = request.kv_transfer_params
-    if isinstance(params, dict) and not request.resumable:
-        return params
-    return {}
 
 
 def _is_prefilled(request: compat.Request) -> bool:

@@ -73,11 +73,9 @@ class StoreSide:
 
         self._prefixes = Prefixes(store_identity(model, config, options), ranks, parsed=options)
         self._prefixes.allow_lag(LAG_STEPS * config.scheduler_config.max_num_batched_tokens)
-        if config.weight_transfer_config and not options.store_namespace:
-            # These weights can be updated without a reset. Under shared keys, the engine would then
-            # store the new weights' KV where other engines expect that of the old.
-            self._prefixes.use_private_keys(0)
-            log.info("kvconn: these weights can change; to share prefixes, set store_namespace")
+        # An engine that starts without weights has a `store_namespace` for those that it is sent.
+        no_weights = config.load_config.load_format == "dummy"
+        self._shares_after_update = bool(no_weights and config.weight_transfer_config)
 
     def close(self) -> None:
         self._prefixes.close()
@@ -303,6 +301,21 @@ class StoreSide:
     def reset(self, resets: int, unfinished: Iterable[State]) -> None:
         """Go on under keys that no other engine has, since the weights may have changed."""
         self._prefixes.use_private_keys(resets)
+        self._forget_lookups(unfinished)
+        log.info("kvconn: this engine now shares no prefixes with others until it is restarted")
+
+    def weights_changed(self, resets: int, unfinished: Iterable[State]) -> None:
+        """Go on under keys that the earlier weights did not have.
+
+        Keys include the name of the new weights, but another run may have used that name for other
+        weights. So they are also made private, unless the user has given this run a namespace.
+        """
+        if self._shares_after_update:
+            self._forget_lookups(unfinished)
+        else:
+            self.reset(resets, unfinished)
+
+    def _forget_lookups(self, unfinished: Iterable[State]) -> None:
         self._events.remove_all()
         for state in unfinished:
             if state.store:
@@ -310,9 +323,6 @@ class StoreSide:
                 state.store.hand_off = False
                 state.store.looked_up = False
                 state.store.saving = False
-        log.info(
-            "kvconn: after a reset, this engine shares no prefixes with others until restarted"
-        )
 
 
 def _last_loadable(prompt: Prompt) -> int:

@@ -39,12 +39,15 @@ def shared_pair(shared_fleet):
 @pytest.fixture
 def rig(tmp_path, monkeypatch):
     """Return a function that makes engines without a model, which may share a store."""
+    from vllm import envs
+
     from tests.helpers.vllm.rig import Rig
 
     monkeypatch.setattr("kvconn.engines.vllm.connector.log_through_vllm", lambda: None)
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(1)
+        stack.callback(envs.disable_envs_cache)  # An engine core freezes vLLM's environment.
 
         def start(kind, store=False, **options):
             if store:

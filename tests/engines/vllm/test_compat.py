@@ -18,7 +18,9 @@ from vllm.model_executor.layers.attention import Attention
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.attention.backend import AttentionBackend
 from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.executor.abstract import Executor
 from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.worker.gpu_worker import Worker
 
 from kvconn.engines.vllm import compat
 from kvconn.engines.vllm.connector import StoreResults
@@ -172,6 +174,13 @@ def examples_of_protocols(engine):
         "KVTransferConfig": config.kv_transfer_config,
         "SpeculativeConfig": config.speculative_config,
         "LoRAConfig": LoRAConfig(),
+        "OffloadConfig": config.offload_config,
+        "PrefetchOffloadConfig": config.offload_config.prefetch,
+        "EngineCore": engine.core,
+        "Executor": Executor,
+        "Worker": Worker,
+        "Scheduler": engine.scheduler,
+        "EncoderCache": engine.scheduler.encoder_cache_manager,
         "KVCacheConfig": cache_config,
         "CacheGroup": group,
         "ManagerConfig": group.manager_config,

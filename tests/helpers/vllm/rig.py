@@ -32,6 +32,7 @@ from kvconn.engines.vllm import metrics
 from tests.helpers.vllm.marks import SAMPLED, MarkedLayer
 
 STEP_TOKENS = 320  # The most that one step computes.
+MIXED_VERSION = 255  # This marks KV that attended to the KV of other weights.
 MODEL = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -71,6 +72,32 @@ class Attention(SimpleNamespace):
     """Stands in for vLLM's standard layer, which kvconn knows by this name."""
 
 
+class RigModel(torch.nn.Module):
+    """Stands in for the weights. The first of them, the `version`, is added to every mark."""
+
+    def __init__(self):
+        super().__init__()
+        values = torch.rand(100, 100, generator=torch.Generator().manual_seed(0))
+        self.weight = torch.nn.Parameter(values, requires_grad=False)
+        self.set_version(0)
+
+    def set_version(self, version):
+        self.weight.data[0, 0] = version
+
+
+class VersionedLayer(MarkedLayer):
+    """A layer whose marks depend on the weights. A request that outlives them reads anything."""
+
+    version = 0
+
+    def _marks(self, positions):
+        return super()._marks(positions) + self.version
+
+    def _check(self, *args):
+        if self.version != MIXED_VERSION:
+            super()._check(*args)
+
+
 class RigWorker(Executor):
     """The engine's one rank. It calls the connector's hooks in the order of vLLM's model runner."""
 
@@ -81,12 +108,22 @@ class RigWorker(Executor):
     def _init_executor(self):
         self.failed_loads = []  # Their requests' ids.
         self.good_loads = 0
+        self.model = RigModel()
+        self._first_versions = {}  # The weights with which each run of a request began.
+
+    def get_model(self):
+        return self.model
+
+    def get_draft_model(self):
+        return None
 
     def check_health(self):
         pass
 
     def collective_rpc(self, method, timeout=None, args=(), kwargs=None, non_block=False):
         """Answer the calls that have a method below, and ignore the others."""
+        if callable(method):
+            return [method(self, *args)]
         answer = getattr(self, f"_{method}", None)
         return [answer(*args)] if answer else []
 
@@ -132,11 +169,18 @@ class RigWorker(Executor):
             start = request.num_computed_tokens - count
             stop = min(start + count, request.num_tokens)  # `count` includes draft placeholders.
             tables = self.scheduler.kv_cache_manager.get_block_ids(request_id)
+            version = self._version_for(request)
             for table, layers in zip(tables, self._layers_by_group, strict=True):
                 for layer in layers:
+                    layer.version = version
                     layer.run(request, table, start, stop)
             sampled.append([SAMPLED] if stop == request.num_tokens else [])
         return sampled
+
+    def _version_for(self, request):
+        version = int(self.model.weight[0, 0])
+        first = self._first_versions.setdefault((request, request.num_preemptions), version)
+        return version if version == first else MIXED_VERSION
 
     def _get_kv_cache_layer_configs(self):
         return dict(self.kind.layers)
@@ -176,7 +220,7 @@ class RigWorker(Executor):
         config.compilation_config.static_forward_context[name] = module
         scrambled = name.startswith(self.kind.scrambled)
         lookahead = config.num_prefill_lookahead_tokens if self.kind.layers[name].is_draft else 0
-        return MarkedLayer(name, group, self.tensors[name], scrambled, lookahead)
+        return VersionedLayer(name, group, self.tensors[name], scrambled, lookahead)
 
 
 def tensor_parallel_rank(rank):
@@ -272,6 +316,10 @@ class Rig:
             time.sleep(0.001)
         assert self.scheduler.get_kv_cache_usage() == 0
         assert len(self.request_table) == 0
+
+    def update_weights(self, version):
+        """Change the weights by a call to the workers, and tell vLLM's scheduler nothing."""
+        self.core.collective_rpc(lambda worker: worker.get_model().set_version(version))
 
     def clear_prefix_cache(self):
         self.drain()
