@@ -74,7 +74,8 @@ class MediaRules:
         params = request.kv_transfer_params
         if not isinstance(params, dict) or not params.get("mrope_position_delta"):
             return False
-        return self._model.uses_mrope
+        # A request that stands for a rejected call has no media either, but computes nothing.
+        return self._model.uses_mrope and not request.abort_immediately
 
 
 def _doubt_from_flags(config: compat.VllmConfig) -> str | None:
