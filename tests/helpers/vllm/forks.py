@@ -1,5 +1,6 @@
 """`vllm serve` forked from a process that has imported vLLM, which is most of a start on a CPU."""
 
+import importlib
 import multiprocessing
 import os
 import sys
@@ -53,5 +54,8 @@ def _serve(arguments, log, env):
     from vllm.model_executor.models import registry
 
     registry._run_in_subprocess = lambda inspect: inspect()  # which would import all anew
+    # vLLM's LLaVA imports a helper from this module, which needs torchvision. Its twin does not.
+    pixtral = "transformers.models.pixtral.image_processing_"
+    sys.modules[pixtral + "pixtral"] = importlib.import_module(pixtral + "pil_pixtral")
     sys.argv = ["vllm", *arguments]
     main()
