@@ -92,6 +92,7 @@ class HandshakeReply(NamedTuple):
     codec_device: str = ""  # Where the prefiller would compress.
     force_compression: bool = False
     xxh3: bool = False  # Uncompressed chunks carry an XXH3 hash in place of kvconn's checksum.
+    busy: bool = False  # The prefiller would refuse a further socket just now.
 
 
 class Unusable(Exception):

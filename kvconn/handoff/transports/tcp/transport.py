@@ -51,7 +51,7 @@ CPU_SLOT_BYTES = 2 << 20  # A chunk is then still in the CPU's cache for its che
 CODEC_GPU_BYTES = 20 << 20
 MAX_SPARE_SOCKETS = 256
 DESCRIPTORS_PER_SPARE_SOCKET = 16  # Spare sockets take at most this share of `ulimit -n`.
-REDIAL_SECONDS = 1.0  # After a further socket could not be opened, none is tried for this long.
+REDIAL_SECONDS = 1.0  # No further socket is tried for this long after a failure, or a busy reply.
 
 
 class _FurtherSocket(NamedTuple):
@@ -84,10 +84,11 @@ class TcpTransport(NetworkTransport):
         return TcpReader(self._shared, self._threads, self._sockets, peer.addresses[NAME], pairs)
 
     def serve(self, connection: ServedConnection, handshake: Handshake) -> Serving:
-        if handshake.optional and (connection.crowded or connection.others_wait()):
+        busy = connection.crowded or connection.others_wait()
+        if busy and handshake.optional:
             connection.send(HandshakeReply(refusal="it is too busy for a further socket"))
             return
-        terms = self._terms_for(handshake)
+        terms = self._terms_for(handshake)._replace(busy=busy)
         sender = Sender(self._shared, connection, handshake.pairs, terms)
         connection.send(terms)
         yield from sender.serve()
@@ -141,7 +142,6 @@ class TcpReader(TwoSidedReader):
         self._spare_sockets = spare_sockets
         self._address = address
         _, self._host_port = split_address(address)
-        self._next_dial = 0.0
         self._closed = False
         self._verdicts_logged: set[bool] = set()
         # Each group pair has its own policy, since their dtypes may differ. There are none if the
@@ -156,6 +156,7 @@ class TcpReader(TwoSidedReader):
             device=rank.cache.device,
         )
         self._first = self._open_socket(self._handshake)
+        self._next_dial = time.monotonic() + REDIAL_SECONDS if self._first.terms.busy else 0.0
 
         compression = self._choose_policies(rank, self._handshake, self._first.terms)
         self._max_sockets = rank.options.tcp_sockets
