@@ -17,7 +17,7 @@ next step. A step with nothing in doubt costs no call to the workers.
 
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -85,6 +85,9 @@ class Weights:
         self._latest = self._first
         self._has_checksums = self._first is not None
         self._in_doubt = False
+        # Some trainers put the workers to sleep without the executor's knowing. To read their
+        # weights then would crash them.
+        self._workers_asleep = False
         self._content_name = ""
         # vLLM's `weight_version` as it was before the latest call that could write, and before the
         # latest change. A version that is as old as that stands for earlier weights.
@@ -111,7 +114,7 @@ class Weights:
 
     def check(self) -> None:
         """Find out whether the weights have changed, if they are in doubt and can be read."""
-        if not self._in_doubt or self._core.model_executor.is_sleeping:
+        if not self._in_doubt or self._workers_asleep or self._core.model_executor.is_sleeping:
             return
         sums = self._checksums()
         self._in_doubt = False
@@ -121,6 +124,10 @@ class Weights:
         self._latest = sums
         self._version_before_change = self._version_before_call
         self._on_change()
+
+    def _doubt(self) -> None:
+        self._in_doubt = True
+        self._version_before_call = self._core.get_weight_version()
 
     def _checksums(self) -> list[RankSums] | None:
         if not self._has_checksums:
@@ -145,20 +152,30 @@ class Weights:
     def _watch_call(
         self, call: Callable[..., Any], method: object, *args: Any, **kwargs: Any
     ) -> Any:
-        if not _is_harmless(method, kwargs):
-            self._in_doubt = True
-            self._version_before_call = self._core.get_weight_version()
-        return call(method, *args, **kwargs)
+        harmless = isinstance(method, str) and method in HARMLESS_CALLS
+        if method == "sleep":
+            harmless = _first_argument(*args, **kwargs) in (None, 1)  # Level 1 keeps the weights.
+        if not harmless:
+            self._doubt()
+        result = call(method, *args, **kwargs)
+        if method == "sleep":
+            self._workers_asleep = True
+        elif method == "wake_up":
+            tags = _first_argument(*args, **kwargs)
+            if tags is None or "weights" in tags:
+                self._workers_asleep = False
+        return result
 
     def _watch_reset(self, reset: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
         if self._has_checksums and not self._in_doubt:
-            self._in_doubt = True
-            self._version_before_call = self._core.get_weight_version()
+            self._doubt()
         succeeded = reset(*args, **kwargs)
         self.check()  # The next request would otherwise wait for this.
         return succeeded
 
     def _check_before(self, schedule: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+        if self._workers_asleep and self._core.scheduler.has_unfinished_requests():
+            self._workers_asleep = False  # They are about to compute, so something has woken them.
         self.check()
         return schedule(*args, **kwargs)
 
@@ -174,10 +191,14 @@ def other_weights(theirs: str, ours: str) -> Failure:
     )
 
 
-def _is_harmless(method: object, arguments: Mapping[str, Any]) -> bool:
-    if method == "sleep":  # At level 1, the weights come back as they were.
-        return arguments.get("kwargs") == {"level": 1}
-    return isinstance(method, str) and method in HARMLESS_CALLS
+def _first_argument(
+    timeout: object = None,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    **_: object,
+) -> Any:
+    """Given the arguments of `collective_rpc`, return the one that the workers get, or None."""
+    return next(iter([*args, *(kwargs or {}).values()]), None)
 
 
 def _checksums_are_telling(config: compat.VllmConfig) -> bool:

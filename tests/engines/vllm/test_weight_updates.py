@@ -77,6 +77,22 @@ def by_a_sleep_that_drops_them(engine):
     engine.core.wake_up()
 
 
+def by_a_sleep_of_the_workers_alone(engine):
+    engine.core.collective_rpc("sleep", kwargs={"level": 2})
+    model = engine.worker.model
+    engine.worker.model = None
+    engine.core.collective_rpc("wake_up", args=(["kv_cache"],))
+    assert engine.core.reset_prefix_cache()
+    model.set_version(1)
+    engine.worker.model = model
+    engine.core.collective_rpc("wake_up", kwargs={"tags": ["weights"]})
+
+
+def by_a_method_that_also_wakes_the_workers(engine):
+    engine.core.collective_rpc("sleep")
+    engine.update_weights(1)
+
+
 @pytest.mark.parametrize(
     "update",
     [
@@ -86,6 +102,8 @@ def by_a_sleep_that_drops_them(engine):
         by_a_call_that_fails_half_way,
         by_a_direct_write_and_a_plain_reset,
         by_a_sleep_that_drops_them,
+        by_a_method_that_also_wakes_the_workers,
+        by_a_sleep_of_the_workers_alone,
     ],
 )
 def test_old_and_new_weights_share_nothing_through_a_store(rig, update, caplog):
