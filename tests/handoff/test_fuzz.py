@@ -1,6 +1,7 @@
 """Bad input ends in a miss or a failed load. Any other exception would kill an engine."""
 
 import base64
+import gc
 import random
 import re
 import resource
@@ -9,7 +10,7 @@ import sys
 import time
 import zlib
 from collections import Counter
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -435,6 +436,7 @@ def refuse_oversized_input():
     secret = load_secret(None)
     with Prefiller([GEOMETRY], options=SMALL) as prefiller, Decoder(GEOMETRY, **SMALL) as decoder:
         assert loads_exactly(decoder, prefiller.offer("before", TOKENS, BLOCKS))
+        gc.disable()  # The outcome must not depend on when the collector happens to run.
         cap_memory(spare_bytes=256 << 20)
         refuse_oversized_messages(secret)
         refuse_oversized_tickets(secret, prefiller, decoder)
@@ -450,11 +452,15 @@ def cap_memory(spare_bytes):
     resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
 
 
-@contextmanager
-def refused_quickly(kind=TransferError):
+def assert_refused_quickly(function, *args, error=TransferError):
+    """Call `function` and expect `error`.
+
+    This is no context manager, because from Python 3.12 on contextlib leaves the error in a cycle.
+    Each refused input would then stay in memory until a garbage collection, and exceed the cap.
+    """
     began = time.thread_time()
-    with pytest.raises(kind):
-        yield
+    with pytest.raises(error):
+        function(*args)
     assert time.thread_time() - began < 2
 
 
@@ -472,14 +478,12 @@ def tickets_that_claim_too_much(secret, size):
 def refuse_oversized_messages(secret):
     for size in 700_000, wire.MAX_BYTES - 6000:
         for data in tickets_that_claim_too_much(secret, size):
-            with refused_quickly():
-                wire.unseal(secret, Ticket, data)
+            assert_refused_quickly(wire.unseal, secret, Ticket, data)
 
 
 def refuse_oversized_tickets(secret, prefiller, decoder):
     store_ticket = STORE_TICKET_PREFIX + "A" * (2 << 20)
-    with refused_quickly():
-        read_store_ticket(secret, store_ticket)
+    assert_refused_quickly(read_store_ticket, secret, store_ticket)
 
     tickets = ["A" * (64 << 20), store_ticket]
     for data in tickets_that_claim_too_much(secret, 700_000):
@@ -493,23 +497,23 @@ def refuse_oversized_tickets(secret, prefiller, decoder):
         sound = read_signed(secret, Ticket, prefiller.offer(str(index), TOKENS, BLOCKS))
         tickets.append(write_signed(secret, sound._replace(**change)))
     for ticket in tickets:
-        with refused_quickly():
-            decoder.claim("d", ticket, TOKENS, BLOCKS)
+        assert_refused_quickly(decoder.claim, "d", ticket, TOKENS, BLOCKS)
         decoder.consumer.release("d")
 
 
 def refuse_oversized_frames(secret, prefiller):
     for address in prefiller.connectors[0].endpoint.addresses.values():
         connection = Connection.dial(address, secret, timeout=2)
-        with closing(connection), refused_quickly():
+        with closing(connection):
             connection.write(b"\xff" * 4)
             # This would be a TimeoutError if the prefiller waited for all those bytes.
-            connection.receive(HandshakeReply)
+            assert_refused_quickly(connection.receive, HandshakeReply)
 
 
 def refuse_oversized_entries():
     for size in 1 << 32, 1 << 63, (1 << 64) - 1:
         data = entry_header(size, total=0) + bytes(100)
         for reported_size in len(data), size + entry.HEADER_BYTES:
-            with refused_quickly(entry.Damaged):
-                entry.verify(memoryview(data), reported_size, KEY)
+            assert_refused_quickly(
+                entry.verify, memoryview(data), reported_size, KEY, error=entry.Damaged
+            )
