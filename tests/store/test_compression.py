@@ -65,8 +65,6 @@ def verify(url):
 
 @pytest.mark.parametrize("kind", STORE_KINDS)
 def test_every_store_holds_less_and_any_reader_loads_it(kind, start, device, tmp_path):
-    if kind != "file":
-        pytest.importorskip(kind)
     with (
         place(kind, tmp_path) as (options, _),
         start(SHAPE, device=device, compress=True, **options) as writer,

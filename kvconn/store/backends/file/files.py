@@ -40,11 +40,11 @@ def share(fd: int, mode: int | None) -> None:
 def read_from_disk(fd: int, buffer: memoryview) -> int:
     """Read a file into `buffer`. Return its size, or more than the buffer's if it does not fit."""
     overflow = bytearray(1)
-    try:
-        # What the kernel has cached comes in one call, since each call waits for the GIL.
+    size = 0
+    # What the kernel has cached comes in one call, since each call waits for the GIL. That fails if
+    # nothing is cached or the file system cannot tell, and not every Python has the flag.
+    with suppress(OSError, AttributeError):
         size = os.preadv(fd, [buffer, overflow], 0, os.RWF_NOWAIT)
-    except OSError:  # Nothing is cached, or the file system cannot tell.
-        size = 0
     while size <= len(buffer):
         piece = buffer[size : size + PIECE_BYTES] or memoryview(overflow)
         count = os.preadv(fd, [piece], size)
