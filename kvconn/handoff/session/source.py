@@ -21,7 +21,6 @@ from kvconn.handoff.protocol.tickets import Ticket
 from kvconn.handoff.transports import nccl, shm
 from kvconn.handoff.transports.base import Reader, RowRange, Transfer
 from kvconn.handoff.transports.registry import Transports
-from kvconn.handoff.transports.tcp.transport import TcpTransport
 from kvconn.loads import Load, LoadJob, Result
 from kvconn.net.connection import HungUp
 from kvconn.rank import Rank
@@ -94,11 +93,7 @@ class Source:
     """
 
     def __init__(
-        self,
-        copier: Copier,
-        ranks: Sequence[RankReader],
-        lease_table: LeaseTableView | None,
-        descriptors: int = 0,
+        self, copier: Copier, ranks: Sequence[RankReader], lease_table: LeaseTableView | None
     ) -> None:
         self._copier = copier
         self._ranks = ranks
@@ -112,7 +107,9 @@ class Source:
         self.never_waits = all(one_sided) and lease_table is not None
         # A mapping or a communicator takes 50 ms or more to make, which a client would wait for.
         self.worth_keeping = self.mapped or nccl.NAME in self._backend
-        self.descriptors = descriptors  # About how many it holds.
+        self.descriptors = sum(map(_count_descriptors, self._readers))
+        if lease_table:
+            self.descriptors += SHARED_MEMORY_DESCRIPTORS
         self._slice_size = SliceSize()
 
     @classmethod
@@ -127,7 +124,6 @@ class Source:
             raise TransferError(f"this rank reads {len(slices_by_peer)} others; raise nccl_peers")
         with ExitStack() as on_failure:
             ranks = []
-            descriptors = 0
             for peer, slices in slices_by_peer.items():
                 pairs = group_pairs(caches[peer], rank.cache, slices)
                 wanted = tuple(pair.slices for pair in pairs)
@@ -135,14 +131,11 @@ class Source:
                 on_failure.callback(reader.close)
                 row_bytes = [token_bytes(rank.cache, pair.slices) for pair in pairs]
                 ranks.append(RankReader(reader, pairs, row_bytes))
-                over_tcp = reader.transport == TcpTransport.name
-                descriptors += options.tcp_sockets if over_tcp else SHARED_MEMORY_DESCRIPTORS
             lease_table = None
             if all(each.reader.transport.startswith(shm.NAME) for each in ranks):
                 lease_table = LeaseTableView.open(engine.lease_table, rank.secret, options.timeout)
-                descriptors += SHARED_MEMORY_DESCRIPTORS
             on_failure.pop_all()
-        return cls(rank.copier, ranks, lease_table, descriptors)
+        return cls(rank.copier, ranks, lease_table)
 
     def submit(self, job: PeerJob) -> Transfer:
         """Queue the job's copy on the device, for a source that never waits."""
@@ -293,6 +286,11 @@ class _CombinedTransfer:
         if self._error is not None:
             raise self._error
         return True
+
+
+def _count_descriptors(reader: Reader) -> int:
+    """Return about how many an idle reader holds. Its transport limits any further sockets."""
+    return SHARED_MEMORY_DESCRIPTORS if reader.transport.startswith(shm.NAME) else 1
 
 
 def _transfer(reader: Reader, ranges: Sequence[RowRange], after: Fence) -> None:
