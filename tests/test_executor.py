@@ -30,6 +30,11 @@ def test_one_thread_runs_calls_in_order_and_outlives_an_error(executor):
     assert isinstance(failed.exception(0), ValueError)
 
 
+def test_a_call_that_exits_does_not_end_its_thread(executor):
+    assert isinstance(executor.submit(sys.exit).exception(10), SystemExit)
+    assert executor.submit(int, "1").result(10) == 1
+
+
 def test_cancelling_spares_the_running_call_and_waiting_awaits_it(executor):
     started = threading.Event()
     may_end = threading.Event()

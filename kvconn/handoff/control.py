@@ -219,6 +219,8 @@ class ControlClient:
         while (left := deadline - time.monotonic()) > 0:
             for reply in self.receive(left):
                 if reply.nonce == request.nonce:
+                    if reply.crowded:
+                        self._forget(address).close()
                     return reply
         return None
 

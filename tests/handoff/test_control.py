@@ -90,9 +90,12 @@ def test_a_server_that_is_short_of_descriptors_has_newcomers_close_when_idle(mon
         clients = [stack.enter_context(closing(ControlClient(SECRET))) for _ in range(4)]
         for _ in range(2):
             for client in clients:
-                assert client.ask(server.address, A_CHECK, timeout=10).state == HELD
+                client.send(server.address, A_CHECK)
+                assert client.receive(10)
                 client.drop_idle()
             assert [len(client) for client in clients] == [1, 1, 0, 0]
+        assert clients[-1].ask(server.address, A_CHECK, timeout=10).crowded
+        assert len(clients[-1]) == 0
 
         monkeypatch.setattr("kvconn.handoff.control.IDLE_SECONDS", 0)
         assert not clients[-1].ask(server.address, A_CHECK, timeout=10).crowded

@@ -12,6 +12,7 @@ import kvconn
 from kvconn.cli.child import Child
 from kvconn.config.options import Options
 from kvconn.errors import Cause, TransferError
+from kvconn.handoff.control import ControlClient
 from kvconn.rank import Endpoint
 from tests.helpers.caches import Geometry
 from tests.helpers.limits import in_child, limited, no_more_threads, spare_descriptors, spare_memory
@@ -176,3 +177,28 @@ def test_a_limit_at_start_up_raises_and_does_not_abort():
 @pytest.mark.slow
 def test_idle_prefillers_give_way_to_an_active_one_at_the_limit(prefillers):
     in_child(make_room_from_idle_sessions, offer_all(prefillers, 6))
+
+
+@pytest.mark.parametrize("limit_eases", [True, False])
+def test_a_granted_claim_outlasts_a_short_limit_and_blames_a_long_one(limit_eases, monkeypatch):
+    stopped = []
+
+    def stop(client, address, request):
+        stopped.append(request)
+        raise TransferError("out of descriptors", cause=Cause.LOCAL_LIMIT)
+
+    with (
+        Prefiller([SHAPE], options={"lease": 2}) as prefiller,
+        Decoder(SHAPE, timeout=1) as decoder,
+    ):
+        load = decoder.claim("d", prefiller.offer("p", 9, [0]), 9, [0])
+        claim = decoder.consumer._claims.get("d")
+        with monkeypatch.context() as patch:
+            patch.setattr(ControlClient, "send", stop)
+            until(lambda: stopped if limit_eases else claim.miss)
+        if limit_eases:
+            until(lambda: not claim.unsent)
+            decoder.start(load)
+            assert decoder.finish()[0].error is None
+        else:
+            assert claim.miss.cause == Cause.LOCAL_LIMIT

@@ -136,7 +136,7 @@ def test_queued_loads_from_a_dead_mapping_share_one_new_connection(prefiller, de
 def test_no_copy_starts_from_the_mapping_of_a_prefiller_that_has_hung_up(
     prefiller, decoder, monkeypatch
 ):
-    monkeypatch.setattr(SessionPool, "_disconnect_unused", lambda _: None)
+    monkeypatch.setattr(SessionPool, "_disconnect_unused", lambda *_: None)
     assert not hand_off(prefiller, decoder, "first").error
     load = claim(prefiller, decoder, "second")
     (session,) = decoder.connector._sessions._pool._sessions.values()

@@ -33,6 +33,7 @@ PATHS = [
     "confirmed by asking",
     "one-way messages",
     "sources closed between turns",
+    "messages stopped by a limit",
 ]
 
 

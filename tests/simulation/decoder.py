@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass, field
 from functools import partial
 
+from kvconn.errors import Cause, Failure
 from kvconn.handoff.consumer import LEASE_MARGIN_SECONDS, TICK_SECONDS
 from kvconn.handoff.protocol.claims import Claims
 from tests.simulation.clock import Process, promise, promise_empty
@@ -12,6 +13,7 @@ from tests.simulation.prefiller import endpoints, kv
 from tests.simulation.rank import Rank
 
 WAKE_SECONDS = 0.0005  # From a request's or a reply's arrival to the scheduler's next step.
+LIMIT_RATE = 0.01  # The share of messages that a limit of the decoder's process stops.
 
 
 class _Phase(enum.Enum):
@@ -178,10 +180,17 @@ class Decoder(Process):
         self._world.ended(request_id, outcome)
 
     def _send(self):
-        network = self._world.network
         for ticket, request in self._claims.take_one_way():
             if not self._lease_tables[ticket.engine].send_one_way(request):
                 self._claims.sent_as_message(request)
-                network.request(ticket.address, request, self, self._receive)
+                self._send_message(ticket, request)
         for ticket, request in self._claims.take_messages():
+            self._send_message(ticket, request)
+
+    def _send_message(self, ticket, request):
+        network = self._world.network
+        if network.faulty and self._world.rng.random() < LIMIT_RATE:
+            self._world.counts["messages stopped by a limit"] += 1
+            self._claims.not_sent(request, Failure("out of descriptors", Cause.LOCAL_LIMIT))
+        else:
             network.request(ticket.address, request, self, self._receive)

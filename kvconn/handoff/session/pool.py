@@ -30,10 +30,12 @@ from kvconn.loads import Result
 
 log = logging.getLogger(__name__)
 
-THREADS = 12
+THREADS = 10
 MAX_THREADS = 256
 STALL_SECONDS = 0.35  # This is longer than a slice.
 WATCH_SECONDS = 0.2
+# A dead prefiller's sockets cost little, so there is no hurry to check on hundreds of those.
+WATCHES_PER_FULL_CHECK = 10
 DESCRIPTOR_SHARE = 1 / 4  # The part of `ulimit -n` that sessions may keep between their turns.
 
 _CLOSING = Failure("the connector is closing", Cause.CONNECTION)
@@ -103,8 +105,7 @@ class SessionPool:
 
     def _add_workers(self) -> None:
         """Give the ready sessions as many threads as are allowed. The caller holds the lock."""
-        allowed = min(max(THREADS, 2 * len(self._stalled)), MAX_THREADS)
-        wanted = min(len(self._ready) + len(self._busy), allowed)
+        wanted = min(len(self._ready) + len(self._busy), self._allowed_workers())
         while self._ready and self._workers < wanted and not self._closed.is_set():
             if not self._workers:
                 self._last_progress = time.monotonic()
@@ -115,6 +116,9 @@ class SessionPool:
                     self._fail_loads(self._ready.popleft(), Failure.of(error))
             else:
                 self._workers += 1
+
+    def _allowed_workers(self) -> int:
+        return min(max(THREADS, 2 * len(self._stalled)), MAX_THREADS)
 
     def _fail_loads(self, session: Session, failure: Failure) -> None:
         for load in session.loads.take_all():
@@ -139,7 +143,7 @@ class SessionPool:
     def _begin_turn(self) -> RunningLoad | None:
         """Return the load whose turn is next, or None if this thread is no longer needed."""
         with self._lock:
-            surplus = self._workers > max(THREADS, 2 * len(self._stalled))
+            surplus = self._workers > self._allowed_workers()
             if surplus or not self._ready or self._closed.is_set():
                 self._workers -= 1
                 return None
@@ -196,14 +200,16 @@ class SessionPool:
         return freed
 
     def _watch(self) -> None:
+        watches = 0
         while not self._closed.wait(WATCH_SECONDS):
+            watches += 1
             with self._lock:
                 if not self._sessions:
                     self._watcher = None
                     return
             try:
                 self._work_around_stalls()
-                self._disconnect_unused()
+                self._disconnect_unused(watches % WATCHES_PER_FULL_CHECK == 0)
             except Exception:  # The process may be out of memory for a while.
                 log.exception("kvconn: could not check the connections to prefillers")
 
@@ -215,13 +221,14 @@ class SessionPool:
                 self._last_progress = now
                 self._add_workers()
 
-    def _disconnect_unused(self) -> None:
+    def _disconnect_unused(self, full_check: bool) -> None:
         for engine, session in self._resting():
-            with self._lock:
+            with self._lock:  # No turn may use the session's sockets meanwhile.
                 if session.loads or session in self._busy:
                     continue
                 session.control.drop_idle()
-            if _is_unused(session):
+                unused = _is_unused(session, full_check)
+            if unused:
                 self._disconnect(engine, session)
 
 
@@ -230,11 +237,13 @@ def _need_for(session: Session) -> tuple[bool, bool, float]:
     return bool(session.loads), session.worth_keeping, session.last_used
 
 
-def _is_unused(session: Session) -> bool:
+def _is_unused(session: Session, full_check: bool) -> bool:
     """Return whether a session with no loads has lost its prefiller, or has idled long enough."""
     source = session.rules.source
+    if source is None:
+        return True
     # A mapping keeps a dead prefiller's GPU memory allocated, which its replacement needs.
-    if source is None or not source.alive():
+    if (source.holds_memory or full_check) and not source.alive():
         return True
     idle_seconds = time.monotonic() - session.last_used
     return idle_seconds > control.IDLE_SECONDS and not source.worth_keeping

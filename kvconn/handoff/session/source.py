@@ -107,6 +107,7 @@ class Source:
         self.never_waits = all(one_sided) and lease_table is not None
         # A mapping or a communicator takes 50 ms or more to make, which a client would wait for.
         self.worth_keeping = self.mapped or nccl.NAME in self._backend
+        self.holds_memory = self.worth_keeping or shm.NAME in self._backend
         self.descriptors = sum(map(_count_descriptors, self._readers))
         if lease_table:
             self.descriptors += SHARED_MEMORY_DESCRIPTORS
@@ -210,7 +211,7 @@ class Source:
     def _read_whole(self, job: PeerJob) -> None:
         """Copy all of a job. Bytes from a mapping count only if that same mapping confirms them."""
         for rank in self._ranks:
-            if not rank.reader.alive():  # The prefiller may have died while the fence passed.
+            if not self.alive():  # The prefiller may have died while the fence passed.
                 raise HungUp
             _transfer(rank.reader, rank.ranges(job), job.fence)
 

@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
@@ -93,11 +94,11 @@ class Session:
         """Close every connection. A load that is waiting for its turn will connect again."""
         source = self.rules.take_source()
         try:
-            if source:
-                source.close()
+            with closing(self.control):
+                if source:
+                    source.close()
         except Exception:
             log.exception("kvconn: could not close the connections to a prefiller")
-        self.control.close()
 
     def _perform_within_limits(self, load: RunningLoad, free_idle: Callable[[], bool]) -> Answer:
         """Do the load's action. If it met a limit, try once more with what idle sessions held."""
