@@ -29,7 +29,11 @@ from tests.helpers.vllm.rig_kinds import KINDS
 
 ADAPTER_FILES = [
     ROOT / "kvconn/engines/requests.py",
-    *sorted((ROOT / "kvconn/engines/vllm").glob("*.py")),
+    *sorted(
+        path
+        for path in (ROOT / "kvconn/engines/vllm").rglob("*.py")
+        if path.parent.name != "compat"
+    ),
 ]
 NAMED_TUPLE_METHODS = {"_replace"}
 
@@ -72,9 +76,7 @@ def foreign_private_names(source):
     return {name for name in used if is_private(name)}
 
 
-@pytest.mark.parametrize(
-    "path", [path for path in ADAPTER_FILES if path.name != "compat.py"], ids=lambda path: path.name
-)
+@pytest.mark.parametrize("path", ADAPTER_FILES, ids=lambda path: path.name)
 def test_only_compat_uses_private_names(path):
     assert foreign_private_names(path.read_text()) == set()
 
@@ -121,6 +123,10 @@ def test_an_engine_that_does_not_use_kvconn_loads_only_the_plugin():
         "kvconn.engines",
         "kvconn.engines.vllm",
         "kvconn.engines.vllm.compat",
+        "kvconn.engines.vllm.compat.hooks",
+        "kvconn.engines.vllm.compat.private",
+        "kvconn.engines.vllm.compat.protocols",
+        "kvconn.engines.vllm.compat.version",
     }
     assert modules.isdisjoint({"torch", "numpy", "zmq", "msgpack"})
 

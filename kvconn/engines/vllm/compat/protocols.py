@@ -1,0 +1,368 @@
+"""What kvconn uses of each object that vLLM hands it.
+
+mypy does not read vLLM, so it checks the adapter against these protocols, and a test checks these
+against vLLM.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    import torch
+
+    from kvconn.loads import Result
+
+# The engine's settings.
+
+
+class VllmConfig(Protocol):
+    model_config: ModelConfig
+    cache_config: CacheConfig
+    parallel_config: ParallelConfig
+    scheduler_config: SchedulerConfig
+    load_config: LoadConfig
+    offload_config: OffloadConfig
+    compilation_config: CompilationConfig
+    profiler_config: ProfilerConfig
+    kv_transfer_config: KVTransferConfig
+    speculative_config: SpeculativeConfig | None
+    lora_config: LoRAConfig | None
+    weight_transfer_config: object | None
+    num_prefill_lookahead_tokens: int
+    num_hash_lookahead_tokens: int
+
+
+class ModelConfig(Protocol):
+    model: str
+    model_weights: str
+    revision: str | None
+    code_revision: str | None
+    config_format: str
+    trust_remote_code: bool
+    hf_config_path: str | None
+    hf_token: bool | str | None
+    hf_overrides: dict[str, Any] | Callable[[Any], Any]
+    dtype: torch.dtype
+    quantization: str | None
+    quantization_config: object | None
+    seed: int
+    runner_type: str
+    max_model_len: int
+    disable_sliding_window: bool
+    is_prefix_caching_supported: bool
+    is_mm_prefix_lm: bool
+    is_diffusion: bool
+    hf_text_config: object
+    uses_mrope: bool
+    multimodal_config: MultiModalConfig | None
+    _hf_config_revision: str | None
+
+    def get_total_num_kv_heads(self) -> int: ...
+    def using_transformers_backend(self) -> bool: ...
+    def _apply_dict_overrides(self, config: object, overrides: dict[str, Any]) -> None: ...
+
+
+class MultiModalConfig(Protocol):
+    mm_processor_cache_gb: float
+    mm_encoder_fp8_scale_path: str | None
+    mm_processor_kwargs: dict[str, object] | None
+    media_io_kwargs: dict[str, object]
+
+    def is_multimodal_pruning_enabled(self) -> bool: ...
+
+
+class CacheConfig(Protocol):
+    cache_dtype: str
+    enable_prefix_caching: bool
+    enable_extensible_kv_cache: bool | None
+    kv_cache_layout: object | None
+
+    def get_resolved_kv_cache_layout(self) -> CacheLayout: ...
+
+
+class CacheLayout(Protocol):
+    is_block_compact: bool
+    is_block_outermost: bool
+
+
+class ParallelConfig(Protocol):
+    rank: int
+    tensor_parallel_size: int
+    data_parallel_size: int
+    data_parallel_index: int
+    enable_eplb: bool
+    decode_context_parallel_size: int
+    prefill_context_parallel_size: int
+    distributed_executor_backend: object
+
+
+class SchedulerConfig(Protocol):
+    max_num_batched_tokens: int
+
+
+class LoadConfig(Protocol):
+    load_format: str
+    download_dir: str | None
+
+
+class OffloadConfig(Protocol):
+    prefetch: PrefetchOffloadConfig
+
+
+class PrefetchOffloadConfig(Protocol):
+    offload_group_size: int
+
+
+class CompilationConfig(Protocol):
+    static_forward_context: Mapping[str, AttentionLayer]
+
+
+class ProfilerConfig(Protocol):
+    profiler: str | None
+
+
+class KVTransferConfig(Protocol):
+    engine_id: str
+    is_kv_producer: bool
+    is_kv_consumer: bool
+    kv_load_failure_policy: str
+    kv_connector_extra_config: dict[str, Any]
+
+
+class SpeculativeConfig(Protocol):
+    method: str
+    draft_model_config: ModelConfig | None
+
+
+class LoRAConfig(Protocol):
+    target_modules: list[str] | None
+
+
+# The engine's parts.
+
+
+class EngineCore(Protocol):
+    model_executor: Executor
+    scheduler: Scheduler
+
+    def get_weight_version(self) -> str: ...
+
+
+class Executor(Protocol):
+    is_sleeping: bool
+
+    def collective_rpc(self, method: Callable[[Worker], Any]) -> list[Any]: ...
+
+
+class Worker(Protocol):
+    def get_model(self) -> torch.nn.Module: ...
+    def get_draft_model(self) -> torch.nn.Module | None: ...
+
+
+class Scheduler(Protocol):
+    encoder_cache_manager: EncoderCache
+    failed_recving_kv_req_ids: set[str]
+
+    def schedule(self) -> SchedulerOutput: ...
+    def has_unfinished_requests(self) -> bool: ...
+    def reset_prefix_cache(self) -> bool: ...
+    def _refresh_queued_workload(self, request: Request) -> None: ...
+
+
+class EncoderCache(Protocol):
+    cached: Mapping[str, object]  # By the identifier of an image or other media.
+
+
+# The cache.
+
+
+class KVCacheConfig(Protocol):
+    num_blocks: int
+    kv_cache_groups: Sequence[CacheGroup]
+
+
+class CacheGroup(Protocol):
+    """The layers that share a block table. The manager's class says which blocks they keep."""
+
+    block_size: int
+    kv_cache_specs: Mapping[str, object]  # By layer. Each is an AttentionSpec or a MambaSpec.
+    manager_cls: type
+    manager_config: ManagerConfig
+    sliding_window_reach: int
+    prefix_cacheable: bool
+    host_resident: bool
+    enable_kv_transfer: bool
+
+
+class ManagerConfig(Protocol):
+    params: Any  # Each class of manager has its own fields.
+
+
+class AttentionSpec(Protocol):
+    """The format of a layer that keeps K/V or an MLA latent. A "state" is one row of a page."""
+
+    block_size: int
+    dtype: torch.dtype
+    num_heads: int
+    num_kv_heads: int
+    max_tp_shards: int | None
+    head_size: int
+    head_size_v: int
+    num_states: int
+    tokens_per_state: int
+    state_content_size_bytes: int
+    page_size_bytes: int
+    uses_slot_mapping: bool
+    kv_quant_mode: QuantMode
+
+
+class QuantMode(Protocol):
+    name: str
+    is_per_token_head: bool
+
+
+class MambaSpec(Protocol):
+    """The format of a layer that keeps a recurrent state."""
+
+    mamba_type: enum.Enum
+    shapes: tuple[tuple[int, ...], ...]
+    dtypes: tuple[torch.dtype, ...]
+    state_alignment: object
+    tp_replicated: bool
+
+
+class AttentionLayer(Protocol):
+    def get_attn_backend(self) -> AttentionBackend: ...
+
+
+class AttentionBackend(Protocol):
+    def get_name(self) -> str: ...
+
+
+BlockIds = Sequence[Sequence[int]]  # A request's block table in each group.
+EventHash = bytes | int  # A block's hash in the form that KV events carry.
+
+
+class Block(Protocol):
+    block_id: int
+
+
+class BlockPool(Protocol):
+    blocks: Sequence[Block]
+    null_block: Block
+    hash_block_size: int
+    enable_kv_cache_events: bool
+
+    def touch(self, blocks: Sequence[Block]) -> None: ...
+    def free_blocks(self, ordered_blocks: Iterable[Block]) -> None: ...
+    def evict_blocks(self, block_ids: set[int]) -> None: ...
+    def get_usage(self) -> float: ...
+    def generate_event_extra_keys(
+        self, request: Request, start: int, end: int, start_mm_idx: int
+    ) -> tuple[object, int]: ...
+    def _build_block_stored_event(self, request: Request, **fields: object) -> BlockStored: ...
+
+
+class BlockStored(Protocol):
+    medium: str | None
+
+
+class AllocatedBlocks(Protocol):
+    def get_block_ids(self) -> BlockIds: ...
+
+
+# Requests and steps.
+
+
+class FrontEndRequest(Protocol):
+    request_id: str
+    sampling_params: object | None
+    data_parallel_rank: int | None
+    resumable: bool
+
+
+class Request(Protocol):
+    request_id: str
+    status: enum.IntEnum
+    kv_transfer_params: object  # A client sends this, so it may be anything.
+    prompt_token_ids: list[int] | None
+    prompt_embeds: torch.Tensor | None
+    prompt_is_token_ids: list[bool] | None
+    mm_features: Sequence[MultiModalItem] | None
+    lora_request: LoRARequest | None
+    cache_salt: str | None
+    sampling_params: SamplingParams | None
+    pooling_params: object | None
+    max_tokens: int
+    resumable: bool  # Its prompt is streamed in, and grows while it runs.
+    abort_immediately: bool  # It stands for a call that the front end has rejected.
+    skip_reading_external_kv: bool
+    num_prompt_tokens: int
+    num_computed_tokens: int
+    num_in_flight_tokens: int
+    num_preemptions: int
+    num_output_tokens: int
+    block_hashes: list[bytes]
+    _all_token_ids: list[int]
+
+    def update_block_hashes(self) -> None: ...
+    def truncate_block_hashes(self, hash_block_size: int, lookahead: int, /) -> None: ...
+
+
+class SamplingParams(Protocol):
+    extra_args: dict[str, object] | None
+
+
+class MultiModalItem(Protocol):
+    identifier: str
+    mm_hash: str | None
+    mm_position: PlaceholderRange
+
+
+class PlaceholderRange(Protocol):
+    offset: int
+    length: int
+
+
+class LoRARequest(Protocol):
+    lora_int_id: int
+    lora_path: str
+    load_inplace: bool
+
+
+class SchedulerOutput(Protocol):
+    """The step that vLLM is planning. Requests do not yet count its tokens as computed."""
+
+    num_scheduled_tokens: Mapping[str, int]
+    total_num_scheduled_tokens: int
+    scheduled_new_reqs: Sequence[NewRequest]
+    preempted_req_ids: Collection[str] | None
+    has_sync_kv_loads: bool
+    kv_connector_block_state: StepBlocks
+
+
+class NewRequest(Protocol):
+    req_id: str
+
+
+class StepBlocks(Protocol):
+    """The block tables of a step's requests, which vLLM shows only while it plans that step."""
+
+    # By request, the copies of recurrent state that the step leaves, as (group, block, position).
+    boundary_state_offloads: Mapping[str, Sequence[tuple[int, int, int]]]
+
+    def get_block_ids(self, req_id: str) -> BlockIds: ...
+
+
+class ConnectorOutput(Protocol):
+    """What all the workers reported after a step."""
+
+    finished_recving: Collection[str] | None
+    kv_connector_worker_meta: WorkerReport | None
+
+
+class WorkerReport(Protocol):
+    results: list[Result]
