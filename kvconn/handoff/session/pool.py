@@ -25,6 +25,7 @@ from kvconn.errors import Cause, Failure
 from kvconn.executor import Executor, start_thread
 from kvconn.handoff import control
 from kvconn.handoff.limits import descriptor_limit
+from kvconn.handoff.protocol.sharing import SLICE_SECONDS
 from kvconn.handoff.session.turns import RunningLoad, Session
 from kvconn.loads import Result
 
@@ -57,7 +58,7 @@ class SessionPool:
         self._closed = threading.Event()
         self._lock = threading.Lock()  # It guards all that follows, and each session's loads.
         self._sessions: dict[bytes, Session] = {}  # By the engine id in tickets.
-        self._ready: deque[Session] = deque()  # The one that has waited longest is first.
+        self._ready: deque[Session] = deque()  # In the order of their turns.
         self._busy: set[Session] = set()
         self._stalled: set[Session] = set()  # These are busy too.
         self._workers = 0  # The calls of `_work` that have not returned.
@@ -133,10 +134,14 @@ class SessionPool:
             result = session.take_turn(load, self._free_idle)
             with self._lock:
                 now = time.monotonic()
-                session.loads.record(load, now - began, None if result else load.job.tokens_left)
+                seconds = now - began
+                session.loads.record(load, seconds, None if result else load.job.tokens_left)
                 session.last_used = now
                 self._last_progress = now
-                self._release(session, load.job.ticket.engine)
+                # A new connection's first slices are short. If it waited after each, it might be
+                # closed for another every time, and never get beyond them.
+                goes_on = not result and seconds < SLICE_SECONDS / 2
+                self._release(session, load.job.ticket.engine, goes_on)
             if result:
                 self._report(result)
 
@@ -151,11 +156,13 @@ class SessionPool:
             self._busy.add(session)
             return session.loads.choose()
 
-    def _release(self, session: Session, engine: bytes) -> None:
+    def _release(self, session: Session, engine: bytes, goes_on: bool = False) -> None:
         """Move a session on from being busy. The caller holds the lock."""
         self._busy.remove(session)
         self._stalled.discard(session)
-        if session.loads:
+        if goes_on:
+            self._ready.appendleft(session)
+        elif session.loads:
             self._ready.append(session)
         elif not session.descriptors:
             del self._sessions[engine]
