@@ -24,7 +24,7 @@ from collections.abc import Callable
 from kvconn.errors import Cause, Failure
 from kvconn.executor import Executor, start_thread
 from kvconn.handoff import control
-from kvconn.handoff.limits import descriptor_limit
+from kvconn.handoff.limits import descriptor_limit, return_freed_memory
 from kvconn.handoff.protocol.sharing import SLICE_SECONDS
 from kvconn.handoff.session.turns import RunningLoad, Session
 from kvconn.loads import Result
@@ -208,17 +208,21 @@ class SessionPool:
 
     def _watch(self) -> None:
         watches = 0
+        most_sessions = 0
         while not self._closed.wait(WATCH_SECONDS):
             watches += 1
             with self._lock:
                 if not self._sessions:
                     self._watcher = None
-                    return
+                    break
+                most_sessions = max(most_sessions, len(self._sessions))
             try:
                 self._work_around_stalls()
                 self._disconnect_unused(watches % WATCHES_PER_FULL_CHECK == 0)
             except Exception:  # The process may be out of memory for a while.
                 log.exception("kvconn: could not check the connections to prefillers")
+        if most_sessions > THREADS:  # This takes milliseconds, which only a large fleet repays.
+            return_freed_memory()
 
     def _work_around_stalls(self) -> None:
         with self._lock:
