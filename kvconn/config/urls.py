@@ -124,6 +124,10 @@ def _read_folder(text: str) -> str:
 
 def _read_server(scheme: str, text: str) -> Location:
     default_port = _DEFAULT_PORTS[scheme]
+    password_fix = f"write {scheme}://:PASSWORD@host, or set {PASSWORD_VARIABLE}"
+    # Some clients take the password in the query. What follows an @ in it would pass for the host.
+    if scheme != "mooncake" and _PASSWORD_IN_QUERY.search(text):
+        raise ValueError(password_fix)
     match = _STORE_SERVER.fullmatch(text)
     if not match or not _is_valid_port(match["port"]):
         raise ValueError(f"give a host and, if need be, a port: {scheme}://10.0.0.5:{default_port}")
@@ -137,7 +141,7 @@ def _read_server(scheme: str, text: str) -> Location:
     elif not password:
         password = os.environ.get(PASSWORD_VARIABLE, "").strip("\r\n")
     if user and not password:
-        raise ValueError(f"write {scheme}://:PASSWORD@host, or set {PASSWORD_VARIABLE}")
+        raise ValueError(password_fix)
 
     return Location(
         scheme,
@@ -186,7 +190,7 @@ def may_hold_password(value: object) -> bool:
 
 def _hide_password(match: re.Match[str]) -> str:
     _, at_sign, after_credentials = match["rest"].rpartition("@")
-    if "password=" in after_credentials.lower():  # Some clients take the password in the query.
+    if "password=" in match["rest"].lower():  # Some clients take the password in the query.
         return f"{match['scheme']}***@"
     if at_sign:
         return f"{match['scheme']}***@{after_credentials}"

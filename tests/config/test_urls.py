@@ -66,7 +66,9 @@ def test_urls_as_people_type_them(url, fields):
         ({"store": "redis://:hunter2@h:99999"}, "give a host"),
         ({"store": "redis://:hunter2"}, "give a host"),
         ({"store": "redis://hunter2@h"}, ":PASSWORD@host"),
-        ({"store": "redis://h?password=hunter2"}, "takes nothing"),
+        ({"store": "redis://h?password=hunter2"}, ":PASSWORD@host"),
+        ({"store": "redis://h?pass=hunter2"}, "takes nothing"),
+        ({"store": "redis://h:1/0?password=a@hunter2"}, ":PASSWORD@host"),
         ({"backend": "redis://:hunter2@h"}, "choose one of"),
         ({"backend": "store"}, "needs the option store"),
         ({"store": "redis://h", "store_size": "1GiB"}, "maxmemory"),
@@ -113,6 +115,7 @@ def test_the_password_may_come_from_the_environment(monkeypatch):
     [
         ("{'store': 'redis://:a@'b'@h'}", "{'store': 'redis://***@h'}"),
         ("redis://u:1'x@h?password=hunter2", "redis://***@"),
+        ("redis://h:1?password=a@hunter2", "redis://***@"),
         ("{'store': 'redis://h:1/2', 'name': 'me@v2'}", None),
         ("GET http://u:p/w@h:1/v1 failed", "GET http://***@h:1/v1 failed"),
         ("https://token@h", "https://***@h"),
@@ -123,7 +126,7 @@ def test_the_password_may_come_from_the_environment(monkeypatch):
         ("@" + "http://" * 200_000, None),
         ("@" + "redis://" * 200_000, None),  # A quadratic search would take minutes.
     ],
-    ids=range(11),
+    ids=range(12),
 )
 @pytest.mark.timeout(20)
 def test_a_line_of_the_log_loses_its_password_and_no_more(line, shown):
