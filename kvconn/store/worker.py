@@ -69,6 +69,13 @@ def unsaved(save: Save, failure: Failure) -> Result:
     )
 
 
+class _Skipped(Exception):
+    """A save has failed without calling the store, so it says nothing of the store's health."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
 @dataclass(eq=False)
 class _Task:
     """A load or a save, reduced to what is needed to run it and to report it."""
@@ -106,6 +113,9 @@ class _TaskQueue:
             return
         try:
             result = task.run()
+        except _Skipped as skipped:
+            task.report(task.failed(skipped.failure))
+            return
         except ValueError as error:
             result = task.failed(Failure.of(error))
         except Exception as error:
@@ -230,7 +240,7 @@ class StoreWork:
     def _save(self, save: Save, fence: Fence, submitted_at: float) -> Result:
         for earlier in list(self._failed_saves):  # The model's thread may add one meanwhile.
             if earlier.number == save.follows:
-                raise earlier.failure.as_error()
+                raise _Skipped(earlier.failure)
         began = time.monotonic()
         with span("wait", save.request_id), self._rank.copier.device_context():
             fence.synchronize()

@@ -201,6 +201,27 @@ def test_a_load_that_hangs_does_not_fail_sound_ones_behind_it(start, tmp_path, b
     assert causes == [("hung", Cause.TIMEOUT), ("a", None), ("b", None)]
 
 
+def test_a_prompt_whose_save_hangs_does_not_fail_the_save_of_another(start, monkeypatch):
+    """The prompt's second save fails with its first, which is no second sign of a dead store."""
+    engine = start(MLA, timeout=TIMEOUT)
+    engine.find(prompt(512))
+    saves = [engine.prefixes.save("r", range(32), stop, hand_off=True) for stop in (256, 512)]
+    engine.find(prompt(256, "sound"))
+    saves.append(engine.prefixes.save("r", range(32, 48), 256, hand_off=True))
+    real_put = FileStore.put
+    test_ended = threading.Event()
+
+    def hang_once(*_):
+        monkeypatch.setattr(FileStore, "put", real_put)
+        test_ended.wait()
+
+    monkeypatch.setattr(FileStore, "put", hang_once)
+    engine.start(saves=saves)
+    causes = [result.cause for result in engine.finish("poll_saves", 3)]
+    test_ended.set()
+    assert causes == [Cause.TIMEOUT, Cause.TIMEOUT, None]
+
+
 def test_a_slow_load_does_not_use_up_the_time_of_those_behind_it(start, tmp_path, before_get):
     engine = start(MLA, lease=1, ring_size="64KiB")
     slow = load_of(engine, "slow", prompt(1280))
