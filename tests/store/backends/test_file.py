@@ -5,6 +5,7 @@ import os
 import random
 import shutil
 import signal
+import stat
 import tempfile
 import threading
 import time
@@ -196,9 +197,11 @@ def test_a_full_disk_evicts_early_and_says_so_once(tmp_path, caplog):
 
 
 @contextmanager
-def as_user(uid, umask):
+def as_user(uid, umask, groups=()):
     """Act as another user, whose group is that number too."""
     old_umask = os.umask(umask)
+    old_groups = os.getgroups()
+    os.setgroups(groups)
     os.setegid(uid)
     os.seteuid(uid)
     try:
@@ -206,6 +209,7 @@ def as_user(uid, umask):
     finally:
         os.seteuid(0)
         os.setegid(0)
+        os.setgroups(old_groups)
         os.umask(old_umask)
 
 
@@ -244,6 +248,43 @@ def test_two_users_share_a_folder(public_root, umask, old_counter):
         assert first.get(new) == list(new.values())
         assert set(first.sizes()) == {*used, *new}
         first.put(unused)
+
+
+@pytest.mark.parametrize(
+    ("folder_mode", "umask", "file_mode"),
+    [
+        (0o755, 0o077, 0o600),
+        (0o750, 0o077, 0o600),
+        (0o2775, 0o077, 0o660),
+        (0o2775, 0o022, 0o664),
+    ],
+    ids=oct,
+)
+def test_only_those_who_may_write_to_the_folder_get_more_than_the_umask_gives(
+    public_root, folder_mode, umask, file_mode
+):
+    folder = public_root / "kvconn-store"
+    folder.mkdir()
+    folder.chmod(folder_mode)
+    with as_user(0, umask):
+        Client(store=f"file://{public_root}").put(prompt_entries("private", 1))
+    assert {stat.S_IMODE(file.stat().st_mode) for file in folder.iterdir()} == {file_mode}
+
+
+@pytest.mark.parametrize("is_member", [True, False])
+def test_files_are_shared_with_the_group_of_the_folder_and_no_other(public_root, is_member):
+    """Without the setgid bit on the folder, a new file has the group of the user who made it."""
+    user = 54321
+    team = 54330
+    folder = public_root / "kvconn-store"
+    folder.mkdir()
+    os.chown(folder, user, team)
+    folder.chmod(0o775)
+    client = Client(store=f"file://{public_root}")
+    with as_user(user, 0o077, groups=[team] if is_member else []):
+        client.put(prompt_entries("shared", 1))
+    access = {(file.stat().st_gid, stat.S_IMODE(file.stat().st_mode)) for file in folder.iterdir()}
+    assert access == {(team, 0o660) if is_member else (user, 0o600)}
 
 
 def test_a_folder_that_kvconn_made_is_private_and_says_how_to_share_it(public_root):

@@ -45,12 +45,12 @@ class FileStore:
 
     def __init__(self, root: str, limit: int | None, timeout: float) -> None:
         self._folder = os.path.join(root, FOLDER, "")
-        self._file_mode: int | None = None
+        self._sharing: files.Sharing | None = None
         disk_bytes = self._prepare_folder(root)
         on_tmpfs = _is_tmpfs(root)
         self.direct: DirectAccess | None = self if on_tmpfs else None
         limit = limit or _default_limit(disk_bytes, on_tmpfs)
-        self._quota = LruQuota(self._folder, limit, timeout, self._file_mode)
+        self._quota = LruQuota(self._folder, limit, timeout, self._sharing)
         # Memory is never slow, so there is no progress to show.
         self._read_file = _read_from_memory if on_tmpfs else files.read_from_disk
         self._write_file = files.write_all if on_tmpfs else files.write_to_disk
@@ -122,7 +122,7 @@ class FileStore:
         try:
             self._make_folder()
             disk = os.statvfs(self._folder)
-            self._file_mode = files.shared_mode(self._folder)
+            self._sharing = files.sharing_of(self._folder)
         except OSError as error:
             if error.errno not in DISK_FULL:
                 raise ValueError(
@@ -143,7 +143,7 @@ class FileStore:
         with files.opened(temp_path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
             try:
                 fcntl.flock(fd, fcntl.LOCK_EX)  # This shows other processes that its writer lives.
-                files.share(fd, self._file_mode)
+                files.share(fd, self._sharing)
                 fill(fd)
                 os.utime(fd, ns=(access_time, access_time))
                 self._quota.admit([NewEntry(temp_path, name, size, access_time)], os.rename)

@@ -23,7 +23,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvconn.errors import Cause, StoreError
-from kvconn.store.backends.file.files import share
+from kvconn.store.backends.file.files import Sharing, share
 from kvconn.store.backends.file.scan import Candidate, Scan, folder_timeout, size_on_disk
 from kvconn.store.backends.progress import note_progress
 
@@ -70,9 +70,9 @@ class LruQuota:
     the room. Otherwise the tail of a long prompt would push out the prompt's own head.
     """
 
-    def __init__(self, folder: str, limit: int, timeout: float, file_mode: int | None) -> None:
+    def __init__(self, folder: str, limit: int, timeout: float, sharing: Sharing | None) -> None:
         self.limit = limit
-        self.file_mode = file_mode  # See `shared_mode` in files.py.
+        self.sharing = sharing
         # Inodes of evicted entries that have another link. PinnedFiles reuses those files.
         self.freed_inodes: deque[int] = deque(maxlen=MAX_FREED_INODES)
         self._folder = folder
@@ -106,7 +106,7 @@ class LruQuota:
                     raise StoreError(
                         "it is full of more recent entries; raise store_size", cause=Cause.NO_ROOM
                     )
-            # Once the excess has been used up, there is nothing for it but to wait.
+            # Once the excess has been used up, the save must wait for the scan to end.
             scanned_for_this_entry = self._scan(even_if_long=is_scanning)
 
     def used_bytes(self) -> int:
@@ -256,7 +256,7 @@ class LruQuota:
             with suppress(FileNotFoundError):
                 os.unlink(path)
         fd = os.open(path, flags | os.O_CREAT, 0o666)
-        share(fd, self.file_mode)
+        share(fd, self.sharing)
         return fd
 
     def _read_usage(self, fd: int, pending_close: list[int]) -> _Usage:

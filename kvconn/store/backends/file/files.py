@@ -4,6 +4,7 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 from kvconn.store.backends.progress import note_progress
 
@@ -11,7 +12,14 @@ from kvconn.store.backends.progress import note_progress
 PIECE_BYTES = 1 << 20
 
 _READ_AND_WRITE = 0o666
-_GROUP_AND_OTHERS = 0o077
+_READ_AND_WRITE_FOR_GROUP = 0o660
+
+
+class Sharing(NamedTuple):
+    """What a new file needs so that all of its folder's users can use it, whatever the umask."""
+
+    mode: int  # These permissions are added to the file's.
+    group: int | None  # The group that they are meant for, or None if they are for everyone.
 
 
 @contextmanager
@@ -24,17 +32,30 @@ def opened(path: str, flags: int) -> Iterator[int]:
         os.close(fd)
 
 
-def shared_mode(folder: str) -> int | None:
-    """Return the mode that gives a file to all of a folder's users, or None if it is private."""
-    mode = stat.S_IMODE(os.stat(folder).st_mode)
-    return mode & _READ_AND_WRITE if mode & _GROUP_AND_OTHERS else None
+def sharing_of(folder: str) -> Sharing | None:
+    """Return how to share a folder's files, or None if only its owner may write to it.
+
+    Prompts can be recovered from entries. So a user who may merely list the folder, as everyone
+    may after a plain `mkdir`, gets no more than the umask allows.
+    """
+    status = os.stat(folder)
+    if status.st_mode & stat.S_IRWXO == stat.S_IRWXO:
+        return Sharing(_READ_AND_WRITE, group=None)
+    if status.st_mode & stat.S_IRWXG == stat.S_IRWXG:
+        return Sharing(_READ_AND_WRITE_FOR_GROUP, status.st_gid)
+    return None
 
 
-def share(fd: int, mode: int | None) -> None:
-    """Give a new file the `shared_mode` of its folder, which the umask may have narrowed."""
-    if mode is not None:
-        with suppress(OSError):  # It is another user's file, or the file system has no modes.
-            os.fchmod(fd, mode)
+def share(fd: int, sharing: Sharing | None) -> None:
+    """Let the other users of a new file's folder read and write it."""
+    if sharing is None:
+        return
+    # This fails for another user's file, outside the group, or if the file system has no modes.
+    with suppress(OSError):
+        status = os.fstat(fd)
+        if sharing.group is not None and status.st_gid != sharing.group:
+            os.fchown(fd, -1, sharing.group)
+        os.fchmod(fd, stat.S_IMODE(status.st_mode) | sharing.mode)
 
 
 def read_from_disk(fd: int, buffer: memoryview) -> int:

@@ -221,7 +221,7 @@ class PinnedFiles:
         try:
             status = os.fstat(fd)
             if status.st_size < self._size:
-                share(fd, self._quota.file_mode)
+                share(fd, self._quota.sharing)
                 os.posix_fallocate(fd, 0, self._size)
             protection = mmap.PROT_READ | mmap.PROT_WRITE
             flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
