@@ -7,7 +7,7 @@ model also has windows or recurrent states, it then finds the last checkpoint wi
     queued    the thread searches once                                done
     queued    the same, but a prefiller is still storing the prompt   waiting
     waiting   a later search finds the whole prompt                   done
-    any       `timeout` passes with no new chunk found                done
+    any       `timeout` passes with no new entry found                done
     any       the store has an outage, or the request is released     done
 """
 
@@ -56,6 +56,7 @@ class Lookup:
     checkpoint_step: int  # Checkpoints lie at its multiples.
     chunk_tokens: int = 0  # The tokens whose full-attention KV is stored.
     hit_tokens: int = 0  # The tokens that can be loaded, which may have to end at a checkpoint.
+    found_keys: set[bytes] = field(default_factory=set)  # It is kept only for a hand-off.
     done: threading.Event = field(default_factory=threading.Event)
 
 
@@ -133,9 +134,11 @@ class _Search:
         self._timeout = timeout
         self._chunk_shards = [shard for shard in shards if shard.full_attention]
         self._checkpoint_shards = [shard for shard in shards if not shard.full_attention]
+        self._lookup: Lookup | None = None  # The one that is being searched for.
 
     def run(self, lookup: Lookup) -> None:
         """Bring a lookup up to date, going on from the chunks that it has already found."""
+        self._lookup = lookup
         self._find_chunks(lookup)
         if self._checkpoint_shards:
             lookup.hit_tokens = self._find_last_checkpoint(lookup)
@@ -227,7 +230,20 @@ class _Search:
         if not keys:
             return []
         with self._client.watch():
-            return self._client.find_usable(keys, access_times)
+            usable = self._client.find_usable(keys, access_times)
+        if self._lookup and self._lookup.hand_off:
+            self._note_arrivals(self._lookup, set(itertools.compress(keys, usable)))
+        return usable
+
+    def _note_arrivals(self, lookup: Lookup, keys: set[bytes]) -> None:
+        """Wait longer for a hand-off if any of these entries is new.
+
+        A prefiller writes several chunks of one shard before it turns to the next shard. So it
+        may write hundreds of megabytes before any chunk is whole.
+        """
+        if not keys <= lookup.found_keys:
+            lookup.found_keys |= keys
+            lookup.deadline = time.monotonic() + self._timeout
 
 
 def _checkpoint_positions(lookup: Lookup) -> list[int]:

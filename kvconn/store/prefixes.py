@@ -253,6 +253,18 @@ class Prefixes:
         """Return why the store cannot be used just now, or None if it can."""
         return self._client.outage()
 
+    def why_incomplete(self) -> Failure:
+        """Explain a lookup that had a ticket, and that has just ended without the whole prompt."""
+        store = self._options.store
+        if outage := self._client.outage():
+            return Failure(f"the store {store} is degraded: {outage.message}", outage.cause)
+        return Failure(
+            f"no more of the prefiller's KV reached {store} within {self._options.timeout:g} s. "
+            "If the prefiller is up and has logged no failed save, its writes are slow; "
+            "raise the option timeout on this decoder",
+            Cause.STORE_SLOW,
+        )
+
     def wanted_checkpoints(self, request_id: str, hand_off: bool) -> list[int]:
         """Return the positions of a prompt at which a checkpoint is worth saving, in order.
 

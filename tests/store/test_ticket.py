@@ -1,11 +1,14 @@
 """A hand-off through a store: the decoder checks the ticket, and then waits for the prompt."""
 
 import threading
+import time
+from dataclasses import replace
 
 import pytest
 
 import kvconn
 from kvconn.errors import Cause
+from kvconn.store.backends.file import FileStore
 from tests.helpers.store.engines import KV, prompt, tp
 from tests.helpers.transports import sharded
 
@@ -34,6 +37,26 @@ def test_a_hand_off_that_never_arrives_ends_after_the_timeout(start):
     prefiller.find(tokens)
     prefiller.prefixes.save("r", range(80), 300, hand_off=True)  # No rank is ever given this save.
     assert decoder.find(tokens, ticket=prefiller.prefixes.offer("r")) == 256
+    assert "raise the option timeout" in decoder.prefixes.why_incomplete().message
+
+
+def test_a_hand_off_is_waited_for_while_entries_arrive_that_complete_no_chunk(start, monkeypatch):
+    prefiller = start(replace(KV, heads=8))  # A chunk has an entry for each head.
+    decoder = start(replace(KV, heads=8), timeout=1)
+    tokens = prompt(256)
+    prefiller.find(tokens)
+    save = prefiller.prefixes.save("r", prefiller.compute(tokens), 256, hand_off=True)
+    real_put = FileStore.put
+    link = threading.Lock()
+
+    def slow_put(*args):
+        with link:
+            time.sleep(0.25)
+            real_put(*args)
+
+    monkeypatch.setattr(FileStore, "put", slow_put)
+    prefiller.start(saves=[save])
+    assert decoder.load(tokens, ticket=prefiller.prefixes.offer("r")) == 256
 
 
 def assert_refused(decoder, tokens, ticket, words, cause):
