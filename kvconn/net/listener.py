@@ -4,7 +4,6 @@ A connection that waits for its peer costs one descriptor and no thread; serving
 peers.py decides which connections are kept when descriptors run short.
 """
 
-import errno
 import logging
 import math
 import os
@@ -17,7 +16,7 @@ from collections import deque
 from contextlib import ExitStack
 
 from kvconn.config.options import Options
-from kvconn.errors import Cause, Failure, OutOfThreads, cause_of
+from kvconn.errors import Cause, OutOfThreads, cause_of
 from kvconn.executor import IDLE_SECONDS, start_thread
 from kvconn.net import sockets
 from kvconn.net.peers import Peers
@@ -27,10 +26,10 @@ log = logging.getLogger(__name__)
 
 MIN_THREADS = 16
 TICK_SECONDS = 0.1  # Deadlines are looked at this often, while there are any.
+EVENTS_BETWEEN_TURNS = 16
 WARNING_SECONDS = 60  # A listener that refuses peers says so this often.
 
 _ARMED = select.EPOLLONESHOT  # Each event then goes to one thread, which owns that peer.
-_OUT_OF_DESCRIPTORS = Failure.of(OSError(errno.EMFILE, "")).message
 
 
 def max_threads(options: Options) -> int:
@@ -147,9 +146,9 @@ class Listener:
             now = time.monotonic()
             if now >= self._next_tick:
                 self._next_tick = now + TICK_SECONDS
-                self._peers.hang_up_on_overdue(now)
+                self._peers.tick(now)
                 self._accept_again()
-            at_rest = len(self._threads) == 1 and self._accepting and not self._peers.deadlines
+            at_rest = len(self._threads) == 1 and self._accepting and not self._peers.need_ticks()
         events = self._epoll.poll(None if at_rest else TICK_SECONDS, 1)
         if not events or self._closed:
             return False
@@ -176,7 +175,7 @@ class Listener:
                 accepted.close()
                 return
             self._epoll.register(accepted, select.EPOLLIN | _ARMED)
-            self._peers.add(peer, _OUT_OF_DESCRIPTORS)
+            self._peers.add(peer)
 
     def _accept_again(self) -> None:
         if not self._accepting:
@@ -227,6 +226,8 @@ class Listener:
         while True:
             try:
                 self._take_turn(peer)
+                if counted and self._queue:
+                    self._help_with_events()
             except Exception:
                 log.exception("kvconn: a listener met an unexpected error")
             with self._changed:
@@ -236,6 +237,31 @@ class Listener:
                     return
                 peer = self._queue.popleft()
 
+    def _help_with_events(self) -> None:
+        """Accept, authenticate and queue, since one free thread cannot keep up with a burst."""
+        for _ in range(EVENTS_BETWEEN_TURNS):
+            events = self._epoll.poll(0, 1)
+            if not events or self._closed:
+                return
+            ((fd, _),) = events
+            if fd == self._socket.fileno():
+                self._accept()
+                continue
+            with self._changed:
+                peer = self._peers.take(fd)
+                if peer.wait.extra_thread:  # It must not be queued, so a free thread gets it.
+                    self._park(peer)
+                    return
+                if peer.needs_thread():
+                    self._queue.append(peer)
+                    continue
+            self._take_turn(peer)
+
+    def _park(self, peer: Peer) -> None:
+        """Let the peer wait for its next event. The caller holds the lock."""
+        self._peers.put_back(peer)
+        self._epoll.modify(peer.socket, peer.wait.event | _ARMED)
+
     def _others_wait(self) -> bool:
         return bool(self._queue)
 
@@ -243,8 +269,7 @@ class Listener:
         goes_on = peer.take_turn(self._serve, self._others_wait, quiet=self._paused)
         if goes_on:
             with self._changed:
-                self._peers.put_back(peer)
-                self._epoll.modify(peer.socket, peer.wait.event | _ARMED)
+                self._park(peer)
             return
         peer.end()
         with self._changed:

@@ -29,7 +29,7 @@ class LimitedPrefiller(Prefiller):
     """A prefiller that a parent process can put under real limits."""
 
     def __init__(self):
-        super().__init__([SHAPE])
+        super().__init__([SHAPE], options={"timeout": 2})
         self._limits = self.enter_context(ExitStack())
 
     def endpoint(self):
@@ -70,6 +70,7 @@ def test_idle_decoders_hold_no_thread_and_lock_out_neither_a_new_one_nor_the_eng
             read(readers[-1], 9, [index % 2])
         assert prefiller.call("threads") - threads_before < 8
         assert prefiller.call("descriptors") <= DESCRIPTOR_LIMIT * 7 // 8 + 1
+        until(lambda: sum(reader.alive() for reader in readers) <= DESCRIPTOR_LIMIT // 2)
         assert readers[-1].alive()
         assert not readers[0].alive()
 

@@ -27,6 +27,7 @@ from kvconn.net.serving import IDLE, ServedConnection, Serving, in_turns
 from kvconn.rank import Rank
 
 SMALL_READ_BYTES = 1 << 20  # Up to this size a read takes a small buffer, which is quick to pin.
+SOCKET_BUFFER_BYTES = 16 << 10  # Any socket takes this much without waiting for the peer.
 
 
 @wire.message("Sent")
@@ -183,11 +184,14 @@ class Sender(_End):
                 self._send(buffer, ring, read)
 
     def _send(self, buffer: Buffer, ring: Ring, read: CheckedRead) -> None:
+        is_short = (read.stop - read.start) * ring.token_bytes <= SOCKET_BUFFER_BYTES
+
         def send_chunk(chunk: Chunk) -> None:
             checksum = buffer.checksum_of(chunk, self.terms.xxh3)
             self._begin_chunk(ChunkHeader(checksum, chunk.size))
             self._write_rest(buffer.bytes_of(chunk.slot, chunk.size))
-            self._connection.await_peer(select.POLLOUT)
+            if not is_short:
+                self._connection.await_peer(select.POLLOUT)
             self._connection.send(ChunkTrailer(checksum))
             self._end_chunk(chunk, read)
 
