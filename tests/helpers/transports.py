@@ -90,6 +90,7 @@ def sharded(model, tp, stages):
 
 def open_reader(decoder, endpoint):
     """Connect a decoder's rank to a prefiller's. No session will ever close this reader."""
+    decoder.connector.synchronize()  # A bare reader waits for no fence.
     slices = tuple(assign([endpoint.cache], decoder.cache.spec)[0])
     reader = decoder.connector.transports.connect(endpoint, (slices,), "the prefiller")
     decoder.callback(reader.close)

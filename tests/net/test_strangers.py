@@ -59,9 +59,9 @@ def test_a_stranger_gets_no_message_through_to_the_lease_port(monkeypatch):
         server = prefiller.producer._server
         answer = server._answer
 
-        def record_and_answer(data):
+        def record_and_answer(sender, data):
             received.append(data)
-            return answer(data)
+            return answer(sender, data)
 
         monkeypatch.setattr(server, "_answer", record_and_answer)
         for use_curve in [False, True]:

@@ -62,7 +62,7 @@ class Buffer:
     def close(self) -> None:
         self._pinned.close()
         # The rings refer back to this object, so all would otherwise wait for the cycle collector.
-        self.ring.cache_clear()
+        del self.ring
         del self._memory
         del self._checksums
 
