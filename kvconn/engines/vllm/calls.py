@@ -18,6 +18,8 @@ from kvconn.engines.vllm import compat
 # With this key in `kv_transfer_params`, a prefill joins the latest call under its id. The proxy
 # uses it to release a call whose ticket it has lost.
 SAME_CALL_KEY = "kvconn_same_call"
+# The first release's proxy does not send that key. For a completion, it sends this prompt.
+RELEASING_PROMPT = [1, 1]
 REMEMBERED_CALLS = 4096
 
 
@@ -37,12 +39,15 @@ class Calls:
         self._latest: OrderedDict[int, Call] = OrderedDict()  # The least recently used first.
         self._numbers = itertools.count()
 
-    def add(self, request_id: str, params: Mapping[str, object]) -> Call:
+    def add(
+        self, request: compat.Request | compat.FrontEndRequest, params: Mapping[str, object]
+    ) -> Call:
         """Return the call of a request that has just arrived with these `kv_transfer_params`."""
-        key = hash(compat.call_id(request_id))  # The id itself can have any length.
-        place = compat.place_in_call(request_id)
+        key = hash(compat.call_id(request.request_id))  # The id itself can have any length.
+        place = compat.place_in_call(request.request_id)
+        joins = params.get(SAME_CALL_KEY) or request.prompt_token_ids == RELEASING_PROMPT
         call = self._latest.pop(key, None)
-        if call is None or (place in call.places and not params.get(SAME_CALL_KEY)):
+        if call is None or (place in call.places and not joins):
             call = Call(next(self._numbers))
         call.places.add(place)
         self._latest[key] = call
@@ -64,7 +69,7 @@ def keep_calls_on_one_rank() -> None:
         params = compat.front_end_transfer_params(request)
         if not params.get("do_remote_decode"):
             return choose(None)
-        call = calls.add(request.request_id, params)
+        call = calls.add(request, params)
         call.rank = choose(call.rank)
         return call.rank
 

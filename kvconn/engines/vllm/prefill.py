@@ -50,7 +50,7 @@ class PrefillSide:
 
     def add_request(self, state: State, params: Mapping[str, object]) -> None:
         """Note that a request has arrived whose prompt is to be handed off."""
-        state.offer = OfferState(self._calls.add(state.request_id, params).number)
+        state.offer = OfferState(self._calls.add(state.prompt.original, params).number)
 
     def withdraw(self, state: State) -> None:
         """Give a request that has not finished no ticket after all."""

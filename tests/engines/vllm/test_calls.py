@@ -68,8 +68,13 @@ def test_calls_under_one_id_whose_prompts_arrive_in_turns_all_load(rig):
     prefiller.drain()
 
 
-def test_a_prefill_that_joins_a_call_can_free_it_without_its_ticket(rig):
+@pytest.mark.parametrize(
+    ("prompt", "params"),
+    [([5, 6, 7], {"kvconn_same_call": True}), ([1, 1], {})],
+    ids=["this proxy", "the first release's proxy"],
+)
+def test_a_prefill_that_joins_a_call_can_free_it_without_its_ticket(rig, prompt, params):
     prefiller = rig(PLAIN)
     prefill(prefiller, random_prompt(40, "lost"), 0, "a")
-    reject(prefiller, prefill(prefiller, [1, 1], 0, "b", kvconn_same_call=True))
+    reject(prefiller, prefill(prefiller, prompt, 0, "b", **params))
     prefiller.drain()

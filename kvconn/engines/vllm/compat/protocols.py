@@ -149,6 +149,7 @@ class EngineCore(Protocol):
     scheduler: Scheduler
 
     def get_weight_version(self) -> str: ...
+    def set_weight_version(self, weight_version: str) -> None: ...
 
 
 class Executor(Protocol):
@@ -167,7 +168,6 @@ class Scheduler(Protocol):
     failed_recving_kv_req_ids: set[str]
 
     def schedule(self) -> SchedulerOutput: ...
-    def has_unfinished_requests(self) -> bool: ...
     def reset_prefix_cache(self) -> bool: ...
     def _refresh_queued_workload(self, request: Request) -> None: ...
 
@@ -279,6 +279,7 @@ class AllocatedBlocks(Protocol):
 
 class FrontEndRequest(Protocol):
     request_id: str
+    prompt_token_ids: list[int] | None
     sampling_params: object | None
     data_parallel_rank: int | None
     resumable: bool
