@@ -11,6 +11,10 @@ keeps passwords out of the log. The rest is imported when vLLM looks that name u
     cache       vLLM's cache and block tables in kvconn's terms
     identity    what the engine's KV depends on
     prompt      what a request's KV depends on, with the help of `lora`, `media` and `inputs`
+    causality   whether a position's KV depends on later tokens
+    weights     weight updates, with the help of `weight_sums` and `stale`
+    calls       which requests belong to one HTTP call
+    params      the `kv_transfer_params` that carry a ticket
     compat      everything that depends on vLLM's version or on its private names
     metrics, kv_events, profiling
 """

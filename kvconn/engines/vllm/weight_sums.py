@@ -20,6 +20,9 @@ WORD_BYTES = 8
 # A tensor is summed by the rows and by the columns of a table this wide. The width is a prime, so
 # that it does not line up with the tensor's own rows.
 TABLE_WORDS = 2039
+# A tensor that has gaps, or is not aligned to a word, is copied in pieces of at most this size.
+# The KV cache has taken nearly all of a GPU's memory by then.
+MAX_COPY_BYTES = 32 << 20
 
 
 class RankSums(NamedTuple):
@@ -35,12 +38,17 @@ def sum_weights(worker: compat.Worker) -> RankSums | None:
     totals = {}
     try:
         for name, tensor in _weights(worker):
-            row_sums, column_sums, rest = _table_sums(_as_bytes(tensor))
-            for part in row_sums, column_sums, rest:
-                digest.update(part.numpy().data)
-            totals[name] = int(column_sums.sum() + rest.sum())
-    except Exception as error:  # An error would stop the engine. Half-loaded weights have no data.
-        log.warning("kvconn: cannot read the weights, so they count as changed: %s", error)
+            totals[name] = 0
+            for data in _byte_pieces(_in_memory_order(tensor)):
+                row_sums, column_sums, rest = _table_sums(data)
+                for part in row_sums, column_sums, rest:
+                    digest.update(part.numpy().data)
+                totals[name] += int(column_sums.sum() + rest.sum())
+            totals[name] %= 2**64
+    except Exception as error:  # An error would stop the engine.
+        log.warning(
+            "kvconn: cannot read the weights, so any call may count as an update: %s", error
+        )
         return None
     return RankSums(digest.digest(), totals)
 
@@ -71,12 +79,37 @@ def _weights(worker: compat.Worker) -> Iterator[tuple[str, torch.Tensor]]:
                 yield prefix + name, buffer
 
 
-def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a tensor's bytes in the order of its memory, which spares a transposed one a copy."""
-    dimensions = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    flat = tensor.detach().permute(dimensions).contiguous().view(-1)
-    data = flat.as_strided([len(flat)], [1]).view(torch.uint8)  # One element may have any stride.
-    return data.clone() if data.storage_offset() % WORD_BYTES else data
+def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a view in the order of the tensor's memory, which spares a transposed one a copy."""
+    # Half-loaded weights are on the meta device. vLLM also frees the memory of some that it has
+    # repacked, and to read those would crash the worker.
+    if tensor.is_meta or (tensor.numel() and not tensor.untyped_storage().nbytes()):
+        raise ValueError("a tensor has no data")
+    tensor = tensor.detach()
+    if tensor.element_size() == 1:  # torch cannot copy every packed type.
+        tensor = tensor.view(torch.uint8)
+    return tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+
+
+def _byte_pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Yield a tensor's bytes as flat pieces that each begin at a word."""
+    offset = tensor.storage_offset() * tensor.element_size()
+    is_aligned = offset % WORD_BYTES == 0 and tensor.data_ptr() % WORD_BYTES == 0
+    if not (is_aligned and tensor.is_contiguous()):
+        if tensor.nbytes > MAX_COPY_BYTES:
+            for part in _split(tensor):
+                yield from _byte_pieces(part)
+            return
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+    yield tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+
+
+def _split(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
+    """Cut a tensor into smaller ones, where possible between words, so that its total is kept."""
+    if len(tensor) <= WORD_BYTES:
+        return tensor.unbind()
+    half = max(len(tensor) // 2 // WORD_BYTES, 1) * WORD_BYTES
+    return tensor[:half], tensor[half:]
 
 
 def _table_sums(data: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -3,16 +3,26 @@
 vLLM tells a connector of no update, and has many routes for one: `reload_weights`, the weight
 transfer engines, `apply_model`, a worker extension's methods, and a sleep that drops the weights.
 But each of them is a call from the executor to the workers. So any call that is not known to be
-harmless puts the weights in doubt. A reset of the prefix cache does too, since a program that
-writes to the tensors directly must make one. The workers then checksum their weights before the
-next step. A step with nothing in doubt costs no call to the workers.
+harmless puts the weights in doubt. A reset of the prefix cache or a new `weight_version` does too,
+since a program may have written to the tensors directly. The workers then checksum their weights
+before the next step. A step with nothing in doubt costs no call to the workers.
 
     State     Event                                  Next state  Effect
     --------  -------------------------------------  ----------  --------------------------------
-    known     a call that may write, or a reset      in doubt
-    in doubt  `check`, while the engine sleeps       in doubt    None, as it computes nothing.
+    known     a call that may write                  in doubt
+    known     a reset, or a new version              in doubt    `check` follows at once.
+    in doubt  `check`, while the weights sleep       in doubt    None, as nothing is computed.
     in doubt  `check`, and the checksums are equal   known
     in doubt  `check`, and they differ or fail       known       The weights get a new name.
+
+Two engines hand off only if their weights have the same name. The first row that applies gives it:
+
+    Name            When
+    --------------  -------------------------------------------------------------------------------
+    "version ..."   The user has set vLLM's `weight_version` after an update, and none has followed.
+    ""              The weights are those of start-up.
+    "checksum ..."  The checksums can tell the weights from others.
+    "unknown ..."   Otherwise. The rest is random, so that no other engine has this name.
 """
 
 import functools
@@ -28,7 +38,7 @@ from kvconn.errors import Cause, Failure
 MAX_NAME_CHARS = 200
 
 # These methods of vLLM's workers leave the model's weights as they are. A method that is missing
-# here costs only a checksum.
+# here costs a checksum, and counts as an update in an engine that has no checksums.
 HARMLESS_CALLS = frozenset(
     {
         # Steps.
@@ -41,12 +51,15 @@ HARMLESS_CALLS = frozenset(
         # Questions.
         "check_health",
         "compute_weight_checksums",
+        "get_compilation_match_table",
         "get_encoder_timing_stats",
         "get_kv_connector_handshake_metadata",
+        "get_model_inspection",
         "get_supported_tasks",
         "has_incomplete_weight_update",
         "profile",
         "save_sharded_state",
+        "save_tensorized_model",
         "supports_draft_weight_updates",
         # Adapters, which lora.py identifies.
         "add_lora",
@@ -54,7 +67,10 @@ HARMLESS_CALLS = frozenset(
         "pin_lora",
         "remove_lora",
         # Caches and memory. A sleep that drops the weights is what puts them in doubt.
+        "checkpoint_prepare",
+        "checkpoint_restore",
         "discard",
+        "release_late_interaction_query_cache",
         "reset_encoder_cache",
         "reset_mm_cache",
         "set_kv_cache_reclaimable",
@@ -85,9 +101,7 @@ class Weights:
         self._latest = self._first
         self._has_checksums = self._first is not None
         self._in_doubt = False
-        # Some trainers put the workers to sleep without the executor's knowing. To read their
-        # weights then would crash them.
-        self._workers_asleep = False
+        self._may_have_been_written = False  # There has been a call that could write.
         self._content_name = ""
         # vLLM's `weight_version` as it was before the latest call that could write, and before the
         # latest change. A version that is as old as that stands for earlier weights.
@@ -96,7 +110,8 @@ class Weights:
 
         self._wrappers = ExitStack()
         self._wrap(core.model_executor, "collective_rpc", self._watch_call)
-        self._wrap(core.scheduler, "reset_prefix_cache", self._watch_reset)
+        self._wrap(core.scheduler, "reset_prefix_cache", self._check_after)
+        self._wrap(core, "set_weight_version", self._check_after)
         self._wrap(core.scheduler, "schedule", self._check_before)
 
     def close(self) -> None:
@@ -106,7 +121,9 @@ class Weights:
     def name(self) -> str:
         """What two engines of one identity must agree on. It is empty for the first weights."""
         version = self._core.get_weight_version()
-        if self._content_name and version != self._version_before_change:
+        # An update that changed nothing counts here, since another engine may be unable to tell.
+        was_updated = self._may_have_been_written or self._content_name
+        if was_updated and version != self._version_before_change:
             name = f"version {version!a}"
             if len(name) <= MAX_NAME_CHARS:
                 return name
@@ -114,7 +131,9 @@ class Weights:
 
     def check(self) -> None:
         """Find out whether the weights have changed, if they are in doubt and can be read."""
-        if not self._in_doubt or self._workers_asleep or self._core.model_executor.is_sleeping:
+        if not self._in_doubt or self._core.model_executor.is_sleeping:
+            return
+        if any(self._call_workers(compat.weights_are_unmapped)):
             return
         sums = self._checksums()
         self._in_doubt = False
@@ -152,30 +171,20 @@ class Weights:
     def _watch_call(
         self, call: Callable[..., Any], method: object, *args: Any, **kwargs: Any
     ) -> Any:
-        harmless = isinstance(method, str) and method in HARMLESS_CALLS
-        if method == "sleep":
-            harmless = _first_argument(*args, **kwargs) in (None, 1)  # Level 1 keeps the weights.
-        if not harmless:
+        if not _is_harmless(method, args, kwargs):
+            self._may_have_been_written = True
             self._doubt()
-        result = call(method, *args, **kwargs)
-        if method == "sleep":
-            self._workers_asleep = True
-        elif method == "wake_up":
-            tags = _first_argument(*args, **kwargs)
-            if tags is None or "weights" in tags:
-                self._workers_asleep = False
-        return result
+        return call(method, *args, **kwargs)
 
-    def _watch_reset(self, reset: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
+    def _check_after(self, call: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+        """Make a call that may follow a direct write to the weights, and then check them."""
         if self._has_checksums and not self._in_doubt:
             self._doubt()
-        succeeded = reset(*args, **kwargs)
+        result = call(*args, **kwargs)
         self.check()  # The next request would otherwise wait for this.
-        return succeeded
+        return result
 
     def _check_before(self, schedule: Callable[..., object], *args: Any, **kwargs: Any) -> object:
-        if self._workers_asleep and self._core.scheduler.has_unfinished_requests():
-            self._workers_asleep = False  # They are about to compute, so something has woken them.
         self.check()
         return schedule(*args, **kwargs)
 
@@ -186,9 +195,19 @@ def other_weights(theirs: str, ours: str) -> Failure:
     ours = ours or "as at start-up"
     return Failure(
         f"after an update, the prefiller's weights are {theirs!a} and this engine's are {ours!a}. "
-        "If they are the same, give both engines one name for them with /update_weight_version",
+        "Give both engines the same update, and then the same name with /update_weight_version",
         Cause.OTHER_MODEL,
     )
+
+
+def _is_harmless(method: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Return whether `collective_rpc(method, *args, **kwargs)` is known to write no weights."""
+    if method == "sleep":
+        return _first_argument(*args, **kwargs) in (None, 1)  # Level 1 keeps the weights.
+    if isinstance(method, str):
+        return method in HARMLESS_CALLS
+    # A MultiConnector may hold a second kvconn, whose own calls come through here.
+    return str(getattr(method, "__module__", "")).startswith(f"{__package__}.")
 
 
 def _first_argument(

@@ -4,21 +4,24 @@ The rig's KV depends on its weights, and each step checks all the KV that it att
 fails a test wherever it is used.
 """
 
-import math
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 pytest.importorskip("vllm")
 
+from vllm.device_allocator import AllocationData
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import RequestStatus
 
 from kvconn.engines.requests import Phase
-from kvconn.engines.vllm.weight_sums import content_name, sum_weights
+from kvconn.engines.vllm.causality import find_reach
 from tests.helpers.models import make_model, random_prompt
 from tests.helpers.peers import until
 from tests.helpers.vllm.fleets import Fleet, settle
@@ -30,6 +33,7 @@ from tests.helpers.vllm.servers import cpu_only
 PROMPT = random_prompt(600, "weights")
 STORED = 592  # What a store keeps of it.
 PREFILL = {"do_remote_decode": True}
+NO_CHECKSUMS = replace(PLAIN, arguments={"offload_group_size": 2})
 
 
 def hand_off(prefiller, decoder, seed):
@@ -77,20 +81,38 @@ def by_a_sleep_that_drops_them(engine):
     engine.core.wake_up()
 
 
+@contextmanager
+def weights_unmapped(engine):
+    """Leave vLLM's GPU allocator as a sleep does. To read the weights now would crash a GPU."""
+    weights = AllocationData(None, "weights", is_asleep=True)
+    allocator = SimpleNamespace(pointer_to_data={0: weights})
+    # The real module cannot be imported without a GPU's driver.
+    module = SimpleNamespace(CuMemAllocator=SimpleNamespace(instance=allocator))
+    with (
+        mock.patch.dict(sys.modules, {"vllm.device_allocator.cumem": module}),
+        mock.patch.object(engine.worker, "get_model", lambda: pytest.fail("they were read")),
+    ):
+        yield
+
+
 def by_a_sleep_of_the_workers_alone(engine):
     engine.core.collective_rpc("sleep", kwargs={"level": 2})
-    model = engine.worker.model
-    engine.worker.model = None
-    engine.core.collective_rpc("wake_up", args=(["kv_cache"],))
-    assert engine.core.reset_prefix_cache()
-    model.set_version(1)
-    engine.worker.model = model
-    engine.core.collective_rpc("wake_up", kwargs={"tags": ["weights"]})
+    with weights_unmapped(engine):
+        assert engine.core.reset_prefix_cache()
+    engine.worker.model.set_version(1)
+    engine.core.collective_rpc("wake_up")
 
 
-def by_a_method_that_also_wakes_the_workers(engine):
-    engine.core.collective_rpc("sleep")
+def by_an_extension_that_sleeps_and_wakes(engine):
+    engine.core.collective_rpc("release_memory")
+    with weights_unmapped(engine):
+        assert engine.core.reset_prefix_cache()
     engine.update_weights(1)
+
+
+def by_a_direct_write_and_a_new_version(engine):
+    engine.worker.model.set_version(1)
+    engine.core.set_weight_version("step 1")
 
 
 @pytest.mark.parametrize(
@@ -102,7 +124,8 @@ def by_a_method_that_also_wakes_the_workers(engine):
         by_a_call_that_fails_half_way,
         by_a_direct_write_and_a_plain_reset,
         by_a_sleep_that_drops_them,
-        by_a_method_that_also_wakes_the_workers,
+        by_an_extension_that_sleeps_and_wakes,
+        by_a_direct_write_and_a_new_version,
         by_a_sleep_of_the_workers_alone,
     ],
 )
@@ -180,14 +203,54 @@ def test_a_weight_version_stands_for_weights_that_have_no_checksum(rig):
 
 
 def test_weights_that_move_by_themselves_change_only_with_a_call(rig):
-    offloading = replace(PLAIN, arguments={"offload_group_size": 2})
-    engine = rig(offloading, store=True)
+    engine = rig(NO_CHECKSUMS, store=True)
     engine.decode(PROMPT)
     engine.worker.model.weight.data[1:] = 0
     engine.clear_prefix_cache()
     assert engine.decode(PROMPT) == STORED
     engine.update_weights(1)
     assert engine.decode(PROMPT) == 0
+
+
+@pytest.mark.parametrize(
+    "method",
+    ["checkpoint_prepare", "checkpoint_restore", "get_model_inspection"],
+)
+def test_vllms_own_calls_are_no_update_even_without_checksums(rig, method):
+    prefiller = rig(NO_CHECKSUMS)
+    prefiller.core.collective_rpc(method)
+    assert hand_off(prefiller, rig(PLAIN), method) == 59
+
+
+def test_the_start_of_a_second_kvconn_in_the_engine_is_no_update(rig):
+    prefiller = rig(NO_CHECKSUMS)
+    find_reach(prefiller.core, prefiller.core.vllm_config)
+    assert hand_off(prefiller, rig(PLAIN), "second") == 59
+
+
+def test_one_version_serves_where_only_one_engine_can_tell_that_nothing_changed(rig):
+    prefiller = rig(NO_CHECKSUMS)
+    decoder = rig(PLAIN)
+    for engine in prefiller, decoder:
+        engine.update_weights(0)
+        engine.core.set_weight_version("step 0")
+    assert hand_off(prefiller, decoder, "first weights") == 59
+
+
+def test_a_version_outlasts_a_later_call_that_changes_nothing(rig):
+    prefiller = rig(PLAIN)
+    decoder = rig(PLAIN)
+    for engine in prefiller, decoder:
+        engine.update_weights(1)
+        engine.core.set_weight_version("step 1")
+    prefiller.update_weights(1)
+    assert hand_off(prefiller, decoder, "later call") == 59
+
+
+def test_a_version_without_an_update_costs_no_sharing(rig):
+    prefiller = rig(PLAIN)
+    prefiller.core.set_weight_version("a label")
+    assert hand_off(prefiller, rig(PLAIN), "label") == 59
 
 
 def test_engines_that_are_sent_their_weights_share_under_a_namespace(rig):
@@ -284,43 +347,6 @@ def test_an_image_that_the_old_weights_encoded_is_not_shared(rig):
     assert is_shared("a")
 
 
-def sums_of(**tensors):
-    model = torch.nn.ParameterDict(
-        {name: torch.nn.Parameter(tensor, requires_grad=False) for name, tensor in tensors.items()}
-    )
-    return sum_weights(SimpleNamespace(get_model=lambda: model, get_draft_model=lambda: None))
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.float32])
-@pytest.mark.parametrize("shape", [(), (1,), (7,), (301, 203)])
-def test_a_checksum_sees_one_bit_anywhere(dtype, shape):
-    memory = torch.randn(math.prod(shape) + 1).to(dtype)[1:]  # It is not aligned to a word.
-    weight = memory.view(shape).t()
-    data = memory.view(torch.uint8)
-    digests = {sums_of(weight=weight).digest}
-    places = {0, len(data) // 2, len(data) - 1}
-    for place in places:
-        data[place] ^= 1
-        digests.add(sums_of(weight=weight).digest)
-    assert len(digests) == len(places) + 1
-
-
-def test_a_checksum_sees_two_rows_swapped():
-    weight = torch.randn(300, 200)
-    swapped = weight[[1, 0, *range(2, 300)]]
-    assert sums_of(weight=weight).digest != sums_of(weight=swapped).digest
-
-
-def test_the_name_of_the_weights_does_not_depend_on_their_split():
-    rows, columns, copied = torch.randn(3, 256, 128).bfloat16()
-    whole = content_name([sums_of(rows=rows, columns=columns, copied=copied)])
-    shards = zip(rows.chunk(2), columns.chunk(2, dim=1), strict=True)
-    split = [sums_of(rows=part, columns=other, copied=copied) for part, other in shards]
-    assert content_name(split) == whole
-    assert content_name([sums_of(rows=rows), sums_of(columns=columns, copied=copied)]) == whole
-    assert content_name([sums_of(rows=columns, columns=rows, copied=copied)]) != whole
-
-
 @pytest.mark.engine
 @cpu_only
 def test_real_engines_of_one_and_two_ranks_see_a_reload(tmp_path):
@@ -351,3 +377,7 @@ def test_real_engines_of_one_and_two_ranks_see_a_reload(tmp_path):
         fleet.ask(two, PROMPT, 0, updated)
         Pair(updated, one, two).hand_off(random_prompt(60, "one to two"))
         Pair(updated, two, one).hand_off(random_prompt(60, "two to one"))
+
+        for engine in one, two:
+            engine.call("/update_weight_version", {"new_version": "step 1"})
+        Pair(updated, one, two).hand_off(random_prompt(60, "named"))

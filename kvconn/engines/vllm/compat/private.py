@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import re
+import sys
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ from kvconn.engines.vllm.compat.protocols import (
     ModelConfig,
     Request,
     Scheduler,
+    Worker,
 )
 from kvconn.engines.vllm.compat.version import unsupported
 
@@ -133,6 +135,20 @@ def plain_tensors(name: str, parameter: torch.Tensor) -> Iterable[tuple[str, tor
     from vllm.model_executor.model_loader.weight_checksum import _tensors
 
     return _tensors(name, parameter)
+
+
+def weights_are_unmapped(worker: Worker) -> bool:
+    """Return, in a worker's process, whether a sleep has taken its weights' GPU memory away.
+
+    A trainer can put the workers to sleep without the executor's knowing, so this asks the
+    allocator. To read such weights would crash the worker.
+    """
+    module = sys.modules.get("vllm.device_allocator.cumem")  # Importing it needs a GPU's driver.
+    allocator = module.CuMemAllocator.instance if module else None
+    if allocator is None:
+        return False
+    allocations = list(allocator.pointer_to_data.values())
+    return any(memory.is_asleep and memory.tag == "weights" for memory in allocations)
 
 
 def caches_and_attends_both_ways(module: Any) -> bool:
