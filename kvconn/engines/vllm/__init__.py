@@ -12,7 +12,7 @@ keeps passwords out of the log. The rest is imported when vLLM looks that name u
     identity    what the engine's KV depends on
     prompt      what a request's KV depends on, with the help of `lora`, `media` and `inputs`
     causality   whether a position's KV depends on later tokens
-    weights     weight updates, with the help of `weight_sums` and `stale`
+    updates     weight updates and resets, with the help of `weights`, `weight_sums` and `stale`
     calls       which requests belong to one HTTP call
     params      the `kv_transfer_params` that carry a ticket
     compat      everything that depends on vLLM's version or on its private names

@@ -14,8 +14,8 @@ vLLM's hooks arrive here and move the request through the phases of `kvconn.engi
 A failed load leads to LOAD_FAILED, and from there to another load or to computing the prompt. A
 request that is aborted during its load is DRAINING until the load ends.
 
-`DecodeSide`, `PrefillSide` and `StoreSide` do the work. connector.py in this package shows which of
-vLLM's hooks calls each method, and holds the workers' hooks.
+`DecodeSide`, `PrefillSide` and `StoreSide` do the work, and `Updates` follows the weights.
+connector.py shows which of vLLM's hooks calls each method, and holds the workers' hooks.
 """
 
 import functools
@@ -37,9 +37,8 @@ from kvconn.engines.vllm.params import TicketParams, transfer_params
 from kvconn.engines.vllm.prefill import PrefillSide
 from kvconn.engines.vllm.profiling import Stages
 from kvconn.engines.vllm.prompt import PrefillChunk, Prompt, PromptRules, State
-from kvconn.engines.vllm.stale import StaleKV
 from kvconn.engines.vllm.store import StoreSide
-from kvconn.engines.vllm.weights import Weights, other_weights
+from kvconn.engines.vllm.updates import Updates
 from kvconn.errors import Cause, Failure
 from kvconn.handoff.consumer import Consumer
 from kvconn.handoff.producer import Producer
@@ -47,14 +46,12 @@ from kvconn.loads import Load, Result
 from kvconn.net.registration import DECODE, PREFILL, Registration
 from kvconn.net.wire import is_store_ticket
 from kvconn.rank import Endpoint
-from kvconn.store.ticket import unequal_resets
 from kvconn.tracing import RecordedSpan
 
 log = logging.getLogger(__name__)
 
 NO_TICKET = Failure("it has no kvconn ticket; does the prefiller run kvconn?", Cause.NO_TICKET)
 BOTH_ROLES = Failure("a recurrent model cannot both take and give a hand-off", Cause.ROLE)
-UPDATED = Failure("this engine's weights were updated after the prefill", Cause.OTHER_MODEL)
 NOT_A_CONSUMER = Failure("a kv_producer does not load; use kv_consumer or kv_both", Cause.ROLE)
 
 
@@ -82,14 +79,10 @@ class Scheduler:
         self._stages = Stages(config)
         self._new_loads: list[Load] = []
         self._last_offered_load: State | None = None
-        self._resets = 0
-        self._reset_failed = False
 
         model = engine_identity(config)
         self._reach = causality.find_reach(core, config)
         self._prompt_rules = PromptRules(config, model, self._reach)
-        self._stale = StaleKV(core.scheduler, blocks.pool, self._stop_sharing)
-        self._weights = Weights(core, config, self._weights_changed)
         self._store: StoreSide | None = None
         if options.store:
             self._store = StoreSide(config, options, model, ranks, blocks)
@@ -99,13 +92,23 @@ class Scheduler:
         if self._transfer.is_kv_producer and not self._hands_off_through_store:
             producer = Producer(model, ranks, parsed=options)
             self._prefill = PrefillSide(producer, self._requests, blocks, self._stages)
+        self._updates = Updates(
+            core,
+            config,
+            pool=blocks.pool,
+            requests=self._requests,
+            rules=self._prompt_rules,
+            decode=self._decode,
+            store=self._store,
+            stop_sharing=self._stop_sharing,
+        )
         self._registrations = _register_with_proxy(options, self._transfer)
 
     def close(self) -> None:
         for registration in self._registrations:
             registration.close()
         self._prompt_rules.close()
-        self._weights.close()
+        self._updates.close()
         self._decode.close()
         if self._prefill:
             self._prefill.close()
@@ -115,12 +118,11 @@ class Scheduler:
     # Arrival.
 
     def add_request(self, request: compat.Request) -> None:
-        self._weights.check()
-        self._prompt_rules.weights = self._weights.name
+        self._updates.refresh()
         prompt = Prompt(request, self._prompt_rules)
         state = self._requests.add(request.request_id, prompt, time.monotonic())
         self._stages.enter(state, "wait")
-        self._stale.add_request(state)
+        self._updates.add_request(state)
 
         params = transfer_params(request)
         hand_off = bool(params.get("do_remote_decode")) and self._prepare_hand_off(prompt)
@@ -156,7 +158,7 @@ class Scheduler:
         if state.prompt.is_truncated:
             metrics.record_miss(state.request_id, BOTH_ROLES)
             return None
-        mismatch = self._compare_weights(theirs)
+        mismatch = self._updates.mismatch(theirs)
         if self._store and is_store_ticket(theirs.ticket):
             if mismatch:
                 metrics.record_miss(state.request_id, mismatch)
@@ -169,15 +171,6 @@ class Scheduler:
             refusal = NOT_A_CONSUMER
         if refusal:
             self._decode.refuse(state, refusal)
-        return None
-
-    def _compare_weights(self, theirs: TicketParams) -> Failure | None:
-        """Return why the prefiller's weights may differ from this engine's, if they may."""
-        # A reset may stand for a change that kvconn cannot see, which must not reach the store.
-        if self._store and theirs.resets != self._resets:
-            return Failure(unequal_resets(theirs.resets, self._resets), Cause.OTHER_MODEL)
-        if theirs.weights != self._prompt_rules.weights:
-            return other_weights(theirs.weights, self._prompt_rules.weights)
         return None
 
     # Admission.
@@ -365,7 +358,7 @@ class Scheduler:
     def take_spans(self) -> list[RecordedSpan]:
         return self._stages.take_ended()
 
-    # The end of a request, resets and weight updates.
+    # The end of a request, or of its sharing, and resets.
 
     def finish_request(self, request_id: str, block_ids: compat.BlockIds) -> dict[str, Any] | None:
         """Return the `kv_transfer_params` of the request's reply, if it gets a ticket."""
@@ -379,8 +372,9 @@ class Scheduler:
         ticket = None
         if self._store:
             ticket = self._store.finish_request(state, prefilled)
+        resets = self._updates.resets
         if self._prefill:
-            ticket = self._prefill.finish_request(state, block_ids, prefilled, self._resets)
+            ticket = self._prefill.finish_request(state, block_ids, prefilled, resets)
 
         if state.phase is not Phase.LEASED:
             loading = state.phase is Phase.LOADING
@@ -388,32 +382,12 @@ class Scheduler:
             self._stages.end(state)
         if not ticket:
             return None
-        params = TicketParams(ticket, self._resets, self._prompt_rules.weights)
+        params = TicketParams(ticket, resets, self._prompt_rules.weights)
         return params.for_reply(self._transfer.engine_id)
 
     def reset(self) -> bool:
         """Note that the weights may have changed. Return False if the caller must try again."""
-        # vLLM's reset fails while blocks are in use, and its caller then repeats it. Engines
-        # compare their numbers of resets, so a repeated attempt must not count as another reset.
-        if not self._reset_failed:
-            self._resets += 1
-        self._reset_failed = self._blocks.pool.get_usage() > 0
-        if self._store is None:
-            return True
-        self._store.reset(self._resets, self._requests.unfinished())
-        # A load that began before the reset would put the old weights' KV into the cache.
-        return not self._requests.any_loading_from(LoadSource.STORE)
-
-    def _weights_changed(self) -> None:
-        self._prompt_rules.weights = self._weights.name
-        log.warning("kvconn: the weights have changed, so no KV from before is used or shared")
-        unfinished = self._requests.unfinished()
-        self._stale.weights_changed(unfinished)
-        for state in unfinished:
-            if state.claim:
-                self._decode.refuse(state, UPDATED)
-        if self._store:
-            self._store.weights_changed(self._resets, unfinished)
+        return self._updates.reset()
 
     def _stop_sharing(self, state: State, reason: Failure) -> None:
         """Let a request go on without loading, saving or offering anything more."""
