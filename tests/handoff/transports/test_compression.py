@@ -123,6 +123,8 @@ def test_either_end_turns_it_on_and_either_off(
 
 def test_kv_that_does_not_shrink_goes_raw_and_is_seldom_tried(device, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "kvconn")
+    # The back-off counts reads, so each load must be one slice.
+    monkeypatch.setattr("kvconn.handoff.protocol.sharing.MIN_SLICE_BYTES", 1 << 30)
     gather = compression.Compressor.gather
     gathers = []
 
