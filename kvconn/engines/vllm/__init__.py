@@ -68,6 +68,8 @@ def __getattr__(name: str) -> type:
     register()  # With `kv_connector_module_path`, vLLM comes here even if plugins are off.
     connector = compat.load_connector()
     compat.warn_if_untested()
+    with suppress(ImportError, AttributeError):  # Without the marks, media are never shared.
+        compat.mark_hashed_media()
 
     from kvconn.engines.vllm.cache import check_platform
 

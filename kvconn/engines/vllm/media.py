@@ -2,21 +2,23 @@
 
 The scheduler sees no media, but only the name that vLLM's front end gave each item. Ordinarily that
 is a hash of the item, of the options for its processing, and of the model's path. This module knows
-the cases in which the name does not stand for the KV.
+the cases in which the name does not stand for the KV. Only the front end can tell a hash from a
+client's own name, so a request needs the mark of `compat.mark_hashed_media` to be shared.
 """
 
 import logging
-import re
+
+from vllm import envs
 
 from kvconn.engines.vllm import compat
 from kvconn.errors import Cause, TransferError
 
 log = logging.getLogger(__name__)
 
-# vLLM tags a client's own name with "uuid:". Some models hash a name again, and drop the tag.
-_HASH = re.compile(r"(?:content:)?[0-9a-f]{64,128}")
-
-NAMED_BY_CLIENT = "kvconn cannot tell what a media item holds if it has a uuid; leave that out"
+NOT_HASHED = (
+    "vLLM did not hash a request's media itself, so kvconn cannot tell what they hold; "
+    "send the media with no uuid and no mm_hashes"
+)
 SHIFTED = "mrope_position_delta stands for media that this engine was not sent; send it the media"
 
 
@@ -43,11 +45,6 @@ class MediaRules:
             log.warning("kvconn: prompts with media are never shared: %s", self._flags_doubt)
             return
         log.info("kvconn: %s", self.path_rule)
-        if multimodal.media_io_kwargs:
-            log.warning(
-                "kvconn: under --media-io-kwargs, a client's uuid for a media item looks like a "
-                "hash of its content. Clients must never give two items the same uuid."
-            )
 
     def check(self, request: compat.Request) -> None:
         """Raise a TransferError if the request's media keep it from being shared."""
@@ -60,11 +57,8 @@ class MediaRules:
             return SHIFTED if self._shifts_positions(request) else None
         if self._flags_doubt:
             return self._flags_doubt
-        for item in request.mm_features:
-            # `identifier` may begin with a hash of the adapter's name, which `mm_hash` never does.
-            if not _HASH.fullmatch(item.mm_hash or item.identifier):
-                return NAMED_BY_CLIENT
-        return None
+        is_marked = compat.MEDIA_HASHED in (request.trace_headers or ())
+        return None if is_marked else NOT_HASHED
 
     def _shifts_positions(self, request: compat.Request) -> bool:
         """Return whether vLLM would compute a prompt without media at other positions than usual.
@@ -87,6 +81,11 @@ def _doubt_from_flags(config: compat.VllmConfig) -> str | None:
         return (
             "with --no-enable-prefix-caching and --mm-processor-cache-gb 0, vLLM numbers media "
             "and does not hash them. Turn either cache on"
+        )
+    if envs.VLLM_USE_RUST_FRONTEND:
+        return (
+            "with VLLM_USE_RUST_FRONTEND, kvconn cannot see whether a client named the media. "
+            "Unset the variable"
         )
     if multimodal.is_multimodal_pruning_enabled() and model.uses_mrope:
         # Under this flag, the positions after an image are corrected in the same way.

@@ -19,6 +19,13 @@ pytestmark = pytest.mark.engine
 
 TEXT_TOKENS = 100
 ALL_BUT_ONE = 64 + TEXT_TOKENS - 1  # Of a prompt with an image.
+GREEDY = {"temperature": 0, "ignore_eos": True}
+# These leave the pixels alone. With either, vLLM hashes a uuid, which then looks like content.
+OPTIONS = [
+    {},
+    {"mm_processor_kwargs": {"do_resize": True}},
+    {"media_io_kwargs": {"image": {"image_mode": "RGB"}}},
+]
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +39,8 @@ def engines(tmp_path_factory):
         make_adapter(base, folder / f"copy-of-{name}", seed)
 
     def start(role, *adapters):
-        flags = ["--no-skip-tokenizer-init", "--enable-lora", "--lora-modules", *adapters]
+        flags = ["--no-skip-tokenizer-init", "--enable-scale-out", "--enable-lora"]
+        flags += ["--trust-request-mm-kwargs", "--lora-modules", *adapters]
         return Server(folder / "model", folder / f"{role}.log", role, [*FIXED_CACHE, *flags])
 
     prefiller = start("kv_producer", "a=a", "b=b")
@@ -52,7 +60,7 @@ def random_image(seed):
     return Image.frombytes("RGB", (IMAGE_PIXELS, IMAGE_PIXELS), pixels)
 
 
-def chat(server, image, uuid, tokens, params):
+def question(image, uuid=None):
     """Ask about an image, always in the same words. The image comes first in the prompt."""
     png = io.BytesIO()
     image.save(png, "PNG")
@@ -61,47 +69,61 @@ def chat(server, image, uuid, tokens, params):
         {"type": "image_url", "image_url": {"url": url}, "uuid": uuid},
         {"type": "text", "text": words(random_prompt(TEXT_TOKENS, "question"))},
     ]
-    body = {
-        "model": "m",
-        "messages": [{"role": "user", "content": content}],
-        "max_tokens": tokens,
-        "temperature": 0,
-        "ignore_eos": True,
-        "return_token_ids": True,
-        "kv_transfer_params": params,
-    }
-    return json.loads(server.call("/v1/chat/completions", body))
+    return {"model": "m", "messages": [{"role": "user", "content": content}]}
 
 
-def hand_off(engines, prefilled, decoded, uuid=None):
+def chat(server, image, tokens, params, uuid=None, **fields):
+    """Return the prompt's tokens, the answer's tokens and the parameters for a decoder."""
+    body = question(image, uuid) | GREEDY | fields
+    body |= {"max_tokens": tokens, "return_token_ids": True, "kv_transfer_params": params}
+    reply = json.loads(server.call("/v1/chat/completions", body))
+    return reply["prompt_token_ids"], reply["choices"][0]["token_ids"], reply["kv_transfer_params"]
+
+
+def generate(server, image, tokens, params):
+    """Like `chat`, but send the processed image, under a name that looks like a hash."""
+    body = json.loads(server.call("/v1/chat/completions/render", question(image)))
+    body["features"]["mm_hashes"] = {"image": ["content:" + "a" * 64]}
+    body |= {"sampling_params": GREEDY | {"max_tokens": tokens}, "kv_transfer_params": params}
+    reply = json.loads(server.call("/inference/v1/generate", body))
+    return body["token_ids"], reply["choices"][0]["token_ids"], reply["kv_transfer_params"]
+
+
+def hand_off(engines, prefilled, decoded, ask=chat, **fields):
     """Prefill one image and decode another. Judge the answer, and return the tokens loaded."""
     prefiller = engines.pair.prefiller
     decoder = engines.pair.decoder
-    reply = chat(prefiller, prefilled, uuid, 1, {"do_remote_decode": True})
+    _, _, params = ask(prefiller, prefilled, 1, {"do_remote_decode": True}, **fields)
     loaded = decoder.loaded_tokens()
     total = decoder.metric("prompt_tokens_total")
-    reply = chat(decoder, decoded, uuid, 12, reply["kv_transfer_params"])
+    prompt, answer, _ = ask(decoder, decoded, 12, params, **fields)
 
     pixels = engines.processor.image_processor(decoded, return_tensors="pt").pixel_values
     reference = functools.partial(engines.models["m"], pixel_values=pixels)
-    Pair(reference, prefiller, decoder).judge(
-        reply["prompt_token_ids"], reply["choices"][0]["token_ids"]
-    )
+    Pair(reference, prefiller, decoder).judge(prompt, answer)
     until(lambda: decoder.metric("prompt_tokens_total") > total)
     return decoder.loaded_tokens() - loaded
 
 
-def test_an_image_is_handed_off(engines):
-    image = random_image("same")
-    assert hand_off(engines, image, image) == ALL_BUT_ONE
+@pytest.mark.parametrize("options", OPTIONS)
+def test_an_image_is_handed_off(engines, options):
+    image = random_image(f"same {options}")
+    assert hand_off(engines, image, image, **options) == ALL_BUT_ONE
 
 
 def test_another_image_loads_nothing(engines):
     assert hand_off(engines, random_image("one"), random_image("another")) == 0
 
 
-def test_an_image_that_the_client_names_loads_nothing(engines):
-    assert hand_off(engines, random_image("old"), random_image("new"), uuid="latest.png") == 0
+@pytest.mark.parametrize("options", OPTIONS)
+def test_an_image_that_the_client_names_loads_nothing(engines, options):
+    old = random_image("old")
+    new = random_image("new")
+    assert hand_off(engines, old, new, uuid="latest.png", **options) == 0
+
+
+def test_an_image_that_the_client_hashes_loads_nothing(engines):
+    assert hand_off(engines, random_image("old"), random_image("new"), ask=generate) == 0
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from kvconn.handoff.protocol.tickets import prompt_digest
 from kvconn.store.keys import HashChain, root_hash
 from tests.helpers.models import write_adapter
 from tests.helpers.vllm.configs import engine_config, write_model
+from tests.helpers.vllm.rig import HASHED_MEDIA
 
 TOKENS = list(range(600))
 RED = "content:" + "a" * 64
@@ -47,7 +48,7 @@ def rules(config, monkeypatch):
 
 
 def request(sampling=None, pooling=None, **fields):
-    return Request("r", TOKENS, sampling or SamplingParams(), pooling, **fields)
+    return Request("r", TOKENS, sampling or SamplingParams(), pooling, **HASHED_MEDIA | fields)
 
 
 def image(name):

@@ -112,12 +112,19 @@ def test_a_decoder_that_numbers_media_ends_the_lease_at_once(engines):
     assert decoder.failures() == {"miss other_prompt": 1}
 
 
-def test_media_that_a_client_named_are_not_shared(engines, caplog):
+def test_media_that_the_front_end_did_not_mark_as_hashed_are_not_shared(engines, caplog):
     pair = engines(store=True)
-    assert hand_off(pair, media("uuid:latest.png")) == 0
-    assert reuse(pair, media("uuid:" + RED)) == 0
+    unmarked = media(RED) | {"trace_headers": None}
+    assert hand_off(pair, unmarked) == 0
+    assert reuse(pair, unmarked) == 0
     assert reuse(pair, media(RED)) == STORED
-    assert "if it has a uuid" in caplog.text
+    assert "no uuid and no mm_hashes" in caplog.text
+
+
+def test_start_up_says_that_the_rust_front_end_shares_no_media(engines, caplog, monkeypatch):
+    monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", "1")
+    engines()
+    assert "never shared: with VLLM_USE_RUST_FRONTEND" in caplog.text
 
 
 @pytest.mark.parametrize("modality", ["video", "image"])

@@ -28,11 +28,12 @@ from vllm.v1.request import Request
 from vllm.v1.worker.utils import allocate_kv_cache
 
 from kvconn.engines import requests
-from kvconn.engines.vllm import metrics
+from kvconn.engines.vllm import compat, metrics
 from tests.helpers.vllm.marks import SAMPLED, MarkedLayer
 
 STEP_TOKENS = 320  # The most that one step computes.
 MIXED_VERSION = 255  # This marks KV that attended to the KV of other weights.
+HASHED_MEDIA = {"trace_headers": {compat.MEDIA_HASHED: "1"}}  # As the front end marks a request.
 MODEL = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -264,7 +265,7 @@ class Rig:
 
         `inputs` are further arguments of vLLM's Request, or the `extra_args` of its sampling.
         """
-        inputs = dict(inputs or {})
+        inputs = HASHED_MEDIA | (inputs or {})
         extra_args = {"kv_transfer_params": params, **inputs.pop("extra_args", {})}
         request_id = request_id or f"r{next(self._numbers)}"
         sampling = SamplingParams(max_tokens=tokens, extra_args=extra_args)

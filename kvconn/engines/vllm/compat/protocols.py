@@ -69,7 +69,6 @@ class MultiModalConfig(Protocol):
     mm_processor_cache_gb: float
     mm_encoder_fp8_scale_path: str | None
     mm_processor_kwargs: dict[str, object] | None
-    media_io_kwargs: dict[str, object]
 
     def is_multimodal_pruning_enabled(self) -> bool: ...
 
@@ -295,6 +294,7 @@ class Request(Protocol):
     mm_features: Sequence[MultiModalItem] | None
     lora_request: LoRARequest | None
     cache_salt: str | None
+    trace_headers: Mapping[str, str] | None
     sampling_params: SamplingParams | None
     pooling_params: object | None
     max_tokens: int
@@ -319,7 +319,6 @@ class SamplingParams(Protocol):
 
 class MultiModalItem(Protocol):
     identifier: str
-    mm_hash: str | None
     mm_position: PlaceholderRange
 
 
