@@ -21,7 +21,7 @@ from dataclasses import dataclass, field
 from typing import Self, overload
 
 from kvconn.cache.groups import BlockTables
-from kvconn.cache.identity import model_digest
+from kvconn.cache.identity import media_digest, model_digest
 from kvconn.cache.spec import CacheSpec
 from kvconn.config.options import STORE, Options
 from kvconn.config.secret import NO_SECRET
@@ -40,6 +40,7 @@ from kvconn.store.ticket import (
 )
 
 OUTAGE_CHECK_SECONDS = 0.05  # How often `grant` checks for an outage while it waits.
+PRIVATE_EPOCH_BYTES = 16
 
 
 @dataclass
@@ -48,11 +49,20 @@ class _StoredPrompt:
 
     lookup: Lookup
     # This part of every key is empty for shared keys, and random for an engine's private keys.
-    # With a store ticket, it is the prefiller's.
+    # For a prompt with media, the digest of the processor's files follows. With a store ticket,
+    # the epoch is the prefiller's.
     epoch: bytes
+    has_own_keys: bool  # Under a prefiller's other keys, this engine only loads.
     saves: PromptSaves
+    # A prompt with media is also looked up without that digest, as the first release stored it and
+    # as text is stored. Saves ignore this lookup, so they copy what it finds to the prompt's keys.
+    fallback: Lookup | None = None
     saved_tokens: int = 0  # Saves have been made up to here, though they may not have ended.
     saved_checkpoints: set[int] = field(default_factory=set)
+
+    @property
+    def lookups(self) -> list[Lookup]:
+        return [self.lookup, self.fallback] if self.fallback else [self.lookup]
 
     def covered_tokens(self) -> int:
         """Return how many tokens' chunks are in the store or on their way to it."""
@@ -89,6 +99,7 @@ class Prefixes:
         layout = hashlib.sha256(b"".join(sorted(self._saves.shards))).digest()
         # This is what the engine's tickets say, apart from the prompt.
         self._identity = StoreTicket(model_digest(model), layout, resets=0, epoch=b"", prompt=b"")
+        self._media_digest = media_digest(model)
         self._prompts: dict[str, _StoredPrompt] = {}
         shards = list(self._saves.shards.values())
         self._needs_checkpoints = not all(shard.full_attention for shard in shards)
@@ -117,20 +128,19 @@ class Prefixes:
         ticket that does not fit this engine or this prompt raises TransferError.
         """
         theirs = None if ticket is None else read_store_ticket(self._ticket_secret(), ticket)
-        epoch = theirs.epoch if theirs else self._identity.epoch
-        root = root_hash(self._identity.model, self._options.store_namespace, epoch, context)
-        chain = HashChain(root, tokens, marks, time.time_ns())
+        own_epoch = self._identity.epoch + (self._media_digest if marks else b"")
+        epoch = theirs.epoch if theirs else own_epoch
+        lookup = self._new_lookup(epoch, context, tokens, marks, hand_off=theirs is not None)
+        prompt = _StoredPrompt(lookup, epoch, epoch == own_epoch, PromptSaves(request_id))
         if theirs:
-            check_store_ticket(theirs, self._ticket_for(chain))
+            check_store_ticket(theirs, self._ticket_for(prompt))
+            self._check_media_processor(theirs)
+        elif own_epoch != self._identity.epoch:
+            prompt.fallback = self._new_lookup(self._identity.epoch, context, tokens, marks)
         self.release(request_id)
-        lookup = Lookup(
-            chain=chain,
-            deadline=time.monotonic() + self._options.timeout,
-            hand_off=theirs is not None,
-            checkpoint_step=math.lcm(TAIL_STEP, self.alignment),
-        )
-        self._prompts[request_id] = _StoredPrompt(lookup, epoch, PromptSaves(request_id))
-        self._lookups.submit(lookup)
+        self._prompts[request_id] = prompt
+        for lookup in prompt.lookups:
+            self._lookups.submit(lookup)
 
     @overload
     def grant(self, request_id: str, timeout: None = None) -> Grant: ...
@@ -138,9 +148,11 @@ class Prefixes:
     def grant(self, request_id: str, timeout: float) -> Grant | None: ...
     def grant(self, request_id: str, timeout: float | None = None) -> Grant | None:
         """Return what the lookup found, which may be no tokens, or None if `timeout` passes."""
-        lookup = self._prompt(request_id).lookup
-        if not self._wait_for(lookup, math.inf if timeout is None else timeout):
+        lookups = self._prompt(request_id).lookups
+        give_up_at = math.inf if timeout is None else time.monotonic() + timeout
+        if not all(self._wait_for(lookup, give_up_at) for lookup in lookups):
             return None
+        lookup = max(lookups, key=lambda lookup: lookup.hit_tokens)  # The first wins a tie.
         tokens = 0 if self._warn_of_outage() else lookup.hit_tokens
         if tokens and self._needs_checkpoints:
             # The checkpoint may lie inside a chunk, whose key depends on all of that chunk.
@@ -187,7 +199,7 @@ class Prefixes:
         lacks_checkpoint = self._needs_checkpoints and not prompt.has_checkpoint(chain.tokens)
         if prompt.saves.failed or lacks_chunks or lacks_checkpoint:
             raise TransferError(f"the store {self._options.store} did not take the prompt")
-        return write_store_ticket(self._ticket_secret(), self._ticket_for(chain))
+        return write_store_ticket(self._ticket_secret(), self._ticket_for(prompt))
 
     def report(self, result: Result) -> None:
         """Take one rank's result of a load or a save. Those of direct hand-offs are ignored."""
@@ -201,8 +213,9 @@ class Prefixes:
             self._client.deny(result.unusable_keys)
             # Saves skip what the lookup found. Some of that may be gone, so they must not skip it.
             if prompt := self._prompts.get(result.request_id):
-                prompt.lookup.chunk_tokens = 0
-                prompt.lookup.hit_tokens = 0
+                for lookup in prompt.lookups:
+                    lookup.chunk_tokens = 0
+                    lookup.hit_tokens = 0
 
     def ended(self) -> list[tuple[Save, str | None]]:
         """Return the saves that every rank has reported, each once, with its error if it failed."""
@@ -211,7 +224,8 @@ class Prefixes:
     def release(self, request_id: str) -> None:
         """Forget a request, if it has a lookup. Its open saves go on."""
         if prompt := self._prompts.pop(request_id, None):
-            prompt.lookup.done.set()
+            for lookup in prompt.lookups:
+                lookup.done.set()
 
     def reset(self) -> None:
         """Forget all requests and stop sharing with other engines, as the weights may be new."""
@@ -236,7 +250,8 @@ class Prefixes:
         """
         for request_id in list(self._prompts):
             self.release(request_id)
-        self._identity = self._identity._replace(resets=resets, epoch=os.urandom(16))
+        epoch = os.urandom(PRIVATE_EPOCH_BYTES)
+        self._identity = self._identity._replace(resets=resets, epoch=epoch)
 
     def allow_lag(self, tokens: int) -> None:
         """Let unfinished saves hold blocks for `tokens` more tokens, up to half of the cache.
@@ -316,15 +331,37 @@ class Prefixes:
             raise TransferError(NO_SECRET, cause=Cause.SECRET)
         return self._secret
 
-    def _ticket_for(self, chain: HashChain) -> StoreTicket:
-        return self._identity._replace(prompt=chain.prompt_hash())
+    def _new_lookup(
+        self,
+        epoch: bytes,
+        context: bytes,
+        tokens: Sequence[int],
+        marks: ExtraKeys,
+        hand_off: bool = False,
+    ) -> Lookup:
+        root = root_hash(self._identity.model, self._options.store_namespace, epoch, context)
+        return Lookup(
+            chain=HashChain(root, tokens, marks, time.time_ns()),
+            deadline=time.monotonic() + self._options.timeout,
+            hand_off=hand_off,
+            checkpoint_step=math.lcm(TAIL_STEP, self.alignment),
+        )
 
-    def _wait_for(self, lookup: Lookup, seconds: float) -> bool:
-        """Return whether the lookup is done, after waiting up to `seconds` for it.
+    def _ticket_for(self, prompt: _StoredPrompt) -> StoreTicket:
+        return self._identity._replace(epoch=prompt.epoch, prompt=prompt.lookup.chain.prompt_hash())
+
+    def _check_media_processor(self, theirs: StoreTicket) -> None:
+        """A prefiller of the first release does not say how it processes media, and is trusted."""
+        has_digest = len(theirs.epoch) > PRIVATE_EPOCH_BYTES
+        if has_digest and not theirs.epoch.endswith(self._media_digest):
+            message = "the prefiller has other files for its media processor; give both the same"
+            raise TransferError(message, cause=Cause.OTHER_MODEL)
+
+    def _wait_for(self, lookup: Lookup, give_up_at: float) -> bool:
+        """Return whether the lookup is done, after waiting for it until `give_up_at`.
 
         The lookup thread may hang in a call, so this also ends a lookup that is overdue.
         """
-        give_up_at = time.monotonic() + seconds
         while not lookup.done.is_set():
             now = time.monotonic()
             if self._warn_of_outage() or now > lookup.deadline:
@@ -343,9 +380,7 @@ class Prefixes:
         prefix: Prefix,
         hand_off: bool,
     ) -> Save | None:
-        # Under a prefiller's private keys, this engine only loads.
-        has_own_keys = prompt.epoch == self._identity.epoch
-        if prompt.saves.failed or not has_own_keys or self._warn_of_outage():
+        if prompt.saves.failed or not prompt.has_own_keys or self._warn_of_outage():
             return None
         seconds = self._options.lease if hand_off else self._options.timeout
         save = self._saves.open(

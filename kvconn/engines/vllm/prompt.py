@@ -14,14 +14,13 @@ import functools
 import hashlib
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgpack
 import torch
 from vllm import envs
 
-from kvconn.cache.identity import media_digest
 from kvconn.engines.requests import RequestState
 from kvconn.engines.vllm import compat
 from kvconn.engines.vllm.causality import Reach, attends_ahead, check_reach
@@ -54,16 +53,12 @@ class StoreInputs(NamedTuple):
 class PromptRules:
     """What all prompts of one engine are described with. The scheduler's thread owns it."""
 
-    def __init__(
-        self, config: compat.VllmConfig, model: Mapping[str, str], reach: Reach = Reach.CAUSAL
-    ) -> None:
+    def __init__(self, config: compat.VllmConfig, reach: Reach = Reach.CAUSAL) -> None:
         self.reach = reach
         self.weights = ""  # The name of the weights, once they have been updated.
         self.lookahead = lookahead(config)
         self.adapters = Adapters(loads_late=envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING)
         self.media = MediaRules(config)
-        # vLLM's name for a media item does not cover the files that say how it is processed.
-        self.processor_files = media_digest(model)
         self.media.log_limits()
 
     def close(self) -> None:
@@ -146,7 +141,8 @@ class Prompt:
             return None
         context = self._context()
         tokens = _token_ids(request)
-        if attends_ahead(self._rules.reach, request):  # A ticket covers the whole prompt anyway.
+        is_one_piece = attends_ahead(self._rules.reach, request)
+        if is_one_piece:  # A ticket covers the whole prompt anyway.
             context = _pack([context, list(tokens), _media_keys(request)])
         ahead = self._rules.lookahead
         if ahead:
@@ -154,9 +150,9 @@ class Prompt:
         tokens = tokens[ahead:][:count]
         extra_keys = []
         for offset, key in _media_keys(request):
-            position = max(offset - ahead, 0)
+            position = 0 if is_one_piece else max(offset - ahead, 0)
             if position < len(tokens):
-                extra_keys.append((position, key + self._rules.processor_files))
+                extra_keys.append((position, key))
         return StoreInputs(tokens, context, extra_keys)
 
     def explain(self, miss: Failure) -> Failure:

@@ -82,7 +82,7 @@ class Scheduler:
 
         model = engine_identity(config)
         self._reach = causality.find_reach(core, config)
-        self._prompt_rules = PromptRules(config, model, self._reach)
+        self._prompt_rules = PromptRules(config, self._reach)
         self._store: StoreSide | None = None
         if options.store:
             self._store = StoreSide(config, options, model, ranks, blocks)

@@ -22,7 +22,7 @@ from kvconn.engines.vllm.cache import SchedulerBlocks
 from kvconn.engines.vllm.identity import lookahead, store_identity
 from kvconn.engines.vllm.kv_events import KVEvents
 from kvconn.engines.vllm.prompt import PrefillChunk, Prompt, State
-from kvconn.errors import Cause, Failure, TransferError
+from kvconn.errors import Failure, TransferError
 from kvconn.loads import Grant, Result
 from kvconn.rank import Endpoint
 from kvconn.store.keys import CHUNK_TOKENS
@@ -59,7 +59,6 @@ class StoreSide:
         ranks: Sequence[Endpoint],
         blocks: SchedulerBlocks,
     ) -> None:
-        self._options = options
         self._blocks = blocks
         self._lookahead = lookahead(config)
         self._events = KVEvents(blocks)
@@ -191,8 +190,7 @@ class StoreSide:
                 store.outage_counted = True
                 metrics.record_failure("lookup", outage)
         if store.ticket and grant.tokens < store.lookup_tokens:
-            message = f"the prefiller's KV did not all reach {self._options.store}"
-            self._drop_ticket(state, store, Failure(message, Cause.STORE_SLOW))
+            self._drop_ticket(state, store, self._prefixes.why_incomplete())
             return None
         self._events.looked_up(self._prefixes, state.request_id, grant.tokens)
         return grant

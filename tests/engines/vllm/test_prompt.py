@@ -13,7 +13,6 @@ from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import Request
 
-from kvconn.cache.identity import MEDIA
 from kvconn.engines.vllm.inputs import CATALOG, input_defaults
 from kvconn.engines.vllm.prompt import Prompt, PromptRules
 from kvconn.handoff.protocol.tickets import prompt_digest
@@ -43,7 +42,7 @@ def config(tmp_path_factory):
 @pytest.fixture
 def rules(config, monkeypatch):
     monkeypatch.setenv("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "1")
-    with closing(PromptRules(config, {})) as rules:
+    with closing(PromptRules(config)) as rules:
         yield rules
 
 
@@ -104,15 +103,6 @@ def test_an_image_counts_from_its_place_and_a_salt_from_the_start(rules):
     assert set(red[1:]).isdisjoint(blue + plain)
     salted = [chunk_hashes(rules, request(cache_salt=salt)) for salt in "ab"]
     assert set(salted[0]).isdisjoint(salted[1] + plain)
-
-
-def test_the_processors_files_count_only_in_the_keys_of_media(config, rules):
-    other = PromptRules(config, {f"{MEDIA}preprocessor_config.json": "edited"})
-    assert digests(other, request()) == digests(rules, request())
-    our_ticket, our_key = digests(rules, request(mm_features=image(RED)))
-    their_ticket, their_key = digests(other, request(mm_features=image(RED)))
-    assert our_ticket == their_ticket
-    assert our_key != their_key
 
 
 def test_the_inputs_that_are_listed_as_counting_do(rules, tmp_path):

@@ -15,9 +15,10 @@ from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import Request
 
+from kvconn.cache.identity import MEDIA
 from tests.helpers.models import random_prompt, write_adapter
 from tests.helpers.vllm import rig as rig_module
-from tests.helpers.vllm.rig_kinds import PLAIN
+from tests.helpers.vllm.rig_kinds import KINDS, PLAIN
 
 PROMPT = random_prompt(300, "inputs")
 HANDED_OFF = 299
@@ -46,6 +47,21 @@ def engines(rig, monkeypatch, caplog):
         monkeypatch.setattr(ModelConfig, "uses_mrope", mrope)
         kind = replace(PLAIN, arguments={"enable_prefix_caching": prefix_caching})
         return rig(kind, store), rig(kind, store)
+
+    return start
+
+
+@pytest.fixture
+def with_processor(engines, rig, monkeypatch):
+    """Return a function that starts an engine whose media processor has the given config.
+
+    Without one, the engine's keys and tickets are those of the first release.
+    """
+
+    def start(config, kind=PLAIN, store=True, **options):
+        fields = {f"{MEDIA}preprocessor_config.json": config} if config else {}
+        monkeypatch.setattr("kvconn.engines.vllm.identity._file_fields", lambda _: fields)
+        return rig(kind, store, **options)
 
     return start
 
@@ -125,6 +141,42 @@ def test_start_up_says_that_the_rust_front_end_shares_no_media(engines, caplog, 
     monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", "1")
     engines()
     assert "never shared: with VLLM_USE_RUST_FRONTEND" in caplog.text
+
+
+@pytest.mark.parametrize("kind", [PLAIN, KINDS["window"]], ids=["plain", "window"])
+def test_media_that_the_first_release_stored_are_loaded_and_extended(with_processor, kind):
+    released, first, second, edited = (with_processor(each, kind) for each in (None, "a", "a", "b"))
+
+    def loaded(engine, prompt):
+        tokens = engine.run(engine.submit(prompt, inputs=media(RED))).loaded_tokens
+        engine.clear_prefix_cache()
+        return tokens
+
+    longer = PROMPT + random_prompt(400, "more")
+    assert loaded(released, PROMPT) == 0
+    assert loaded(first, longer) == STORED
+    assert loaded(second, longer) == 688
+    assert loaded(edited, longer) == STORED
+
+
+def test_an_edited_processor_loads_only_text_from_a_store(with_processor):
+    writer, alike, edited = map(with_processor, "aab")
+    assert reuse((writer, edited), media(RED)) == 0
+    assert reuse((writer, alike), media(RED)) == STORED
+    assert reuse((writer, edited)) == STORED
+
+
+@pytest.mark.parametrize("options", [{"backend": "store"}, {"store": False}], ids=str)
+@pytest.mark.parametrize(
+    ("prefiller", "decoder", "loads"),
+    [("a", "a", HANDED_OFF), (None, "a", HANDED_OFF), ("a", None, HANDED_OFF), ("a", "b", 0)],
+)
+def test_only_an_edited_processor_stops_a_hand_off(
+    with_processor, options, prefiller, decoder, loads
+):
+    pair = [with_processor(config, **options) for config in (prefiller, decoder)]
+    assert hand_off(pair, media(RED)) == loads
+    assert pair[1].failures() == ({} if loads else {"miss other_model": 1})
 
 
 @pytest.mark.parametrize("modality", ["video", "image"])
