@@ -24,8 +24,8 @@ LEFT_OUT = {
     "They only say which file holds a tensor.": "*.index.json",
     "They are the same weights again, in another format or in other shards.": """
         model.safetensors model-*-of-*.safetensors consolidated*.safetensors consolidated*.pth
-        pytorch_model*.bin tf_model* flax_model* rust_model.ot *.gguf *.onnx *.onnx_data *.tflite
-        *.nemo *.mlmodel
+        consolidated*.pt pytorch_model*.bin tf_model* flax_model* rust_model.ot *.gguf *.onnx
+        *.onnx_data *.tflite *.nemo *.mlmodel
     """,
     "They turn text into tokens, and a prompt is identified by its tokens.": """
         *token*.json *tokenizer*.model* *.tiktoken tiktoken.model spiece.model sentencepiece*
@@ -36,11 +36,14 @@ LEFT_OUT = {
     """,
     "They hold a drafter, whose every token the model verifies.": "mtp*.safetensors",
     "They are for people, or for tools other than an engine.": """
-        .* readme* license* licence* notice* use_policy* modelfile dockerfile configuration.json
+        .* readme* *license *licence license* licence* copying* notice* use_policy* usage_policy*
+        modelfile dockerfile configuration.json *.cpp *.cu *.ttf *.whl
         *.md *.txt *.rst *.pdf *.html *.cff *.bib *.ipynb *.sh *.yaml *.yml *.csv *.jsonl
         *.png *.jpg *.jpeg *.gif *.svg *.webp *.mp3 *.mp4 *.wav
         *.log *.out *.lock *.sig *.chk *.md5 *.sha256 checksum.json sha256sums*
     """,
+    "They are left over from a download or an edit.": "*.aria2 *.incomplete *.bak *.orig *~",
+    "They hold Qwen-Omni's voices, for the part of the model that speaks.": "spk_dict.pt",
     "They are left over from training.": """
         training_args.* trainer_state.json args.json *_results.json optimizer.* scheduler.*
         scaler.pt rng_state*.pth events.out.tfevents.* latest zero_to_fp32.py

@@ -127,6 +127,9 @@ def test_the_usual_files_of_a_model_do_not_count(tmp_path):
         modeling_x.py preprocessor_config.json pytorch_model-00001-of-00002.bin
         pytorch_model.bin.index.json recipe.yaml special_tokens_map.json tekken.json tf_model.h5
         tokenizer.json tokenizer.model tokenizer.model.v3 trainer_state.json vocab.json
+        USAGE_POLICY MODEL_LICENSE SYSTEM_PROMPT.txt consolidated.00.pt params.json spk_dict.pt
+        qwen.tiktoken cache_autogptq_cuda_256.cpp gemma-2b.gguf quant_log.csv hf_quant_config.json
+        config.json.bak
     """
     for name in names.split():
         (tmp_path / name).write_text("{}")
