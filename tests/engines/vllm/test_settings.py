@@ -165,6 +165,10 @@ def test_a_field_of_a_later_vllm_counts_unless_it_is_at_its_default(llama, caplo
     [
         ("VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT", "1", True),
         ("VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT", "0", False),
+        ("VLLM_ROCM_QUICK_REDUCE_QUANTIZATION", "INT4", True),
+        ("VLLM_ROCM_QUICK_REDUCE_QUANTIZATION", "INT8", False),
+        ("VLLM_ROCM_USE_AITER_FP4BMM", "1", True),
+        ("VLLM_KIMI_K3_AUX_ATTN_RES_STREAM", "1", True),
         ("VLLM_OF_A_LATER_VERSION", "on", True),
         ("VLLM_OF_A_LATER_VERSION", "off", False),
         ("VLLM_API_KEY", "secret", False),
