@@ -1,10 +1,15 @@
 """What the tcp transport does beyond the contract: a network that damages or drops its bytes."""
 
+import threading
 import time
 
 import pytest
 
 from kvconn.errors import Cause
+from kvconn.handoff.transports.spares import Spares
+from kvconn.handoff.transports.tcp.stream import Receiver
+from kvconn.handoff.transports.tcp.transport import TcpReader
+from kvconn.net.connection import HungUp
 from kvconn.net.serving import ServedConnection
 from tests.helpers.caches import Geometry
 from tests.helpers.peers import Decoder, Prefiller
@@ -57,6 +62,61 @@ def test_a_connection_that_breaks_is_made_again_for_the_same_load(monkeypatch):
         assert network.fault is None
         decoder.expect([SHAPE], BLOCKS, BLOCKS, TOKENS)
         assert decoder.exact()
+
+
+def test_a_read_waits_for_a_socket_that_passes_from_one_thread_to_another(monkeypatch):
+    """One thread gives its socket back, and a second takes it for a part that a third has lost."""
+    put_back = threading.Event()
+    part_lost = threading.Event()
+    taken_over = threading.Event()
+    returned = threading.Event()
+    roles = iter(["late", "loses", "gives"])
+    mine = threading.local()
+    all_begun = threading.Barrier(3)
+    real_assist = TcpReader._assist
+    real_fetch = Receiver.fetch
+    real_put = Spares.put
+
+    def assist(reader, split_read):
+        mine.role = next(roles)
+        if mine.role == "late":
+            assert part_lost.wait(10)
+        real_assist(reader, split_read)
+        if mine.role == "loses":
+            part_lost.set()
+
+    def fetch(receiver, request, dest):
+        role = getattr(mine, "role", "first")
+        if not getattr(mine, "has_begun", role == "late"):
+            mine.has_begun = True
+            all_begun.wait(10)
+        if role == "first":
+            assert taken_over.wait(10)
+        elif role == "loses":
+            assert put_back.wait(10)
+            raise HungUp
+        elif role == "late":
+            taken_over.set()
+            returned.wait(0.5)
+        return real_fetch(receiver, request, dest)
+
+    def put(spares, spare):
+        real_put(spares, spare)
+        if getattr(mine, "role", None) == "gives" and hasattr(spare, "receiver"):
+            put_back.set()
+            assert taken_over.wait(10)
+
+    with Prefiller([SHAPE]) as prefiller, Decoder(SHAPE, backend="tcp", tcp_sockets=4) as decoder:
+        reader = open_reader(decoder, prefiller.connectors[0].endpoint)
+        decoder.expect([SHAPE], BLOCKS, BLOCKS, TOKENS)
+        monkeypatch.setattr(TcpReader, "_assist", assist)
+        monkeypatch.setattr(Receiver, "fetch", fetch)
+        monkeypatch.setattr(Spares, "put", put)
+        read(reader, TOKENS, BLOCKS)
+        exact = decoder.exact()
+        returned.set()
+        assert taken_over.is_set()
+        assert exact
 
 
 @pytest.mark.slow

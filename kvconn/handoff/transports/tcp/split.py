@@ -26,7 +26,8 @@ class SplitRead:
         self._progress = Progress()
         self._changed = threading.Condition()  # It guards the following.
         self._parts = deque(_split(request, count))
-        self._working: set[Receiver] = set()
+        # This goes by thread, because a socket can pass to another before the first has left.
+        self._working: dict[threading.Thread, Receiver] = {}
         self._received = 0
         self._error: BaseException | None = None
 
@@ -39,7 +40,7 @@ class SplitRead:
             try:
                 self._fetch_parts(first, is_first=True)
             finally:
-                self.leave(first)
+                self.leave()
             with self._changed:
                 self._changed.wait_for(lambda: self._parts or not self._working)
                 if self._parts:
@@ -52,9 +53,10 @@ class SplitRead:
         """Fetch parts, and return whether the socket is still sound. Call `leave` afterwards."""
         return self._fetch_parts(further, is_first=False)
 
-    def leave(self, receiver: Receiver) -> None:
+    def leave(self) -> None:
+        """Note that the calling thread has finished with the read."""
         with self._changed:
-            self._working.discard(receiver)
+            self._working.pop(threading.current_thread(), None)
             self._changed.notify()
 
     def _fetch_parts(self, receiver: Receiver, is_first: bool) -> bool:
@@ -75,7 +77,7 @@ class SplitRead:
         with self._changed:
             if not self._parts:
                 return None
-            self._working.add(receiver)
+            self._working[threading.current_thread()] = receiver
             return self._parts.popleft()
 
     def _fail(self, part: ReadRequest, error: BaseException, is_first: bool) -> None:
@@ -87,7 +89,7 @@ class SplitRead:
                 return
             self._error = error
             self._parts.clear()
-            for receiver in self._working:  # The other parts then fail at once.
+            for receiver in self._working.values():  # The other parts then fail at once.
                 receiver.connection.hang_up()
 
 

@@ -229,7 +229,7 @@ class TcpReader(TwoSidedReader):
             else:
                 further.close()
         finally:
-            read.leave(further.receiver)
+            read.leave()
         if self._closed:  # A dial can outlast its read.
             self._spare_sockets.discard(self._owns)
 
