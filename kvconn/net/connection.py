@@ -100,7 +100,7 @@ class Connection:
         self.shared_progress: Progress | None = None
         _set_socket_options(connection, timeout, dialled)
         self._poll = select.poll()
-        self._poll.register(connection, select.POLLIN)
+        self._poll.register(connection, select.POLLIN | select.POLLRDHUP)
 
         if authentication is None:
             authentication = self._authenticate(address, secret, dialled)
@@ -201,9 +201,12 @@ class Connection:
 
     def alive(self) -> bool:
         """Return False if the peer is known to have hung up. This never waits."""
-        if not self._poll.poll(0):
+        ready = self._poll.poll(0)
+        if not ready:
             return True
-        return self.has_data()
+        ((_, events),) = ready
+        # Bytes that are never read, such as a Refusal, must not hide the hang-up behind them.
+        return events == select.POLLIN and self.has_data()
 
     def has_data(self) -> bool:
         """Tell data from a hang-up, after a poll has found the socket readable."""

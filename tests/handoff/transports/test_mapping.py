@@ -20,8 +20,9 @@ from kvconn.cli.child import Child
 from kvconn.copy import driver
 from kvconn.copy.cuda import CudaCopier
 from kvconn.copy.host import HostCopier
+from kvconn.errors import Cause
 from kvconn.handoff.transports.shm import cuda_ipc, exporter, importer, trial
-from kvconn.handoff.transports.shm.messages import Export, Hello
+from kvconn.handoff.transports.shm.messages import Export, Hello, TrialDone
 from kvconn.net.connection import Connection
 from tests.helpers.caches import Geometry
 from tests.helpers.mapping import map_host_memory, pretend_other_gpu
@@ -262,6 +263,23 @@ def test_a_decoder_that_stalls_in_its_trial_spoils_no_other(on_cpu, monkeypatch)
     assert results == ["shm"]
 
 
+def test_a_trial_that_the_prefiller_cut_short_condemns_no_link(on_cpu, monkeypatch):
+    link = Link(monkeypatch)
+    on_cpu.start_prefiller()
+    interrupted = on_cpu.start_decoder()
+    other = on_cpu.start_decoder()
+
+    def sleep_and_draw_new_bytes():
+        link.before_read = lambda: None
+        on_cpu.prefiller.connectors[0].suspend()
+        on_cpu.prefiller.connectors[0].resume()
+        on_cpu.hand_off(other)
+
+    link.before_read = sleep_and_draw_new_bytes
+    assert "hung up" in interrupted.load("d", on_cpu.offer(9, [1]), 9, [1]).error
+    assert on_cpu.hand_off(interrupted) == "shm"
+
+
 @pytest.mark.parametrize(("damaged", "backend"), [({"cache"}, "shm-ring"), (set(), "shm")])
 def test_a_link_is_judged_once(on_cpu, damaged, backend, monkeypatch):
     link = Link(monkeypatch)
@@ -396,6 +414,27 @@ def close_prefiller(engines):
     engines.prefiller.connectors.clear()
     gc.collect()
     return cache() is None
+
+
+def test_a_refusal_that_is_never_read_does_not_keep_a_mapping_in_use(on_cpu, monkeypatch):
+    """A prefiller that sleeps leaves its old memory mapped, and only a hang-up shows that."""
+    real_receive = Connection.receive
+
+    def run_out_of_memory(connection, expected):
+        message = real_receive(connection, expected)
+        if expected is TrialDone:
+            raise MemoryError
+        return message
+
+    on_cpu.start_prefiller()
+    decoder = on_cpu.start_decoder()
+    with monkeypatch.context() as patch:
+        patch.setattr(Connection, "receive", run_out_of_memory)
+        decoder.load("d", on_cpu.offer(9, [1]), 9, [1])  # This races with the refusal.
+        on_cpu.prefiller.connectors[0].suspend()
+    assert decoder.load("d", on_cpu.offer(9, [1]), 9, [1]).cause == Cause.NO_TRANSPORT
+    on_cpu.prefiller.connectors[0].resume()
+    assert on_cpu.hand_off(decoder) == "shm"
 
 
 def test_a_prefiller_frees_its_cache_only_after_the_decoder_has_unmapped_it(on_cpu, monkeypatch):

@@ -32,7 +32,7 @@ from kvconn.handoff.transports.shm.messages import (
     TrialDone,
 )
 from kvconn.handoff.transports.shm.trial import Timing, TrialFailed, Unmappable
-from kvconn.net.connection import Connection
+from kvconn.net.connection import Connection, HungUp
 from kvconn.rank import Endpoint, Rank
 
 MAX_VERDICTS = 256
@@ -103,6 +103,8 @@ class Importer:
                     verdict = self._try_against_ring(offer, mapped, pairs, open_ring)
                     self._remember(link, verdict)
             except TrialFailed as failure:
+                if not connection.alive():  # The prefiller may have changed the bytes since.
+                    raise HungUp from None
                 self._remember(link, str(failure))
                 raise
             routes = _routes(mapped, self._rank.cache, pairs)
