@@ -183,6 +183,8 @@ def test_an_impossible_length_is_refused(monkeypatch, stored):
 def test_auto_tries_it_on_a_slow_network_and_says_what_it_found(device, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "kvconn")
     relay = Relay(10e6)  # At this speed, each load fills a window.
+    # On a busy machine, a load's first slice could fill one too.
+    monkeypatch.setattr("kvconn.handoff.protocol.sharing.MIN_SLICE_BYTES", 1 << 30)
     dial = sockets.dial
 
     def dial_through_relay(address, timeout):
