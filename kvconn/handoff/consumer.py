@@ -119,6 +119,16 @@ class Consumer:
                 self._exchange(min(left, LOCKED_WAIT_SECONDS))
                 exchanged = True
 
+    def check_media(self, request_id: str) -> None:
+        """Raise TransferError if the prefiller behind a grant processes media in another way.
+
+        This serves the vLLM adapter, and is not part of the public interface.
+        """
+        with self._lock:
+            mismatch = self._claims.media_mismatch(request_id)
+        if mismatch:
+            raise mismatch.as_error()
+
     def release(self, request_id: str) -> None:
         """Let the prefiller have its blocks back. This does nothing if there is no claim."""
         with self._lock:

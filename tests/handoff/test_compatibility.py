@@ -21,7 +21,8 @@ def mismatch(prefiller, decoder):
     ticket = Ticket("here", b"engine", b"lease", 3, b"prompt", model_digest(prefiller), tables)
     compatibility = Compatibility(decoder, ranks)
     compatibility.learn(ticket, EngineDescription(prefiller, ranks, ""))
-    return compatibility.mismatch(ticket, 3)
+    assert compatibility.mismatch(ticket, 3) is None  # A prompt of text always fits.
+    return compatibility.media_mismatch(ticket)
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,8 @@ class DecodeSide:
             return 0
         try:
             grant = self._consumer.grant(state.request_id, claim.wait_until - time.monotonic())
+            if grant and state.prompt.request.mm_features:
+                self._consumer.check_media(state.request_id)
         except TransferError as error:
             metrics.record_miss(state.request_id, state.prompt.explain(Failure.of(error)))
             # The Consumer keeps the claim until the request finishes. If the ticket was for

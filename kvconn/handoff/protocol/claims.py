@@ -217,6 +217,11 @@ class Claims:
         """Return the address of each prefiller for which a claim still has something to send."""
         return {claim.ticket.address for claim in self._claims.values() if claim.ticket}
 
+    def media_mismatch(self, request_id: str) -> Failure | None:
+        """Return why a granted claim cannot serve a prompt with media, or None if it can."""
+        ticket = self._claims[request_id].ticket
+        return self._compatibility.media_mismatch(ticket) if ticket else None
+
     def _add(self, request_id: str, claim: Claim) -> None:
         if request_id in self._claims:
             raise ValueError(f"request {request_id!r} already has a claim; release it first")

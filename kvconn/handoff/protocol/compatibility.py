@@ -34,6 +34,7 @@ class _Comparison(NamedTuple):
     mismatch: Failure | None
     tables: int = 0  # The number of block tables in each of the prefiller's tickets.
     windows: Sequence[GroupPair] = ()  # The pairs in which the prefiller drops early blocks.
+    media_mismatch: Failure | None = None  # It applies only to prompts with media.
 
 
 class Compatibility:
@@ -74,13 +75,14 @@ class Compatibility:
                 return _SHORT_WINDOW
         return None
 
+    def media_mismatch(self, ticket: Ticket) -> Failure | None:
+        """Return why a ticket that fits otherwise cannot serve a prompt with media, or None."""
+        comparison = self._comparisons.get(ticket.engine)
+        return comparison.media_mismatch if comparison else NOT_DESCRIBED
+
     def _compare(self, ticket: Ticket, engine: EngineDescription) -> _Comparison:
-        if ticket.model != self._digest or self._processes_media_otherwise(engine):
-            message = (
-                f"the prefiller runs another model: {difference(engine.model, self._model)}. "
-                f"Compare the lines '{LOG_LINE}' that both engines log as they start"
-            )
-            return _Comparison(Failure(message, Cause.OTHER_MODEL))
+        if ticket.model != self._digest:
+            return _Comparison(self._other_model(engine))
 
         caches = [endpoint.cache for endpoint in engine.ranks]
         try:
@@ -93,7 +95,16 @@ class Compatibility:
         reasons = lacking(engine.ranks[0], self._ranks[0])
         if all(name in reasons for name in TRANSPORTS):
             return _Comparison(Failure(no_transport(reasons), Cause.NO_TRANSPORT))
+        if self._processes_media_otherwise(engine):
+            return _Comparison(None, tables, windows, self._other_model(engine))
         return _Comparison(None, tables, windows)
+
+    def _other_model(self, engine: EngineDescription) -> Failure:
+        message = (
+            f"the prefiller runs another model: {difference(engine.model, self._model)}. "
+            f"Compare the lines '{LOG_LINE}' that both engines log as they start"
+        )
+        return Failure(message, Cause.OTHER_MODEL)
 
     def _processes_media_otherwise(self, engine: EngineDescription) -> bool:
         """An engine of the first release does not say how it processes media, and is trusted."""

@@ -171,12 +171,13 @@ def test_an_edited_processor_loads_only_text_from_a_store(with_processor):
     ("prefiller", "decoder", "loads"),
     [("a", "a", HANDED_OFF), (None, "a", HANDED_OFF), ("a", None, HANDED_OFF), ("a", "b", 0)],
 )
-def test_only_an_edited_processor_stops_a_hand_off(
+def test_only_an_edited_processor_stops_a_hand_off_and_only_of_media(
     with_processor, options, prefiller, decoder, loads
 ):
     pair = [with_processor(config, **options) for config in (prefiller, decoder)]
     assert hand_off(pair, media(RED)) == loads
     assert pair[1].failures() == ({} if loads else {"miss other_model": 1})
+    assert hand_off(pair) == HANDED_OFF
 
 
 @pytest.mark.parametrize("modality", ["video", "image"])
