@@ -224,16 +224,17 @@ class Consumer:
                 log.exception("kvconn: could not renew the claims on prefillers")
 
     def _close_unused_tables(self) -> None:
-        """Close the tables of dead prefillers, and the least recently used beyond the limit."""
+        """Close the tables that were hung up on, and the least recently used beyond the limit."""
         for engine, table in list(self._lease_tables.items()):
-            if not table.alive():
-                del self._lease_tables[engine]
-                table.close()
+            if not table.alive():  # Its prefiller has ended, or was short of descriptors.
+                self._close_table(engine)
         while len(self._lease_tables) > descriptor_limit() * TABLES_PER_DESCRIPTOR:
-            engine = next(iter(self._lease_tables))
-            table = self._lease_tables.pop(engine)
-            table.close()
-            self._open_at_next_grant(engine, table.address)
+            self._close_table(next(iter(self._lease_tables)))
+
+    def _close_table(self, engine: bytes) -> None:
+        table = self._lease_tables.pop(engine)
+        table.close()
+        self._open_at_next_grant(engine, table.address)
 
     def _start_opening_tables(self) -> None:
         while self._tables_to_open:

@@ -100,3 +100,11 @@ def test_a_table_beyond_the_limit_is_closed_and_opens_again(prefiller, decoder, 
         until(lambda: not decoder.consumer._lease_tables)
     make_first_contact(prefiller, decoder)
     assert decoder.exact()
+
+
+def test_a_table_whose_crowded_prefiller_hung_up_opens_again(prefiller, decoder):
+    (table,) = decoder.consumer._lease_tables.values()
+    table._connection.hang_up()
+    until(lambda: not decoder.consumer._lease_tables)
+    make_first_contact(prefiller, decoder)
+    assert decoder.exact()
