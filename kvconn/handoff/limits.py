@@ -7,13 +7,13 @@ takes each of those itself and gives it back, just before ZeroMQ needs it.
 
 import ctypes
 import os
-import resource
 import threading
 import time
 from contextlib import ExitStack, suppress
 
 from kvconn.errors import Failure
 from kvconn.executor import require_memory, start_thread
+from kvconn.net import sockets
 
 # Tables that follow `ulimit -n` stop growing here, since each descriptor stands for memory too.
 MAX_DESCRIPTORS = 16384
@@ -22,8 +22,7 @@ EXIT_POLL_SECONDS = 0.001
 
 def descriptor_limit() -> int:
     """Return the number of descriptors from which each of kvconn's tables takes its share."""
-    soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return min(soft, MAX_DESCRIPTORS)
+    return min(sockets.descriptor_limit(), MAX_DESCRIPTORS)
 
 
 def require_room(descriptors: int, threads: int = 0) -> None:

@@ -33,6 +33,7 @@ KEEPALIVE_PROBES = 3
 REFUSAL_BYTES = 512
 
 _REFUSAL_LENGTH = wire.MAX_BYTES.to_bytes(LENGTH_BYTES, "little")
+_HANG_UP_EVENTS = select.POLLRDHUP | select.POLLHUP | select.POLLERR
 
 Buffer = bytes | bytearray | memoryview
 
@@ -206,7 +207,7 @@ class Connection:
             return True
         ((_, events),) = ready
         # Bytes that are never read, such as a Refusal, must not hide the hang-up behind them.
-        return events == select.POLLIN and self.has_data()
+        return not events & _HANG_UP_EVENTS and self.has_data()
 
     def has_data(self) -> bool:
         """Tell data from a hang-up, after a poll has found the socket readable."""
