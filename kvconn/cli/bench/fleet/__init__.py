@@ -182,6 +182,8 @@ def _start_peers(kind: type, count: int, stack: ExitStack) -> dict[Child, int]:
     for first in range(0, count, PEERS_PER_PROCESS):
         child = stack.enter_context(Child(kind, "cpu", REQUEST_BLOCKS, None))
         shares[child] = min(PEERS_PER_PROCESS, count - first)
+    for child in shares:
+        child.call("give_way")
     return shares
 
 

@@ -4,7 +4,9 @@ Every prefiller offers the same seeded bytes, so a decoder can check a load with
 engines use the tcp transport, and otherwise the default options.
 """
 
+import os
 import resource
+import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -23,6 +25,8 @@ from kvconn.config.options import Options
 BLOCK_BYTES = 8 << 10
 BLOCK_TOKENS = 16
 _PAGE = (1, BLOCK_TOKENS, BLOCK_BYTES // BLOCK_TOKENS // 2)  # As [head, token, bf16 value].
+PEER_NICENESS = 10
+PEER_SWITCH_SECONDS = 1.0
 
 _OPTIONS = {"backend": "tcp", "lease": LEASE}
 
@@ -55,6 +59,12 @@ class _Engines:
         self._stack = ExitStack()
         # A GPU would draw other bytes from the same seed.
         self._kv = random_bits((request_blocks, *_PAGE), "cpu", SOURCE_SEED).to(device)
+
+    def give_way(self) -> None:
+        """Leave the cores to the engine that is measured, as peers on other hosts would."""
+        os.nice(PEER_NICENESS)
+        # Each of the hundreds of threads that wait for the GIL wakes once in every such interval.
+        sys.setswitchinterval(PEER_SWITCH_SECONDS)
 
     def hardware(self) -> str:
         return describe_hardware(self._device)
