@@ -5,11 +5,13 @@ peer would keep an engine from ending. These threads are daemons, and a caller c
 wait for them.
 """
 
+import ctypes
 import mmap
 import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from kvconn.errors import Cause, OutOfThreads, TransferError
@@ -29,6 +31,12 @@ class _Call(NamedTuple):
 def require_memory() -> None:
     """Raise OSError if the process has almost reached its limit on memory. This touches none."""
     mmap.mmap(-1, SPARE_BYTES, mmap.MAP_PRIVATE).close()
+
+
+def return_freed_memory() -> None:
+    """Give the system the memory that threads have freed, which glibc would keep for each one."""
+    with suppress(AttributeError):  # Other C libraries lack the function.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def start_thread(name: str, function: Callable[..., object], *args: Any) -> threading.Thread:

@@ -16,8 +16,9 @@ from kvconn.cache.plan import Checksum, DescriptorBatch, Operand, Plan
 from kvconn.copy import checksum
 from kvconn.copy.base import Fence, Span, Sums
 
-# An indexed copy goes through a temporary array. This size keeps that in the CPU's cache.
-BATCH_BYTES = 512 << 10
+# An indexed copy goes through a temporary array. This size keeps that in the CPU's cache, and
+# limits what glibc keeps for each thread afterwards.
+BATCH_BYTES = 256 << 10
 
 # A run of this size is worth a call of its own, which needs no temporary array. Smaller ones are
 # not, partly because every call gives up the GIL.

@@ -5,11 +5,10 @@ descriptor for a connection it retries in silence, which looks like a frozen pre
 takes each of those itself and gives it back, just before ZeroMQ needs it.
 """
 
-import ctypes
 import os
 import threading
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
 from kvconn.errors import Failure
 from kvconn.executor import require_memory, start_thread
@@ -36,12 +35,6 @@ def require_room(descriptors: int, threads: int = 0) -> None:
         raise Failure.of(error).as_error() from None
     if threads:
         _require_threads(threads)
-
-
-def return_freed_memory() -> None:
-    """Give the system the memory that threads have freed, which glibc would keep for each one."""
-    with suppress(AttributeError):  # Other C libraries lack the function.
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _require_threads(count: int) -> None:

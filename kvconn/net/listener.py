@@ -17,7 +17,7 @@ from contextlib import ExitStack
 
 from kvconn.config.options import Options
 from kvconn.errors import Cause, OutOfThreads, cause_of
-from kvconn.executor import IDLE_SECONDS, start_thread
+from kvconn.executor import IDLE_SECONDS, return_freed_memory, start_thread
 from kvconn.net import sockets
 from kvconn.net.peers import Peers
 from kvconn.net.serving import Peer, Serve
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 MIN_THREADS = 16
 TICK_SECONDS = 0.1  # Deadlines are looked at this often, while there are any.
 EVENTS_BETWEEN_TURNS = 16
+CROWD = 64  # Returning freed memory takes milliseconds, which only this many peers repay.
 WARNING_SECONDS = 60  # A listener that refuses peers says so this often.
 
 _ARMED = select.EPOLLONESHOT  # Each event then goes to one thread, which owns that peer.
@@ -65,6 +66,7 @@ class Listener:
         self._busy = 0  # The number that are, and that count against the limit.
         self._accepting = True  # This is False while new peers are left in the backlog.
         self._next_tick = 0.0
+        self._most_peers = 0  # Since memory was last returned to the system.
         self._warned = -math.inf
         self._paused = False
         self._closed = False
@@ -176,6 +178,7 @@ class Listener:
                 return
             self._epoll.register(accepted, select.EPOLLIN | _ARMED)
             self._peers.add(peer)
+            self._most_peers = max(self._most_peers, len(self._peers))
 
     def _accept_again(self) -> None:
         if not self._accepting:
@@ -279,6 +282,11 @@ class Listener:
             self._changed.notify_all()
             if peer.refusal and peer.connection and not self._paused:
                 self._warn(peer.refusal)
+            crowd_has_left = self._most_peers >= CROWD and not self._peers
+            if crowd_has_left:
+                self._most_peers = 0
+        if crowd_has_left:
+            return_freed_memory()
 
     def _warn(self, refusal: str) -> None:
         now = time.monotonic()

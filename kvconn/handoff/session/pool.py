@@ -22,9 +22,9 @@ from collections import deque
 from collections.abc import Callable
 
 from kvconn.errors import Cause, Failure
-from kvconn.executor import Executor, start_thread
+from kvconn.executor import Executor, return_freed_memory, start_thread
 from kvconn.handoff import control
-from kvconn.handoff.limits import descriptor_limit, return_freed_memory
+from kvconn.handoff.limits import descriptor_limit
 from kvconn.handoff.protocol.sharing import SLICE_SECONDS
 from kvconn.handoff.session.turns import RunningLoad, Session
 from kvconn.loads import Result

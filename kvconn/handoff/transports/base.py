@@ -20,7 +20,7 @@ from kvconn.cache.plan import Blocks
 from kvconn.copy.base import Copier, Fence
 from kvconn.errors import Cause, TransferError
 from kvconn.net import wire
-from kvconn.net.connection import Connection
+from kvconn.net.connection import Connection, HungUp
 from kvconn.net.serving import ServedConnection, Serving
 from kvconn.rank import Endpoint, Rank
 
@@ -164,10 +164,11 @@ def open_connection(
     rank: Rank, address: str, handshake: Handshake, stack: ExitStack
 ) -> tuple[Connection, HandshakeReply]:
     """Connect to a rank's TCP port, and check the prefiller's terms. `stack` will disconnect."""
-    connection = Connection.dial(address, rank.secret, rank.options.timeout)
+    try:
+        connection, terms = _shake_hands(rank, address, handshake)
+    except HungUp:  # A prefiller that is out of descriptors drops a newcomer that is slow to speak.
+        connection, terms = _shake_hands(rank, address, handshake)
     stack.callback(connection.close)
-    connection.send(handshake)
-    terms = connection.receive(HandshakeReply)
     if terms.slot_bytes < 1:
         raise TransferError(f"the prefiller refused: {terms.refusal}", cause=Cause.CONNECTION)
     max_codec_bytes = min(handshake.codec_bytes, terms.slot_bytes)
@@ -176,6 +177,18 @@ def open_connection(
     if terms.xxh3 and handshake.device != "cpu":
         raise TransferError("the prefiller would send a hash that a GPU cannot check")
     return connection, terms
+
+
+def _shake_hands(
+    rank: Rank, address: str, handshake: Handshake
+) -> tuple[Connection, HandshakeReply]:
+    connection = Connection.dial(address, rank.secret, rank.options.timeout)
+    try:
+        connection.send(handshake)
+        return connection, connection.receive(HandshakeReply)
+    except BaseException:
+        connection.close()
+        raise
 
 
 class TwoSidedReader(ABC):

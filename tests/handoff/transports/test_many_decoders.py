@@ -210,3 +210,21 @@ def test_rings_keep_to_a_budget_and_idle_ones_are_given_up(device, monkeypatch):
         until(lambda: len(ring_sizes()) == len(readers))  # Only the decoder's end is left.
         decoder.expect([SHAPE], range(20), range(20), 20 * 16)
         assert decoder.exact()
+
+
+def test_a_decoder_that_is_dropped_before_it_has_spoken_dials_again(monkeypatch):
+    dial = Connection.dial
+    dialled = []
+
+    def dial_and_be_dropped_once(*args):
+        dialled.append(dial(*args))
+        if len(dialled) == 1:
+            dialled[0].hang_up()
+        return dialled[-1]
+
+    monkeypatch.setattr(Connection, "dial", dial_and_be_dropped_once)
+    with Prefiller([SHAPE]) as prefiller, Decoder(SHAPE, backend="tcp") as decoder:
+        assert not decoder.load("d", prefiller.offer("p", 32, [0, 1]), 32, [0, 1]).error
+        decoder.expect([SHAPE], [0, 1], [0, 1], 32)
+        assert decoder.exact()
+    assert len(dialled) == 2
