@@ -6,13 +6,13 @@ import os
 import signal
 import threading
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
 from tests.helpers.vllm.servers import FIXED_CACHE, GPU, Server
-from tests.soak import thread_limit
+from tests.soak import extension
 
 PREFILLER, DECODER = ROLES = "prefiller", "decoder"
 KEPT, KILLABLE = PLACES = 0, 1
@@ -38,7 +38,7 @@ class Engine(Server):
             blocks += 16
         flags = [f"--num-gpu-blocks-override={blocks}", f"--max-model-len={LONGEST}"]
         flags += [f"--logging-config={json.dumps(LOGGING)}"]
-        flags += [f"--worker-extension-cls={thread_limit.__name__}.Extension"]
+        flags += [f"--worker-extension-cls={extension.__name__}.Extension"]
         flags += [] if settings.graphs else ["--enforce-eager"]
         options = {"backend": settings.backend, "lease": LEASE, "timeout": TIMEOUT}
         if settings.store or settings.backend == "store":
@@ -49,7 +49,7 @@ class Engine(Server):
             folder / f"{self.name}.log",
             "kv_producer" if role == PREFILLER else "kv_consumer",
             [*FIXED_CACHE, *flags],
-            {thread_limit.FLAG_VARIABLE: str(self._no_threads)},
+            {extension.FLAG_VARIABLE: str(self._no_threads)},
             kv_connector_extra_config=options,
             kv_load_failure_policy="recompute",
         )
@@ -101,6 +101,8 @@ class Engine(Server):
             "cached": self.metric("prompt_tokens_by_source_total", "local_cache_hit"),
             "loaded": self.loaded_tokens(),
         }
+        with suppress(ValueError):  # The metric appears with the engine's first failure.
+            self.counts["at limit"] = self.metric("kvconn_failures_total", "local_limit")
 
     def stop(self):
         if not self.killed:

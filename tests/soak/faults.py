@@ -96,25 +96,24 @@ def leaving_peer(router, request):
 
 
 def prefiller_out_of_descriptors(router, request):
-    """Let a new peer meet a prefiller at its limit. It counts only if the hand-off then failed."""
-    return not _at_limit(router, request, PREFILLER, Engine.out_of_descriptors)
+    return _at_limit(router, request, PREFILLER, Engine.out_of_descriptors)
 
 
 def decoder_out_of_descriptors(router, request):
-    return not _at_limit(router, request, DECODER, Engine.out_of_descriptors)
+    return _at_limit(router, request, DECODER, Engine.out_of_descriptors)
 
 
 def out_of_threads(router, request):
-    """Keep an engine from starting threads. The hand-off may still find an idle one."""
-    _at_limit(router, request, request.rng.choice(ROLES), Engine.out_of_threads)
-    return True
+    return _at_limit(router, request, request.rng.choice(ROLES), Engine.out_of_threads)
 
 
 def _at_limit(router, request, role, limit):
+    """Let an engine meet a new peer while it is at a limit. It may make room, or fail the load."""
     with router.engines.victim(role, request.rng.choice(PLACES)) as engine, limit(engine):
         prefiller = engine if role == PREFILLER else router.pick(PREFILLER)
         decoder = engine if role == DECODER else router.pick(DECODER)
-        return _through_visitor(router, request, prefiller, decoder)
+        _through_visitor(router, request, prefiller, decoder)
+    return True
 
 
 def _through_visitor(router, request, prefiller, decoder):

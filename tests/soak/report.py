@@ -23,7 +23,8 @@ def _rows(soak):
     yield "answers judged", f"{len(gaps)} ({worst})"
     for kind in faults.KINDS:
         yield kind.replace("_", " "), happened[kind]
-    yield "preemptions", int(sum(e.counts.get("preemptions", 0) for e in soak.engines.all))
+    yield "preemptions", soak.total("preemptions")
+    yield "failures at a limit", soak.total("at limit")
     yield "slowest call", f"{max(map(max, seconds)):.1f} s (limit {HANG_SECONDS} s)"
     yield from _loaded(soak)
     yield "held", f"blocks, descriptors, threads, memory (slack {MEMORY_SLACK:.0%})"

@@ -31,8 +31,8 @@ def measure(engine):
     return Held(engine.metric("kv_cache_usage_perc"), descriptors, threads, memory)
 
 
-def excess(before, after, spare_descriptors):
+def excess(before, after):
     """Return the names of the resources that have leaked."""
     memory = before.memory * (1 + MEMORY_SLACK)
-    limits = Held(0, before.descriptors + spare_descriptors, before.threads, memory)
+    limits = Held(0, before.descriptors, before.threads, memory)
     return [name for name, a, b in zip(Held._fields, after, limits, strict=True) if a > b]

@@ -9,11 +9,11 @@ import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from kvconn.handoff.control import IDLE_SECONDS
+from kvconn import executor
 from tests.helpers.models import make_model, random_prompt
 from tests.helpers.vllm.servers import GPU
-from tests.soak import faults, loads, resources
-from tests.soak.calls import HANG_SECONDS, Failure
+from tests.soak import extension, faults, loads, resources
+from tests.soak.calls import Failure
 from tests.soak.engines import BLOCK, DECODER, KEPT, KILLABLE, LEASE, PREFILLER, Engines
 from tests.soak.judge import Judge
 from tests.soak.router import Router
@@ -22,7 +22,8 @@ from tests.soak.workload import MAX_PROMPT, Request, make_request, plan
 CLIENTS = 16
 WARM_UP = 32
 MAX_FAILURES = 10
-SETTLE_SECONDS = LEASE + 10
+SETTLE_SECONDS = LEASE + 20
+REST_SECONDS = extension.IDLE_SECONDS + executor.IDLE_SECONDS + 1  # By then the pools are empty.
 
 
 class Soak:
@@ -53,6 +54,9 @@ class Soak:
     def faults(self):
         return Counter(filter(None, self.happened))
 
+    def total(self, counter):
+        return int(sum(engine.counts.get(counter, 0) for engine in self.engines.all))
+
     def _warm_up(self):
         seed = self.settings.seed
         with ThreadPoolExecutor(CLIENTS) as pool:
@@ -63,6 +67,7 @@ class Soak:
             list(pool.map(lambda request: faults.none(self.router, request), requests[8:]))
             list(pool.map(lambda request: self.router.decode(request, None), requests[:8]))
         self._connect("before")
+        time.sleep(REST_SECONDS)
         self.before = self._settle(lambda _, held: not held.cache)
 
     def _send(self, deadline):
@@ -104,7 +109,7 @@ class Soak:
         for engine, held in self.after.items():
             if leaks := self._leaks(engine, held):
                 self.failures.append(f"leak: {engine.name}: {', '.join(leaks)}")
-        if not sum(engine.counts["preemptions"] for engine in self.engines.all):
+        if not self.total("preemptions"):
             self.failures.append("no request was preempted, so the caches are too large")
 
     def _connect(self, name):
@@ -132,10 +137,7 @@ class Soak:
     def _leaks(self, engine, held):
         if engine not in self.engines.at(KEPT):
             return ["cache"] if held.cache else []
-        # A decoder keeps one socket to a dead prefiller, until that has been idle for long enough.
-        since = time.monotonic() - IDLE_SECONDS - HANG_SECONDS
-        dead = sum(e.role == PREFILLER and e.killed > since for e in self.engines.all if e.killed)
-        return resources.excess(self.before[engine], held, dead * (engine.role == DECODER))
+        return resources.excess(self.before[engine], held)
 
     def _fail(self, error):
         known = isinstance(error, Failure)

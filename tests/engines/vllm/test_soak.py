@@ -18,4 +18,5 @@ def test_a_short_soak_with_every_fault(tmp_path):
     soak.run()
     print(table(soak))
     assert not soak.failures
+    assert soak.total("at limit")
     assert soak.faults().keys() == set(faults.KINDS)
