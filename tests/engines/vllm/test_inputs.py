@@ -31,6 +31,7 @@ OPTIONS = [
 @pytest.fixture(scope="module")
 def engines(tmp_path_factory):
     """Two engines that know the same two adapters, but each under the other's names."""
+    pytest.importorskip("mistral_common", reason="vLLM's LLaVA needs mistral_common")
     folder = tmp_path_factory.mktemp("inputs")
     base, processor = make_llava(folder / "model", GPU)
     models = {"m": base}

@@ -1,11 +1,12 @@
 """Buffers and sockets are kept while a rank is busy, and given back when it is idle."""
 
-import os
 import threading
 from contextlib import contextmanager
 
+import psutil
 import pytest
 
+from kvconn.cli.bench.relay import tcp_port
 from kvconn.handoff.transports import spares
 from kvconn.handoff.transports.tcp import buffers
 from kvconn.net import sockets
@@ -71,6 +72,13 @@ def test_peers_share_buffers_that_are_not_pinned_again(device, monkeypatch):
     assert max(pinned) < 3 << 20
 
 
+def count_sockets(prefiller):
+    """Count both ends of the connections to a prefiller. CUDA opens descriptors of its own."""
+    port = tcp_port(prefiller.connectors[0].endpoint)
+    connections = psutil.Process().net_connections("tcp")
+    return sum(port in (each.laddr.port, each.raddr.port) for each in connections if each.raddr)
+
+
 def test_only_a_large_read_opens_further_sockets_and_all_is_given_back(device, monkeypatch):
     monkeypatch.setattr(spares, "KEEP_SECONDS", 0.5)
     monkeypatch.setattr("kvconn.executor.IDLE_SECONDS", 0.5)
@@ -84,7 +92,7 @@ def test_only_a_large_read_opens_further_sockets_and_all_is_given_back(device, m
         reader = open_reader(decoder, prefiller.connectors[0].endpoint)
         read(reader, 9, [0])
         assert len(dials) == 1
-        descriptors_before = len(os.listdir("/proc/self/fd"))
+        assert count_sockets(prefiller) == 2
 
         decoder.expect([SHAPE], BLOCKS, BLOCKS, TOKENS)
         poison = decoder.raw.clone()
@@ -95,7 +103,7 @@ def test_only_a_large_read_opens_further_sockets_and_all_is_given_back(device, m
             until(lambda: read(reader, TOKENS, BLOCKS) or dials)
             assert decoder.exact()
             until(lambda: not pinned)
-            until(lambda: len(os.listdir("/proc/self/fd")) <= descriptors_before)
+            until(lambda: count_sockets(prefiller) == 2)
             until(lambda: threading.active_count() <= threads_before)
 
 
