@@ -104,5 +104,6 @@ def submit_without_threads():
     assert fresh.submit(int, "2").result(10) == 2
 
 
+@pytest.mark.slow
 def test_a_call_fails_for_want_of_a_thread_only_if_there_is_none():
     in_child(submit_without_threads)

@@ -73,6 +73,7 @@ def test_one_way_messages_that_find_no_room_go_as_ordinary_ones(prefiller, decod
     assert until(prefiller.ended, 5) == ["p"]
 
 
+@pytest.mark.slow
 def test_a_slow_dial_to_one_lease_table_delays_no_renewal(prefiller, monkeypatch):
     dialling = threading.Event()
     may_connect = threading.Event()

@@ -180,6 +180,7 @@ def test_idle_prefillers_give_way_to_an_active_one_at_the_limit(prefillers):
 
 
 @pytest.mark.parametrize("limit_eases", [True, False])
+@pytest.mark.slow
 def test_a_granted_claim_outlasts_a_short_limit_and_blames_a_long_one(limit_eases, monkeypatch):
     stopped = []
 

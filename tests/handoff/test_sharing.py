@@ -150,6 +150,7 @@ def test_short_loads_that_never_stop_coming_leave_a_long_one_its_turns():
     ("error", "cause"),
     [(TimeoutError, Cause.TIMEOUT), (TransferError(cause=Cause.DAMAGED), Cause.DAMAGED)],
 )
+@pytest.mark.slow
 def test_a_slow_failure_spares_the_loads_behind_it(link, error, cause):
     def fail_the_first_read(rows):
         if len(link.reads) == 1:

@@ -271,6 +271,7 @@ def test_a_save_that_takes_too_long_leaves_a_usable_head(start, slow_puts):
     assert 256 <= engine.load(tokens) < 1280
 
 
+@pytest.mark.slow
 def test_a_load_that_waits_behind_slow_ones_is_given_up(start, monkeypatch):
     engine = start(MLA, lease=1)
     tokens = prompt(64)

@@ -40,6 +40,7 @@ def test_a_hand_off_that_never_arrives_ends_after_the_timeout(start):
     assert "raise the option timeout" in decoder.prefixes.why_incomplete().message
 
 
+@pytest.mark.slow
 def test_a_hand_off_is_waited_for_while_entries_arrive_that_complete_no_chunk(start, monkeypatch):
     prefiller = start(replace(KV, heads=8))  # A chunk has an entry for each head.
     decoder = start(replace(KV, heads=8), timeout=1)

@@ -79,6 +79,7 @@ def count_sockets(prefiller):
     return sum(port in (each.laddr.port, each.raddr.port) for each in connections if each.raddr)
 
 
+@pytest.mark.slow
 def test_only_a_large_read_opens_further_sockets_and_all_is_given_back(device, monkeypatch):
     monkeypatch.setattr(spares, "KEEP_SECONDS", 0.5)
     monkeypatch.setattr("kvconn.executor.IDLE_SECONDS", 0.5)
