@@ -32,6 +32,8 @@ class Cause(enum.StrEnum):
     OTHER = "other"
 
 
+LIMIT_CAUSES = (Cause.LOCAL_LIMIT, Cause.PEER_LIMIT)  # A later try may succeed after these.
+
 _LIMIT_BY_ERRNO = {
     errno.EMFILE: "this process is out of file descriptors; raise its ulimit -n",
     errno.ENFILE: "this host is out of file descriptors; raise fs.file-max",

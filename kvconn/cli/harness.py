@@ -73,11 +73,16 @@ class Decoder(ExitStack):
         return TimedLoad(result, seconds)
 
 
-def run_load(connector: Connector, load: Load) -> Result:
-    """Run a step that holds only this load, and wait for its result."""
+def start_load(connector: Connector, load: Load) -> None:
+    """Run a step that holds only this load."""
     connector.bind(Step([load]))
     connector.start_loads()
     connector.clear()
+
+
+def run_load(connector: Connector, load: Load) -> Result:
+    """Start a load, and wait for its result."""
+    start_load(connector, load)
     results = connector.poll(timeout=LOAD_SECONDS)
     if not results:
         raise TransferError(f"a load did not end within {LOAD_SECONDS} s", cause=Cause.TIMEOUT)

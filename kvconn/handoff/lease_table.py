@@ -16,7 +16,7 @@ from contextlib import ExitStack, suppress
 
 from kvconn.config.options import Options
 from kvconn.copy import memory
-from kvconn.errors import Cause, TransferError
+from kvconn.errors import LIMIT_CAUSES, TransferError
 from kvconn.handoff.protocol.messages import CLAIM, RELEASE, LeaseRequest
 from kvconn.handoff.transports.shm.messages import Descriptor
 from kvconn.net.connection import Connection
@@ -125,7 +125,7 @@ class LeaseTableView:
         try:
             return cls(address, secret, timeout)
         except TransferError as error:
-            if error.cause in (Cause.LOCAL_LIMIT, Cause.PEER_LIMIT):
+            if error.cause in LIMIT_CAUSES:
                 raise
             return None
 

@@ -18,7 +18,7 @@ from kvconn.cli.doctor.report import FAIL, OK, WARN, Finding
 from kvconn.cli.doctor.settings import Settings
 from kvconn.config.urls import PASSWORD_VARIABLE, Location
 from kvconn.copy import checksum
-from kvconn.errors import Cause, Failure, StoreError
+from kvconn.errors import Cause, StoreError, cause_of
 from kvconn.store import entry
 from kvconn.store.backends import open_store
 from kvconn.store.backends.base import KEY_BYTES, StorageBackend
@@ -69,7 +69,7 @@ def _temporary_folder_above(path: Path) -> tempfile.TemporaryDirectory[str]:
 
 
 def _describe_failure(location: Location, error: Exception) -> Finding:
-    if location.scheme == "mooncake" and Failure.of(error).cause == Cause.NO_ROOM:
+    if location.scheme == "mooncake" and cause_of(error) == Cause.NO_ROOM:
         # Mooncake's memory comes from its clients. The doctor contributes none, because the
         # entries that engines put there would be lost when it exits.
         text = f"{location} answers, but is full, or no engine contributes memory to it"

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from kvconn.cache.identity import fingerprint
 from kvconn.engines.hf_hub import local_folder
 from kvconn.engines.vllm import compat
-from kvconn.errors import Cause, Failure, TransferError
+from kvconn.errors import Cause, Failure, TransferError, cause_of
 from kvconn.executor import Executor
 
 # The scheduler waits this long for the files. It does not wait again until that read has ended.
@@ -174,7 +174,7 @@ def _take_snapshot(folder: Path, from_hub: bool) -> _Snapshot:
         times = [file.changed_ns for file in files]
         return _Snapshot(files, max(_folder_changed_ns(folder), *times), content, from_hub)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        if Failure.of(error).cause is Cause.LOCAL_LIMIT:  # A later request may have more luck.
+        if cause_of(error) is Cause.LOCAL_LIMIT:  # A later request may have more luck.
             raise
         return _Snapshot(files, 0, None, from_hub)
 

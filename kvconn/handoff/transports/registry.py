@@ -14,7 +14,7 @@ from kvconn.cache.groups import SlicesByPair
 from kvconn.cache.slots import token_bytes
 from kvconn.copy.driver import CudaError
 from kvconn.copy.free_memory import OutOfGpuMemory
-from kvconn.errors import Cause, Failure, TransferError, cause_of
+from kvconn.errors import LIMIT_CAUSES, Cause, Failure, TransferError, cause_of
 from kvconn.handoff.protocol.messages import lacking, no_transport
 from kvconn.handoff.transports.base import (
     Handshake,
@@ -46,7 +46,6 @@ MAX_CHOICES = 64
 MAX_KNOWN_PEERS = 4096
 
 _TRANSPORT_ERRORS = (CudaError, OSError, TransferError)
-_LIMITS = (Cause.LOCAL_LIMIT, Cause.PEER_LIMIT)
 
 
 class Choice(NamedTuple):
@@ -74,7 +73,7 @@ class _History:
 class Transports:
     """The transports that one rank can use, and the listeners on which it serves them.
 
-    The connector's thread makes, pauses, resumes and closes it. Any threads may call `connect`.
+    The connector's thread makes, pauses, resumes and closes it. Any thread may call `connect`.
     """
 
     def __init__(self, rank: Rank, serve: bool) -> None:
@@ -266,7 +265,7 @@ def _raise_if_limit(error: Exception) -> None:
 
     GPU memory is the exception, since it stays short and the slower transports need none.
     """
-    if cause_of(error) in _LIMITS and not isinstance(error, OutOfGpuMemory):
+    if cause_of(error) in LIMIT_CAUSES and not isinstance(error, OutOfGpuMemory):
         raise Failure.of(error).as_error() from error
 
 
@@ -274,7 +273,7 @@ def _no_transport_error(rejected: dict[str, Failure]) -> TransferError:
     message = no_transport({name: failure.message for name, failure in rejected.items()})
     causes = {failure.cause for failure in rejected.values()}
     # These tell an operator more than that no transport worked.
-    for cause in (Cause.SECRET, Cause.TIMEOUT, *_LIMITS):
+    for cause in (Cause.SECRET, Cause.TIMEOUT, *LIMIT_CAUSES):
         if cause in causes:
             return TransferError(message, cause=cause)
     return TransferError(message, cause=Cause.NO_TRANSPORT)

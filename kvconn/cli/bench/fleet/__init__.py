@@ -112,7 +112,7 @@ class _Benchmark:
             yield from self._stages(f"prefiller, {count} peers", prefiller, 0, load)
 
     def slow_link(self) -> Iterator[FleetRow]:
-        """Time loads of one block through a paced relay, alone and then beside a long load."""
+        """Time loads of one block through a paced relay, beside a long load and then alone."""
         long_mib = self._scale.long_load_mib
         blocks = long_mib * MIB // BLOCK_BYTES
         rate = LINK_MBITS * 1e6 / 8

@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 import torch
 
-from kvconn import KVCache, Layer, Load, Result, Step, TransferError
+from kvconn import KVCache, Layer, Load, Result, TransferError
 from kvconn.cli.bench import relay
 from kvconn.cli.bench.sample import MODEL, SOURCE_SEED, random_bits
 from kvconn.cli.bench.sides import LEASE, describe_hardware
 from kvconn.cli.child import print_to_stderr
-from kvconn.cli.harness import LOAD_SECONDS, Decoder, Prefiller, new_request_id
+from kvconn.cli.harness import LOAD_SECONDS, Decoder, Prefiller, new_request_id, start_load
 from kvconn.config.options import Options
 
 BLOCK_BYTES = 8 << 10
@@ -47,7 +47,7 @@ class Outcome(NamedTuple):
 
 
 class _Engines:
-    """What both kinds of process have. `open` starts the engines, which end with the process."""
+    """Holds what both kinds of process need. `open` starts the engines, and `close` ends them."""
 
     def __init__(self, device: str, request_blocks: int, descriptors: int | None) -> None:
         print_to_stderr()
@@ -88,7 +88,8 @@ class Prefillers(_Engines):
         offers = []
         for prefiller in self._prefillers:
             for _ in range(each):
-                ticket = prefiller.offer(new_request_id(), _prompt(blocks), range(blocks), True)
+                request_id = new_request_id()
+                ticket = prefiller.offer(request_id, _prompt(blocks), range(blocks), written=True)
                 offers.append(Offer(ticket, blocks))
         return offers
 
@@ -199,10 +200,7 @@ class Decoders(_Engines):
 def _start(request: _Request) -> None:
     """Wait for the request's grant, and start its load. A miss raises TransferError."""
     grant = request.decoder.consumer.grant(request.request_id)
-    connector = request.decoder.connector
-    connector.bind(Step([Load(request.request_id, grant, request.blocks)]))
-    connector.start_loads()
-    connector.clear()
+    start_load(request.decoder.connector, Load(request.request_id, grant, request.blocks))
 
 
 def _describe(memory: torch.Tensor) -> KVCache:

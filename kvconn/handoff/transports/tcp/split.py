@@ -4,13 +4,13 @@ import threading
 from collections import deque
 
 from kvconn.cache.plan import Blocks
-from kvconn.errors import Cause, cause_of
+from kvconn.errors import LIMIT_CAUSES, Cause, cause_of
 from kvconn.handoff.transports.ring import ReadRequest
 from kvconn.handoff.transports.tcp.stream import Receiver
 from kvconn.net.connection import Progress
 
 # If a further socket fails in one of these ways, the first may still be sound.
-_LOSS_OF_ONE_SOCKET = (Cause.CONNECTION, Cause.LOCAL_LIMIT, Cause.PEER_LIMIT)
+_LOSS_OF_ONE_SOCKET = (Cause.CONNECTION, *LIMIT_CAUSES)
 
 
 class SplitRead:
