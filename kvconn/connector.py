@@ -70,11 +70,8 @@ class Connector:
         **options: Any,
     ) -> None:
         settings = parsed or Options.parse(options)
-        listens = serve and settings.backend != STORE
         # This can raise, so it comes before anything that needs closing.
-        secret = (
-            settings.secret if listens or not settings.store else settings.secret_if_available()
-        )
+        secret = _read_secret(settings, serve)
         self._has_secret = secret is not None
         secret = secret or os.urandom(32)  # With a random one, no peer could ever be accepted.
         self.cache = cache
@@ -210,6 +207,14 @@ class Connector:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _read_secret(settings: Options, serve: bool) -> bytes | None:
+    """Return the secret. A rank that has a store and does not listen can do without one."""
+    listens = serve and settings.backend != STORE
+    if settings.store and not listens:
+        return settings.secret_if_available()
+    return settings.secret
 
 
 def _make_job(load: Load, fence: Fence) -> PeerJob | StoreJob:

@@ -20,9 +20,7 @@ from typing import NamedTuple
 
 from kvconn.errors import Cause, TransferError, cause_of
 from kvconn.net import sockets, wire
-from kvconn.net.authentication import Authentication, WrongSecret, derive
-
-__all__ = ["CannotConnect", "Connection", "HungUp", "Progress", "WrongSecret"]
+from kvconn.net.authentication import Authentication, derive
 
 LENGTH_BYTES = 4
 PROGRESS_BYTES = 64 << 10  # A peer that moves less than this within the timeout is stuck.

@@ -5,7 +5,8 @@ import socket
 import pytest
 
 from kvconn.errors import Cause
-from kvconn.net.connection import CannotConnect, Connection, HungUp, WrongSecret
+from kvconn.net.authentication import WrongSecret
+from kvconn.net.connection import CannotConnect, Connection, HungUp
 from tests.helpers.transports import run_both_ends
 
 

@@ -31,7 +31,8 @@ from kvconn.config import secret
 from kvconn.errors import TransferError
 from kvconn.executor import Executor
 from kvconn.net import sockets, wire
-from kvconn.net.connection import Connection, HungUp, WrongSecret
+from kvconn.net.authentication import WrongSecret
+from kvconn.net.connection import Connection, HungUp
 from kvconn.net.listener import Listener
 
 # A listener's address is part of the handshake. An engine's is random, which a user could not

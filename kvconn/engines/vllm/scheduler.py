@@ -81,8 +81,7 @@ class Scheduler:
         self._last_offered_load: State | None = None
 
         model = engine_identity(config)
-        self._reach = causality.find_reach(core, config)
-        self._prompt_rules = PromptRules(config, self._reach)
+        self._prompt_rules = PromptRules(config, causality.find_reach(core, config))
         self._store: StoreSide | None = None
         if options.store:
             self._store = StoreSide(config, options, model, ranks, blocks)
@@ -201,7 +200,7 @@ class Scheduler:
         if state.phase not in (Phase.WAITING, Phase.LOAD_FAILED):
             self._requests.move(state, Phase.WAITING)
         state.source = None
-        if causality.starts_wrong(self._reach, state.prompt.request, computed):
+        if causality.starts_wrong(self._prompt_rules.reach, state.prompt.request, computed):
             self._stop_sharing(state, causality.NOT_ONE_PASS)
 
         tokens = self._find_tokens(state, computed)
@@ -282,8 +281,9 @@ class Scheduler:
         if self._prefill:
             self._notice_rewound_offers(output)
         chunks = self._prefill_chunks(output)
+        reach = self._prompt_rules.reach
         for chunk in chunks:
-            if causality.stops_short(self._reach, chunk.state.prompt.request, chunk.stop):
+            if causality.stops_short(reach, chunk.state.prompt.request, chunk.stop):
                 self._stop_sharing(chunk.state, causality.NOT_ONE_PASS)
         completes_offer = False
         if self._prefill:

@@ -122,8 +122,8 @@ class Transport(ABC):
         """Open a reader of the given heads of a prefiller's rank.
 
         TimeoutError means that the peer is silent, so that no other transport is worth trying.
-        Neither is one if either end is out of threads, descriptors or host memory. After any other
-        TransferError, CudaError or OSError, the next transport is tried.
+        The search also ends if either end is out of threads, descriptors or host memory. After any
+        other TransferError, CudaError or OSError, the next transport is tried.
         """
 
     def objection(self, ours: Endpoint, peer: Endpoint) -> str | None:

@@ -28,7 +28,7 @@ class Heartbeat(NamedTuple):
 
     ready: bool
     error: str = ""
-    out_of_gpu_memory: bool = False  # The error is that.
+    out_of_gpu_memory: bool = False  # Whether the error is that the sender's GPU is full.
 
 
 def barrier(connection: Connection, what: str, condition: Condition | None = None) -> None:
