@@ -119,11 +119,25 @@ class Consumer:
                 self._exchange(min(left, LOCKED_WAIT_SECONDS))
                 exchanged = True
 
-    def check_media(self, request_id: str) -> None:
-        """Raise TransferError if the prefiller behind a grant processes media in another way.
+    # The next methods serve the vLLM adapter, and are not part of the public interface.
 
-        This serves the vLLM adapter, and is not part of the public interface.
-        """
+    def tokens_in(self, ticket: str) -> int | None:
+        """Return the number of tokens that a ticket was offered for, or None if it is bad."""
+        try:
+            return self._decode(ticket).tokens
+        except TransferError:
+            return None
+
+    def first_token(self, request_id: str) -> bytes | None:
+        """Return the `first_token` of a granted claim's ticket, or None if it is yet to come."""
+        with self._lock:
+            claim = self._claims.get(request_id)
+            if claim is None or claim.grant is None or claim.ticket is None:
+                return b""
+            return None if claim.ticket.unfinished else claim.ticket.first_token
+
+    def check_media(self, request_id: str) -> None:
+        """Raise TransferError if the prefiller behind a grant processes media in another way."""
         with self._lock:
             mismatch = self._claims.media_mismatch(request_id)
         if mismatch:

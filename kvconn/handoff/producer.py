@@ -76,6 +76,8 @@ class Producer:
         written: bool = False,
         family: str = "",
         call: int = 0,
+        held_tokens: int = 0,
+        first_token: bytes = b"",
     ) -> str:
         """Return a ticket for the KV of `tokens`. Keep `blocks` until `ended` names the request.
 
@@ -83,12 +85,15 @@ class Producer:
         says that the KV is complete already. `context` is whatever else the KV depends on.
         Among requests with the same `family`, the ticket of any one serves for all their prompts.
         If several calls use one `family`, give each its own `call`, so that none releases another.
+
+        The last two arguments serve the vLLM adapter, and are not part of the public interface.
+        `Ticket` explains them.
         """
         if len(tokens) == 0:
             raise ValueError("there is nothing to offer: tokens is empty")
         tables = []
         for packer, block_table in zip(self._packers, BlockTables.of(blocks), strict=True):
-            tables.append(packer.pack(block_table, len(tokens)))
+            tables.append(packer.pack(block_table, max(len(tokens), held_tokens)))
         ticket = Ticket(
             address=self._server.address,
             engine=self._engine_id,
@@ -98,6 +103,8 @@ class Producer:
             model=self._model,
             tables=tuple(tables),
             family=_family_digest(family, call),
+            held_tokens=held_tokens,
+            first_token=first_token,
         )
         is_written: Callable[[], bool] = _already_written
         if not written and self._cache.device == "cuda":

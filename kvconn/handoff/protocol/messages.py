@@ -45,6 +45,8 @@ class LeaseRequest(NamedTuple):
     # A decoder that has only another prompt's ticket names its lease by these two.
     family: bytes = b""
     prompt: bytes = b""
+    # With this, the reply HELD to a CLAIM or a CHECK carries the lease's ticket as it is now.
+    want_ticket: bool = False
 
 
 @wire.message("Reply")

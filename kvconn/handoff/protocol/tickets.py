@@ -49,10 +49,15 @@ class Ticket(NamedTuple):
     model: bytes  # From `model_digest`.
     tables: tuple[Table, ...]  # One for each cache group.
     family: bytes = b""  # Names the HTTP call, so that a decoder can find its other prompts.
+    # If this is more than `tokens`, the blocks also hold the KV of the prompt's last tokens. The
+    # first release ignores it, and loads `tokens`.
+    held_tokens: int = 0
+    first_token: bytes = b""  # The token that the prefiller sampled, in its adapter's encoding.
+    unfinished: bool = False  # The prefill is still running, so there are no `tables` yet.
 
     def well_formed(self, tokens: int, tables: int) -> bool:
         """Return whether it can be unpacked, into no more memory than `tokens` tokens need."""
-        if self.tokens != tokens or len(self.tables) != tables:
+        if self.tokens != tokens or len(self.tables) != (0 if self.unfinished else tables):
             return False
         for table in self.tables:
             if not 0 <= table.first <= tokens or len(table.blocks) % _BLOCK_ID_BYTES:
