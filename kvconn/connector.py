@@ -20,6 +20,7 @@ from kvconn.config.secret import NO_SECRET
 from kvconn.copy import make_copier
 from kvconn.copy.base import Fence
 from kvconn.errors import Cause, Failure
+from kvconn.handoff.protocol.streams import StreamStep
 from kvconn.handoff.protocol.tickets import Ticket
 from kvconn.handoff.session import PeerJob, Sessions
 from kvconn.handoff.transports.registry import Transports
@@ -43,6 +44,9 @@ class Step:
 
     loads: Sequence[Load] = ()
     saves: Sequence[Save] = ()
+    # The rest serves the vLLM adapter, and is not part of the public interface.
+    streams: Sequence[StreamStep] = ()  # What this step writes of unfinished leases.
+    ended_streams: Sequence[bytes] = ()  # The leases that have ended, or whose prefills have.
 
 
 class Connector:
@@ -143,6 +147,15 @@ class Connector:
             deadline = time.monotonic() + seconds
             self._sessions.poll(seconds)
             return _take_results(self._load_results, deadline - time.monotonic())
+
+    def layer_written(self, name: str) -> None:
+        """Note that the bound step's KV of one layer is queued on the current stream.
+
+        This only lets decoders read sooner, so an engine may skip it for any layer.
+        """
+
+    def step_written(self) -> None:
+        """Note that all of the bound step's KV is queued on the current stream."""
 
     def start_saves(self) -> None:
         """Start the bound step's saves. They wait for the work now on the current stream."""

@@ -50,6 +50,7 @@ class Result:
     cause: Cause | None = None  # Set together with `error`.
     save_number: int = field(default=0, repr=False)  # The `number` of the Save, if it was one.
     unusable_keys: tuple[bytes, ...] = field(default=(), repr=False)  # Bad entries left in a store.
+    streamed_bytes: int = 0  # The part of `nbytes` that was read while the prefill still ran.
 
     @property
     def failure(self) -> Failure | None:

@@ -26,3 +26,4 @@ class Endpoint(NamedTuple):
     machine: str = ""
     rdma: bool = False
     store_name: bytes = b""  # Tells apart ranks that hold the same heads. Empty with no store.
+    streams: bool = False  # Whether the rank tells decoders how far a prefill has come.
