@@ -8,12 +8,12 @@ import importlib.util
 import logging
 from pathlib import Path
 
-from kvconn.cli.arguments import read_port, typed
+from kvconn.cli.arguments import count, read_port, typed
 from kvconn.config.options import read_bytes, read_host, read_seconds
 from kvconn.config.secret import load_secret
 from kvconn.config.urls import read_url
 from kvconn.net.registration import ACTIONS, DECODE, JOIN, PREFILL, Notice, announce
-from kvconn.proxy import ProxySettings
+from kvconn.proxy import ALWAYS, AT_ONCE, AUTO, IN_TURN, ProxySettings
 
 log = logging.getLogger(__name__)
 
@@ -73,6 +73,45 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TIME",
         help="how long one step of an engine's model may take; default: %(default)gs",
     )
+    add_routing_arguments(parser)
+
+
+def add_routing_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that choose a request's way. `kvconn serve` takes them too."""
+    defaults = ProxySettings()
+    parser.add_argument(
+        "--legs",
+        type=str.lower,
+        choices=(AT_ONCE, IN_TURN),
+        default=defaults.legs,
+        help="call the decoder along with the prefiller, or after it; default: %(default)s",
+    )
+    parser.add_argument(
+        "--hand-off",
+        type=str.lower,
+        choices=(ALWAYS, AUTO),
+        default=defaults.hand_off,
+        help="auto skips the prefiller if little of a prompt is new to a decoder, and suits chat; "
+        "default: %(default)s",
+    )
+    parser.add_argument(
+        "--hand-off-tokens",
+        type=count(),
+        default=defaults.hand_off_tokens,
+        metavar="N",
+        help="with auto, hand off if N or more tokens are new; default: %(default)s",
+    )
+
+
+def routing_flags(args: argparse.Namespace) -> list[str]:
+    """Return those flags of `add_routing_arguments` that differ from their defaults."""
+    defaults = ProxySettings()
+    flags = []
+    for name in ("legs", "hand_off", "hand_off_tokens"):
+        value = getattr(args, name)
+        if value != getattr(defaults, name):
+            flags.append(f"--{name.replace('_', '-')}={value}")
+    return flags
 
 
 def run(args: argparse.Namespace) -> int:
@@ -107,6 +146,9 @@ def _serve(args: argparse.Namespace) -> None:
         max_body=args.max_body,
         timeout=args.timeout,
         step_timeout=args.step_timeout,
+        legs=args.legs,
+        hand_off=args.hand_off,
+        hand_off_tokens=args.hand_off_tokens,
     )
     serve(settings)
 

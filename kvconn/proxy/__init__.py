@@ -23,6 +23,13 @@ either, because `kvconn proxy --help` shows the defaults below and must work wit
 from collections.abc import Sequence
 from typing import NamedTuple
 
+# The values of --legs. A request's two legs are its calls to a prefiller and to a decoder.
+AT_ONCE = "at-once"
+IN_TURN = "in-turn"
+# The values of --hand-off.
+ALWAYS = "always"
+AUTO = "auto"
+
 
 class ProxySettings(NamedTuple):
     """The values of the proxy's command-line flags."""
@@ -35,3 +42,7 @@ class ProxySettings(NamedTuple):
     max_body: int = 32 << 20
     timeout: float = 5.0  # How long an engine may leave health checks unanswered.
     step_timeout: float = 120.0  # How long one step of an engine's model may take.
+    legs: str = AT_ONCE
+    hand_off: str = ALWAYS
+    # With AUTO, a prompt is handed off only if this many of its tokens are new to the decoder.
+    hand_off_tokens: int = 512

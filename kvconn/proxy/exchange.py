@@ -42,6 +42,7 @@ from kvconn.proxy.bodies import RequestBody, transfer_params_in
 from kvconn.proxy.client import CALL_ERRORS, UpstreamClient, check_not_aborted, describe_error
 from kvconn.proxy.errors import ProxyError, is_client_error
 from kvconn.proxy.metrics import (
+    HandOff,
     ProxyMetrics,
     RequestOutcome,
     RequestRecord,
@@ -114,7 +115,7 @@ class Exchange:
                     return rejection
 
             if self._ticket:
-                self._record.route = RequestRoute.HANDED_OFF
+                self._record.hand_off = HandOff.IN_TURN
                 response = await self._decode(body.path, body.for_decoder(self._ticket.params))
                 if response is not None:
                     return response
@@ -123,7 +124,7 @@ class Exchange:
                 # Under vLLM's default policy, a sound decoder answers 5xx when its load fails.
                 # So the same decoders may well succeed without the ticket.
 
-            self._record.route = RequestRoute.ALONE
+            self._record.hand_off = HandOff.FAILED if body.can_hand_off() else HandOff.SKIPPED
             response = await self._decode(body.path, body.for_decoder(None))
             return self._give_up() if response is None else response
         finally:
@@ -195,7 +196,7 @@ class Exchange:
         self, decoder: Upstream, path: str, data: bytes | None
     ) -> web.StreamResponse | None:
         """Return the client's response, or None if another decoder can still take the request."""
-        stream = web.StreamResponse(headers={"X-Request-Id": self._record.id})
+        stream = web.StreamResponse(headers=self._record.response_headers())
         try:
             async with decoder.call(), await self._open(decoder, path, data) as reply:
                 if reply.status == 200 and reply.content_type == _EVENT_STREAM:

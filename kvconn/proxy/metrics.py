@@ -11,10 +11,12 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from kvconn.proxy import AT_ONCE, IN_TURN
 from kvconn.proxy.balancer import Balancer
 from kvconn.proxy.errors import is_client_error
 
 PREFIX = "kvconn_proxy_"
+HAND_OFF_HEADER = "X-Kvconn-Hand-Off"
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # The histograms' bounds run from 1 ms to 500 s.
 BUCKETS = [round(step * 10**power, 3) for power in range(-3, 3) for step in (1, 2.5, 5)]
@@ -26,6 +28,15 @@ class RequestRoute(enum.StrEnum):
     NONE = "none"  # It ended before that step.
     HANDED_OFF = "handed_off"  # With a ticket.
     ALONE = "alone"  # Without a ticket.
+
+
+class HandOff(enum.StrEnum):
+    """The label `way`, and the header HAND_OFF_HEADER: how a request was last sent to a decoder."""
+
+    AT_ONCE = AT_ONCE  # Along with the prefiller's leg.
+    IN_TURN = IN_TURN  # After the prefiller's leg, with its ticket.
+    SKIPPED = "skipped"  # Straight, since a prefiller would not have helped.
+    FAILED = "failed"  # Alone, since there was no ticket or no decoder could use it.
 
 
 class RequestOutcome(enum.StrEnum):
@@ -61,10 +72,25 @@ class RequestRecord:
     def __init__(self, request_id: str) -> None:
         self.id = request_id
         self.began = time.monotonic()
-        self.route = RequestRoute.NONE
+        self.hand_off: HandOff | None = None  # None until a decoder is called.
         # A hang-up cancels the request's task at any point, so this holds until another is set.
         self.outcome = RequestOutcome.HUNG_UP
         self.first_event_seconds: float | None = None
+
+    @property
+    def route(self) -> RequestRoute:
+        if self.hand_off is None:
+            return RequestRoute.NONE
+        if self.hand_off in (HandOff.AT_ONCE, HandOff.IN_TURN):
+            return RequestRoute.HANDED_OFF
+        return RequestRoute.ALONE
+
+    def response_headers(self) -> dict[str, str]:
+        """Return the headers that tell the client the request's id and the way that it went."""
+        headers = {"X-Request-Id": self.id}
+        if self.hand_off:
+            headers[HAND_OFF_HEADER] = self.hand_off.value
+        return headers
 
     def note_first_event(self) -> None:
         self.first_event_seconds = time.monotonic() - self.began
@@ -87,6 +113,9 @@ class ProxyMetrics(Collector):
         self._requests = self._counter(
             "requests", "Completions that have ended", labels=("route", "outcome")
         )
+        self._hand_offs = self._counter(
+            "hand_offs", "Completions that have ended, by their way to a decoder", labels=("way",)
+        )
         self._first_event_seconds = self._histogram(
             "first_event_seconds", "From a request to its stream's first event"
         )
@@ -100,6 +129,8 @@ class ProxyMetrics(Collector):
     def count_request(self, record: RequestRecord) -> None:
         """Count a request that has just ended."""
         self._requests.labels(record.route, record.outcome).inc()
+        if record.hand_off:
+            self._hand_offs.labels(record.hand_off).inc()
         if record.first_event_seconds is not None:
             self._first_event_seconds.observe(record.first_event_seconds)
         if record.outcome is RequestOutcome.OK:

@@ -78,7 +78,7 @@ class Routes:
             response = await self._run_exchange(request, record)
             # A stream has been sent by now, and the exchange has set its id and its outcome.
             if isinstance(response, web.Response):
-                response.headers["X-Request-Id"] = record.id
+                response.headers.update(record.response_headers())
                 if record.outcome is RequestOutcome.HUNG_UP:
                     record.outcome = RequestOutcome.of_status(response.status)
             return response

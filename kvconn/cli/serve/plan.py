@@ -79,6 +79,7 @@ class Deployment(NamedTuple):
     port: int
     secret_file: Path | None
     trace_folder: Path | None  # Set if the engines are to be profiled.
+    proxy_flags: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -153,6 +154,7 @@ def plan_proxy(deployment: Deployment, engines: Sequence[Program]) -> Program:
     port = deployment.port or free_port()
     arguments = ["proxy", f"--host={deployment.host}", f"--port={port}"]
     arguments += [f"--{engine.role}={engine.url}" for engine in engines]
+    arguments += deployment.proxy_flags
     if deployment.secret_file:
         arguments.append(f"--secret-file={deployment.secret_file}")
     reachable_host = _LOOPBACK_OF_WILDCARD.get(deployment.host, deployment.host)
