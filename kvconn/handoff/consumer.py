@@ -11,6 +11,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Self, overload
 
+from kvconn.bounded import BoundedDict
 from kvconn.config.options import Options
 from kvconn.errors import Cause, Failure, TransferError
 from kvconn.executor import Executor, start_thread
@@ -18,9 +19,9 @@ from kvconn.handoff.control import ControlClient
 from kvconn.handoff.lease_table import LeaseTableView
 from kvconn.handoff.limits import descriptor_limit
 from kvconn.handoff.protocol.claims import Claims
+from kvconn.handoff.protocol.compatibility import can_map
 from kvconn.handoff.protocol.messages import LeaseReply, LeaseRequest
-from kvconn.handoff.protocol.tickets import Ticket, prompt_digest
-from kvconn.handoff.transports import shm
+from kvconn.handoff.protocol.tickets import PrefillerAddress, Ticket, prompt_digest
 from kvconn.loads import Grant
 from kvconn.net.wire import is_store_ticket, read_signed
 from kvconn.rank import Endpoint
@@ -51,14 +52,15 @@ class Consumer:
         **options: Any,
     ) -> None:
         settings = parsed or Options.parse(options)
-        self._claims = Claims(model, ranks, settings.timeout)
+        self._claims = Claims(model, ranks, settings.timeout, settings.map_gpu)
         self._secret = settings.secret
         self._timeout = settings.timeout
         self._client = ControlClient(self._secret, needed=self._claims.addresses)
-        self._reads_in_place = settings.map_gpu and _can_map(ranks)
+        self._reads_in_place = settings.map_gpu and can_map(ranks)
         # These three go by the engine id in tickets, and have the oldest entry first.
         self._lease_tables: dict[bytes, LeaseTableView] = {}
-        self._table_addresses: dict[bytes, str] = {}  # These are neither open nor being opened.
+        # These are neither open nor being opened. The next grant from their engine opens them.
+        self._table_addresses = BoundedDict[bytes, str](MAX_TABLE_ADDRESSES)
         self._tables_to_open: dict[bytes, str] = {}
         self._opener = Executor("kvconn-tables", TABLE_THREADS)
         self._lock = threading.Lock()
@@ -121,6 +123,53 @@ class Consumer:
 
     # The next methods serve the vLLM adapter, and are not part of the public interface.
 
+    def read_address(self, text: object) -> PrefillerAddress:
+        """Check and decode what `Producer.address` returned. A bad one raises TransferError."""
+        return read_signed(self._secret, PrefillerAddress, text)
+
+    def claim_early(
+        self,
+        request_id: str,
+        prefiller: PrefillerAddress,
+        call: str,
+        tokens: Sequence[int],
+        *,
+        context: bytes = b"",
+    ) -> None:
+        """Act as `claim`, for a prompt of `call` that the prefiller may not even have got yet.
+
+        Where streaming pays, `grant` returns a grant as soon as the prefill has begun. Once the
+        prefill has ended, it returns a grant for the finished KV.
+        """
+        ticket = prefiller.unfinished_ticket(call, tokens, context)
+        with span("claim", request_id), self._lock:
+            if self._closed.is_set():
+                raise RuntimeError("this Consumer is closed")
+            self._claims.open(
+                request_id,
+                ticket,
+                nonce=os.urandom(16),
+                prompt=ticket.prompt,
+                tokens=len(tokens),
+                in_lease_table=False,
+                now=time.monotonic(),
+            )
+            self._send()
+
+    def release_call(self, prefiller: PrefillerAddress, call: str) -> None:
+        """Let the prefiller give up all unclaimed prompts of `call`, whatever they are."""
+        ticket = prefiller.unfinished_ticket(call, tokens=(), context=b"")
+        with self._lock:
+            if not self._closed.is_set():
+                self._claims.release_call(ticket, os.urandom(16))
+                self._send()
+
+    def receive(self, timeout: float) -> None:
+        """Take what the prefillers have sent, after waiting up to `timeout` for the first of it."""
+        with self._lock:
+            if not self._closed.is_set():
+                self._exchange(timeout)
+
     def tokens_in(self, ticket: str) -> int | None:
         """Return the number of tokens that a ticket was offered for, or None if it is bad."""
         try:
@@ -132,6 +181,8 @@ class Consumer:
         """Return the `first_token` of a granted claim's ticket, or None if it is yet to come."""
         with self._lock:
             claim = self._claims.get(request_id)
+            if claim and claim.ticket and claim.ticket.unfinished:
+                self._exchange(0)
             if claim is None or claim.grant is None or claim.ticket is None:
                 return b""
             return None if claim.ticket.unfinished else claim.ticket.first_token
@@ -204,7 +255,7 @@ class Consumer:
         # A lease table lists leases even while its prefiller is frozen. A copy in place still
         # works then, but any other copy would time out. So only a decoder that can copy in place
         # claims through the table.
-        if reply.engine and _can_map(reply.engine.ranks):
+        if reply.engine and can_map(reply.engine.ranks):
             self._tables_to_open[ticket.engine] = reply.engine.lease_table
         elif ticket.engine in self._table_addresses:
             self._tables_to_open[ticket.engine] = self._table_addresses.pop(ticket.engine)
@@ -248,14 +299,14 @@ class Consumer:
     def _close_table(self, engine: bytes) -> None:
         table = self._lease_tables.pop(engine)
         table.close()
-        self._open_at_next_grant(engine, table.address)
+        self._table_addresses[engine] = table.address
 
     def _start_opening_tables(self) -> None:
         while self._tables_to_open:
             engine, address = self._tables_to_open.popitem()
             opening = self._opener.submit(self._open_table, engine, address)
             if opening.done() and opening.exception():  # No thread could start.
-                self._open_at_next_grant(engine, address)
+                self._table_addresses[engine] = address
 
     def _open_table(self, engine: bytes, address: str) -> None:
         """Open a lease table. Without it, every claim on its prefiller waits for a reply."""
@@ -265,18 +316,8 @@ class Consumer:
             return  # The address makes no sense.
         except (OSError, MemoryError, TransferError):
             with self._lock:
-                self._open_at_next_grant(engine, address)
+                self._table_addresses[engine] = address
             return
         with self._lock:
             if table and self._lease_tables.setdefault(engine, table) is not table:
                 table.close()
-
-    def _open_at_next_grant(self, engine: bytes, address: str) -> None:
-        self._table_addresses[engine] = address
-        if len(self._table_addresses) > MAX_TABLE_ADDRESSES:
-            del self._table_addresses[next(iter(self._table_addresses))]
-
-
-def _can_map(ranks: Sequence[Endpoint]) -> bool:
-    """Return whether these ranks could take part in a copy from GPU to GPU in place."""
-    return all(rank.cache.device == "cuda" and shm.NAME not in rank.absent for rank in ranks)

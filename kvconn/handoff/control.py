@@ -14,6 +14,7 @@ import os
 import threading
 import time
 import uuid
+from collections import deque
 from collections.abc import Callable, Container, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -61,10 +62,16 @@ _unread_monitors: set[zmq.Socket] = set()
 
 
 class ControlServer:
-    """A prefiller's socket, and the thread that owns it and calls `handle` for each request."""
+    """A prefiller's socket, and the thread that owns it and calls `handle` for each request.
+
+    `handle` also gets the request's sender, to whom `tell` can send more later.
+    """
 
     def __init__(
-        self, secret: bytes, options: Options, handle: Callable[[LeaseRequest], LeaseReply | None]
+        self,
+        secret: bytes,
+        options: Options,
+        handle: Callable[[LeaseRequest, bytes], LeaseReply | None],
     ) -> None:
         self._secret = secret
         self._handle = handle
@@ -79,27 +86,38 @@ class ControlServer:
             self._socket.linger = 0
             self._socket.maxmsgsize = MAX_REQUEST_BYTES
 
-            # `close` wakes the thread with a message from within the process, which no peer knows.
+            # Other threads wake the server's with these in-process messages, which no peer knows.
             self._stop_message = os.urandom(16)
-            self._stopper = on_failure.enter_context(context.socket(zmq.DEALER))
-            stop_address = _new_inproc_address()
-            self._socket.bind(stop_address)
-            self._stopper.connect(stop_address)
+            self._wake_message = os.urandom(16)
+            self._to_tell: deque[tuple[bytes, LeaseReply]] = deque()
+            self._waker = on_failure.enter_context(context.socket(zmq.DEALER))
+            wake_address = _new_inproc_address()
+            self._socket.bind(wake_address)
+            self._waker.connect(wake_address)
 
             listening.setblocking(False)
             self._socket.use_fd = listening.detach()
             self._socket.bind(self.address)
-            self._close_lock = threading.Lock()
+            self._waker_lock = threading.Lock()
             self._thread = start_thread("kvconn-leases", self._serve)
             on_failure.pop_all()
 
+    def tell(self, replies: Iterable[tuple[bytes, LeaseReply]]) -> None:
+        """Send each reply to the sender that is given with it. Any thread may call this."""
+        with self._waker_lock:
+            if self._waker.closed:
+                return
+            self._to_tell.extend(replies)
+            with suppress(zmq.Again):  # The thread has many such messages to read already.
+                self._waker.send(self._wake_message, zmq.NOBLOCK)
+
     def close(self) -> None:
         """Return once no request is being handled and the port is free. Any thread may call it."""
-        with self._close_lock:
-            if self._thread.is_alive() and not self._stopper.closed:
-                self._stopper.send(self._stop_message)
+        with self._waker_lock:
+            if self._thread.is_alive() and not self._waker.closed:
+                self._waker.send(self._stop_message)
             # ZeroMQ cannot finish closing a socket while one that is connected in-process is idle.
-            self._stopper.close()
+            self._waker.close()
         self._thread.join()
 
     def _serve(self) -> None:
@@ -108,10 +126,10 @@ class ControlServer:
                 sender, data = self._receive()
                 if data == self._stop_message:
                     return
-                answer = self._answer(sender, data)
-                if answer:
-                    self._socket.send(sender, zmq.SNDMORE)
-                    self._socket.send(answer)
+                if data == self._wake_message:
+                    self._send_untold()
+                else:
+                    self._answer(sender, data)
         finally:
             _close_and_wait([self._socket])
 
@@ -123,19 +141,30 @@ class ControlServer:
             frame = self._socket.recv(copy=False)
         return sender, frame.bytes
 
-    def _answer(self, sender: bytes, data: bytes) -> bytes | None:
+    def _answer(self, sender: bytes, data: bytes) -> None:
         try:
             request = wire.unseal(self._secret, LeaseRequest, data)
-            reply = self._handle(request)
+            reply = self._handle(request, sender)
             if reply is not None:
-                if not self._has_room_for(sender):
-                    reply = reply._replace(crowded=True)
-                return wire.seal(self._secret, reply)
+                self._send(sender, reply)
         except TransferError as error:
             log.debug("kvconn: dropped a message: %s", error)
         except Exception:
             log.exception("kvconn: could not answer a decoder")
-        return None
+
+    def _send_untold(self) -> None:
+        while self._to_tell:
+            try:
+                self._send(*self._to_tell.popleft())
+            except Exception:  # The decoder will ask again.
+                log.exception("kvconn: could not tell a decoder about its lease")
+
+    def _send(self, receiver: bytes, reply: LeaseReply) -> None:
+        if not self._has_room_for(receiver):
+            reply = reply._replace(crowded=True)
+        sealed = wire.seal(self._secret, reply)
+        self._socket.send(receiver, zmq.SNDMORE)
+        self._socket.send(sealed)
 
     def _has_room_for(self, sender: bytes) -> bool:
         """Return whether a client may keep its connection while it is idle."""

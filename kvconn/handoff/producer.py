@@ -1,13 +1,15 @@
 """The prefiller's scheduler in a hand-off: give out tickets, and learn when blocks may be reused.
 
-The rules are in protocol/leases.py. This module gives them a clock, sockets and a lock.
+The rules are in protocol/leases.py and protocol/announcements.py. This module gives them a clock,
+sockets and a lock.
 """
 
 import hashlib
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -22,9 +24,16 @@ from kvconn.copy.cuda import refuse_capture
 from kvconn.copy.driver import on_device
 from kvconn.handoff.control import ControlServer
 from kvconn.handoff.lease_table import LeaseTable
+from kvconn.handoff.protocol.announcements import Announcements
 from kvconn.handoff.protocol.leases import Leases
 from kvconn.handoff.protocol.messages import EngineDescription, LeaseReply, LeaseRequest
-from kvconn.handoff.protocol.tickets import FAMILY_NAME_BYTES, Table, Ticket, prompt_digest
+from kvconn.handoff.protocol.tickets import (
+    FAMILY_NAME_BYTES,
+    PrefillerAddress,
+    Table,
+    Ticket,
+    prompt_digest,
+)
 from kvconn.net.wire import write_signed
 from kvconn.rank import Endpoint
 from kvconn.tracing import span
@@ -60,6 +69,7 @@ class Producer:
         self._lease_table = LeaseTable(self._secret, settings)
         description = EngineDescription(dict(model), tuple(ranks), self._lease_table.address)
         self._leases = Leases(description, settings.lease, self._lease_table)
+        self._announcements = Announcements(self._leases, settings.lease)
         try:
             self._server = ControlServer(self._secret, settings, self._handle)
         except BaseException:
@@ -78,6 +88,7 @@ class Producer:
         call: int = 0,
         held_tokens: int = 0,
         first_token: bytes = b"",
+        announced: bool = False,
     ) -> str:
         """Return a ticket for the KV of `tokens`. Keep `blocks` until `ended` names the request.
 
@@ -86,8 +97,9 @@ class Producer:
         Among requests with the same `family`, the ticket of any one serves for all their prompts.
         If several calls use one `family`, give each its own `call`, so that none releases another.
 
-        The last two arguments serve the vLLM adapter, and are not part of the public interface.
-        `Ticket` explains them.
+        The last three arguments serve the vLLM adapter, and are not part of the public interface.
+        `Ticket` explains two of them. With `announced`, the offer finishes the lease that
+        `announce` began. If that has ended, nothing is held and the ticket is empty.
         """
         if len(tokens) == 0:
             raise ValueError("there is nothing to offer: tokens is empty")
@@ -110,11 +122,13 @@ class Producer:
         if not written and self._cache.device == "cuda":
             is_written = _watch_current_stream(self._cache.gpu)
 
-        with span("offer", request_id), self._lock:
+        with span("offer", request_id), self._changing_leases() as now:
             if self._closed:
                 raise RuntimeError("this Producer is closed")
+            if announced and not self._announcements.has(request_id):
+                return ""
             self._read_one_way()
-            ticket = self._leases.offer(ticket, request_id, is_written, time.monotonic())
+            ticket = self._announcements.offer(ticket, request_id, is_written, now)
         return write_signed(self._secret, ticket)
 
     @property
@@ -126,12 +140,60 @@ class Producer:
         """Return the requests whose leases were released or have expired. Each is named once."""
         with self._lock:
             self._read_one_way()
-            return self._leases.take_ended(time.monotonic())
+            now = time.monotonic()
+            self._announcements.stepped(now)
+            return self._leases.take_ended(now)
+
+    # The next methods serve the vLLM adapter, and are not part of the public interface. They are
+    # for a request whose decoder starts at the same time.
+
+    def address(self, resets: int, weights: str) -> PrefillerAddress:
+        """Return what decoders need for `Consumer.claim_early`."""
+        return PrefillerAddress(self._server.address, self._engine_id, self._model, resets, weights)
+
+    def sign(self, address: PrefillerAddress) -> str:
+        """Return an address as text for a router."""
+        return write_signed(self._secret, address)
+
+    def announce(
+        self,
+        request_id: str,
+        address: PrefillerAddress,
+        call: str,
+        tokens: Sequence[int],
+        *,
+        context: bytes = b"",
+        held_tokens: int = 0,
+    ) -> None:
+        """Let decoders claim a prompt of `call` that has just arrived. They wait for its prefill.
+
+        They give up if `ended` is not called for the time in the option `lease`.
+        """
+        ticket = address.unfinished_ticket(call, tokens, context)
+        ticket = ticket._replace(lease=os.urandom(16), held_tokens=held_tokens)
+        with self._changing_leases() as now:
+            self._announcements.announce(ticket, request_id, now)
+
+    def begin(self, request_id: str) -> bytes | None:
+        """Let decoders stream a request's KV. Return its unfinished lease, if it has one."""
+        with self._changing_leases():
+            return self._announcements.begin(request_id)
+
+    def interrupt(self, request_id: str) -> None:
+        """Disown what a request has streamed. This must come before its blocks are written anew."""
+        with self._changing_leases():
+            self._announcements.interrupt(request_id, os.urandom(16))
+
+    def withdraw(self, request_id: str) -> None:
+        """End a request's unfinished lease. This must come before its blocks are reused."""
+        with self._changing_leases() as now:
+            self._announcements.withdraw(request_id, now)
 
     def close(self) -> None:
         """End every lease. No load is confirmed after this."""
-        with self._lock:
+        with self._changing_leases() as now:
             self._closed = True
+            self._announcements.end_all(now)
             self._leases.end_all()
         self._server.close()
         self._lease_table.close()
@@ -142,10 +204,19 @@ class Producer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _handle(self, request: LeaseRequest) -> LeaseReply | None:
-        with self._lock:
+    def _handle(self, request: LeaseRequest, sender: bytes) -> LeaseReply | None:
+        with self._changing_leases() as now:
             self._read_one_way()
-            return self._leases.handle(request, time.monotonic())
+            return self._announcements.handle(request, sender, now)
+
+    @contextmanager
+    def _changing_leases(self) -> Iterator[float]:
+        """Hold the lock and give the time. Afterwards, tell the decoders what has changed."""
+        with self._lock:
+            yield time.monotonic()
+            updates = self._announcements.take_updates()
+        if updates:
+            self._server.tell(updates)
 
     def _read_one_way(self) -> None:
         """Apply the claims and releases that decoders on this host have left; see lease_table.py.

@@ -19,7 +19,7 @@ def mismatch(prefiller, decoder):
     ranks = (Endpoint(Geometry().build(0)[0].spec, {"tcp": {}}, {}),)
     tables = (Table(0, b"1234"),)
     ticket = Ticket("here", b"engine", b"lease", 3, b"prompt", model_digest(prefiller), tables)
-    compatibility = Compatibility(decoder, ranks)
+    compatibility = Compatibility(decoder, ranks, map_gpu=True)
     compatibility.learn(ticket, EngineDescription(prefiller, ranks, ""))
     assert compatibility.mismatch(ticket, 3) is None  # A prompt of text always fits.
     return compatibility.media_mismatch(ticket)

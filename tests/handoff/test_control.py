@@ -18,7 +18,7 @@ A_CHECK = LeaseRequest(CHECK, b"nonce", b"lease")
 A_RELEASE = LeaseRequest(RELEASE, b"nonce", b"lease")
 
 
-def hold_everything(request):
+def hold_everything(request, sender):
     return LeaseReply(request.nonce, HELD)
 
 
@@ -52,7 +52,8 @@ def release_and_close(inherited, address):
 def test_a_last_release_leaves_a_forked_process_that_exits_at_once(monkeypatch):
     monkeypatch.setattr("kvconn.handoff.control.LINGER_MS", 10_000)  # For a busy machine.
     heard = queue.SimpleQueue()
-    with start_server(heard.put) as server, closing(ControlClient(SECRET)) as client:
+    listening = start_server(lambda request, sender: heard.put(request))
+    with listening as server, closing(ControlClient(SECRET)) as client:
         client.send(server.address, A_CHECK)
         assert heard.get(timeout=10) == A_CHECK
         fork = multiprocessing.get_context("fork")

@@ -47,7 +47,7 @@ def call_hooks(connector):
 def read_in_place(monkeypatch):
     """Make decoders read a CPU cache in this process in place, which takes the GPU's path."""
     map_host_memory(monkeypatch)
-    monkeypatch.setattr("kvconn.handoff.consumer._can_map", lambda ranks: True)
+    monkeypatch.setattr("kvconn.handoff.consumer.can_map", lambda ranks: True)
 
 
 class Prefiller(ExitStack):

@@ -93,7 +93,8 @@ def test_a_message_has_its_released_bytes(name):
 
 
 def test_tickets_have_their_released_text():
-    assert write_signed(SECRET, TICKET) == SAMPLE["ticket text"]
+    released_fields = tuple.__new__(Ticket, TICKET[: Ticket._fields.index("family") + 1])
+    assert write_signed(SECRET, released_fields) == SAMPLE["ticket text"]
     assert write_store_ticket(SECRET, STORE_TICKET) == SAMPLE["store ticket text"]
 
 

@@ -22,24 +22,40 @@
 A claim is "waiting" whenever its last request is unanswered. The "table" is the prefiller's lease
 table, and a one-way message goes through that table's socket and gets no reply. leases.py explains
 families and the prefiller's replies.
+
+A decoder that starts at the same time as the prefiller has no ticket yet, and makes an early claim.
+That is CLAIMING, with these further rows. announcements.py has the prefiller's side of them.
+
+    State     Event                                        Next state  Sends
+    --------  -------------------------------------------  ----------  ------------------------
+    (none)    `open`, an unfinished ticket                 CLAIMING    CLAIM, early
+    CLAIMING  the reply ABSENT, for the timeout            MISSED      RELEASE
+    CLAIMING  an unfinished ticket, and streaming pays     GRANTED     CLAIM, early, later
+    either    any other sign that the prefill goes on      unchanged   CLAIM, early, later
+    either    the finished ticket                          GRANTED     CLAIM, to renew, later
+
+The finished ticket replaces the unfinished one in the grant, so a second load needs no new claim.
 """
 
 import enum
 import math
-from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kvconn.bounded import BoundedDict
 from kvconn.errors import Cause, Failure
 from kvconn.handoff.protocol.compatibility import Compatibility
 from kvconn.handoff.protocol.messages import (
+    ABSENT,
     CLAIM,
     FIND,
+    GONE,
     HELD,
     LEASE_OVER,
     RELEASE,
     SENDS_PER_TIMEOUT,
+    WHOLE_CALL,
     WRITING,
     LeaseReply,
     LeaseRequest,
@@ -50,11 +66,19 @@ from kvconn.loads import Grant
 from kvconn.rank import Endpoint
 
 WRITING_RETRY_SECONDS = 0.001
+ABSENT_RETRY_SECONDS = 0.25
 RENEWALS_PER_LEASE = 3
 REMEMBERED_RELEASES = 256
 
 _OTHER_PROMPT = Failure(
     "the ticket is for another prompt, or another adapter, image or salt", Cause.OTHER_PROMPT
+)
+_NEVER_ARRIVED = Failure(
+    "the prefiller did not get the request in time, or has been reset or restarted", Cause.TIMEOUT
+)
+_NO_PREFILL = Failure(
+    "the prefiller gave the request up, or got another prompt, adapter, image or salt",
+    Cause.LEASE_OVER,
 )
 
 
@@ -82,6 +106,7 @@ class Claim:
     answer_by: float = math.inf  # When to give up on the request that is unanswered.
     one_way: bool = False  # Whether the prefiller has only had a one-way message about it.
     unsent: Failure | None = None  # Why its unanswered renewal could not leave this process.
+    arrive_by: float = math.inf  # When to give up an early claim that is still ABSENT.
 
 
 class Outgoing(NamedTuple):
@@ -97,14 +122,20 @@ class Claims:
     After each call, the caller sends `take_one_way()` and then `take_messages()`.
     """
 
-    def __init__(self, model: Mapping[str, str], ranks: Sequence[Endpoint], timeout: float) -> None:
-        self._compatibility = Compatibility(model, ranks)
+    def __init__(
+        self,
+        model: Mapping[str, str],
+        ranks: Sequence[Endpoint],
+        timeout: float,
+        map_gpu: bool = True,
+    ) -> None:
+        self._compatibility = Compatibility(model, ranks, map_gpu)
         self._timeout = timeout
         self._claims: dict[str, Claim] = {}  # By request id.
         self._by_nonce: dict[bytes, Claim] = {}
         # These leases were released lately. A lease table goes on listing such a lease until its
         # prefiller has read the release, so the table cannot grant a new claim on it.
-        self._released: OrderedDict[bytes, None] = OrderedDict()  # The oldest first.
+        self._released = BoundedDict[bytes, None](REMEMBERED_RELEASES)
         self._messages: list[Outgoing] = []
         self._one_way: list[Outgoing] = []
         self._next_due = math.inf  # `tick` has nothing to do before this.
@@ -126,7 +157,10 @@ class Claims:
         """Start a claim for the decoder's own `prompt`, which has `tokens` tokens."""
         claim = Claim(nonce, ticket, prompt, tokens)
         self._add(request_id, claim)
-        if ticket.prompt != prompt and not ticket.family:
+        if ticket.unfinished:
+            claim.arrive_by = now + self._timeout
+            self._ask(claim, now)
+        elif ticket.prompt != prompt and not ticket.family:
             self._miss(claim, _OTHER_PROMPT)
         elif ticket.prompt != prompt:
             claim.state = ClaimStatus.FINDING
@@ -147,6 +181,13 @@ class Claims:
         self._add(request_id, claim)
         self._miss(claim, failure)
 
+    def release_call(self, ticket: Ticket, nonce: bytes) -> None:
+        """Tell the prefiller that no claim will come for the call of an unfinished ticket."""
+        request = LeaseRequest(
+            RELEASE, nonce, ticket.lease, family=ticket.family, prompt=WHOLE_CALL, want_ticket=True
+        )
+        self._messages.append(Outgoing(ticket, request))
+
     def close(self, request_id: str) -> None:
         claim = self._claims.pop(request_id, None)
         if claim:
@@ -165,9 +206,12 @@ class Claims:
         if claim.state is ClaimStatus.FINDING:
             self._receive_find_reply(claim, reply, now)
             return None
-        if reply.ticket:  # A FIND was sent twice, and this is the second reply.
+        if claim.ticket.unfinished:
+            self._receive_early_reply(claim, claim.ticket, reply, now)
+        elif reply.ticket is None and reply.state in (HELD, WRITING, GONE):
+            self._receive_claim_reply(claim, claim.ticket, reply, now)
+        else:  # It is a late reply to a FIND or to an early claim.
             return None
-        self._receive_claim_reply(claim, claim.ticket, reply, now)
         return claim.ticket if claim.state is ClaimStatus.GRANTED else None
 
     def tick(self, now: float) -> None:
@@ -243,6 +287,37 @@ class Claims:
             # The release waits for `close`, since the call's other requests may yet claim leases.
             self._miss(claim, _OTHER_PROMPT)
 
+    def _receive_early_reply(
+        self, claim: Claim, ticket: Ticket, reply: LeaseReply, now: float
+    ) -> None:
+        if reply.state == HELD and reply.ticket:
+            claim.ticket = reply.ticket
+            claim.state = ClaimStatus.CLAIMING
+            self._receive_claim_reply(claim, reply.ticket, reply, now)
+            return
+        claim.answer_by = math.inf
+        claim.unsent = None
+        if reply.engine:
+            self._compatibility.learn(ticket, reply.engine)
+        mismatch = None
+        if self._compatibility.knows(ticket):
+            mismatch = self._compatibility.mismatch(ticket, claim.tokens)
+
+        if mismatch or reply.state == GONE:
+            self._give_up(claim, mismatch or _NO_PREFILL)
+        elif reply.state == ABSENT and now >= claim.arrive_by:
+            self._give_up(claim, _NEVER_ARRIVED)
+        elif reply.state == ABSENT:
+            self._send_at(claim, now + ABSENT_RETRY_SECONDS)
+        elif reply.state == WRITING and reply.ticket is None:  # Only the GPU has yet to finish.
+            self._send_at(claim, now + WRITING_RETRY_SECONDS)
+        else:
+            if reply.ticket and self._compatibility.streams(ticket):
+                claim.ticket = reply.ticket
+                self._grant(claim, reply.ticket)
+            # The prefiller reports each change unasked. Asking only shows that it still lives.
+            self._send_at(claim, now + self._timeout / SENDS_PER_TIMEOUT)
+
     def _receive_claim_reply(
         self, claim: Claim, ticket: Ticket, reply: LeaseReply, now: float
     ) -> None:
@@ -298,8 +373,10 @@ class Claims:
     def _send(self, op: str, claim: Claim, ticket: Ticket) -> None:
         describe = op == CLAIM and not self._compatibility.knows(ticket)
         request = LeaseRequest(op, claim.nonce, ticket.lease, describe)
-        if ticket.prompt != claim.prompt:
-            request = request._replace(family=ticket.family, prompt=claim.prompt)
+        if ticket.unfinished or ticket.prompt != claim.prompt:
+            request = request._replace(
+                family=ticket.family, prompt=claim.prompt, want_ticket=ticket.unfinished
+            )
         self._messages.append(Outgoing(ticket, request))
 
     def _send_at(self, claim: Claim, when: float) -> None:
@@ -316,14 +393,8 @@ class Claims:
             self._one_way.append(Outgoing(ticket, request))
         else:
             self._send(RELEASE, claim, ticket)
-        self._remember_release(ticket.lease)
+        self._released[ticket.lease] = None
         claim.ticket = None
-
-    def _remember_release(self, lease: bytes) -> None:
-        self._released[lease] = None
-        self._released.move_to_end(lease)
-        if len(self._released) > REMEMBERED_RELEASES:
-            self._released.popitem(last=False)
 
     def _claimed_by_message(self, lease: bytes) -> bool:
         for claim in self._claims.values():

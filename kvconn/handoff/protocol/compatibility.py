@@ -8,6 +8,7 @@ a miss and not a failed load.
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from kvconn.bounded import BoundedDict
 from kvconn.cache.groups import GroupPair, group_pairs
 from kvconn.cache.identity import LOG_LINE, difference, media_digest, model_digest
 from kvconn.cache.sharding import assign
@@ -35,16 +36,18 @@ class _Comparison(NamedTuple):
     tables: int = 0  # The number of block tables in each of the prefiller's tickets.
     windows: Sequence[GroupPair] = ()  # The pairs in which the prefiller drops early blocks.
     media_mismatch: Failure | None = None  # It applies only to prompts with media.
+    streams: bool = False  # Whether a load should start while the prefill runs.
 
 
 class Compatibility:
     """A decoder's comparison with each prefiller, which is made once. It belongs to a `Claims`."""
 
-    def __init__(self, model: Mapping[str, str], ranks: Sequence[Endpoint]) -> None:
+    def __init__(self, model: Mapping[str, str], ranks: Sequence[Endpoint], map_gpu: bool) -> None:
+        self._reads_in_place = map_gpu and can_map(ranks)
         self._digest = model_digest(model)
         self._model = dict(model)
         self._ranks = ranks
-        self._comparisons: dict[bytes, _Comparison] = {}  # By the engine id in tickets.
+        self._comparisons = BoundedDict[bytes, _Comparison](MAX_ENGINES)  # By engine id.
 
     def knows(self, ticket: Ticket) -> bool:
         """Return whether the ticket's prefiller has described itself."""
@@ -52,12 +55,8 @@ class Compatibility:
 
     def learn(self, ticket: Ticket, engine: EngineDescription) -> None:
         """Take the description of the ticket's prefiller."""
-        if self.knows(ticket):
-            return
-        if len(self._comparisons) >= MAX_ENGINES:
-            oldest = next(iter(self._comparisons))
-            del self._comparisons[oldest]
-        self._comparisons[ticket.engine] = self._compare(ticket, engine)
+        if not self.knows(ticket):
+            self._comparisons[ticket.engine] = self._compare(ticket, engine)
 
     def mismatch(self, ticket: Ticket, tokens: int) -> Failure | None:
         """Return why the ticket cannot serve a prompt of `tokens` tokens here, or None."""
@@ -68,6 +67,8 @@ class Compatibility:
             return comparison.mismatch
         if not ticket.well_formed(tokens, comparison.tables):
             return _MALFORMED
+        if ticket.unfinished:  # The ranks check its windows, once it has tables.
+            return None
         for pair in comparison.windows:
             first_kept = ticket.tables[pair.source.table].first * pair.source.group.block_size
             first_needed = pair.dest.group.first(ticket.tokens)
@@ -79,6 +80,11 @@ class Compatibility:
         """Return why a ticket that fits otherwise cannot serve a prompt with media, or None."""
         comparison = self._comparisons.get(ticket.engine)
         return comparison.media_mismatch if comparison else NOT_DESCRIBED
+
+    def streams(self, ticket: Ticket) -> bool:
+        """Return whether it is possible and worth while to load before the prefill has ended."""
+        comparison = self._comparisons.get(ticket.engine)
+        return comparison is not None and comparison.streams
 
     def _compare(self, ticket: Ticket, engine: EngineDescription) -> _Comparison:
         if ticket.model != self._digest:
@@ -95,9 +101,18 @@ class Compatibility:
         reasons = lacking(engine.ranks[0], self._ranks[0])
         if all(name in reasons for name in TRANSPORTS):
             return _Comparison(Failure(no_transport(reasons), Cause.NO_TRANSPORT))
+        media_mismatch = None
         if self._processes_media_otherwise(engine):
-            return _Comparison(None, tables, windows, self._other_model(engine))
-        return _Comparison(None, tables, windows)
+            media_mismatch = self._other_model(engine)
+        return _Comparison(None, tables, windows, media_mismatch, self._streams_from(engine))
+
+    def _streams_from(self, engine: EngineDescription) -> bool:
+        """A copy in place takes so little time that holding blocks for it early gains nothing."""
+        ranks = [*engine.ranks, *self._ranks]
+        if not all(rank.streams for rank in ranks):
+            return False
+        on_one_host = len({rank.machine for rank in ranks}) == 1
+        return not (on_one_host and self._reads_in_place and can_map(engine.ranks))
 
     def _other_model(self, engine: EngineDescription) -> Failure:
         message = (
@@ -121,6 +136,11 @@ class Compatibility:
                     if pair.source.group.window or pair.source.group.chunk:
                         windows[pair.source.table, pair.dest.table] = pair
         return list(windows.values())
+
+
+def can_map(ranks: Sequence[Endpoint]) -> bool:
+    """Return whether these ranks could take part in a copy from GPU to GPU in place."""
+    return all(rank.cache.device == "cuda" and "shm" not in rank.absent for rank in ranks)
 
 
 def _count_tables(caches: Sequence[CacheSpec]) -> int:

@@ -25,6 +25,8 @@ One HTTP call can hold several prompts, or several samples of one, but its reply
 one ticket. The requests of such a call form a family. With any ticket of a family, a decoder can
 FIND the others. Samples of one prompt share a lease. Calls that have the same id are separate
 families, so that releasing one leaves the others alone.
+
+announcements.py has the rules for a lease whose prefill is still running.
 """
 
 import enum
@@ -149,7 +151,16 @@ class Leases:
             return LeaseReply(request.nonce, HELD, ticket=lease.ticket)
         if request.op == CLAIM:
             return self._claim(request, lease, now)
-        return LeaseReply(request.nonce, HELD, engine=self._description_for(request))
+        if request.want_ticket and not lease.readable():
+            return LeaseReply(request.nonce, WRITING, engine=self.description_for(request))
+        return self._held(request, lease)
+
+    def has(self, family: bytes, prompt: bytes) -> bool:
+        """Return whether a family has a lease for this prompt."""
+        return self._find_in_family(family, prompt) is not None
+
+    def description_for(self, request: LeaseRequest) -> EngineDescription | None:
+        return self._engine if request.describe else None
 
     def take_ended(self, now: float) -> list[str]:
         """Return the requests whose blocks may be reused. Each is returned once."""
@@ -182,8 +193,9 @@ class Leases:
                 return family_leases[prompt]
         return None
 
-    def _description_for(self, request: LeaseRequest) -> EngineDescription | None:
-        return self._engine if request.describe else None
+    def _held(self, request: LeaseRequest, lease: _Lease, seconds: float = 0.0) -> LeaseReply:
+        ticket = lease.ticket if request.want_ticket else None
+        return LeaseReply(request.nonce, HELD, seconds, self.description_for(request), ticket)
 
     def _claim(self, request: LeaseRequest, lease: _Lease, now: float) -> LeaseReply:
         if len(lease.claims) >= MAX_CLAIMS and request.nonce not in lease.claims:
@@ -193,7 +205,7 @@ class Leases:
             return LeaseReply(request.nonce, WRITING)
         lease.deadline = now + self._seconds
         self._table.publish(lease.ticket.lease, lease.deadline)
-        return LeaseReply(request.nonce, HELD, self._seconds, self._description_for(request))
+        return self._held(request, lease, self._seconds)
 
     def _release(self, request: LeaseRequest, named: _Lease | None) -> None:
         if named:

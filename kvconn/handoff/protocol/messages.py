@@ -22,6 +22,11 @@ RELEASE = "release"  # Give a claim up. This is not answered.
 HELD = "held"
 WRITING = "writing"  # The prefiller's GPU has not finished the KV, so the decoder asks again.
 GONE = "gone"
+# Only an early claim gets these two; see announcements.py.
+ABSENT = "absent"  # The prefiller has yet to hear of the prompt.
+QUEUED = "queued"  # The prompt waits for its turn at the prefiller.
+
+WHOLE_CALL = b""  # As the `prompt` of an early RELEASE, this stands for all of the family's.
 
 SENDS_PER_TIMEOUT = 4  # How often a request is sent before the prefiller counts as silent.
 
@@ -48,6 +53,11 @@ class LeaseRequest(NamedTuple):
     # With this, the reply HELD to a CLAIM or a CHECK carries the lease's ticket as it is now.
     want_ticket: bool = False
 
+    @property
+    def is_early(self) -> bool:
+        """Whether this CLAIM or RELEASE comes from a decoder that has no finished ticket."""
+        return self.want_ticket and bool(self.family)
+
 
 @wire.message("Reply")
 class LeaseReply(NamedTuple):
@@ -57,7 +67,7 @@ class LeaseReply(NamedTuple):
     state: str
     seconds: float = 0.0  # How long a claim lasts unless it is renewed.
     engine: EngineDescription | None = None
-    ticket: Ticket | None = None  # The answer to FIND.
+    ticket: Ticket | None = None  # The answer to FIND, or to `want_ticket`.
     crowded: bool = False  # The prefiller is short of descriptors, so keep no idle socket to it.
 
 

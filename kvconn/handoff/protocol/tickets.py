@@ -65,6 +65,40 @@ class Ticket(NamedTuple):
         return True
 
 
+@wire.message("PrefillerAddress")
+class PrefillerAddress(NamedTuple):
+    """What a ticket says of its prefiller, for a decoder that starts before there is a ticket.
+
+    A router may keep it for many calls. It travels as signed text, so a client cannot make a
+    decoder dial an address of the client's choosing.
+    """
+
+    address: str
+    engine: bytes
+    model: bytes
+    resets: int  # How often the prefiller's caches have been reset.
+    weights: str  # The name of the prefiller's weights, if they have been updated.
+
+    def unfinished_ticket(self, call: str, tokens: Sequence[int], context: bytes) -> Ticket:
+        """Return a ticket, as yet with no lease, for one prompt of the call that has this name.
+
+        The family depends on the whole address, so an outdated address names no lease.
+        """
+        # A client may choose the name, so it can have any length and need not be valid Unicode.
+        named = repr(tuple(self)).encode() + call.encode(errors="surrogatepass")
+        return Ticket(
+            address=self.address,
+            engine=self.engine,
+            lease=b"",
+            tokens=len(tokens),
+            prompt=prompt_digest(tokens, context),
+            model=self.model,
+            tables=(),
+            family=hashlib.sha256(named).digest()[:FAMILY_NAME_BYTES],
+            unfinished=True,
+        )
+
+
 def prompt_digest(tokens: Sequence[int], context: bytes) -> bytes:
     """Identify a prompt, whatever the block size. `context` is all else that its KV depends on."""
     packed = pack_tokens(tokens)
