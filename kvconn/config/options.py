@@ -57,6 +57,7 @@ class Options:
     proxy: str | None = None
     url: str | None = None
     compress: bool | None = None
+    first_token: bool = True
 
     @classmethod
     def parse(cls, settings: Mapping[str, Any]) -> "Options":
@@ -242,6 +243,7 @@ _READERS: dict[str, Callable[[str], object]] = {
     "store_namespace": _read_namespace,
     "store_pin": _read_flag_or_auto,
     "compress": _read_flag_or_auto,
+    "first_token": _read_flag,
     "proxy": read_url,
     "url": read_url,
 }

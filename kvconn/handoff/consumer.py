@@ -177,6 +177,10 @@ class Consumer:
         except TransferError:
             return None
 
+    def is_for(self, ticket: str, tokens: Sequence[int], context: bytes) -> bool:
+        """Return whether a ticket that `tokens_in` could read was offered for this very prompt."""
+        return self._decode(ticket).prompt == prompt_digest(tokens, context)
+
     def first_token(self, request_id: str) -> bytes | None:
         """Return the `first_token` of a granted claim's ticket, or None if it is yet to come."""
         with self._lock:

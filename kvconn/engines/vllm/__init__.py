@@ -7,6 +7,7 @@ keeps passwords out of the log. The rest is imported when vLLM looks that name u
     scheduler   a request's way through the scheduler; it calls the next three
     prefill     the prefiller's side of a direct hand-off
     decode      the decoder's side of a direct hand-off
+    first_token the prefiller's token as the first token, with the help of `sampling`
     store       lookups, loads and saves
     cache       vLLM's cache and block tables in kvconn's terms
     identity    what the engine's KV depends on

@@ -59,7 +59,7 @@ class RankEndpoint(KVConnectorHandshakeMetadata):
 @dataclass
 class StepMetadata(KVConnectorMetadata):
     step: Step
-    idle: bool  # No request is running, so a worker may wait for its loads.
+    idle: bool  # No request is running and no token is due, so a worker may wait for its loads.
     wait_for_drafter: bool  # The step's output must not leave before the drafter's KV is written.
     spans: list[tracing.RecordedSpan]  # The scheduler's, for a worker's profiler.
 
@@ -217,10 +217,11 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
     def build_connector_meta(self, scheduler_output: compat.SchedulerOutput) -> StepMetadata:
         idle = not scheduler_output.total_num_scheduled_tokens and self._scheduler.is_idle()
         planned = self._scheduler.plan_step(scheduler_output)
+        may_wait = idle and not self._scheduler.awaits_token
         # vLLM returns a step's output before a draft model has written its KV. The ticket would
         # then leave too early, so the workers must wait for the GPU in such a step.
         wait_for_drafter = planned.completes_offer and has_drafter(self._config)
-        return StepMetadata(planned.step, idle, wait_for_drafter, self._scheduler.take_spans())
+        return StepMetadata(planned.step, may_wait, wait_for_drafter, self._scheduler.take_spans())
 
     def update_connector_output(self, connector_output: compat.ConnectorOutput) -> None:
         self._scheduler.loads_ended(connector_output.finished_recving or ())

@@ -9,6 +9,7 @@ import time
 
 from kvconn.engines.requests import ClaimState, LoadSource, Phase, PlannedLoad, RequestTable
 from kvconn.engines.vllm import metrics
+from kvconn.engines.vllm.first_token import TokenReceiver
 from kvconn.engines.vllm.prompt import Prompt, State
 from kvconn.errors import Cause, Failure, TransferError
 from kvconn.handoff.consumer import Consumer
@@ -23,7 +24,14 @@ DEADLOCK = Failure("the cache is full of blocks that are held for other engines"
 class DecodeSide:
     """Holds the Consumer, and sets each request's `claim`. The scheduler's thread owns it."""
 
-    def __init__(self, consumer: Consumer, requests: RequestTable[Prompt], timeout: float) -> None:
+    def __init__(
+        self,
+        consumer: Consumer,
+        requests: RequestTable[Prompt],
+        timeout: float,
+        tokens: TokenReceiver,
+    ) -> None:
+        self.tokens = tokens
         self._consumer = consumer
         self._requests = requests
         self._timeout = timeout
@@ -34,9 +42,21 @@ class DecodeSide:
 
     def claim(self, state: State, ticket: str, resets: int) -> None:
         """Start claiming a ticket that the prefiller made after `resets` resets of its cache."""
-        inputs = state.prompt.ticket_inputs(resets)
+        appended = self._has_appended_token(state.prompt, ticket, resets)
+        inputs = state.prompt.ticket_inputs(resets, appended)
         self._consumer.claim(state.request_id, ticket, inputs.tokens, context=inputs.context)
         state.claim = ClaimState(wait_until=time.monotonic() + CLAIM_WAIT_SECONDS)
+        self.tokens.add_request(state, appended)
+
+    def _has_appended_token(self, prompt: Prompt, ticket: str, resets: int) -> bool:
+        """Return whether a router has put the prefiller's token at the end of the prompt."""
+        if not prompt.may_be_appended_to:
+            return False
+        if self._consumer.tokens_in(ticket) != prompt.ticket_tokens - 1:
+            return False
+        # The ticket could also be for another prompt of the same call that is one token shorter.
+        inputs = prompt.ticket_inputs(resets, appended=1)
+        return self._consumer.is_for(ticket, inputs.tokens, inputs.context)
 
     def refuse(self, state: State, failure: Failure) -> None:
         """Give up a claim that was made only so that releasing it would end the lease at once."""
@@ -54,8 +74,7 @@ class DecodeSide:
 
         None means that the prefiller has yet to answer. After a miss, the request has no `claim`.
         """
-        missing = state.prompt.limit - computed
-        if missing <= 0:
+        if computed >= state.prompt.limit:
             return 0
         try:
             grant = self._consumer.grant(state.request_id, claim.wait_until - time.monotonic())
@@ -70,19 +89,22 @@ class DecodeSide:
         if grant is None:
             return None
         state.planned_load = PlannedLoad(grant, start=computed)
-        return missing
+        return max(self.tokens.load_stop(state, grant.tokens) - computed, 0)
 
     def blocks_allocated(self, state: State, loads: bool) -> None:
         """Clear the request's `claim`, so that a failed load is not tried again with the ticket.
 
         If the request loads, the Consumer goes on renewing the claim until `release`.
         """
+        if not (state.claim and loads):
+            self.tokens.no_load(state)
         if state.claim and not loads:
             self.release(state)
         state.claim = None
 
     def finish_request(self, state: State) -> None:
         """Release the claim, unless a load is still reading the prefiller's blocks."""
+        self.tokens.forget(state)
         if not (state.phase is Phase.LOADING and state.source is LoadSource.PEER):
             self.release(state)
 

@@ -40,6 +40,10 @@ METRICS = {
     ),
     "hits": _Metric(Counter, ("source",), "Loads begun, from a peer or from the store"),
     "hit_tokens": _Metric(Counter, ("source",), "The tokens of those loads"),
+    "first_tokens": _Metric(Counter, (), "Requests whose first token was their prefiller's"),
+    "first_tokens_skipped": _Metric(
+        Counter, ("reason",), "Hand-offs whose decoder sampled the first token itself"
+    ),
     "lookups": _Metric(Counter, (), "Prompts looked up in the store"),
     "failures": _Metric(Counter, ("stage", "cause"), "Tickets that missed, and work that failed"),
     "leases": _Metric(Gauge, (), "Prompts held for a decoder"),

@@ -13,6 +13,7 @@ from kvconn.engines.requests import OfferState, Phase, RequestTable
 from kvconn.engines.vllm import compat, metrics
 from kvconn.engines.vllm.cache import SchedulerBlocks
 from kvconn.engines.vllm.calls import Calls
+from kvconn.engines.vllm.first_token import TokenSender
 from kvconn.engines.vllm.profiling import Stages
 from kvconn.engines.vllm.prompt import PrefillChunk, Prompt, State
 from kvconn.handoff.producer import Producer
@@ -32,7 +33,9 @@ class PrefillSide:
         requests: RequestTable[Prompt],
         blocks: SchedulerBlocks,
         stages: Stages,
+        tokens: TokenSender,
     ) -> None:
+        self.tokens = tokens
         self._producer = producer
         self._requests = requests
         self._leased = requests.in_phase(Phase.LEASED)
@@ -51,6 +54,7 @@ class PrefillSide:
     def add_request(self, state: State, params: Mapping[str, object]) -> None:
         """Note that a request has arrived whose prompt is to be handed off."""
         state.offer = OfferState(self._calls.add(state.prompt.original, params).number)
+        self.tokens.add_request(state, params)
 
     def withdraw(self, state: State) -> None:
         """Give a request that has not finished no ticket after all."""
@@ -83,6 +87,13 @@ class PrefillSide:
         self, state: State, block_ids: compat.BlockIds, prefilled: bool, resets: int
     ) -> str | None:
         """Lease the request's blocks and return the ticket, if it can be handed off."""
+        ticket = self._lease(state, block_ids, prefilled, resets)
+        self.tokens.forget(state)
+        return ticket
+
+    def _lease(
+        self, state: State, block_ids: compat.BlockIds, prefilled: bool, resets: int
+    ) -> str | None:
         if state.offer and prefilled and not self._holds_early:
             self._hold_blocks(state, state.offer, block_ids)
         offer = state.offer
@@ -105,6 +116,8 @@ class PrefillSide:
             written=True,  # The engine has the request's output, so every rank has written its KV.
             family=compat.call_id(state.request_id),
             call=offer.call,
+            held_tokens=self.tokens.held_tokens(state),
+            first_token=self.tokens.encoded_token(state),
         )
         self._stages.enter(state, "lease")
         return ticket
@@ -128,7 +141,7 @@ class PrefillSide:
 
     def _hold_blocks(self, state: State, offer: OfferState, block_ids: compat.BlockIds) -> None:
         """Hold the blocks that a decoder needs, or drop the offer if vLLM no longer has them."""
-        stop = state.prompt.ticket_tokens
+        stop = self.tokens.held_tokens(state)
         tables = self._blocks.tables(block_ids, stop)
         if not self._blocks.can_resume(tables, stop):
             state.offer = None

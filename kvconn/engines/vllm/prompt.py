@@ -112,16 +112,25 @@ class Prompt:
         compat.truncate_prompt(request, self.limit, hash_block_size, hash_lookahead)
         return True
 
-    def ticket_inputs(self, resets: int) -> TicketInputs:
-        """Describe the prompt for a ticket that was made after `resets` resets of the cache."""
+    def ticket_inputs(self, resets: int, appended: int = 0) -> TicketInputs:
+        """Describe the prompt for a ticket that was made after `resets` resets of the cache.
+
+        The last `appended` tokens are left out, as they were not in the prefiller's prompt.
+        """
         self._check_adapter_again()
         request = self.original
         tokens = _token_ids(request)
+        count = self.ticket_tokens - appended
         if self.unshared:  # A random context matches no other.
-            return TicketInputs(tokens[: self.ticket_tokens], os.urandom(16))
-        rest = list(tokens[self.ticket_tokens :])  # A drafter's KV depends on these too.
+            return TicketInputs(tokens[:count], os.urandom(16))
+        rest = list(tokens[count : len(tokens) - appended])  # A drafter's KV depends on these too.
         context = _pack([self._context(), _media_keys(request), str(resets), rest])
-        return TicketInputs(tokens[: self.ticket_tokens], context)
+        return TicketInputs(tokens[:count], context)
+
+    @property
+    def may_be_appended_to(self) -> bool:
+        """Whether the KV of this prompt without its last token would serve for this prompt."""
+        return self.limit > 1 and self._rules.reach < Reach.PROMPT
 
     def store_inputs(self, count: int | None = None) -> StoreInputs | None:
         """Describe the first `count` positions for a store, or return None if it must not be used.

@@ -6,6 +6,7 @@ vLLM's hooks arrive here and move the request through the phases of `kvconn.engi
     loadable_tokens    Say how much can be loaded. vLLM asks until it has room.
     blocks_allocated   Make the Load, if there is one.                             LOADING
     plan_step          Send the step's loads and saves to the workers.
+    _before_output     Emit the prefiller's token, unless `plan_step` already has.
     loads_ended        Every rank has reported the load.                           LOAD_ENDED
     blocks_allocated   vLLM calls this again, for the rest of the prompt.          PREFILLING
     plan_step          The step computes the end of the prompt.                    GENERATING
@@ -21,7 +22,7 @@ connector.py shows which of vLLM's hooks calls each method, and holds the worker
 import functools
 import logging
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from vllm.v1.request import RequestStatus
@@ -32,6 +33,7 @@ from kvconn.engines.requests import LoadSource, Phase, RequestTable
 from kvconn.engines.vllm import causality, compat, metrics
 from kvconn.engines.vllm.cache import SchedulerBlocks
 from kvconn.engines.vllm.decode import DecodeSide
+from kvconn.engines.vllm.first_token import TokenReceiver, TokenRules, TokenSender
 from kvconn.engines.vllm.identity import engine_identity
 from kvconn.engines.vllm.params import TicketParams, transfer_params
 from kvconn.engines.vllm.prefill import PrefillSide
@@ -86,11 +88,16 @@ class Scheduler:
         if options.store:
             self._store = StoreSide(config, options, model, ranks, blocks)
         consumer = Consumer(model, ranks, parsed=options)
-        self._decode = DecodeSide(consumer, self._requests, options.timeout)
+        self._hooks = _hook_outputs(core, self._before_output)
+        token_hooks = self._hooks if options.first_token else None
+        token_rules = TokenRules(config, blocks, self._prompt_rules.reach, token_hooks)
+        receiver = TokenReceiver(token_rules, token_hooks, consumer.first_token)
+        self._decode = DecodeSide(consumer, self._requests, options.timeout, receiver)
         self._prefill: PrefillSide | None = None
         if self._transfer.is_kv_producer and not self._hands_off_through_store:
             producer = Producer(model, ranks, parsed=options)
-            self._prefill = PrefillSide(producer, self._requests, blocks, self._stages)
+            sender = TokenSender(token_rules)
+            self._prefill = PrefillSide(producer, self._requests, blocks, self._stages, sender)
         self._updates = Updates(
             core,
             config,
@@ -106,6 +113,8 @@ class Scheduler:
     def close(self) -> None:
         for registration in self._registrations:
             registration.close()
+        if self._hooks:
+            self._hooks.close()
         self._prompt_rules.close()
         self._updates.close()
         self._decode.close()
@@ -278,6 +287,7 @@ class Scheduler:
 
     def plan_step(self, output: compat.SchedulerOutput) -> PlannedStep:
         """Collect the loads and saves that go to the workers with vLLM's next step."""
+        self._decode.tokens.emit_tokens(may_finish=False)
         if self._prefill:
             self._notice_rewound_offers(output)
         chunks = self._prefill_chunks(output)
@@ -322,6 +332,12 @@ class Scheduler:
             chunks.append(PrefillChunk(state, start, start + scheduled[request_id]))
         return chunks
 
+    def _before_output(self, output: compat.ModelOutput) -> None:
+        """Look at a step's output, before vLLM finishes any request or ends any load with it."""
+        if self._prefill:
+            self._prefill.tokens.note_samples(output)
+        self._decode.tokens.emit_tokens(may_finish=True)
+
     def loads_ended(self, request_ids: Iterable[str]) -> None:
         """Record the loads that every rank has reported, whether they succeeded or failed."""
         for request_id in request_ids:
@@ -344,6 +360,11 @@ class Scheduler:
                 if state.prompt.request.status == RequestStatus.RUNNING:
                     return False
         return True
+
+    @property
+    def awaits_token(self) -> bool:
+        """Whether a first token is due, which a wait for a load would hold up."""
+        return self._decode.tokens.is_urgent
 
     @property
     def holds_blocks(self) -> bool:
@@ -397,6 +418,21 @@ class Scheduler:
             self._decode.refuse(state, reason)
         if self._prefill:
             self._prefill.withdraw(state)
+
+
+def _hook_outputs(
+    core: compat.EngineCore, before: Callable[[compat.ModelOutput], None]
+) -> compat.OutputHooks | None:
+    try:
+        return compat.OutputHooks(core, before)
+    except compat.UnsupportedVllm as error:
+        log.warning(
+            "kvconn: decoders will sample the first token themselves, since vLLM %s is not as "
+            "kvconn expects: %s",
+            compat.installed(),
+            error,
+        )
+        return None
 
 
 def _register_with_proxy(options: Options, transfer: compat.KVTransferConfig) -> list[Registration]:

@@ -19,7 +19,8 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.attention.backend import AttentionBackend
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.executor.abstract import Executor
-from vllm.v1.outputs import KVConnectorOutput
+from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.structured_output.request import StructuredOutputRequest
 from vllm.v1.worker.gpu_worker import Worker
 
 from kvconn.engines.vllm import compat
@@ -124,6 +125,7 @@ def test_an_engine_that_does_not_use_kvconn_loads_only_the_plugin():
         "kvconn.engines.vllm",
         "kvconn.engines.vllm.compat",
         "kvconn.engines.vllm.compat.hooks",
+        "kvconn.engines.vllm.compat.outputs",
         "kvconn.engines.vllm.compat.private",
         "kvconn.engines.vllm.compat.protocols",
         "kvconn.engines.vllm.compat.version",
@@ -202,12 +204,15 @@ def examples_of_protocols(engine):
         "FrontEndRequest": EngineCoreRequest,
         "Request": request,
         "SamplingParams": request.sampling_params,
+        "StructuredOutput": StructuredOutputRequest,
+        "PrefillStats": request.prefill_stats,
         "MultiModalItem": MultiModalFeatureSpec(None, "image", "id", place),
         "PlaceholderRange": place,
         "LoRARequest": LoRARequest("name", 1, "path"),
         "SchedulerOutput": output,
         "NewRequest": output.scheduled_new_reqs[0],
         "StepBlocks": seen.step_blocks,
+        "ModelOutput": ModelRunnerOutput([], []),
         "ConnectorOutput": KVConnectorOutput(),
         "WorkerReport": StoreResults([]),
     }

@@ -109,6 +109,7 @@ class RigWorker(Executor):
     def _init_executor(self):
         self.failed_loads = []  # Their requests' ids.
         self.good_loads = 0
+        self.token = SAMPLED  # What every step samples.
         self.model = RigModel()
         self._first_versions = {}  # The weights with which each run of a request began.
 
@@ -175,7 +176,7 @@ class RigWorker(Executor):
                 for layer in layers:
                     layer.version = version
                     layer.run(request, table, start, stop)
-            sampled.append([SAMPLED] if stop == request.num_tokens else [])
+            sampled.append([self.token] if stop == request.num_tokens else [])
         return sampled
 
     def _version_for(self, request):
@@ -235,10 +236,14 @@ class FailOnLog(logging.Handler):
 
 
 class Rig:
-    """One engine, in the role kv_both. `options` are kvconn's."""
+    """One engine, in the role kv_both. `options` are kvconn's.
+
+    The option `first_token` is off unless it is given. With it, vLLM counts a load before its end,
+    and `Reply.loaded_tokens` would not show that the load has succeeded.
+    """
 
     def __init__(self, kind, folder, policy="fail", **options):
-        options = {"ring_size": "1MiB", "tcp_sockets": 2} | options
+        options = {"ring_size": "1MiB", "tcp_sockets": 2, "first_token": False} | options
         config = _make_config(kind, folder, policy, options)
         worker_class = type("RigWorker", (RigWorker,), {"kind": kind})
         self.core = EngineCore(config, worker_class, collect_stats=False)
@@ -264,11 +269,14 @@ class Rig:
         """Add a request for `tokens` tokens, with `params` as its `kv_transfer_params`.
 
         `inputs` are further arguments of vLLM's Request, or the `extra_args` of its sampling.
+        Its key "sampling" has further arguments of vLLM's SamplingParams.
         """
         inputs = HASHED_MEDIA | (inputs or {})
         extra_args = {"kv_transfer_params": params, **inputs.pop("extra_args", {})}
         request_id = request_id or f"r{next(self._numbers)}"
-        sampling = SamplingParams(max_tokens=tokens, extra_args=extra_args)
+        sampling = SamplingParams(
+            max_tokens=tokens, extra_args=extra_args, **inputs.pop("sampling", {})
+        )
         hasher = self.core.request_block_hasher
         request = Request(request_id, list(prompt), sampling, None, block_hasher=hasher, **inputs)
         self.scheduler.add_request(request)
@@ -328,10 +336,20 @@ class Rig:
 
     def failures(self):
         """Return the count of failures so far by their stage and cause, as in "miss role"."""
+        return self._counts("failures ")
+
+    def first_tokens(self):
+        """Return how many first tokens were "emitted" so far, and how many skipped by reason."""
+        counts = self._counts("first_tokens_skipped ")
+        if "first_tokens" in self.stats.data:
+            counts["emitted"] = len(self.stats.data["first_tokens"])
+        return counts
+
+    def _counts(self, prefix):
         return {
-            series.removeprefix("failures "): count
+            series.removeprefix(prefix): count
             for series, count in self.stats.reduce().items()
-            if series.startswith("failures ")
+            if series.startswith(prefix)
         }
 
     def _take_metrics(self):

@@ -3,6 +3,7 @@
     version     the check that the installed vLLM suits kvconn
     private     functions that use a private name of vLLM's, or behaviour that it does not document
     hooks       the methods of vLLM's that kvconn wraps, where vLLM offers no hook
+    outputs     seeing the outputs of vLLM's steps and adding to them, for the first token
     protocols   what kvconn uses of each object that vLLM hands it
 
 The adapter reaches all of their names as `compat.NAME`. It imports vLLM's public names where it
@@ -13,6 +14,7 @@ imports neither vLLM nor torch until a function is called.
 """
 
 from kvconn.engines.vllm.compat.hooks import *  # noqa: F403
+from kvconn.engines.vllm.compat.outputs import *  # noqa: F403
 from kvconn.engines.vllm.compat.private import *  # noqa: F403
 from kvconn.engines.vllm.compat.protocols import *  # noqa: F403
 from kvconn.engines.vllm.compat.version import *  # noqa: F403

@@ -31,6 +31,9 @@ class VllmConfig(Protocol):
     speculative_config: SpeculativeConfig | None
     lora_config: LoRAConfig | None
     weight_transfer_config: object | None
+    structured_outputs_config: object
+    reasoning_config: object | None
+    watermark_config: object | None
     num_prefill_lookahead_tokens: int
     num_hash_lookahead_tokens: int
 
@@ -58,8 +61,14 @@ class ModelConfig(Protocol):
     hf_text_config: object
     uses_mrope: bool
     multimodal_config: MultiModalConfig | None
+    logprobs_mode: str
+    use_fp64_gumbel: bool
+    masked_token_ids: list[int] | None
+    logits_processors: Sequence[object] | None
+    return_sampling_mask: bool
     _hf_config_revision: str | None
 
+    def get_vocab_size(self) -> int: ...
     def get_total_num_kv_heads(self) -> int: ...
     def using_transformers_backend(self) -> bool: ...
     def _apply_dict_overrides(self, config: object, overrides: dict[str, Any]) -> None: ...
@@ -297,6 +306,9 @@ class Request(Protocol):
     trace_headers: Mapping[str, str] | None
     sampling_params: SamplingParams | None
     pooling_params: object | None
+    structured_output_request: StructuredOutput | None
+    prefill_stats: PrefillStats | None
+    spec_decode_metrics: object | None
     max_tokens: int
     resumable: bool  # Its prompt is streamed in, and grows while it runs.
     abort_immediately: bool  # It stands for a call that the front end has rejected.
@@ -314,7 +326,28 @@ class Request(Protocol):
 
 
 class SamplingParams(Protocol):
+    __struct_fields__: tuple[str, ...]
     extra_args: dict[str, object] | None
+    temperature: float
+    seed: int | None
+    max_tokens: int | None
+    min_tokens: int
+    num_logprobs: int | None
+    eos_token_id: int | None
+    stop_token_ids_set: Collection[int]
+    all_stop_token_ids: Collection[int]  # These are the tokens that `min_tokens` forbids.
+    thinking_token_budget: int | None
+    trace_decode_token_ids: list[int] | None
+
+
+class StructuredOutput(Protocol):
+    reasoning_ended: bool | None
+    reasoning_parser_kwargs: dict[str, object] | None
+
+
+class PrefillStats(Protocol):
+    num_cached_tokens: int
+    num_cache_creation_tokens: int
 
 
 class MultiModalItem(Protocol):
@@ -357,10 +390,20 @@ class StepBlocks(Protocol):
     def get_block_ids(self, req_id: str) -> BlockIds: ...
 
 
+class ModelOutput(Protocol):
+    """What a step has sampled. The lists are in the order of `req_ids`."""
+
+    req_ids: Sequence[str]
+    sampled_token_ids: Sequence[Sequence[int]] | None
+    logprobs: Any
+    kv_connector_output: ConnectorOutput | None
+
+
 class ConnectorOutput(Protocol):
     """What all the workers reported after a step."""
 
     finished_recving: Collection[str] | None
+    failed_recving: set[str]
     kv_connector_worker_meta: WorkerReport | None
 
 
