@@ -1,15 +1,24 @@
 """`kvconn proxy`: one OpenAI address in front of prefillers and decoders.
 
-The proxy sends each request to a prefiller, takes the ticket from the reply, and sends the request
-on to a decoder with that ticket. It never sees KV. An engine behind the proxy is an "upstream".
+Each request has two legs. One goes to a prefiller, which computes the prompt's KV, and the other
+to a decoder, which loads that KV and answers. The proxy sends both at once where the engines can
+take that. Otherwise it sends them in turn, and passes the prefiller's ticket to the decoder. It
+never sees KV. An engine behind the proxy is an "upstream".
 
     server.py      the process: its socket, its limits and its signals
     routes.py      the HTTP interface, and the checks on a client's request
     exchange.py    one request's way through a prefiller and a decoder
+    prefill.py     the leg to a prefiller
+    decode.py      the leg to a decoder, and the answer to the client
+    calls.py       what those two legs share
+    events.py      reading a decoder's answer
     bodies.py      the JSON that each engine is sent
     balancer.py    which upstreams there are, and which one gets a request
+    affinity.py    guessing what an upstream has in its prefix cache
     upstream.py    one upstream's health and open calls
+    questions.py   asking a decoder what it can do
     release.py     freeing a prefiller's blocks when no decoder will load them
+    background.py  the tasks for which no client waits
     client.py      HTTP to the upstreams
     profiling.py   starting and stopping all profilers at once
     metrics.py     the proxy's Prometheus metrics

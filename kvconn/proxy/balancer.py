@@ -12,20 +12,20 @@ long as any member does.
                         their announcements no longer count.
     join     operator   Dismissed members count again. If there are none, the upstream is named.
 
-A request goes to the upstream with the fewest open calls. A prefiller that probably has the start
-of the prompt in its prefix cache is preferred, up to a point.
+A request goes to the upstream with the fewest open calls. One that probably has the start of the
+prompt in its prefix cache is preferred, up to a point.
 """
 
 import asyncio
 import logging
 import time
-from collections import OrderedDict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvconn.net.registration import DECODE, JOIN, PREFILL, ROLES, Notice
 from kvconn.proxy import ProxySettings
+from kvconn.proxy.affinity import Prompt
 from kvconn.proxy.client import UpstreamClient
 from kvconn.proxy.errors import ProxyError
 from kvconn.proxy.upstream import HealthMonitor, Upstream
@@ -39,56 +39,9 @@ EXPIRY_INTERVAL_SECONDS = 1.0
 AFFINITY_CALLS = 3  # A prefiller that has seen all of a prompt may be this many calls busier.
 # For a smaller match, such as a short system prompt, spreading the work is worth more.
 MIN_MATCH = 0.25
-MIN_PREFIX_STEP_BYTES = 64
-MAX_PREFIX_BYTES = 1 << 20
-MAX_RECENT_PREFIXES = 1 << 15  # For each prefiller.
-
-# The hashes of ever longer prefixes of one prompt, each with the fraction of it that they cover.
-PrefixHashes = dict[int, float]
-
-
-def hash_prefixes(scope: Hashable, prompt: bytes) -> PrefixHashes:
-    """Hash the prefixes of `prompt`. Prompts under different scopes have no hash in common.
-
-    Each prefix is an eighth longer than the one before, so even a long prompt has few.
-    """
-    hashes: PrefixHashes = {}
-    size = min(len(prompt), MAX_PREFIX_BYTES)
-    prefix_hash = hash(scope)
-    start = 0
-    stop = MIN_PREFIX_STEP_BYTES
-    while stop <= size:
-        prefix_hash = hash((prefix_hash, prompt[start:stop]))
-        hashes[prefix_hash] = stop / size
-        start = stop
-        stop += max(MIN_PREFIX_STEP_BYTES, start // 8)
-    return hashes
-
-
-class RecentPrefixes:
-    """The prefixes that one prefiller was sent most recently. The event loop owns it.
-
-    The proxy has no tokenizer and cannot see an engine's prefix cache, so this is a guess at it.
-    """
-
-    def __init__(self) -> None:
-        self._hashes: OrderedDict[int, None] = OrderedDict()  # Least recently sent first.
-
-    def match(self, prompt: PrefixHashes) -> float:
-        """Return the fraction of the prompt that was sent before, or 0 if it is under MIN_MATCH."""
-        for prefix_hash, fraction in reversed(prompt.items()):
-            if fraction < MIN_MATCH:
-                break
-            if prefix_hash in self._hashes:
-                return fraction
-        return 0
-
-    def add(self, prompt: PrefixHashes) -> None:
-        for prefix_hash in prompt:
-            self._hashes[prefix_hash] = None
-            self._hashes.move_to_end(prefix_hash)
-        while len(self._hashes) > MAX_RECENT_PREFIXES:
-            self._hashes.popitem(last=False)
+# The decoder that holds the most of a prompt may also be this many times as busy. Its calls last
+# for a whole answer, so their number is far larger than a prefiller's, and varies more.
+DECODER_AFFINITY_FACTOR = 1.5
 
 
 class _PoolKey(NamedTuple):
@@ -100,15 +53,13 @@ class _PoolKey(NamedTuple):
 
 @dataclass(eq=False)
 class _PoolEntry:
-    """An upstream, the reasons why it is in the pool, and what it has been sent."""
+    """An upstream, and the reasons why it is in the pool."""
 
     upstream: Upstream
     monitor: HealthMonitor
     named: bool = False
     members: dict[str, float] = field(default_factory=dict)  # When each last announced itself.
     dismissed: set[str] = field(default_factory=set)
-    recent_prefixes: RecentPrefixes = field(default_factory=RecentPrefixes)
-    last_chosen: float = 0.0
 
     @property
     def joined(self) -> bool:
@@ -143,36 +94,46 @@ class Balancer:
     def count_healthy(self, role: str) -> int:
         return sum(entry.upstream.healthy for entry in self._joined[role])
 
-    def choose_prefiller(
-        self, prompt: PrefixHashes, tried: Collection[Upstream]
-    ) -> Upstream | None:
-        """Choose a healthy prefiller that is not in `tried`, and note that it gets this prompt."""
-        candidates = [
-            entry
-            for entry in self._joined[PREFILL]
-            if entry.upstream.healthy and entry.upstream not in tried
-        ]
-        if not candidates:
-            return None
-        chosen = _choose(candidates, prompt)
-        chosen.recent_prefixes.add(prompt)
-        return chosen.upstream
+    def choose_prefiller(self, prompt: Prompt, failed: Collection[Upstream]) -> Upstream | None:
+        """Choose a healthy prefiller that is not in `failed`."""
+        loads: dict[Upstream, float] = {
+            upstream: upstream.load
+            for upstream in self._candidates(PREFILL, failed)
+            if upstream.healthy
+        }
+        if len(loads) > 1:
+            for upstream in loads:
+                loads[upstream] -= AFFINITY_CALLS * _fraction_held(upstream, prompt)
+        return _choose(loads)
 
-    def choose_decoder(self, tried: Collection[Upstream]) -> Upstream | None:
-        """Choose a decoder that is not in `tried`.
+    def note_prefill(self, prefiller: Upstream, prompt: Prompt) -> None:
+        """Note that `prefiller` gets this prompt, unless it is the only one that could."""
+        if self.count_joined(PREFILL) > 1:
+            prefiller.known.prefixes.add(prompt)
+
+    def choose_decoder(
+        self, prompt: Prompt | None, failed: Collection[Upstream]
+    ) -> Upstream | None:
+        """Choose a decoder that is not in `failed`, and favour one that holds `prompt`, if given.
 
         A request can do without a prefiller but not without a decoder. So a decoder that failed
         its last check is still a last resort, since it may be back. A silent one is not, since
         the request would only hang there.
         """
-        candidates = [
-            entry
-            for entry in self._joined[DECODE]
-            if (entry.upstream.healthy or not entry.upstream.silent) and entry.upstream not in tried
-        ]
-        if not candidates:
-            return None
-        return _choose(candidates, prompt={}).upstream
+        loads: dict[Upstream, float] = {
+            upstream: upstream.load
+            for upstream in self._candidates(DECODE, failed)
+            if upstream.healthy or not upstream.silent
+        }
+        if prompt and len(loads) > 1:
+            # A conversation's turns may differ only a little from a prefix that all decoders have.
+            # So the decoders that hold the most get the whole preference, and the others none.
+            fractions = {upstream: _fraction_held(upstream, prompt) for upstream in loads}
+            most = max(fractions.values())
+            for upstream, fraction in fractions.items():
+                if fraction and fraction == most:
+                    loads[upstream] = upstream.load / DECODER_AFFINITY_FACTOR - AFFINITY_CALLS
+        return _choose(loads)
 
     def apply(self, notice: Notice) -> None:
         """Carry out a notice whose signature has been checked, as in the module's table."""
@@ -190,6 +151,9 @@ class Balancer:
         self._expiry_task.cancel()
         for entry in self._pool.values():
             entry.monitor.stop()
+
+    def _candidates(self, role: str, failed: Collection[Upstream]) -> list[Upstream]:
+        return [entry.upstream for entry in self._joined[role] if entry.upstream not in failed]
 
     def _join(self, key: _PoolKey, member: str) -> None:
         if key not in self._pool and len(self._pool) >= MAX_UPSTREAMS:
@@ -245,16 +209,20 @@ class Balancer:
             self._refresh_joined()
 
 
-def _choose(candidates: Sequence[_PoolEntry], prompt: PrefixHashes) -> _PoolEntry:
+def _fraction_held(upstream: Upstream, prompt: Prompt) -> float:
+    """Return how much of the prompt the upstream probably holds, or 0 if under MIN_MATCH."""
+    held_tokens = upstream.known.prefixes.match(prompt).held_tokens
+    if held_tokens <= MIN_MATCH * prompt.tokens:
+        return 0
+    return held_tokens / prompt.tokens
+
+
+def _choose(loads: Mapping[Upstream, float]) -> Upstream | None:
     """Prefer health, then no recent error, then the least load. Equals take turns."""
     now = time.monotonic()
 
-    def sort_key(entry: _PoolEntry) -> tuple[bool, bool, float, float]:
-        upstream = entry.upstream
+    def sort_key(upstream: Upstream) -> tuple[bool, bool, float, float]:
         avoided = upstream.avoid_until > now
-        load = len(upstream.calls) - AFFINITY_CALLS * entry.recent_prefixes.match(prompt)
-        return not upstream.healthy, avoided, load, entry.last_chosen
+        return not upstream.healthy, avoided, loads[upstream], upstream.last_chosen
 
-    chosen = min(candidates, key=sort_key)
-    chosen.last_chosen = now
-    return chosen
+    return min(loads, key=sort_key, default=None)

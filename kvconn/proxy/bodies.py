@@ -4,6 +4,8 @@ Only the top level of the JSON is parsed. Each value passes on as the bytes that
 number is rounded, and a long prompt costs little time.
 """
 
+from typing import NamedTuple
+
 import msgspec
 from msgspec import Raw
 
@@ -15,6 +17,7 @@ PARAMS = "kv_transfer_params"  # The field that carries a ticket.
 MAX_FIELDS = 1024
 
 _NULL = Raw(b"null")
+_TRUE = Raw(b"true")
 _OFF = (_NULL, Raw(b"false"))
 
 # A prefill asks for one sample of one token. These fields would contradict that, or would only
@@ -35,10 +38,23 @@ _PREFILL_PARAMS = {
     "remote_host": None,
     "remote_port": None,
 }
-_PREFILL_FIELDS = {"max_tokens": 1, "stream": False, PARAMS: _PREFILL_PARAMS}
+_PREFILL_FIELDS = {"max_tokens": 1, "stream": False}
+
+# kvconn's own transfer parameters.
+_SAMPLING_KEPT = "kvconn_sampling_kept"  # The prefill samples as the client's request would.
+_CALL = "kvconn_call"  # The name that two legs share when they go at once.
+_PREFILLER = "kvconn_prefiller"  # The address at which a decoder finds a prefiller's leases.
+_RELEASED = "kvconn_released"
+_SAME_CALL = "kvconn_same_call"
+_DESCRIBE = "kvconn_describe"
+_AT_ONCE = "kvconn_at_once"
 
 _split_fields = msgspec.json.Decoder(dict[str, Raw]).decode
 _encode = msgspec.json.Encoder().encode
+_read_number = msgspec.json.Decoder(float, strict=False).decode  # vLLM takes "5" for 5 too.
+
+# A decoder's connector replies to this completion with what it can do.
+DESCRIBE_REQUEST = _encode({"prompt": [0], "max_tokens": 1, PARAMS: {_DESCRIBE: True}})
 
 
 class RequestBody:
@@ -71,28 +87,37 @@ class RequestBody:
             and self._get("use_beam_search") in _OFF
         )
 
+    def has_embeddings(self) -> bool:
+        return self._get("prompt_embeds") != _NULL
+
     def prompt(self) -> bytes:
         """Return bytes that share a prefix whenever two requests' tokens are likely to."""
         name = "messages" if self.path == CHAT else "prompt"
         # The tools come first, since chat templates put them before the messages.
-        parts = (self._fields.get("tools", b""), self._fields.get(name, b""))
-        return b"".join(parts)
+        return b"".join(self._fields.get(field, b"") for field in ("tools", name))
 
     def cache_scope(self) -> tuple[bytes, bytes]:
         """Return the model and the cache salt. Two prompts share KV only if both are equal."""
         return bytes(self._get("model")), bytes(self._get("cache_salt"))
 
-    def for_prefiller(self) -> bytes:
+    def for_prefiller(self, call: str | None) -> bytes:
+        """Return the prefill. `call` is the name that it shares with a leg that goes at once.
+
+        The prefiller's token can become the client's first, so all that affects it is kept.
+        """
         kept = {name: value for name, value in self._fields.items() if name not in _NOT_FOR_PREFILL}
-        return _encode(kept | _PREFILL_FIELDS)
+        if self._forbids_empty_answer():
+            kept["min_tokens"] = Raw(b"1")  # It cannot be more than `max_tokens`.
+        params = _prefill_params(call) | {_SAMPLING_KEPT: True}
+        return _encode(kept | _PREFILL_FIELDS | {PARAMS: params})
 
     def for_decoder(self, params: Raw | None) -> bytes:
-        """Return the client's request, with a prefiller's transfer parameters if there are any."""
+        """Return the client's request, with these transfer parameters if there are any."""
         if params is None:
             return _encode(self._fields)
         return _encode(self._fields | {PARAMS: params})
 
-    def smallest_prefill(self) -> bytes:
+    def smallest_prefill(self, call: str | None) -> bytes:
         """Return a prefill for the same model that costs next to nothing. See release.py.
 
         Its prompt has more than one token. vLLM reports a rejected request to the connector with
@@ -106,11 +131,18 @@ class RequestBody:
             fields["messages"] = [{"role": "user", "content": "a b"}]
         else:
             fields["prompt"] = [1, 1]
-        params = _PREFILL_PARAMS | {"kvconn_same_call": True}
+        params = _prefill_params(call) | {_SAME_CALL: True}
         return _encode(fields | _PREFILL_FIELDS | {PARAMS: params})
 
     def _get(self, name: str) -> Raw:
         return self._fields.get(name, _NULL)
+
+    def _forbids_empty_answer(self) -> bool:
+        """Return whether `min_tokens` keeps the first token from ending the answer."""
+        try:
+            return "min_tokens" in self._fields and _read_number(self._fields["min_tokens"]) > 0
+        except (ValueError, RecursionError):
+            return False
 
     def _drop_transfer_params(self) -> None:
         """Remove the client's own transfer parameters from both places where vLLM reads them."""
@@ -123,14 +155,34 @@ class RequestBody:
             self._fields["vllm_xargs"] = Raw(_encode(extra_args))
 
 
-def transfer_params_in(reply: bytes) -> Raw | None:
-    """Return the transfer parameters in a prefiller's reply, or None if it has none to use."""
+class PrefillReply(NamedTuple):
+    """What the proxy needs of a prefiller's reply."""
+
+    params: Raw | None  # The transfer parameters that hold a ticket, if there is one.
+    address: str | None  # Only a prefiller that can take legs at once gives one.
+    released: bool  # A decoder has given the lease up already, so there is no ticket.
+
+
+def read_prefill_reply(reply: bytes) -> PrefillReply:
+    fields = _transfer_params_in(reply)
+    released = fields.get(_RELEASED) == _TRUE
+    params = Raw(_encode(fields)) if fields and not released else None
     try:
-        params = _split_fields(reply)[PARAMS]
-        fields = _split_fields(params)
+        address = msgspec.json.decode(fields[_PREFILLER], type=str)
     except (KeyError, ValueError, RecursionError):
-        return None
-    return params if fields else None
+        address = None
+    return PrefillReply(params, address, released)
+
+
+def takes_legs_at_once(reply: bytes) -> bool:
+    """Read a decoder's reply to DESCRIBE_REQUEST."""
+    return _transfer_params_in(reply).get(_AT_ONCE) == _TRUE
+
+
+def at_once_params(address: str, call: str) -> Raw:
+    """Return the transfer parameters by which a decoder finds a prefill that has no ticket yet."""
+    flags = {"do_remote_prefill": True, "do_remote_decode": False}
+    return Raw(_encode(flags | {_PREFILLER: address, _CALL: call}))
 
 
 def rejected_completion(params: Raw) -> bytes:
@@ -140,3 +192,17 @@ def rejected_completion(params: Raw) -> bytes:
     then releases the ticket in `params`.
     """
     return _encode({"prompt": [0], "stream": True, "use_beam_search": True, PARAMS: params})
+
+
+def _prefill_params(call: str | None) -> dict[str, object]:
+    params: dict[str, object] = dict(_PREFILL_PARAMS)
+    if call:
+        params[_CALL] = call
+    return params
+
+
+def _transfer_params_in(reply: bytes) -> dict[str, Raw]:
+    try:
+        return _split_fields(_split_fields(reply)[PARAMS])
+    except (KeyError, ValueError, RecursionError):
+        return {}

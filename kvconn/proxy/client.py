@@ -64,6 +64,15 @@ class UpstreamClient:
         await self._unpooled.close()
 
 
+def new_request_id() -> str:
+    """Return an id under which the engines will know a request.
+
+    A client's own id is never used, because requests that share an id can free each other's
+    blocks. See release.py.
+    """
+    return os.urandom(16).hex()
+
+
 def check_not_aborted(content: bytes) -> None:
     """Raise RequestAborted if the JSON in `content` has the finish reason "abort".
 

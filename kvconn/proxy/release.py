@@ -6,56 +6,45 @@ the proxy sends the ticket in a request that vLLM is sure to reject. It sends th
 itself, which is the one engine that is known to accept the client's credentials.
 """
 
-import asyncio
 import contextlib
-from collections.abc import Coroutine, Mapping
+from collections.abc import Mapping
 
 from msgspec import Raw
 
-from kvconn.proxy.bodies import COMPLETIONS, RequestBody, rejected_completion, transfer_params_in
+from kvconn.proxy.background import Background
+from kvconn.proxy.bodies import COMPLETIONS, RequestBody, read_prefill_reply, rejected_completion
 from kvconn.proxy.client import CALL_ERRORS, UpstreamClient
 from kvconn.proxy.upstream import Upstream
 
 CALL_SECONDS = 30.0  # After this long, a lease of the default length has expired anyway.
-CLOSE_SECONDS = 1.0
 
 
 class Releaser:
-    """The releases that are under way, each as a background task. The event loop owns it.
+    """Runs each release as a background task. The event loop owns it.
 
     A release that fails is not repeated, since the lease's expiry frees the blocks too.
     """
 
-    def __init__(self, client: UpstreamClient) -> None:
+    def __init__(self, client: UpstreamClient, background: Background) -> None:
         self._client = client
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._background = background
 
     def release(self, prefiller: Upstream, headers: Mapping[str, str], params: Raw) -> None:
         """Release the ticket in `params`. That does no harm if a decoder has it, or has used it."""
-        self._start(self._send_rejected(prefiller, headers, params))
+        self._background.start(self._send_rejected(prefiller, headers, params))
 
     def release_lost_ticket(
-        self, prefiller: Upstream, headers: Mapping[str, str], body: RequestBody
+        self, prefiller: Upstream, headers: Mapping[str, str], body: RequestBody, call: str | None
     ) -> None:
         """Release a prefill whose reply the proxy did not wait for.
 
         The prefill may just have finished, and then its ticket is lost with the reply. But the
         prefills under one request id form a group, and rejecting any ticket of a group frees all
         of it. So a tiny prefill with the same headers gets a ticket that can be released instead.
+        If the legs went at once, `call` is the name that they shared.
         """
-        self._start(self._release_group(prefiller, headers, body.path, body.smallest_prefill()))
-
-    async def close(self) -> None:
-        """Give the releases a moment to finish, and cancel the rest."""
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=CLOSE_SECONDS)
-        for task in self._tasks:
-            task.cancel()
-
-    def _start(self, work: Coroutine[object, object, None]) -> None:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        tiny_prefill = body.smallest_prefill(call)
+        self._background.start(self._release_group(prefiller, headers, body.path, tiny_prefill))
 
     async def _release_group(
         self, prefiller: Upstream, headers: Mapping[str, str], path: str, tiny_prefill: bytes
@@ -65,7 +54,7 @@ class Releaser:
             reply = await self._client.fetch(url, CALL_SECONDS, headers, tiny_prefill)
         except CALL_ERRORS:
             return
-        params = transfer_params_in(reply.content)
+        params = read_prefill_reply(reply.content).params
         if params is not None:
             await self._send_rejected(prefiller, headers, params)
 

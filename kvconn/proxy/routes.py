@@ -10,12 +10,15 @@ from aiohttp.typedefs import Handler
 from kvconn.net import registration
 from kvconn.net.registration import DECODE, PREFILL
 from kvconn.proxy import ProxySettings, metrics, profiling
+from kvconn.proxy.background import Background
 from kvconn.proxy.balancer import Balancer
 from kvconn.proxy.bodies import CHAT, COMPLETIONS, RequestBody
-from kvconn.proxy.client import UpstreamClient
+from kvconn.proxy.calls import EngineCalls, Services
+from kvconn.proxy.client import UpstreamClient, new_request_id
 from kvconn.proxy.errors import ProxyError
-from kvconn.proxy.exchange import Exchange, Services
+from kvconn.proxy.exchange import Exchange, pass_get
 from kvconn.proxy.metrics import ProxyMetrics, RequestOutcome, RequestRecord
+from kvconn.proxy.questions import Questioner
 from kvconn.proxy.release import Releaser
 
 MODELS = "/v1/models"
@@ -39,12 +42,15 @@ class Routes:
         self._settings = settings
         self._client = UpstreamClient()
         self._balancer = Balancer(self._client, settings)
-        self._releaser = Releaser(self._client)
+        self._background = Background()
         self._metrics = ProxyMetrics(self._balancer)
         self._services = Services(
+            settings=settings,
             client=self._client,
             balancer=self._balancer,
-            releaser=self._releaser,
+            background=self._background,
+            releaser=Releaser(self._client, self._background),
+            questioner=Questioner(self._client, self._background),
             metrics=self._metrics,
         )
         self._authenticator: registration.Authenticator | None = None
@@ -68,11 +74,11 @@ class Routes:
         # Requests that were just cancelled need a moment to start releasing their tickets.
         await asyncio.sleep(0.05)
         self._balancer.close()
-        await self._releaser.close()
+        await self._background.close()
         await self._client.close()
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
-        record = RequestRecord(_new_request_id())
+        record = RequestRecord(new_request_id())
         self._metrics.in_flight.inc()
         try:
             response = await self._run_exchange(request, record)
@@ -94,12 +100,13 @@ class Routes:
             body = await _read_completion(request, self._settings.max_body)
         except ProxyError as error:
             return error.response()  # Not raised, so that it gets an id and is counted.
-        return await Exchange(self._services, request, headers, record).complete(body)
+        calls = EngineCalls(self._services, request.path, headers, record)
+        return await Exchange(calls, request, body).complete()
 
     async def _models(self, request: web.Request) -> web.StreamResponse:
-        record = RequestRecord(_new_request_id())
+        record = RequestRecord(new_request_id())
         headers = _upstream_headers(request, record.id)
-        return await Exchange(self._services, request, headers, record).get(MODELS)
+        return await pass_get(EngineCalls(self._services, MODELS, headers, record), request)
 
     async def _health(self, request: web.Request) -> web.Response:
         counts = {"prefillers": self._count(PREFILL), "decoders": self._count(DECODE)}
@@ -117,7 +124,7 @@ class Routes:
         return web.Response(body=self._metrics.render(), headers=headers)
 
     async def _profile(self, request: web.Request) -> web.Response:
-        headers = _upstream_headers(request, _new_request_id())
+        headers = _upstream_headers(request, new_request_id())
         body = await _read_body(request, MAX_PROFILE_BYTES)
         return await profiling.broadcast(
             self._client,
@@ -164,15 +171,6 @@ async def _answer_errors_as_openai(request: web.Request, handler: Handler) -> we
         if "Allow" in error.headers:
             response.headers["Allow"] = error.headers["Allow"]
         return response
-
-
-def _new_request_id() -> str:
-    """Return the id under which the engines know a request.
-
-    A client's own id is never used, because requests that share an id can free each other's
-    blocks. See release.py.
-    """
-    return os.urandom(16).hex()
 
 
 def _upstream_headers(request: web.Request, request_id: str) -> dict[str, str]:

@@ -25,11 +25,13 @@ import errno
 import json
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvconn.net.registration import PREFILL
 from kvconn.proxy import ProxySettings
+from kvconn.proxy.affinity import RecentPrefixes
 from kvconn.proxy.client import CALL_ERRORS, UpstreamClient, describe_error
 
 log = logging.getLogger(__name__)
@@ -40,6 +42,20 @@ WARNING_INTERVAL_SECONDS = 10.0
 _NO_ANSWER_ERRNOS = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)
 # With these, the proxy itself ran out of something, which says nothing about the engine.
 _LOCAL_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+
+@dataclass
+class Knowledge:
+    """What the proxy has learned of an engine since it was last down.
+
+    An engine that was down may have restarted, with an empty cache or as another version.
+    """
+
+    prefixes: RecentPrefixes = field(default_factory=RecentPrefixes)
+    address: str | None = None  # What a decoder needs to find this prefiller without a ticket.
+    takes_legs_at_once: bool | None = None  # None until this decoder has said.
+    ask_about_legs_at: float = 0.0  # It is not asked again before then.
+    asked_about_cache: bool = False
 
 
 class Upstream:
@@ -58,6 +74,9 @@ class Upstream:
         self.last_output = 0.0  # When it last sent a good reply or event.
         self.avoid_until = 0.0  # Until then it is chosen last, since it failed a sound request.
         self.calls: dict[asyncio.Timeout, float] = {}  # When each open call began, oldest first.
+        self.last_chosen = 0.0
+        self.known = Knowledge()
+        self._reserved_calls = 0
         self._next_warning = 0.0
 
     def __str__(self) -> str:
@@ -68,11 +87,26 @@ class Upstream:
     def healthy(self) -> bool:
         return not (self.fault or self.stalled)
 
+    @property
+    def load(self) -> int:
+        return len(self.calls) + self._reserved_calls
+
+    @contextlib.contextmanager
+    def reserved(self) -> Iterator[None]:
+        """Count a call that is about to begin, so that requests which arrive together spread."""
+        self.last_chosen = time.monotonic()
+        self._reserved_calls += 1
+        try:
+            yield
+        finally:
+            self._reserved_calls -= 1
+
     @contextlib.asynccontextmanager
     async def call(self) -> AsyncIterator[None]:
         """Count the body of the `async with` as an open call, which `give_up_calls` can end."""
         async with asyncio.timeout(None) as deadline:
-            self.calls[deadline] = time.monotonic()
+            self.last_chosen = time.monotonic()
+            self.calls[deadline] = self.last_chosen
             try:
                 yield
             finally:
@@ -102,6 +136,7 @@ class Upstream:
             log.info("%s is up", self)
         elif fault and not self.fault:
             log.warning("%s is down: %s", self, fault)
+            self.known = Knowledge()
         self.fault = fault
 
     def set_stalled(self, stalled: bool) -> None:

@@ -74,6 +74,8 @@ def test_a_port_in_use_is_reported():
         ("--port=70000", "0 to 65535"),
         ("--max-body=lots", "1KiB to 1GiB"),
         ("--timeout=0", "seconds"),
+        ("--hand-off=never", "auto"),
+        ("--hand-off-tokens=0", "a whole number"),
     ],
 )
 def test_bad_flags_name_the_fix(flag, message, capsys):

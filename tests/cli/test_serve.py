@@ -112,6 +112,13 @@ def test_other_flags_and_options_reach_the_engines(dry_run):
     }
 
 
+def test_the_routing_flags_reach_only_the_proxy(dry_run):
+    flags = ["--legs=in-turn", "--hand-off=auto", "--hand-off-tokens=64"]
+    commands = dry_run(*flags).commands
+    assert commands["proxy"][-3:] == flags
+    assert not set(flags) & set(commands["decoder-0"])
+
+
 def test_a_flag_of_vllm_is_not_taken_for_an_abbreviation(dry_run):
     assert "--dry" in dry_run("--dry").commands["decoder-0"]
 

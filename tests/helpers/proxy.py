@@ -22,6 +22,7 @@ SECRET = b"a secret for the tests"
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
 PARAMS = "kv_transfer_params"
+HAND_OFF = "X-Kvconn-Hand-Off"
 JSON = {"Content-Type": "application/json"}
 EVENT = b'data: {"choices":[{"text":"a"}]}\n\n'
 DONE = b"data: [DONE]\n\n"
@@ -67,8 +68,13 @@ class FakeEngine:
         self.awake.set()
         self.stepping = asyncio.Event()  # While this is clear, only the model is frozen.
         self.stepping.set()
+        # As they are here, these two are those of a released engine.
+        self.address = None
+        self.description = {}
+        self.metrics = ""
 
-        self.calls = []  # All but health checks and releases.
+        self.calls = []  # All but health checks, questions and releases.
+        self.questions = []  # The headers of each request for its description.
         self.released = []  # The tickets that came in requests that vLLM would reject.
         self.running = 0
         self.hang_ups = 0
@@ -89,6 +95,11 @@ class FakeEngine:
     @property
     def connections(self):
         return self._runner.server.connections
+
+    def upgrade(self):
+        """Let the engine take legs at once, in both roles."""
+        self.address = f"the address of {self.url}"
+        self.description = {"kvconn_at_once": True}
 
     async def inject(self, fault):
         """Make the engine fail from now on, in the way that `fault` names."""
@@ -118,9 +129,14 @@ class FakeEngine:
         if request.path == "/health_generate":
             self.step_checks += 1
             return await self._check_step(float(request.query["timeout_s"]))
+        if request.path == "/metrics":
+            return web.Response(text=self.metrics)
 
         raw = await request.content.read()
         body = json.loads(raw or "{}")
+        if "kvconn_describe" in body.get(PARAMS, {}):
+            self.questions.append(request.headers)
+            return web.json_response({PARAMS: self.description or None})
         if body.get("use_beam_search") and body.get("stream"):
             self.released.append(body[PARAMS]["kvconn_ticket"])
             return web.Response(status=400)
@@ -151,7 +167,10 @@ class FakeEngine:
                 return response
         if body.get(PARAMS, {}).get("do_remote_decode"):
             ticket = f"{self.url} {len(self.calls)}"
-            return web.json_response({PARAMS: {"do_remote_prefill": True, "kvconn_ticket": ticket}})
+            params = {"do_remote_prefill": True, "kvconn_ticket": ticket}
+            if self.address:
+                params["kvconn_prefiller"] = self.address
+            return web.json_response({PARAMS: params})
         if body.get("stream"):
             return await start_stream(request, EVENT, DONE)
         return web.json_response({"by": self.url, "ticket": PARAMS in body})
@@ -246,6 +265,25 @@ class ProxyRig(AsyncExitStack):
         await self.wait_healthy(prefillers=prefillers, decoders=decoders)
         return engines
 
+    async def start_at_once(self, **options):
+        """Start as `start` does, and send requests until every engine gets its legs at once.
+
+        Of engines that are equally busy, the proxy will then choose the first in each role.
+        """
+        engines = await self.start(**options)
+        for engine in engines:
+            engine.upgrade()
+        ways = []
+        while ways[-len(engines) :] != ["at-once"] * len(engines):
+            for _ in range(max(len(self.settings.prefill) * len(self.settings.decode), 1)):
+                ways.append(await self.way())
+                await self.wait_idle()
+        await self.wait_for_releases()
+        for engine in engines:
+            engine.calls.clear()
+            engine.released.clear()
+        return engines
+
     async def restart(self, **settings):
         """Stop the proxy, and start a new one on the same port with these settings changed."""
         await self._proxy.aclose()
@@ -288,6 +326,25 @@ class ProxyRig(AsyncExitStack):
             if fields.get("stream"):
                 return await reply.read()
             return await reply.json()
+
+    async def way(self, path=COMPLETIONS, headers=None, **fields):
+        """Send a request that must succeed, and return the way that it went."""
+        async with self.post(path, headers, **fields) as reply:
+            assert reply.status == 200, await reply.text()
+            await reply.read()
+            return reply.headers[HAND_OFF]
+
+    async def wait_idle(self):
+        """Wait until the proxy has no request and no open call."""
+
+        async def idle():
+            return await self.metric("in_flight") == await self.metric("engine_calls") == 0
+
+        await until(idle)
+
+    async def wait_for_releases(self):
+        """Give a release that the proxy has just started the time to arrive."""
+        await asyncio.sleep(0.05)
 
     async def metric(self, name, **labels):
         """Return the sum of the proxy's series of this name that have these labels."""

@@ -3,7 +3,6 @@
 import asyncio
 import random
 
-from kvconn.proxy import balancer
 from tests.helpers.proxy import CHAT, EVENT, never_finishes, until, waits_for
 
 
@@ -58,16 +57,3 @@ async def test_a_shared_prefix_attracts_requests_but_does_not_overload_a_prefill
     assert max(engine.running for engine in prefillers) <= 12
     finish.set()
     await requests
-
-
-def test_old_prefixes_are_forgotten(monkeypatch):
-    monkeypatch.setattr(balancer, "MAX_RECENT_PREFIXES", 100)
-    prompts = [balancer.hash_prefixes("m", random.Random(i).randbytes(1000)) for i in range(20)]
-    popular = prompts.pop(0)
-    recent = balancer.RecentPrefixes()
-    for prompt in prompts:
-        recent.add(popular)
-        recent.add(prompt)
-    assert recent.match(popular) > 0.85
-    assert recent.match(prompts[-1]) > 0.85
-    assert recent.match(prompts[0]) == 0

@@ -20,6 +20,7 @@ async def test_a_request_goes_to_a_prefiller_and_then_to_a_decoder(rig, monkeypa
 
     prefill = prefiller.calls[0].body
     assert prefill.pop(PARAMS)["do_remote_decode"]
+    assert prefill.pop("min_tokens") == 1
     assert prefill == {"model": "m", "prompt": "Hello", "max_tokens": 1, "stream": False}
     decode = decoder.calls[0].body
     assert decode.pop(PARAMS)["kvconn_ticket"] == f"{prefiller.url} 1"
@@ -51,6 +52,30 @@ async def test_a_clients_transfer_parameters_are_dropped(rig, prefillers):
     for engine in engines:
         assert b"forged" not in engine.calls[0].raw
         assert engine.calls[0].body["vllm_xargs"] == {"kept": 1}
+
+
+@pytest.mark.parametrize(
+    ("min_tokens", "sent"), [(7, 1), ("7", 1), (0, None), (None, None), ("many", None), ([], None)]
+)
+async def test_a_prefill_keeps_all_that_affects_the_first_token(rig, min_tokens, sent):
+    prefiller, _ = await rig.start()
+    sampling = {
+        "seed": 3,
+        "temperature": 0.5,
+        "presence_penalty": 1,
+        "logit_bias": {"5": 2},
+        "logprobs": True,
+        "top_logprobs": 4,
+        "stop": ["x"],
+        "response_format": {"type": "json_object"},
+        "tools": [{"type": "function"}],
+        "tool_choice": "required",
+    }
+    await rig.ask(CHAT, min_tokens=min_tokens, **sampling)
+    prefill = prefiller.calls[0].body
+    assert sampling.items() <= prefill.items()
+    assert prefill.get("min_tokens") == sent
+    assert prefill[PARAMS]["kvconn_sampling_kept"] is True
 
 
 async def test_values_pass_byte_for_byte(rig):

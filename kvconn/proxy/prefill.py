@@ -1,0 +1,146 @@
+"""A request's leg to a prefiller: getting a ticket, and releasing it if no decoder takes it.
+
+When the legs go at once, the first call runs in a task of its own, and the client never waits for
+its reply. Any further call runs in the request's task.
+"""
+
+import asyncio
+import enum
+import time
+
+from aiohttp import web
+from msgspec import Raw
+
+from kvconn.proxy.affinity import Prompt
+from kvconn.proxy.bodies import RequestBody, read_prefill_reply
+from kvconn.proxy.calls import MAX_ERRORS, EngineCalls, copy_response
+from kvconn.proxy.client import CALL_ERRORS, check_not_aborted
+from kvconn.proxy.errors import is_client_error
+from kvconn.proxy.upstream import Upstream
+
+# A decoder that waits for a prefill has its first output at about the time of the prefiller's
+# reply. If the reply comes this much later, the decoder has probably done without the prefill.
+LATE_SECONDS = 0.25
+
+
+class PrefillResult(enum.Enum):
+    """How a call to a prefiller ended."""
+
+    TICKET = enum.auto()
+    STALE = enum.auto()  # There is a ticket, but the decoder was sent an outdated address.
+    RELEASED = enum.auto()  # There is no ticket, since the decoder has given the lease up already.
+    NO_TICKET = enum.auto()
+    REJECTED = enum.auto()  # It answered 4xx.
+    FAILED = enum.auto()  # It answered 5xx, or the call failed.
+
+
+class PrefillLeg:
+    """The prefillers that one request has tried, and what they gave. The event loop owns it."""
+
+    def __init__(self, calls: EngineCalls, body: RequestBody, prompt: Prompt) -> None:
+        self._calls = calls
+        self._balancer = calls.services.balancer
+        self._releaser = calls.services.releaser
+        self._body = body
+        self._prompt = prompt
+        self._failed: list[Upstream] = []
+        self._errors = 0
+        self._task: asyncio.Task[PrefillResult] | None = None  # The call that went at once.
+        self._stale = False
+        self._replied_at = 0.0
+        self.prefiller: Upstream | None = None  # The one that answered 200.
+        self.params: Raw | None = None  # The transfer parameters that hold its ticket.
+        self.rejection: web.Response | None = None
+
+    def start(self, prefiller: Upstream, call: str, address: str) -> asyncio.Task[PrefillResult]:
+        """Start a call that goes at once with the decoder's, which carries `call` and `address`."""
+        self._task = asyncio.create_task(self._call(prefiller, call, address))
+        return self._task
+
+    async def finish(self) -> None:
+        """Wait for the call that `start` began, if any, and try prefillers until one answers."""
+        result = await self._task if self._task else PrefillResult.FAILED
+        if result is PrefillResult.RELEASED:  # The decoder that gave the lease up has failed since.
+            result = PrefillResult.FAILED
+        while result is PrefillResult.FAILED and self._errors < MAX_ERRORS:
+            prefiller = self._balancer.choose_prefiller(self._prompt, self._failed)
+            if prefiller is None:
+                return
+            result = await self._call(prefiller)
+
+    def close(self, served_at: float | None) -> None:
+        """Make the prefiller free whatever no decoder has taken.
+
+        `served_at` is when a decoder that was told of this prefill first had output, if one did.
+        """
+        if self._task is None or self._task.done():
+            self._release_unless_taken(served_at)
+        elif served_at is None:
+            self._task.cancel()
+        else:
+            self._calls.services.background.start(self._close_soon(self._task, served_at))
+
+    async def _close_soon(self, task: asyncio.Task[PrefillResult], served_at: float) -> None:
+        """Wait a moment for a reply that a short answer has overtaken.
+
+        Hanging up on it would cost the prefiller a connection and two more requests.
+        """
+        await asyncio.wait([task], timeout=LATE_SECONDS)
+        task.cancel()
+        await asyncio.wait([task])
+        self._release_unless_taken(served_at)
+
+    def _release_unless_taken(self, served_at: float | None) -> None:
+        if self.prefiller is None or self.params is None:
+            return
+        if served_at is None or self._stale or self._replied_at > served_at + LATE_SECONDS:
+            self._releaser.release(self.prefiller, self._calls.headers, self.params)
+
+    async def _call(
+        self, prefiller: Upstream, call: str | None = None, sent_address: str | None = None
+    ) -> PrefillResult:
+        """Call one prefiller. With legs at once, `sent_address` is what the decoder was told."""
+        self._balancer.note_prefill(prefiller, self._prompt)
+        data = self._body.for_prefiller(call)
+        began = time.monotonic()
+        try:
+            async with prefiller.call(), await self._calls.open(prefiller, data) as reply:
+                content = await reply.read()
+                check_not_aborted(content)
+        except CALL_ERRORS as error:
+            self._calls.note_lost(prefiller, error)
+            self._failed.append(prefiller)
+            if isinstance(error, TimeoutError):  # It may wake up and finish the prefill.
+                self._releaser.release_lost_ticket(prefiller, self._calls.headers, self._body, call)
+            return PrefillResult.FAILED
+        except asyncio.CancelledError:
+            self._releaser.release_lost_ticket(prefiller, self._calls.headers, self._body, call)
+            raise
+
+        if is_client_error(reply.status):
+            self.rejection = copy_response(reply, content)
+            return PrefillResult.REJECTED
+        if reply.status != 200:
+            self._calls.note_error(prefiller, reply.status)
+            self._failed.append(prefiller)
+            self._errors += 1
+            return PrefillResult.FAILED
+        prefiller.note_output()
+        self._replied_at = prefiller.last_output
+        self._calls.services.metrics.prefill_seconds.observe(self._replied_at - began)
+        return self._keep_reply(prefiller, content, sent_address)
+
+    def _keep_reply(
+        self, prefiller: Upstream, content: bytes, sent_address: str | None
+    ) -> PrefillResult:
+        reply = read_prefill_reply(content)
+        prefiller.known.address = reply.address
+        self.prefiller = prefiller
+        self.params = reply.params
+        if reply.released:
+            return PrefillResult.RELEASED
+        if reply.params is None:
+            prefiller.warn_rarely("gave no ticket; does it run kvconn as a kv_producer?")
+            return PrefillResult.NO_TICKET
+        self._stale = sent_address is not None and sent_address != reply.address
+        return PrefillResult.STALE if self._stale else PrefillResult.TICKET
