@@ -58,6 +58,7 @@ class Options:
     url: str | None = None
     compress: bool | None = None
     first_token: bool = True
+    push: bool = False
 
     @classmethod
     def parse(cls, settings: Mapping[str, Any]) -> "Options":
@@ -244,6 +245,7 @@ _READERS: dict[str, Callable[[str], object]] = {
     "store_pin": _read_flag_or_auto,
     "compress": _read_flag_or_auto,
     "first_token": _read_flag,
+    "push": _read_flag,
     "proxy": read_url,
     "url": read_url,
 }

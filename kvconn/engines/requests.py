@@ -27,7 +27,7 @@ Three things can outlive a request:
 
 import enum
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
@@ -86,9 +86,12 @@ class PlannedLoad(NamedTuple):
 
 @dataclass
 class ClaimState:
-    """A decoder's claim on a prefiller's KV, until the request first gets blocks."""
+    """A decoder's claim on a prefiller's KV, until the request gets blocks for its last try."""
 
-    wait_until: float  # Until then, the scheduler may block for the prefiller's answer.
+    wait_until: float = 0.0  # Until then, the scheduler may block for the prefiller's answer.
+    early: bool = False  # It was made with no ticket, while the prefill may still be running.
+    streamed: bool = False  # A load has started before the end of the prefill.
+    try_again: bool = False  # That load has failed, so the next one waits for the finished KV.
 
 
 @dataclass
@@ -166,7 +169,7 @@ class RequestTable(Generic[PromptT]):
         """Return the record of a request that has not finished."""
         return self._unfinished.get(request_id)
 
-    def unfinished(self) -> Iterable[RequestState[PromptT]]:
+    def unfinished(self) -> Collection[RequestState[PromptT]]:
         return self._unfinished.values()
 
     def in_phase(self, phase: Phase) -> Mapping[str, RequestState[PromptT]]:

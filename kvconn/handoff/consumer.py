@@ -63,6 +63,7 @@ class Consumer:
         self._table_addresses = BoundedDict[bytes, str](MAX_TABLE_ADDRESSES)
         self._tables_to_open: dict[bytes, str] = {}
         self._opener = Executor("kvconn-tables", TABLE_THREADS)
+        self._has_news = False  # Whether a reply has come since `receive` last returned.
         self._lock = threading.Lock()
         self._closed = threading.Event()
         self._thread = start_thread("kvconn-claims", self._renew)
@@ -108,13 +109,9 @@ class Consumer:
         exchanged = False  # Replies that have already come are read even if no time is left.
         while True:
             with self._lock:
-                claim = self._claims.get(request_id)
-                if claim is None:
-                    raise ValueError(f"request {request_id!r} has no claim; call claim first")
-                if claim.miss:
-                    raise claim.miss.as_error()
-                if claim.grant:
-                    return claim.grant
+                grant = self._current_grant(request_id)
+                if grant:
+                    return grant
                 left = deadline - time.monotonic()
                 if exchanged and left <= 0:
                     return None
@@ -164,11 +161,28 @@ class Consumer:
                 self._claims.release_call(ticket, os.urandom(16))
                 self._send()
 
-    def receive(self, timeout: float) -> None:
-        """Take what the prefillers have sent, after waiting up to `timeout` for the first of it."""
+    def receive(self, timeout: float) -> bool:
+        """Take the prefillers' replies, and return whether any has come since the last call.
+
+        If none has, this waits up to `timeout` for one.
+        """
         with self._lock:
             if not self._closed.is_set():
-                self._exchange(timeout)
+                self._exchange(0 if self._has_news else timeout)
+            has_news = self._has_news
+            self._has_news = False
+            return has_news
+
+    def current_grant(self, request_id: str) -> Grant | None:
+        """Act as `grant`, by the replies that have been taken so far. This makes no system call."""
+        with self._lock:
+            return self._current_grant(request_id)
+
+    def is_unfinished(self, request_id: str) -> bool:
+        """Return whether an early claim is still waiting for the end of its prefill."""
+        with self._lock:
+            claim = self._claims.get(request_id)
+            return bool(claim and claim.ticket and claim.ticket.unfinished and not claim.miss)
 
     def tokens_in(self, ticket: str) -> int | None:
         """Return the number of tokens that a ticket was offered for, or None if it is bad."""
@@ -185,8 +199,6 @@ class Consumer:
         """Return the `first_token` of a granted claim's ticket, or None if it is yet to come."""
         with self._lock:
             claim = self._claims.get(request_id)
-            if claim and claim.ticket and claim.ticket.unfinished:
-                self._exchange(0)
             if claim is None or claim.grant is None or claim.ticket is None:
                 return b""
             return None if claim.ticket.unfinished else claim.ticket.first_token
@@ -228,6 +240,14 @@ class Consumer:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _current_grant(self, request_id: str) -> Grant | None:
+        claim = self._claims.get(request_id)
+        if claim is None:
+            raise ValueError(f"request {request_id!r} has no claim; call claim first")
+        if claim.miss:
+            raise claim.miss.as_error()
+        return claim.grant
+
     def _decode(self, ticket: str) -> Ticket:
         if is_store_ticket(ticket):
             message = "the hand-off goes through a store; set the option store"
@@ -245,6 +265,7 @@ class Consumer:
         """Take all replies, after waiting up to `wait` for the first, and send what is due."""
         replies = self._client.receive(wait)
         while replies:
+            self._has_news = True
             for reply in replies:
                 self._receive(reply)
             replies = self._client.receive(0)

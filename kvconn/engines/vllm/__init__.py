@@ -5,17 +5,17 @@ keeps passwords out of the log. The rest is imported when vLLM looks that name u
 
     connector   vLLM's hooks, and all that a worker does
     scheduler   a request's way through the scheduler; it calls the next three
-    prefill     the prefiller's side of a direct hand-off
+    prefill     the prefiller's side of a direct hand-off, with the help of `streams`
     decode      the decoder's side of a direct hand-off
-    first_token the prefiller's token as the first token, with the help of `sampling`
     store       lookups, loads and saves
+    first_token the prefiller's token as the first token, with the help of `sampling`
     cache       vLLM's cache and block tables in kvconn's terms
     identity    what the engine's KV depends on
     prompt      what a request's KV depends on, with the help of `lora`, `media` and `inputs`
     causality   whether a position's KV depends on later tokens
     updates     weight updates and resets, with the help of `weights`, `weight_sums` and `stale`
     calls       which requests belong to one HTTP call
-    params      the `kv_transfer_params` that carry a ticket
+    params      the `kv_transfer_params` that a router carries
     compat      everything that depends on vLLM's version or on its private names
     metrics, kv_events, profiling
 """

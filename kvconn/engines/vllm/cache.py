@@ -121,6 +121,20 @@ def describe_cache(
     return GroupedCache(described)
 
 
+def signalling_layers(
+    config: compat.VllmConfig, cache_config: compat.KVCacheConfig
+) -> frozenset[str]:
+    """Return the layers whose hook `save_kv_layer` shows that a step's KV of them is all queued.
+
+    A drafter's layers run several times in a step. With micro-batches, every layer does.
+    """
+    if config.parallel_config.use_ubatching:
+        return frozenset()
+    modules = config.compilation_config.static_forward_context
+    names = [name for group in cache_config.kv_cache_groups for name in group.kv_cache_specs]
+    return frozenset(name for name in names if not getattr(modules[name], "is_draft_layer", False))
+
+
 class _LayerDescriber:
     """Holds what all of a rank's layers have in common, while `describe_cache` runs.
 
@@ -245,6 +259,11 @@ class SchedulerBlocks:
         self.needs_checkpoints = any(
             group.stored and not group.full_attention for group in self.groups
         )
+        # A token takes room in each group of full attention, and all groups share the pool.
+        blocks_per_token = sum(
+            1 / group.block_size for group in self.groups if group.full_attention
+        )
+        self.capacity_tokens = len(pool.blocks) / blocks_per_token if blocks_per_token else 0
         self._scratch = [compat.scratch_blocks(group) for group in cache_config.kv_cache_groups]
 
     def tables(self, block_ids: compat.BlockIds, stop: int) -> BlockTables:

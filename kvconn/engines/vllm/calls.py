@@ -9,10 +9,10 @@ taken marks the start of another call.
 
 import functools
 import itertools
-from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from kvconn.bounded import BoundedDict
 from kvconn.engines.vllm import compat
 
 # With this key in `kv_transfer_params`, a prefill joins the latest call under its id. The proxy
@@ -36,7 +36,7 @@ class Calls:
     """The latest call under each recent id. The thread on which requests arrive owns it."""
 
     def __init__(self) -> None:
-        self._latest: OrderedDict[int, Call] = OrderedDict()  # The least recently used first.
+        self._latest = BoundedDict[int, Call](REMEMBERED_CALLS)
         self._numbers = itertools.count()
 
     def add(
@@ -46,13 +46,11 @@ class Calls:
         key = hash(compat.call_id(request.request_id))  # The id itself can have any length.
         place = compat.place_in_call(request.request_id)
         joins = params.get(SAME_CALL_KEY) or request.prompt_token_ids == RELEASING_PROMPT
-        call = self._latest.pop(key, None)
+        call = self._latest.get(key)
         if call is None or (place in call.places and not joins):
             call = Call(next(self._numbers))
         call.places.add(place)
         self._latest[key] = call
-        if len(self._latest) > REMEMBERED_CALLS:
-            self._latest.popitem(last=False)
         return call
 
 

@@ -98,6 +98,7 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
 
         # These are used only in a worker's role.
         self._worker: Connector | None = None
+        self._signalling_layers: frozenset[str] = frozenset()
         self._running_loads = 0
         self._may_wait = False
         self._wait_for_drafter = False
@@ -243,7 +244,7 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
 
     def has_pending_push_work(self) -> bool:
         """Keep an idle engine stepping while blocks are held, since only a step frees them."""
-        return self._scheduler.holds_blocks
+        return self._scheduler.needs_step
 
     def take_events(self) -> list[object]:
         return self._scheduler.take_events()
@@ -260,6 +261,7 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
             compat.profile_all_threads()
         parallel = self._config.parallel_config
         self._replays_spans = parallel.rank == 0
+        self._signalling_layers = cache.signalling_layers(self._config, self._cache_config)
         first_rank = parallel.data_parallel_index * parallel.tensor_parallel_size
         self._worker = Connector(
             cache.describe_cache(self._config, self._cache_config, kv_caches),
@@ -298,7 +300,9 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
     def save_kv_layer(
         self, layer_name: str, kv_layer: torch.Tensor, attn_metadata: object, **kwargs: object
     ) -> None:
-        """Do nothing: all layers are saved at once, after the step."""
+        """Let decoders that stream read this layer early. A store gets all layers at once."""
+        if self._worker and layer_name in self._signalling_layers:
+            self._worker.layer_written(layer_name)
 
     def start_load_kv(self, forward_context: object, **kwargs: object) -> None:
         if self._worker:
@@ -307,6 +311,7 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
     def wait_for_save(self) -> None:
         """Start the step's saves. They need no waiting for, as the scheduler holds their blocks."""
         if self._worker:
+            self._worker.step_written()
             self._worker.start_saves()
             if self._wait_for_drafter:
                 self._worker.synchronize()

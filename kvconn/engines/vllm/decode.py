@@ -3,20 +3,31 @@
 The ticket is claimed as soon as the request arrives, which keeps the prefiller's lease alive for
 as long as the request waits in vLLM's queue. The claim is released when the load has ended, or as
 soon as it is clear that there will be no load.
+
+With the legs at once there is no ticket, and the claim is an early one. The request takes no blocks
+until its prefill has begun, so a decoder never holds memory for a prefiller's queue. A prefiller
+never waits for a decoder, so neither can block the other. If the load that follows the prefill
+fails, as it does when the prefiller preempts the request, the blocks are freed and the request
+waits for the finished KV.
 """
 
 import time
 
 from kvconn.engines.requests import ClaimState, LoadSource, Phase, PlannedLoad, RequestTable
-from kvconn.engines.vllm import metrics
+from kvconn.engines.vllm import compat, metrics
+from kvconn.engines.vllm.cache import SchedulerBlocks
 from kvconn.engines.vllm.first_token import TokenReceiver
 from kvconn.engines.vllm.prompt import Prompt, State
 from kvconn.errors import Cause, Failure, TransferError
 from kvconn.handoff.consumer import Consumer
+from kvconn.handoff.protocol.tickets import PrefillerAddress, Ticket
+from kvconn.loads import Grant
 
 # The scheduler blocks this long for the reply to a claim. A prefiller on this host answers much
 # sooner, and without the reply the request would wait a whole step.
 CLAIM_WAIT_SECONDS = 0.002
+# Loads that follow a prefill may hold this share of the cache. Others wait for their finished KV.
+STREAMING_SHARE = 0.5
 
 DEADLOCK = Failure("the cache is full of blocks that are held for other engines", Cause.NO_ROOM)
 
@@ -30,8 +41,15 @@ class DecodeSide:
         requests: RequestTable[Prompt],
         timeout: float,
         tokens: TokenReceiver,
+        *,
+        blocks: SchedulerBlocks,
+        hooks: compat.OutputHooks | None,
     ) -> None:
         self.tokens = tokens
+        self._blocks = blocks
+        self._hooks = hooks  # Without them, a failed load could fail its request, so none streams.
+        self._unfinished: dict[str, State] = {}  # These wait for the ends of their prefills.
+        self._has_listened = False  # Whether this step has taken the prefillers' replies.
         self._consumer = consumer
         self._requests = requests
         self._timeout = timeout
@@ -47,6 +65,27 @@ class DecodeSide:
         self._consumer.claim(state.request_id, ticket, inputs.tokens, context=inputs.context)
         state.claim = ClaimState(wait_until=time.monotonic() + CLAIM_WAIT_SECONDS)
         self.tokens.add_request(state, appended)
+
+    def read_address(self, text: object) -> PrefillerAddress:
+        return self._consumer.read_address(text)
+
+    def claim_early(self, state: State, prefiller: PrefillerAddress, call: str) -> None:
+        """Start claiming a prompt of `call`, whose other leg is on its way to `prefiller`."""
+        inputs = state.prompt.ticket_inputs(prefiller.resets)
+        self._consumer.claim_early(
+            state.request_id, prefiller, call, inputs.tokens, context=inputs.context
+        )
+        state.claim = ClaimState(early=True)
+        self._unfinished[state.request_id] = state
+        self.tokens.add_request(state)
+
+    def refuse_call(
+        self, state: State, prefiller: PrefillerAddress, call: str, failure: Failure | None
+    ) -> None:
+        """Tell the prefiller to hold nothing for `call`. A rejected call has no `failure`."""
+        if failure:
+            metrics.record_miss(state.request_id, failure)
+        self._consumer.release_call(prefiller, call)
 
     def _has_appended_token(self, prompt: Prompt, ticket: str, resets: int) -> bool:
         """Return whether a router has put the prefiller's token at the end of the prompt."""
@@ -67,6 +106,7 @@ class DecodeSide:
     def release(self, state: State) -> None:
         """Let the prefiller have its blocks back. This is harmless if there was no claim."""
         state.claim = None
+        self._unfinished.pop(state.request_id, None)
         self._consumer.release(state.request_id)
 
     def loadable_tokens(self, state: State, claim: ClaimState, computed: int) -> int | None:
@@ -77,7 +117,7 @@ class DecodeSide:
         if computed >= state.prompt.limit:
             return 0
         try:
-            grant = self._consumer.grant(state.request_id, claim.wait_until - time.monotonic())
+            grant = self._grant(state, claim)
             if grant and state.prompt.request.mm_features:
                 self._consumer.check_media(state.request_id)
         except TransferError as error:
@@ -85,26 +125,95 @@ class DecodeSide:
             # The Consumer keeps the claim until the request finishes. If the ticket was for
             # another prompt of the same call, that prompt's request may still need the lease.
             state.claim = None
+            self._unfinished.pop(state.request_id, None)
             return 0
         if grant is None:
             return None
         state.planned_load = PlannedLoad(grant, start=computed)
         return max(self.tokens.load_stop(state, grant.tokens) - computed, 0)
 
-    def blocks_allocated(self, state: State, loads: bool) -> None:
-        """Clear the request's `claim`, so that a failed load is not tried again with the ticket.
+    def _grant(self, state: State, claim: ClaimState) -> Grant | None:
+        if not claim.early:
+            return self._consumer.grant(state.request_id, claim.wait_until - time.monotonic())
+        self._listen_once()
+        grant = self._consumer.current_grant(state.request_id)
+        if grant and _is_unfinished(grant) and not self._may_stream(claim, grant):
+            return None
+        return grant
 
-        If the request loads, the Consumer goes on renewing the claim until `release`.
+    def _may_stream(self, claim: ClaimState, grant: Grant) -> bool:
+        if self._hooks is None or claim.streamed:
+            return False
+        streaming = [state for state in self._unfinished.values() if state.phase is Phase.LOADING]
+        if not streaming:  # Even the longest prompt may stream by itself.
+            return True
+        tokens = grant.tokens + sum(state.prompt.limit for state in streaming)
+        return tokens <= self._blocks.capacity_tokens * STREAMING_SHARE
+
+    def blocks_allocated(self, state: State, planned: PlannedLoad | None) -> None:
+        """Act on vLLM's choice to start the `planned` load, or none.
+
+        Only a streamed load gets a second try, so any other request loses its `claim` here. If the
+        request loads, the Consumer goes on renewing the claim until `release`.
         """
-        if not (state.claim and loads):
+        claim = state.claim
+        if claim is None or planned is None:
             self.tokens.no_load(state)
-        if state.claim and not loads:
+            if claim:
+                self.release(state)
+        elif _is_unfinished(planned.grant):
+            claim.streamed = True
+        elif not claim.streamed:
+            state.claim = None
+
+    def plan_step(self) -> None:
+        """Emit the first tokens that have come by now."""
+        self._listen_once()
+        self._has_listened = False
+        self.tokens.emit_tokens(may_finish=False)
+
+    def before_output(self, output: compat.ModelOutput) -> None:
+        """Emit more first tokens, and keep a request that has streamed from failing with its load.
+
+        The client has not chosen streaming, so its failure is not one for vLLM's policy.
+        """
+        if self.tokens.is_urgent:
+            self._listen(wait=0)
+        self.tokens.emit_tokens(may_finish=True)
+        report = output.kv_connector_output
+        if report is None or self._hooks is None:
+            return
+        for request_id in list(report.failed_recving):
+            state = self._requests.loading(request_id)
+            if state and state.claim:
+                forgiven = self._hooks.forgive_failed_load(output, state.prompt.request)
+                state.claim.try_again = forgiven and state.loads == 1
+
+    def load_ended(self, state: State) -> None:
+        """Release the claim of a load from a prefiller, unless the request gets a second try."""
+        if not (state.claim and state.claim.try_again and state.phase is Phase.LOADING):
             self.release(state)
-        state.claim = None
+
+    def _listen_once(self) -> None:
+        """Take the prefillers' replies, if this step has not. An idle engine waits for them.
+
+        vLLM sleeps between empty steps, and a token that comes during that sleep would be late.
+        """
+        if not self._has_listened:
+            self._has_listened = True
+            is_idle = len(self._unfinished) == len(self._requests.unfinished())
+            self._listen(CLAIM_WAIT_SECONDS if is_idle else 0)
+
+    def _listen(self, wait: float) -> None:
+        if self._unfinished and self._consumer.receive(wait):
+            for request_id in list(self._unfinished):
+                if not self._consumer.is_unfinished(request_id):
+                    del self._unfinished[request_id]
 
     def finish_request(self, state: State) -> None:
         """Release the claim, unless a load is still reading the prefiller's blocks."""
         self.tokens.forget(state)
+        self._unfinished.pop(state.request_id, None)
         if not (state.phase is Phase.LOADING and state.source is LoadSource.PEER):
             self.release(state)
 
@@ -120,15 +229,27 @@ class DecodeSide:
             return
         if now - self._last_progress <= self._timeout:
             return
-        for state in self._requests.in_phase(Phase.WAITING).values():
-            if state.claim:
-                metrics.record_miss(state.request_id, DEADLOCK)
-                state.planned_load = None
-                self.release(state)
+        for state in self._waiting_for_room():
+            metrics.record_miss(state.request_id, DEADLOCK)
+            state.planned_load = None
+            self.release(state)
 
     def _may_be_stuck(self) -> bool:
         if not self._requests.in_phase(Phase.LEASED):
             return False
         if self._requests.any_loading_from(LoadSource.PEER):
             return False
-        return any(state.claim for state in self._requests.in_phase(Phase.WAITING).values())
+        return bool(self._waiting_for_room())
+
+    def _waiting_for_room(self) -> list[State]:
+        """Return the requests that have claims and no blocks, but wait for no prefill."""
+        waiting = []
+        for phase in (Phase.WAITING, Phase.LOAD_FAILED):
+            for state in self._requests.in_phase(phase).values():
+                if state.claim and state.request_id not in self._unfinished:
+                    waiting.append(state)
+        return waiting
+
+
+def _is_unfinished(grant: Grant) -> bool:
+    return isinstance(grant.source, Ticket) and grant.source.unfinished

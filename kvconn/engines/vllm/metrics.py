@@ -34,6 +34,7 @@ class _Metric(NamedTuple):
 
 METRICS = {
     "bytes": _Metric(Counter, ("operation", "backend"), "KV bytes loaded or saved, over all ranks"),
+    "streamed_bytes": _Metric(Counter, (), "KV bytes loaded while their prefill still ran"),
     "seconds": _Metric(Histogram, ("operation", "backend"), "How long a rank's load or save took"),
     "wait_seconds": _Metric(
         Histogram, ("source",), "From a request's arrival to the start of its load"
@@ -82,6 +83,8 @@ def record_result(operation: str, result: Result) -> None:
     else:
         observe(f"bytes {operation} {result.backend}", result.nbytes)
         observe(f"seconds {operation} {result.backend}", result.seconds)
+        if result.streamed_bytes:
+            observe("streamed_bytes", result.streamed_bytes)
 
 
 def take_observations() -> Observations:

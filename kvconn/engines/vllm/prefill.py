@@ -4,9 +4,12 @@ The record of a request that asks for a hand-off has an `offer`. kvconn takes it
 the prompt's blocks, so vLLM can free the request as usual. When the request finishes, it gets a
 ticket and is LEASED. An aborted request gets no ticket. Once the decoder has released the lease, or
 the lease has expired, the scheduler's next step frees the blocks.
+
+If the request's decoder has started at the same time, streams.py lets it read even earlier.
 """
 
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 from kvconn.cache.groups import NULL_BLOCK, BlockTables
 from kvconn.engines.requests import OfferState, Phase, RequestTable
@@ -16,12 +19,20 @@ from kvconn.engines.vllm.calls import Calls
 from kvconn.engines.vllm.first_token import TokenSender
 from kvconn.engines.vllm.profiling import Stages
 from kvconn.engines.vllm.prompt import PrefillChunk, Prompt, State
+from kvconn.engines.vllm.streams import Streams
 from kvconn.handoff.producer import Producer
 from kvconn.tracing import span
 
 # A sliding window's blocks are held from a multiple of this many tokens. A decoder loads a window
 # from the start of one of its own blocks, which may be larger than the prefiller's.
 WINDOW_ALIGNMENT = 256
+
+
+class Handed(NamedTuple):
+    """What a finished prefill has for its router."""
+
+    ticket: str | None = None
+    released: bool = False  # There is no ticket because the decoder has given the lease up.
 
 
 class PrefillSide:
@@ -34,8 +45,11 @@ class PrefillSide:
         blocks: SchedulerBlocks,
         stages: Stages,
         tokens: TokenSender,
+        *,
+        lookahead: int,
     ) -> None:
         self.tokens = tokens
+        self.streams = Streams(producer, blocks, lookahead)
         self._producer = producer
         self._requests = requests
         self._leased = requests.in_phase(Phase.LEASED)
@@ -56,8 +70,19 @@ class PrefillSide:
         state.offer = OfferState(self._calls.add(state.prompt.original, params).number)
         self.tokens.add_request(state, params)
 
+    def announce(self, state: State, call: str, resets: int, weights: str) -> None:
+        """Let the decoder of an at-once `call` find the request, or learn that it has no offer."""
+        address = self._producer.address(resets, weights)
+        self.streams.announce(state, address, call, self.tokens.held_tokens(state))
+        if state.offer is None:
+            self.streams.end(state)
+
+    def signed_address(self, resets: int, weights: str) -> str:
+        return self._producer.sign(self._producer.address(resets, weights))
+
     def withdraw(self, state: State) -> None:
         """Give a request that has not finished no ticket after all."""
+        self.streams.end(state)
         if state.offer:
             self._free_blocks(state.offer)
             state.offer = None
@@ -85,28 +110,27 @@ class PrefillSide:
 
     def finish_request(
         self, state: State, block_ids: compat.BlockIds, prefilled: bool, resets: int
-    ) -> str | None:
+    ) -> Handed:
         """Lease the request's blocks and return the ticket, if it can be handed off."""
-        ticket = self._lease(state, block_ids, prefilled, resets)
+        handed = self._lease(state, block_ids, prefilled, resets)
         self.tokens.forget(state)
-        return ticket
+        self.streams.end(state)
+        return handed
 
     def _lease(
         self, state: State, block_ids: compat.BlockIds, prefilled: bool, resets: int
-    ) -> str | None:
+    ) -> Handed:
         if state.offer and prefilled and not self._holds_early:
             self._hold_blocks(state, state.offer, block_ids)
         offer = state.offer
         if offer is None or offer.tables is None:
-            return None
+            return Handed()
         # The Producer names leases by request id, so a request gets none while an earlier request
         # with the same id is still LEASED.
         if not prefilled or state.request_id in self._leased:
             self._free_blocks(offer)
-            return None
+            return Handed()
 
-        self._requests.move(state, Phase.LEASED)
-        metrics.observe("leases", len(self._leased))
         inputs = state.prompt.ticket_inputs(resets)
         ticket = self._producer.offer(
             state.request_id,
@@ -118,9 +142,15 @@ class PrefillSide:
             call=offer.call,
             held_tokens=self.tokens.held_tokens(state),
             first_token=self.tokens.encoded_token(state),
+            announced=state.request_id in self.streams,
         )
+        if not ticket:
+            self._free_blocks(offer)
+            return Handed(released=True)
+        self._requests.move(state, Phase.LEASED)
+        metrics.observe("leases", len(self._leased))
         self._stages.enter(state, "lease")
-        return ticket
+        return Handed(ticket)
 
     def free_ended_leases(self) -> None:
         for request_id in self._producer.ended():

@@ -34,14 +34,24 @@ from kvconn.engines.vllm import causality, compat, metrics
 from kvconn.engines.vllm.cache import SchedulerBlocks
 from kvconn.engines.vllm.decode import DecodeSide
 from kvconn.engines.vllm.first_token import TokenReceiver, TokenRules, TokenSender
-from kvconn.engines.vllm.identity import engine_identity
-from kvconn.engines.vllm.params import TicketParams, transfer_params
-from kvconn.engines.vllm.prefill import PrefillSide
+from kvconn.engines.vllm.identity import engine_identity, lookahead
+from kvconn.engines.vllm.params import (
+    AT_ONCE_KEY,
+    DESCRIBE_KEY,
+    RELEASED_KEY,
+    AtOnceParams,
+    TicketParams,
+    address_for_reply,
+    call_name,
+    transfer_params,
+)
+from kvconn.engines.vllm.prefill import Handed, PrefillSide
 from kvconn.engines.vllm.profiling import Stages
 from kvconn.engines.vllm.prompt import PrefillChunk, Prompt, PromptRules, State
 from kvconn.engines.vllm.store import StoreSide
+from kvconn.engines.vllm.streams import StreamPlan
 from kvconn.engines.vllm.updates import Updates
-from kvconn.errors import Cause, Failure
+from kvconn.errors import Cause, Failure, TransferError
 from kvconn.handoff.consumer import Consumer
 from kvconn.handoff.producer import Producer
 from kvconn.loads import Load, Result
@@ -77,6 +87,9 @@ class Scheduler:
         self._transfer = config.kv_transfer_config
         self._blocks = blocks
         self._hands_off_through_store = options.backend == STORE
+        # An address names one scheduler, and a router cannot tell which of several gets a call.
+        self._gives_address = config.parallel_config.data_parallel_size == 1
+        self._push = options.push and self._gives_address
         self._requests: RequestTable[Prompt] = RequestTable()
         self._stages = Stages(config)
         self._new_loads: list[Load] = []
@@ -92,12 +105,16 @@ class Scheduler:
         token_hooks = self._hooks if options.first_token else None
         token_rules = TokenRules(config, blocks, self._prompt_rules.reach, token_hooks)
         receiver = TokenReceiver(token_rules, token_hooks, consumer.first_token)
-        self._decode = DecodeSide(consumer, self._requests, options.timeout, receiver)
+        self._decode = DecodeSide(
+            consumer, self._requests, options.timeout, receiver, blocks=blocks, hooks=self._hooks
+        )
         self._prefill: PrefillSide | None = None
         if self._transfer.is_kv_producer and not self._hands_off_through_store:
             producer = Producer(model, ranks, parsed=options)
             sender = TokenSender(token_rules)
-            self._prefill = PrefillSide(producer, self._requests, blocks, self._stages, sender)
+            self._prefill = PrefillSide(
+                producer, self._requests, blocks, self._stages, sender, lookahead=lookahead(config)
+            )
         self._updates = Updates(
             core,
             config,
@@ -136,8 +153,15 @@ class Scheduler:
         hand_off = bool(params.get("do_remote_decode")) and self._prepare_hand_off(prompt)
         if hand_off and self._prefill:
             self._prefill.add_request(state, params)
+        call = call_name(request, self._push)
+        if call and self._prefill and params.get("do_remote_decode"):
+            self._prefill.announce(state, call, self._updates.resets, self._prompt_rules.weights)
+
         store_ticket = None
-        if params.get("do_remote_prefill"):
+        at_once = AtOnceParams.read(request)
+        if params.get("do_remote_prefill") and at_once:
+            self._claim_early(state, at_once)
+        elif params.get("do_remote_prefill"):
             store_ticket = self._accept_ticket(state, TicketParams.read(params))
         if self._store:
             self._store.add_request(state, store_ticket, hand_off and self._hands_off_through_store)
@@ -166,7 +190,7 @@ class Scheduler:
         if state.prompt.is_truncated:
             metrics.record_miss(state.request_id, BOTH_ROLES)
             return None
-        mismatch = self._updates.mismatch(theirs)
+        mismatch = self._updates.mismatch(theirs.resets, theirs.weights)
         if self._store and is_store_ticket(theirs.ticket):
             if mismatch:
                 metrics.record_miss(state.request_id, mismatch)
@@ -174,12 +198,34 @@ class Scheduler:
             return theirs.ticket
 
         self._decode.claim(state, theirs.ticket, theirs.resets)
-        refusal = state.prompt.unshared or mismatch
-        if not self._transfer.is_kv_consumer:
-            refusal = NOT_A_CONSUMER
+        refusal = self._refusal(state) or mismatch
         if refusal:
             self._decode.refuse(state, refusal)
         return None
+
+    def _claim_early(self, state: State, theirs: AtOnceParams) -> None:
+        """Claim a prompt whose prefill was sent off at the same time as this request."""
+        try:
+            prefiller = self._decode.read_address(theirs.prefiller)
+        except TransferError as error:
+            metrics.record_miss(state.request_id, Failure.of(error))
+            return
+        if state.prompt.request.abort_immediately:
+            self._decode.refuse_call(state, prefiller, theirs.call, None)
+            return
+        refusal = self._refusal(state) or self._updates.mismatch(
+            prefiller.resets, prefiller.weights
+        )
+        if refusal:
+            self._decode.refuse_call(state, prefiller, theirs.call, refusal)
+        else:
+            self._decode.claim_early(state, prefiller, theirs.call)
+
+    def _refusal(self, state: State) -> Failure | None:
+        """Return why the request can load from no prefiller at all, if that is so."""
+        if not self._transfer.is_kv_consumer:
+            return NOT_A_CONSUMER
+        return BOTH_ROLES if state.prompt.is_truncated else state.prompt.unshared
 
     # Admission.
 
@@ -246,7 +292,7 @@ class Scheduler:
         planned = state.planned_load if tokens else None
         state.planned_load = None
         source = LoadSource.PEER if state.claim else LoadSource.STORE
-        self._decode.blocks_allocated(state, loads=planned is not None)
+        self._decode.blocks_allocated(state, planned)
         if self._store and not (planned and source is LoadSource.PEER):
             self._store.blocks_allocated(state, loads=planned is not None)
 
@@ -287,7 +333,7 @@ class Scheduler:
 
     def plan_step(self, output: compat.SchedulerOutput) -> PlannedStep:
         """Collect the loads and saves that go to the workers with vLLM's next step."""
-        self._decode.tokens.emit_tokens(may_finish=False)
+        self._decode.plan_step()
         if self._prefill:
             self._notice_rewound_offers(output)
         chunks = self._prefill_chunks(output)
@@ -296,9 +342,11 @@ class Scheduler:
             if causality.stops_short(reach, chunk.state.prompt.request, chunk.stop):
                 self._stop_sharing(chunk.state, causality.NOT_ONE_PASS)
         completes_offer = False
+        streams = StreamPlan([], [])
         if self._prefill:
             self._prefill.free_ended_leases()
             completes_offer = self._prefill.plan_step(output, chunks)
+            streams = self._prefill.streams.plan_step(output, chunks)
         self._decode.break_deadlock(output.total_num_scheduled_tokens)
         saves = self._store.plan_saves(output, chunks) if self._store else ()
         for chunk in chunks:
@@ -307,7 +355,7 @@ class Scheduler:
 
         loads = self._new_loads
         self._new_loads = []
-        return PlannedStep(Step(loads, saves), completes_offer)
+        return PlannedStep(Step(loads, saves, *streams), completes_offer)
 
     def _notice_rewound_offers(self, output: compat.SchedulerOutput) -> None:
         """Move a request back to PREFILLING if its offered prompt is being computed again.
@@ -336,7 +384,7 @@ class Scheduler:
         """Look at a step's output, before vLLM finishes any request or ends any load with it."""
         if self._prefill:
             self._prefill.tokens.note_samples(output)
-        self._decode.tokens.emit_tokens(may_finish=True)
+        self._decode.before_output(output)
 
     def loads_ended(self, request_ids: Iterable[str]) -> None:
         """Record the loads that every rank has reported, whether they succeeded or failed."""
@@ -345,7 +393,7 @@ class Scheduler:
             if state is None:  # It was another connector's load.
                 continue
             if state.source is LoadSource.PEER:
-                self._decode.release(state)
+                self._decode.load_ended(state)
             still_wanted = state.phase is Phase.LOADING
             self._requests.move(state, Phase.LOAD_ENDED if still_wanted else Phase.DONE)
 
@@ -367,9 +415,11 @@ class Scheduler:
         return self._decode.tokens.is_urgent
 
     @property
-    def holds_blocks(self) -> bool:
-        """Whether a lease or a save holds any blocks."""
+    def needs_step(self) -> bool:
+        """Whether a lease or a save holds any blocks, or the ranks have a stream to forget."""
         if self._requests.in_phase(Phase.LEASED):
+            return True
+        if self._prefill and self._prefill.streams.has_news:
             return True
         return self._store is not None and self._store.holds_blocks
 
@@ -382,7 +432,7 @@ class Scheduler:
     # The end of a request, or of its sharing, and resets.
 
     def finish_request(self, request_id: str, block_ids: compat.BlockIds) -> dict[str, Any] | None:
-        """Return the `kv_transfer_params` of the request's reply, if it gets a ticket."""
+        """Return the `kv_transfer_params` of the request's reply, if it gets any."""
         state = self._requests.get(request_id)
         if state is None:
             return None
@@ -390,21 +440,33 @@ class Scheduler:
             self._last_offered_load = None
         self._decode.finish_request(state)
         prefilled = _is_prefilled(state.prompt.request)
-        ticket = None
+        handed = Handed()
         if self._store:
-            ticket = self._store.finish_request(state, prefilled)
-        resets = self._updates.resets
+            handed = Handed(self._store.finish_request(state, prefilled))
         if self._prefill:
-            ticket = self._prefill.finish_request(state, block_ids, prefilled, resets)
+            handed = self._prefill.finish_request(state, block_ids, prefilled, self._updates.resets)
 
         if state.phase is not Phase.LEASED:
             loading = state.phase is Phase.LOADING
             self._requests.move(state, Phase.DRAINING if loading else Phase.DONE)
             self._stages.end(state)
-        if not ticket:
-            return None
-        params = TicketParams(ticket, resets, self._prompt_rules.weights)
-        return params.for_reply(self._transfer.engine_id)
+        return self._reply_params(state, handed) or None
+
+    def _reply_params(self, state: State, handed: Handed) -> dict[str, Any]:
+        resets = self._updates.resets
+        weights = self._prompt_rules.weights
+        params: dict[str, Any] = {}
+        if handed.ticket:
+            params = TicketParams(handed.ticket, resets, weights).for_reply(
+                self._transfer.engine_id
+            )
+        elif handed.released:
+            params = {RELEASED_KEY: True}
+        if params and self._prefill and self._gives_address:
+            params |= address_for_reply(self._prefill.signed_address(resets, weights), self._push)
+        if transfer_params(state.prompt.request).get(DESCRIBE_KEY):
+            params[AT_ONCE_KEY] = self._transfer.is_kv_consumer
+        return params
 
     def reset(self) -> bool:
         """Note that the weights may have changed. Return False if the caller must try again."""

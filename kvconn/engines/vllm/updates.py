@@ -16,7 +16,6 @@ from collections.abc import Callable
 from kvconn.engines.requests import LoadSource, RequestTable
 from kvconn.engines.vllm import compat
 from kvconn.engines.vllm.decode import DecodeSide
-from kvconn.engines.vllm.params import TicketParams
 from kvconn.engines.vllm.prompt import Prompt, PromptRules, State
 from kvconn.engines.vllm.stale import StaleKV
 from kvconn.engines.vllm.store import StoreSide
@@ -65,13 +64,13 @@ class Updates:
     def add_request(self, state: State) -> None:
         self._stale.add_request(state)
 
-    def mismatch(self, theirs: TicketParams) -> Failure | None:
-        """Return why the prefiller's weights may differ from this engine's, if they may."""
+    def mismatch(self, resets: int, weights: str) -> Failure | None:
+        """Return why a prefiller with these `resets` and `weights` may compute other KV."""
         # A change that kvconn cannot see must not reach the store.
-        if self._store and theirs.resets != self.resets:
-            return Failure(unequal_resets(theirs.resets, self.resets), Cause.OTHER_MODEL)
-        if theirs.weights != self._rules.weights:
-            return other_weights(theirs.weights, self._rules.weights)
+        if self._store and resets != self.resets:
+            return Failure(unequal_resets(resets, self.resets), Cause.OTHER_MODEL)
+        if weights != self._rules.weights:
+            return other_weights(weights, self._rules.weights)
         return None
 
     def reset(self) -> bool:

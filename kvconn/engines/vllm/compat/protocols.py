@@ -102,6 +102,7 @@ class ParallelConfig(Protocol):
     data_parallel_size: int
     data_parallel_index: int
     enable_eplb: bool
+    use_ubatching: bool
     decode_context_parallel_size: int
     prefill_context_parallel_size: int
     distributed_executor_backend: object
