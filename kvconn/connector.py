@@ -96,6 +96,7 @@ class Connector:
         self._load_results: queue.SimpleQueue[Result] = queue.SimpleQueue()
         self._save_results: queue.SimpleQueue[Result] = queue.SimpleQueue()
         self._sessions = Sessions(self._rank, self.transports, rank, self._load_results)
+        self._progress = self.transports.progress
         self._bound = False
         self._unstarted_loads: list[PeerJob | StoreJob] = []
         self._unstarted_saves: list[Save] = []
@@ -120,6 +121,7 @@ class Connector:
             fence = self._rank.copier.fence()
             self._unstarted_loads = [_make_job(load, fence) for load in step.loads]
         self._unstarted_saves = list(step.saves)
+        self._progress.bind(step.streams, step.ended_streams)
         self._bound = True
 
     def start_loads(self) -> None:
@@ -153,9 +155,11 @@ class Connector:
 
         This only lets decoders read sooner, so an engine may skip it for any layer.
         """
+        self._progress.layer_written(name)
 
     def step_written(self) -> None:
         """Note that all of the bound step's KV is queued on the current stream."""
+        self._progress.step_written()
 
     def start_saves(self) -> None:
         """Start the bound step's saves. They wait for the work now on the current stream."""
@@ -180,6 +184,7 @@ class Connector:
             save = self._unstarted_saves.pop(0)
             failure = _NOT_STARTED if self._running else STOPPED
             self._save_results.put(unsaved(save, failure))
+        self._progress.clear()
         self._bound = False
 
     def synchronize(self) -> None:

@@ -26,4 +26,6 @@ class Endpoint(NamedTuple):
     machine: str = ""
     rdma: bool = False
     store_name: bytes = b""  # Tells apart ranks that hold the same heads. Empty with no store.
-    streams: bool = False  # Whether the rank tells decoders how far a prefill has come.
+    streams: bool = False  # Whether the rank can serve and load KV while its prefill runs.
+    progress_address: str = ""  # Where it tells decoders how far its prefills have come.
+    layer_groups: tuple[tuple[str, ...], ...] = ()  # The layers that it reports on together.

@@ -6,10 +6,14 @@ and also have the same number of rows in a block. A *row* is a token, or a slice
 
 Plans, rings and store entries work on one uniform group at a time and treat each row as a token,
 so none of them knows about hybrid models. An ordinary cache is a single uniform group.
+
+A *layer group* is a few consecutive layers of full attention. While a prefill runs, its KV is
+streamed one layer group at a time.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from kvconn.cache.plan import Blocks
@@ -18,6 +22,10 @@ from kvconn.cache.spec import CacheSpec, Group, LayerSpec, ceil_div
 
 # In a block table, this stands for a block that has left its window. No plan accepts it.
 NULL_BLOCK = -1
+
+# The relative sizes of a rank's layer groups. The first are small so that the link starts early,
+# and the last so that little is left when the prefill ends.
+LAYER_GROUP_SHARES = (1, 2, 3, 4, 5, 5, 5, 4, 2, 1)
 
 # The `slices` of each GroupPair that two ranks have.
 SlicesByPair = tuple[tuple[HeadSlice, ...], ...]
@@ -56,6 +64,13 @@ class UniformGroup(NamedTuple):
         first_page = start // layer.page_span
         stop_page = ceil_div(stop, layer.page_span)
         return first_page * layer.page_tokens, stop_page * layer.page_tokens
+
+    def complete_rows(self, tokens: int) -> int:
+        """Return how many rows no longer change once a prompt's first `tokens` are written."""
+        layer = self.cache.layers[0]
+        if not layer.page_span:
+            return tokens
+        return tokens // layer.page_span * layer.page_tokens
 
 
 class GroupPair(NamedTuple):
@@ -121,6 +136,18 @@ def group_pairs(source: CacheSpec, dest: CacheSpec, slices: Sequence[HeadSlice])
 
 def _index_by_layer(groups: Sequence[UniformGroup]) -> dict[str, int]:
     return {layer.name: index for index, group in enumerate(groups) for layer in group.cache.layers}
+
+
+def layer_groups(cache: CacheSpec) -> tuple[tuple[str, ...], ...]:
+    """Cut the names of the layers of full attention into layer groups."""
+    names = []
+    for layer in cache.layers:
+        if not cache.groups or cache.groups[layer.group].full_attention:
+            names.append(layer.name)
+    total = sum(LAYER_GROUP_SHARES)
+    shares_before = accumulate(LAYER_GROUP_SHARES, initial=0)
+    edges = sorted({round(len(names) * shares / total) for shares in shares_before})
+    return tuple(tuple(names[start:stop]) for start, stop in pairwise(edges))
 
 
 def extents(cache: CacheSpec) -> list[tuple[int, int]]:

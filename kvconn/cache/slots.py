@@ -5,12 +5,15 @@ are called slots. Described as a cache with one block for each slot, they are fi
 ordinary plans. Such a slot holds many tokens, unlike the slot of one token in a paged cache.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 
 from kvconn.cache.groups import SlicesByPair
 from kvconn.cache.sharding import HeadSlice
 from kvconn.cache.spec import CacheSpec, Field, LayerSpec
 from kvconn.errors import TransferError
+
+MAX_PAIRS_PER_LAYER = 2  # One has all of a uniform group, and one only a layer group.
 
 _BAD_HEADS = "the decoder asked for heads that this rank lacks, or for some twice"
 
@@ -31,9 +34,9 @@ def token_bytes(cache: CacheSpec, slices: Sequence[HeadSlice]) -> int:
 
 def slot_rows(cache: CacheSpec, pairs: SlicesByPair, slot_bytes: int) -> tuple[int, ...]:
     """Return, for each group pair, how many rows fit in a slot. A slot holds at least one."""
-    names = [head_slice.layer for slices in pairs for head_slice in slices]
-    if not names or len(set(names)) < len(names):
-        raise TransferError("the decoder asked for no layers, or for some twice")
+    uses = Counter(head_slice.layer for slices in pairs for head_slice in slices)
+    if not uses or max(uses.values()) > MAX_PAIRS_PER_LAYER:
+        raise TransferError("the decoder asked for no layers, or for some too often")
     return tuple(max(1, slot_bytes // token_bytes(cache, slices)) for slices in pairs)
 
 

@@ -216,6 +216,9 @@ class Connection:
         except OSError:
             return False
 
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
     def hang_up(self) -> None:
         """End every wait on this connection, at both ends."""
         hang_up(self._socket)

@@ -55,7 +55,7 @@ class _Source(Source):
     def __init__(self, prefiller, peers, same_host, maps):
         one_sided = same_host and maps
         readers = [_Reader(prefiller.ranks[peer], one_sided) for peer in peers]
-        ranks = [RankReader(reader, pairs=(), row_bytes=()) for reader in readers]
+        ranks = [RankReader(reader, pairs=None) for reader in readers]
         lease_table = prefiller.table_view if same_host else None
         super().__init__(copier=None, ranks=ranks, lease_table=lease_table)
         self.prefiller = prefiller

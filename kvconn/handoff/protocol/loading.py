@@ -35,6 +35,25 @@ the rank has mapped both the prefiller's cache and its lease table.
 Any other outcome raises, and fails the load. So does a hang-up on a source that this turn has just
 connected, which means that every turn copies a slice or ends its load.
 
+A load whose ticket is unfinished first reads a stream; see streams.py. It connects and retries as
+above, but "follow" takes the place of "copy" until it has the finished ticket.
+
+    Stage       Action         Outcome                                  Next stage
+    ----------  -------------  ---------------------------------------  ----------------------------
+    follow      ReadProgress   the stream has ended                     check
+                CopyFrom       (what is written, unless it is mapped)
+                               more is written already                  take turn
+                               there was progress, and more is to come  wait
+                               there was none, or all is written        check
+    check       Ask            the prefill is still running             wait
+                Finish         it has finished, and rows are left       copy
+                               it has finished, and none is left        Done
+    wait        AwaitProgress  there is news, or the time is up         follow
+
+A load that waits holds no turn and no thread. It checks once in each quarter of the timeout, and
+much sooner once the prefill is about to finish. It fails after TIMEOUTS_PER_STALL timeouts without
+progress, so that a prefiller that is stuck cannot keep the decoder's blocks.
+
 A load's failure is its own, with one exception. The loads that wait for a frozen prefiller must not
 each wait out the timeout in turn. So after one load has timed out, the next that was waiting first
 asks the prefiller briefly. If that gets no answer, or if that load's turn times out as well, all
@@ -43,21 +62,31 @@ the loads that are waiting fail with it.
 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from functools import partial
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from kvconn.errors import Cause, cause_of
+from kvconn.errors import Cause, Failure, cause_of
 from kvconn.handoff.protocol.messages import (
     CHECK,
     HELD,
     LEASE_OVER,
     NOT_DESCRIBED,
     SENDS_PER_TIMEOUT,
+    WRITING,
     EngineDescription,
     LeaseReply,
     LeaseRequest,
 )
 from kvconn.handoff.protocol.tickets import Ticket
 from kvconn.net.connection import HungUp
+
+TIMEOUTS_PER_STALL = 8  # One step of a prefill may take far longer than any reply should.
+# The scheduler finishes a prefill a moment after its last step. The waits for that begin with
+# this one, and grow.
+FIRST_WAIT_SECONDS = 0.001
+WAIT_GROWTH = 1.5
+
+_STALLED = Failure("the prefill has stalled: it no longer writes any KV", Cause.TIMEOUT)
 
 
 class SourceStatus(Protocol):
@@ -73,6 +102,14 @@ class SourceStatus(Protocol):
         """Return whether the source is open and none of its connections has hung up."""
 
 
+class StreamStatus(NamedTuple):
+    """What the prefiller's ranks have said of a stream."""
+
+    is_new: bool  # The load has not asked before, or they have said something since.
+    complete: bool  # All of them have written the whole prompt.
+    ended: bool  # One of them has heard that the prefill has finished, or that the lease is over.
+
+
 S = TypeVar("S", bound=SourceStatus)
 T = TypeVar("T")
 
@@ -81,7 +118,8 @@ T = TypeVar("T")
 class CopyFrom(Generic[S]):
     """Copy the load's next slice, which is all of it if the source is mapped.
 
-    Resume the load only once nothing more will be written. The answer is true if more is left.
+    Resume the load only once nothing more will be written. The answer is true if more is left. Of
+    a stream, only what was written at the last ReadProgress counts.
     """
 
     source: S
@@ -91,6 +129,31 @@ class CopyFrom(Generic[S]):
 @dataclass(slots=True)
 class TakeTurn:
     """Go on in a thread that may wait, when the session chooses this load."""
+
+
+@dataclass(slots=True)
+class AwaitProgress(TakeTurn):
+    """Take a turn only once there is news since the last ReadProgress, or after `seconds`."""
+
+    seconds: float
+
+
+@dataclass(slots=True)
+class ReadProgress(Generic[S]):
+    """Follow the load's stream on the ranks behind `source`. The answer is its StreamStatus."""
+
+    source: S
+
+
+@dataclass(slots=True)
+class Finish(Generic[S]):
+    """Go on with the finished ticket, or raise if it has other blocks than the stream had.
+
+    The answer is true if rows are left to copy.
+    """
+
+    source: S
+    ticket: Ticket
 
 
 @dataclass(slots=True)
@@ -125,8 +188,19 @@ class Done(Generic[S]):
     source: S
 
 
-Action = CopyFrom[S] | TakeTurn | Ask | Connect | Disconnect[S] | Done[S]
+Action = (
+    CopyFrom[S] | TakeTurn | ReadProgress[S] | Finish[S] | Ask | Connect | Disconnect[S] | Done[S]
+)
 Steps = Generator[Action[S], Any, T]  # The type of an answer depends on the action.
+
+
+@dataclass(slots=True)
+class _Stream:
+    """What a load with an unfinished ticket keeps between its turns."""
+
+    next_turn: TakeTurn
+    finished: bool = False
+    waited: float = 0.0  # The seconds of its waits since the last progress.
 
 
 class SessionRules(Generic[S]):
@@ -147,7 +221,10 @@ class SessionRules(Generic[S]):
 
     def load(self, request_id: str, ticket: Ticket) -> Steps[S, None]:
         """Yield the actions of one load, ending with `Done` or with an exception."""
-        source = yield from self._load(request_id, ticket.lease)
+        if ticket.unfinished:
+            source = yield from self._load_stream(request_id, ticket.lease)
+        else:
+            source = yield from self._load(request_id, ticket.lease)
         yield Done(source)
 
     def take_source(self) -> S | None:
@@ -169,20 +246,40 @@ class SessionRules(Generic[S]):
             except HungUp:
                 pass
 
+        return (yield from self._copy_in_turns(request_id, lease, timeouts_before))
+
+    def _copy_in_turns(self, request_id: str, lease: bytes, timeouts_before: int) -> Steps[S, S]:
+        copy = partial(self._copy_and_confirm, request_id=request_id, lease=lease)
         while True:
-            turn = self._copy_over_any_source(request_id, lease)
+            turn = self._over_any_source(copy, lease)
             source = yield from self._in_turn(turn, lease, timeouts_before)
             if source:
                 return source
 
-    def _in_turn(self, steps: Steps[S, T], lease: bytes, timeouts_before: int) -> Steps[S, T]:
+    def _load_stream(self, request_id: str, lease: bytes) -> Steps[S, S]:
+        timeouts_before = self._timeouts
+        stream = _Stream(next_turn=TakeTurn())
+        follow = partial(self._follow, stream=stream, lease=lease)
+        while not stream.finished:
+            turn = self._over_any_source(follow, lease)
+            source = yield from self._in_turn(turn, lease, timeouts_before, stream.next_turn)
+            if source:
+                return source
+            if stream.waited > TIMEOUTS_PER_STALL * self._timeout:
+                raise _STALLED.as_error()
+            timeouts_before = self._timeouts  # The prefiller has just proved that it runs.
+        return (yield from self._copy_in_turns(request_id, lease, timeouts_before))
+
+    def _in_turn(
+        self, steps: Steps[S, T], lease: bytes, timeouts_before: int, wait: TakeTurn | None = None
+    ) -> Steps[S, T]:
         """Wait for a turn and run `steps`, unless the prefiller has proved frozen meanwhile."""
-        yield TakeTurn()
+        yield wait or TakeTurn()
         if timeouts_before < self._frozen_at:
             raise TimeoutError
         try:
             if self._suspect and timeouts_before < self._timeouts:
-                yield from self._check_lease(lease, sends=1)
+                yield from self._ask(lease, sends=1)
             outcome = yield from steps
         except Exception as error:
             if cause_of(error) is Cause.TIMEOUT:
@@ -197,23 +294,53 @@ class SessionRules(Generic[S]):
             self._frozen_at = self._timeouts
         self._suspect = True
 
-    def _copy_over_any_source(self, request_id: str, lease: bytes) -> Steps[S, S | None]:
+    def _over_any_source(self, use: Callable[[S], Steps[S, T]], lease: bytes) -> Steps[S, T]:
         source = self.source
         if source and source.alive():
             try:
-                return (yield from self._copy_and_confirm(source, request_id, lease))
+                return (yield from use(source))
             except HungUp:
                 pass  # An idle connection can break unnoticed, so the load connects once more.
         source = yield from self._connect(lease)
-        return (yield from self._copy_and_confirm(source, request_id, lease))
+        return (yield from use(source))
 
-    def _copy_and_confirm(self, source: S, request_id: str, lease: bytes) -> Steps[S, S | None]:
-        """Copy a slice. Return the source if that completes the load, or None if more is left."""
+    def _follow(self, source: S, stream: _Stream, lease: bytes) -> Steps[S, S | None]:
+        """Run one turn of a stream. Return the source if that completes the load."""
+        status: StreamStatus = yield ReadProgress(source)
+        if status.is_new:
+            stream.waited = 0.0
+        stream.next_turn = TakeTurn()
+        # Bytes from a mapping count only if that mapping confirms them, so it is read in one piece.
+        if not status.ended and not source.mapped and (yield from self._copy(source)):
+            return None
+
+        seconds = self._timeout / SENDS_PER_TIMEOUT
+        about_to_finish = status.complete or status.ended
+        if about_to_finish or not status.is_new:
+            # A wait has already taken its part of the timeout.
+            reply = yield from self._ask(lease, SENDS_PER_TIMEOUT - 1, want_ticket=True)
+            if reply.ticket and reply.state == HELD:
+                stream.finished = True
+                more_is_left = yield Finish(source, reply.ticket)
+                # This reply came after every copy so far, so it confirms them.
+                return None if more_is_left else source
+        if about_to_finish:
+            seconds = min(seconds, FIRST_WAIT_SECONDS + stream.waited * (WAIT_GROWTH - 1))
+        stream.waited += seconds
+        stream.next_turn = AwaitProgress(seconds)
+        return None
+
+    def _copy(self, source: S) -> Steps[S, bool]:
         try:
-            more_is_left = yield CopyFrom(source)
+            more_is_left: bool = yield CopyFrom(source)
         except Exception:
             yield from self._disconnect()  # The reader may have stopped in the middle of a message.
             raise
+        return more_is_left
+
+    def _copy_and_confirm(self, source: S, request_id: str, lease: bytes) -> Steps[S, S | None]:
+        """Copy a slice. Return the source if that completes the load, or None if more is left."""
+        more_is_left = yield from self._copy(source)
         if more_is_left:
             return None
         if not self._confirmed_at_once(source, request_id, lease):
@@ -232,7 +359,7 @@ class SessionRules(Generic[S]):
     def _connect(self, lease: bytes) -> Steps[S, S]:
         yield from self._disconnect()
         if self._engine is None:
-            reply = yield from self._check_lease(lease, describe=True)
+            reply = yield from self._ask(lease, describe=True)
             if reply.engine is None:
                 raise NOT_DESCRIBED.as_error()
             self._engine = reply.engine
@@ -245,17 +372,27 @@ class SessionRules(Generic[S]):
         if source:
             yield Disconnect(source)
 
-    def _check_lease(
-        self, lease: bytes, describe: bool = False, sends: int = SENDS_PER_TIMEOUT
+    def _check_lease(self, lease: bytes) -> Steps[S, None]:
+        """Confirm a copy by asking the prefiller, or raise."""
+        reply = yield from self._ask(lease)
+        if reply.state != HELD:
+            raise LEASE_OVER.as_error()
+
+    def _ask(
+        self,
+        lease: bytes,
+        sends: int = SENDS_PER_TIMEOUT,
+        describe: bool = False,
+        want_ticket: bool = False,
     ) -> Steps[S, LeaseReply]:
-        """Return the prefiller's reply that the lease holds. Raise on any other, or on silence."""
+        """Return the prefiller's reply to a CHECK. Raise if the lease is over, or on silence."""
         # The nonce is new, so that no reply from before the copy can confirm the copy.
-        request = LeaseRequest(CHECK, self._new_nonce(), lease, describe)
+        request = LeaseRequest(CHECK, self._new_nonce(), lease, describe, want_ticket=want_ticket)
         for _ in range(sends):
             reply: LeaseReply | None = yield Ask(request, self._timeout / SENDS_PER_TIMEOUT)
             if reply is None:
                 continue
-            if reply.state != HELD:
+            if reply.state not in (HELD, WRITING):
                 raise LEASE_OVER.as_error()
             return reply
         raise TimeoutError

@@ -36,6 +36,10 @@ class Table(NamedTuple):
         table.extend(struct.unpack(f"<{count}i", self.blocks))
         return table
 
+    def head(self, count: int) -> "Table":
+        """Return the table with at most its first `count` listed blocks."""
+        return self._replace(blocks=self.blocks[: count * _BLOCK_ID_BYTES])
+
 
 @wire.message("Ticket")
 class Ticket(NamedTuple):

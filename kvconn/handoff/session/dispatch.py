@@ -8,9 +8,11 @@ from functools import partial
 from kvconn.config.options import STORE
 from kvconn.handoff.control import shared_context
 from kvconn.handoff.protocol.loading import CopyFrom, Done
+from kvconn.handoff.session.following import Following
+from kvconn.handoff.session.jobs import PeerJob
 from kvconn.handoff.session.pool import SessionPool
-from kvconn.handoff.session.source import POLL_SECONDS, PeerJob, Source
-from kvconn.handoff.session.turns import RunningLoad, Session
+from kvconn.handoff.session.source import POLL_SECONDS, Source
+from kvconn.handoff.session.turns import RunningLoad, Session, SlowLinkWarning
 from kvconn.handoff.transports.base import Transfer
 from kvconn.handoff.transports.registry import Transports
 from kvconn.loads import STOPPED, Result
@@ -29,8 +31,10 @@ class Sessions:
             shared_context()  # Its threads start now, since a limit is more likely to strike later.
         self._rank = rank
         self._results = results
-        self._new_session = partial(Session, rank, partial(Source.connect, rank, transports, index))
-        self._pool = SessionPool(self._new_session, results.put)
+        self._following = Following(rank)
+        connect = partial(Source.connect, rank, transports, index)
+        self._new_session = partial(Session, rank, connect, self._following, SlowLinkWarning())
+        self._pool = SessionPool(self._new_session, self._following, results.put)
         self._queued: deque[tuple[RunningLoad, Transfer]] = deque()  # Copies on the device.
         self._stopped = False
 
@@ -73,7 +77,7 @@ class Sessions:
 
     def resume(self) -> None:
         if self._stopped:
-            self._pool = SessionPool(self._new_session, self._results.put)
+            self._pool = SessionPool(self._new_session, self._following, self._results.put)
             self._stopped = False
 
     def _dispatch(self, load: RunningLoad) -> None:

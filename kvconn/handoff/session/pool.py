@@ -7,6 +7,9 @@
     busy     A thread runs one turn of one of    That ends. It is then ready if it has loads, idle
              its loads, or disconnects it.       if it has a source, and otherwise forgotten.
 
+A load that waits for a prefill's progress is set aside, and so does not make its session ready.
+The session is not forgotten meanwhile.
+
 A session is disconnected once its prefiller is gone, once it has been idle for IDLE_SECONDS, or
 when another session needs its descriptors.
 
@@ -20,12 +23,15 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 from kvconn.errors import Cause, Failure
 from kvconn.executor import Executor, return_freed_memory, start_thread
 from kvconn.handoff import control
 from kvconn.handoff.limits import descriptor_limit
+from kvconn.handoff.protocol.loading import AwaitProgress
 from kvconn.handoff.protocol.sharing import SLICE_SECONDS
+from kvconn.handoff.session.following import Following
 from kvconn.handoff.session.turns import RunningLoad, Session
 from kvconn.loads import Result
 
@@ -50,9 +56,13 @@ class SessionPool:
     """
 
     def __init__(
-        self, new_session: Callable[[], Session], report: Callable[[Result], None]
+        self,
+        new_session: Callable[[], Session],
+        following: Following,
+        report: Callable[[Result], None],
     ) -> None:
         self._new_session = new_session
+        self._following = following
         self._report = report
         self._executor = Executor("kvconn-load", MAX_THREADS)
         self._closed = threading.Event()
@@ -84,10 +94,7 @@ class SessionPool:
         with self._lock:
             if self._sessions.get(load.job.ticket.engine) is not session:
                 return False
-            if not session.loads and session not in self._busy:
-                self._ready.append(session)
-            session.loads.add(load, load.job.tokens_left)
-            self._add_workers()
+            self._queue(load)
         return True
 
     def close(self) -> None:
@@ -97,12 +104,43 @@ class SessionPool:
             watcher = self._watcher
         self._executor.close()
         self._executor.join()
+        self._following.stop()
         if watcher:
             watcher.join()
         while self._sessions:
             _, session = self._sessions.popitem()
             self._fail_loads(session, _CLOSING)
+            while session.waiting:
+                self._report(session.waiting.pop().job.failed(_CLOSING))
             session.disconnect()
+
+    def _queue(self, load: RunningLoad) -> None:
+        """Let a load wait for its turn. The caller holds the lock."""
+        session = load.session
+        if not session.loads and session not in self._busy:
+            self._ready.append(session)
+        session.loads.add(load, load.job.tokens_left)
+        self._add_workers()
+
+    def _set_aside(self, load: RunningLoad) -> bool:
+        """Let a load wait for progress, unless it need not. The caller holds the lock."""
+        if not isinstance(load.action, AwaitProgress) or load.subscription is None:
+            return False
+        wake = partial(self._wake, load)
+        if not self._following.wait(load.subscription, load.action.seconds, wake):
+            return False
+        load.session.waiting.add(load)
+        return True
+
+    def _wake(self, load: RunningLoad) -> None:
+        with self._lock:
+            load.session.waiting.remove(load)
+            self._queue(load)
+
+    def _end(self, load: RunningLoad, result: Result) -> None:
+        if load.subscription:
+            self._following.cancel(load.subscription)
+        self._report(result)
 
     def _add_workers(self) -> None:
         """Give the ready sessions as many threads as are allowed. The caller holds the lock."""
@@ -123,7 +161,7 @@ class SessionPool:
 
     def _fail_loads(self, session: Session, failure: Failure) -> None:
         for load in session.loads.take_all():
-            self._report(load.job.failed(failure))
+            self._end(load, load.job.failed(failure))
 
     def _work(self) -> None:
         while load := self._begin_turn():
@@ -135,15 +173,16 @@ class SessionPool:
             with self._lock:
                 now = time.monotonic()
                 seconds = now - began
-                session.loads.record(load, seconds, None if result else load.job.tokens_left)
+                leaves = result is not None or self._set_aside(load)
+                session.loads.record(load, seconds, None if leaves else load.job.tokens_left)
                 session.last_used = now
                 self._last_progress = now
                 # A new connection's first slices are short. If it waited after each, it might be
                 # closed for another every time, and never get beyond them.
-                goes_on = not result and seconds < SLICE_SECONDS / 2
+                goes_on = not leaves and seconds < SLICE_SECONDS / 2
                 self._release(session, load.job.ticket.engine, goes_on)
             if result:
-                self._report(result)
+                self._end(load, result)
 
     def _begin_turn(self) -> RunningLoad | None:
         """Return the load whose turn is next, or None if this thread is no longer needed."""
@@ -164,7 +203,7 @@ class SessionPool:
             self._ready.appendleft(session)
         elif session.loads:
             self._ready.append(session)
-        elif not session.descriptors:
+        elif not session.descriptors and not session.waiting:
             del self._sessions[engine]
 
     def _disconnect(self, engine: bytes, session: Session) -> None:
@@ -235,7 +274,7 @@ class SessionPool:
     def _disconnect_unused(self, full_check: bool) -> None:
         for engine, session in self._resting():
             with self._lock:  # No turn may use the session's sockets meanwhile.
-                if session.loads or session in self._busy:
+                if session.loads or session.waiting or session in self._busy:
                     continue
                 session.control.drop_idle()
                 unused = _is_unused(session, full_check)
@@ -245,7 +284,7 @@ class SessionPool:
 
 def _need_for(session: Session) -> tuple[bool, bool, float]:
     """Return a key that sorts first the session whose connections would be missed least."""
-    return bool(session.loads), session.worth_keeping, session.last_used
+    return bool(session.loads or session.waiting), session.worth_keeping, session.last_used
 
 
 def _is_unused(session: Session, full_check: bool) -> bool:

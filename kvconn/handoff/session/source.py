@@ -1,88 +1,37 @@
 """A session's open connections to one prefiller, and the copies that run through them."""
 
-import logging
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import NamedTuple
 
-from kvconn.cache.groups import GroupPair, group_pairs
-from kvconn.cache.plan import used_blocks
 from kvconn.cache.sharding import assign
-from kvconn.cache.slots import token_bytes
-from kvconn.cache.spec import ceil_div
 from kvconn.copy.base import Copier, Fence
-from kvconn.errors import Cause, Failure, TransferError
+from kvconn.errors import TransferError
 from kvconn.handoff.lease_table import LeaseTableView
-from kvconn.handoff.protocol.messages import EngineDescription, silent
-from kvconn.handoff.protocol.sharing import MIN_SLICE_BYTES, SliceSize
+from kvconn.handoff.protocol.messages import EngineDescription
+from kvconn.handoff.protocol.sharing import SliceSize
 from kvconn.handoff.protocol.tickets import Ticket
+from kvconn.handoff.session.jobs import PeerJob, RankPairs
 from kvconn.handoff.transports import nccl, shm
 from kvconn.handoff.transports.base import Reader, RowRange, Transfer
 from kvconn.handoff.transports.registry import Transports
-from kvconn.loads import Load, LoadJob, Result
+from kvconn.loads import Result
 from kvconn.net.connection import HungUp
 from kvconn.rank import Rank
 from kvconn.tracing import span
-
-log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.0002  # The sleep between polls of a copy on the device.
 SHARED_MEMORY_DESCRIPTORS = 3  # A ring or a lease table has a socket, a file and a mapping's copy.
 
 
-class PeerJob(LoadJob):
-    """A load from a prefiller, with its ticket and the prefiller's block tables."""
-
-    def __init__(self, load: Load, fence: Fence, ticket: Ticket) -> None:
-        super().__init__(load, fence)
-        self.ticket = ticket
-        self.source = [table.unpack() for table in ticket.tables]
-        self.copied_bytes = 0  # The size of its slices so far.
-        self.tokens_left: float = self.stop - self.start
-
-    def failed_with(self, error: Exception, timeout: float) -> Result:
-        """Describe the exception that ended the job, and log it if it is a surprise."""
-        if isinstance(error, TimeoutError):
-            message = silent(self.ticket.address, timeout)
-            if error.args:
-                message += f": {error}"
-            return self.failed(Failure(message, Cause.TIMEOUT))
-        if not isinstance(error, TransferError | OSError | ValueError | MemoryError):
-            log.error("kvconn: a load failed unexpectedly", exc_info=error)
-        return self.failed(Failure.of(error))
-
-
 class RankReader(NamedTuple):
-    """The reader of one of the prefiller's ranks, and the group pairs that it was opened for.
-
-    A group pair is layers that one plan can copy. An ordinary model has one; see cache/groups.py.
-    """
+    """The reader of one of the prefiller's ranks, and the group pairs that it was opened for."""
 
     reader: Reader
-    pairs: Sequence[GroupPair]
-    row_bytes: Sequence[int]  # For each pair.
-
-    def ranges(self, job: PeerJob) -> list[RowRange]:
-        """Return the rows that the job needs from this rank, with one range for each pair."""
-        ranges = []
-        for index, pair in enumerate(self.pairs):
-            if pair.dest.group.state and job.stop != job.ticket.tokens:
-                raise ValueError("a recurrent state cannot be loaded for part of its prompt")
-            source = job.source[pair.source.table]
-            dest = job.dest[pair.dest.table]
-            start, stop = pair.dest.rows(job.start, job.stop)
-            ranges.append(RowRange(index, source, dest, start, stop))
-        return ranges
-
-    def check_blocks(self, job: PeerJob) -> None:
-        """Raise ValueError unless the job's block ids are valid in both caches."""
-        for pair, rows in zip(self.pairs, self.ranges(job), strict=True):
-            count = rows.stop - rows.start
-            dest = job.dest[pair.dest.table]
-            used_blocks(pair.dest.cache, dest, rows.start, count, distinct=True)
-            used_blocks(pair.source.cache, rows.source, rows.start, count)
+    pairs: RankPairs
 
 
 class Source:
@@ -126,12 +75,11 @@ class Source:
         with ExitStack() as on_failure:
             ranks = []
             for peer, slices in slices_by_peer.items():
-                pairs = group_pairs(caches[peer], rank.cache, slices)
-                wanted = tuple(pair.slices for pair in pairs)
-                reader = transports.connect(engine.ranks[peer], wanted, f"rank {peer} of {name}")
+                endpoint = engine.ranks[peer]
+                pairs = RankPairs(peer, endpoint, rank.cache, slices)
+                reader = transports.connect(endpoint, pairs.slices, f"rank {peer} of {name}")
                 on_failure.callback(reader.close)
-                row_bytes = [token_bytes(rank.cache, pair.slices) for pair in pairs]
-                ranks.append(RankReader(reader, pairs, row_bytes))
+                ranks.append(RankReader(reader, pairs))
             lease_table = None
             if all(each.reader.transport.startswith(shm.NAME) for each in ranks):
                 lease_table = LeaseTableView.open(engine.lease_table, rank.secret, options.timeout)
@@ -145,11 +93,11 @@ class Source:
                 raise HungUp
             if len(self._ranks) == 1:  # The usual case is spared the cost of combining.
                 rank = self._ranks[0]
-                return rank.reader.submit(rank.ranges(job), job.fence)
+                return rank.reader.submit(rank.pairs.ranges(job), job.fence)
             copy = _CombinedTransfer()
             try:
                 for rank in self._ranks:
-                    copy.add(rank.reader.submit(rank.ranges(job), job.fence))
+                    copy.add(rank.reader.submit(rank.pairs.ranges(job), job.fence))
             except Exception as error:
                 copy.fail(error)  # The readers before this one are already writing.
             return copy
@@ -159,9 +107,10 @@ class Source:
 
         This returns or raises only once nothing is in flight.
         """
-        if not job.copied_bytes:
-            for rank in self._ranks:
-                rank.check_blocks(job)  # A bad block id must fail the load before any byte moves.
+        if not job.checked:
+            for rank in self._ranks:  # A bad block id must fail the load before any byte moves.
+                rank.pairs.check_blocks(job)
+            job.checked = True
             # The readers would wait for the fence too, but a trace would then show that as copying.
             with span("wait", job.request_id), self._copier.device_context():
                 job.fence.synchronize()
@@ -170,6 +119,16 @@ class Source:
                 self._read_whole(job)
                 return False
             return self._read_slice(job)
+
+    def progress_addresses(self) -> dict[int, str]:
+        """Return where each of the prefiller's ranks that this reads reports its progress."""
+        addresses = {rank.pairs.peer: rank.pairs.progress_address for rank in self._ranks}
+        return {peer: address for peer, address in addresses.items() if address}
+
+    def finish(self, job: PeerJob, ticket: Ticket) -> bool:
+        """Give a streamed job its finished ticket, and return whether rows are left to copy."""
+        job.finish(ticket, self._ranks[0].pairs.source_tables)
+        return job.copied_bytes < self._size_of(job)
 
     def confirms(self, request_id: str, lease: bytes) -> bool:
         """Return whether a copy that has ended is confirmed without asking the prefiller."""
@@ -188,7 +147,8 @@ class Source:
 
     def result(self, job: PeerJob) -> Result:
         """Describe a job that was copied from here and confirmed."""
-        return job.succeeded(self._backend, self._size_of(job))
+        result = job.succeeded(self._backend, self._size_of(job))
+        return replace(result, streamed_bytes=job.streamed_bytes) if job.streamed_bytes else result
 
     def close(self) -> None:
         """Close every connection. A reader first waits for the copies queued on the device."""
@@ -201,58 +161,39 @@ class Source:
                 stack.callback(self._lease_table.close)
 
     def _size_of(self, job: PeerJob) -> int:
-        nbytes = 0
-        for rank in self._ranks:
-            for pair, row_bytes in zip(rank.pairs, rank.row_bytes, strict=True):
-                start, stop = pair.dest.rows(job.start, job.stop)
-                nbytes += (stop - start) * row_bytes
-        return nbytes
+        return sum(rank.pairs.size_of(job) for rank in self._ranks)
 
     def _read_whole(self, job: PeerJob) -> None:
         """Copy all of a job. Bytes from a mapping count only if that same mapping confirms them."""
         for rank in self._ranks:
             if not self.alive():  # The prefiller may have died while the fence passed.
                 raise HungUp
-            _transfer(rank.reader, rank.ranges(job), job.fence)
+            _transfer(rank.reader, rank.pairs.ranges(job), job.fence)
 
     def _read_slice(self, job: PeerJob) -> bool:
         began = time.perf_counter()
         nbytes = 0
-        for reader, rows, size in self._next_slice(job):
-            _transfer(reader, [rows], job.fence)
-            nbytes += size
-        self._slice_size.record(nbytes, time.perf_counter() - began)
-        job.copied_bytes += nbytes
+        for rank in self._ranks:
+            if nbytes >= self._slice_size.nbytes:
+                break
+            reads = rank.pairs.next_reads(job, room=self._slice_size.nbytes - nbytes)
+            if reads.ranges:
+                _transfer(rank.reader, reads.ranges, job.fence)
+                job.next_rows[rank.pairs.peer] = reads.next_rows
+                job.copied_bytes += reads.nbytes
+                nbytes += reads.nbytes
+        seconds = time.perf_counter() - began
+        self._slice_size.record(nbytes, seconds)
         total = self._size_of(job)
         if job.copied_bytes == total:
-            return False
-        job.tokens_left = (job.stop - job.start) * (1 - job.copied_bytes / total)
-        return True
-
-    def _next_slice(self, job: PeerJob) -> Iterator[tuple[Reader, RowRange, int]]:
-        """Yield the rows that follow those already copied, each with their reader and their size.
-
-        Every source of one session has the same ranges in the same order, so a new source can go
-        on where an old one stopped.
-        """
-        to_skip = job.copied_bytes
-        room = self._slice_size.nbytes
-        for rank in self._ranks:
-            for rows, row_bytes in zip(rank.ranges(job), rank.row_bytes, strict=True):
-                skipped = min(to_skip // row_bytes, rows.stop - rows.start)
-                to_skip -= skipped * row_bytes
-                start = rows.start + skipped
-                count = rows.stop - start
-                if not count:
-                    continue
-                wanted = max(room, MIN_SLICE_BYTES)
-                if count * row_bytes >= wanted + MIN_SLICE_BYTES:  # No slice is left too small.
-                    count = ceil_div(wanted, row_bytes)
-                size = count * row_bytes
-                yield rank.reader, rows._replace(start=start, stop=start + count), size
-                room -= size
-                if room <= 0:
-                    return
+            job.tokens_left = 0
+        else:
+            job.tokens_left = (job.stop - job.start) * (1 - job.copied_bytes / total)
+        if nbytes:
+            job.copy_seconds += seconds
+        if job.ticket.unfinished:
+            return any(rank.pairs.next_reads(job, room=1).ranges for rank in self._ranks)
+        return job.copied_bytes < total
 
     def _readers_alive(self) -> bool:
         return all(reader.alive() for reader in self._readers)

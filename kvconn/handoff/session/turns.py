@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -17,20 +18,29 @@ from kvconn.handoff.protocol.loading import (
     CopyFrom,
     Disconnect,
     Done,
+    Finish,
+    ReadProgress,
     SessionRules,
     Steps,
+    StreamStatus,
     TakeTurn,
 )
 from kvconn.handoff.protocol.messages import EngineDescription, LeaseReply
 from kvconn.handoff.protocol.sharing import TurnOrder
-from kvconn.handoff.session.source import PeerJob, Source
+from kvconn.handoff.session.following import Following, Subscription
+from kvconn.handoff.session.jobs import PeerJob
+from kvconn.handoff.session.source import Source
 from kvconn.loads import Result
 from kvconn.rank import Rank
 from kvconn.tracing import span
 
 log = logging.getLogger(__name__)
 
-Answer = Source | LeaseReply | bool | None
+MIN_JUDGED_BYTES = 16 << 20  # The time of a smaller load is mostly latency.
+SLOW_SHARE = 0.9  # A link is slow if it has less than this part of the prefill's speed.
+SLOW_LOADS_TO_WARN = 3  # The first loads over a link also pay for its sockets and buffers.
+
+Answer = Source | LeaseReply | StreamStatus | bool | None
 
 
 @dataclass(slots=True, eq=False)
@@ -41,20 +51,61 @@ class RunningLoad:
     session: "Session"
     steps: Steps[Source, None]
     action: Action[Source]  # What the steps yielded last.
+    subscription: Subscription | None = None  # It is set once the load follows a stream.
+
+
+class SlowLinkWarning:
+    """Warns once if streams arrive more slowly than they are written. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._slow_loads = 0  # The number in a row.
+
+    def record(self, job: PeerJob, result: Result) -> None:
+        """Judge the link by a load that has succeeded."""
+        if not job.prefill_speed or job.copied_bytes < MIN_JUDGED_BYTES:
+            return
+        token_bytes = job.copied_bytes / (job.stop - job.start)
+        made = job.prefill_speed * token_bytes
+        carried = job.copied_bytes / job.copy_seconds
+        with self._lock:
+            if self._slow_loads == SLOW_LOADS_TO_WARN:
+                return
+            self._slow_loads = self._slow_loads + 1 if carried < SLOW_SHARE * made else 0
+            if self._slow_loads < SLOW_LOADS_TO_WARN:
+                return
+        log.warning(
+            "kvconn: %s carries KV at %.3g Gbit/s, and the prefiller at %s makes it at %.3g. Each "
+            "reply's second token waits for the link; a faster one or an fp8 cache would help",
+            result.backend,
+            carried * 8 / 1e9,
+            job.ticket.address,
+            made * 8 / 1e9,
+        )
 
 
 class Session:
     """All that one rank keeps for one prefiller. It has no thread of its own.
 
-    Its pool lets one thread at a time take a turn or disconnect, and guards `loads` with its lock.
+    Its pool lets one thread at a time take a turn or disconnect. The pool's lock guards `loads`
+    and `waiting`.
     """
 
-    def __init__(self, rank: Rank, connect: Callable[[EngineDescription, str], Source]) -> None:
+    def __init__(
+        self,
+        rank: Rank,
+        connect: Callable[[EngineDescription, str], Source],
+        following: Following,
+        slow_link: SlowLinkWarning,
+    ) -> None:
         self._timeout = rank.options.timeout
         self._connect = connect
+        self._following = following
+        self._slow_link = slow_link
         self.control = ControlClient(rank.secret, linger=False)  # No check outlives its load.
         self.rules = SessionRules[Source](self._timeout, partial(os.urandom, 16))
         self.loads = TurnOrder[RunningLoad]()
+        self.waiting: set[RunningLoad] = set()  # These wait for progress, and not for a turn.
         self.last_used = time.monotonic()
 
     @property
@@ -85,7 +136,9 @@ class Session:
                 else:
                     load.action = load.steps.send(answer)
             if isinstance(load.action, Done):
-                return load.action.source.result(load.job)
+                result = load.action.source.result(load.job)
+                self._slow_link.record(load.job, result)
+                return result
         except Exception as error:
             return load.job.failed_with(error, self._timeout)
         return None
@@ -103,19 +156,26 @@ class Session:
     def _perform_within_limits(self, load: RunningLoad, free_idle: Callable[[], bool]) -> Answer:
         """Do the load's action. If it met a limit, try once more with what idle sessions held."""
         try:
-            return self._perform(load.action, load.job)
+            return self._perform(load)
         except Exception as error:
             made_room = cause_of(error) is Cause.LOCAL_LIMIT and free_idle()
             # A reader that has failed may only be closed, so a copy is not repeated.
-            if not made_room or not isinstance(load.action, Ask | Connect):
+            if not made_room or not isinstance(load.action, Ask | Connect | ReadProgress):
                 raise
-        return self._perform(load.action, load.job)
+        return self._perform(load)
 
-    def _perform(self, action: Action[Source], job: PeerJob) -> Answer:
+    def _perform(self, load: RunningLoad) -> Answer:
+        job = load.job
         address = job.ticket.address
-        match action:
+        match load.action:
             case CopyFrom(source):
                 return source.read(job)
+            case ReadProgress(source):
+                if load.subscription is None:
+                    load.subscription = Subscription(job.ticket.lease, source.progress_addresses())
+                return job.note_progress(self._following.read(load.subscription))
+            case Finish(source, ticket):
+                return source.finish(job, ticket)
             case Ask(request, seconds) if request.describe:
                 return self.control.ask(address, request, seconds)
             case Ask(request, seconds):

@@ -24,6 +24,8 @@ from kvconn.net.connection import Connection, HungUp
 from kvconn.net.serving import ServedConnection, Serving
 from kvconn.rank import Endpoint, Rank
 
+PROGRESS = "progress"  # A Handshake names this in place of a transport, in order to follow streams.
+
 
 class RowRange(NamedTuple):
     """Rows `start` to `stop` of one group pair, to be copied between two block tables."""

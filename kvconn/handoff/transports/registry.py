@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,8 +15,10 @@ from kvconn.cache.slots import token_bytes
 from kvconn.copy.driver import CudaError
 from kvconn.copy.free_memory import OutOfGpuMemory
 from kvconn.errors import LIMIT_CAUSES, Cause, Failure, TransferError, cause_of
+from kvconn.handoff.progress import ProgressServer
 from kvconn.handoff.protocol.messages import lacking, no_transport
 from kvconn.handoff.transports.base import (
+    PROGRESS,
     Handshake,
     HandshakeReply,
     LocalTransport,
@@ -74,6 +76,7 @@ class Transports:
     """The transports that one rank can use, and the listeners on which it serves them.
 
     The connector's thread makes, pauses, resumes and closes it. Any thread may call `connect`.
+    The listeners also serve `progress`, so that streams need no further port.
     """
 
     def __init__(self, rank: Rank, serve: bool) -> None:
@@ -87,7 +90,8 @@ class Transports:
         with ExitStack() as stack:
             for transport_class in TRANSPORT_CLASSES:
                 self._add(transport_class, stack)
-            addresses = self._listen(stack) if serve else {}
+            self.progress = stack.enter_context(closing(ProgressServer(rank)))
+            addresses, progress_address = self._listen(stack) if serve else ({}, "")
             self._stack = stack.pop_all()
         # A decoder of the first release fails on a transport that is in neither of these two lists.
         self.endpoint = Endpoint(
@@ -96,6 +100,9 @@ class Transports:
             absent=self._absent,
             machine=machine_id(),
             rdma=os.path.isdir("/dev/infiniband"),
+            streams=True,
+            progress_address=progress_address,
+            layer_groups=self.progress.layer_groups if progress_address else (),
         )
 
     def connect(self, peer: Endpoint, pairs: SlicesByPair, name: str) -> Reader:
@@ -153,8 +160,8 @@ class Transports:
         stack.callback(transport.close)
         self._usable[name] = transport
 
-    def _listen(self, stack: ExitStack) -> dict[str, str]:
-        """Start to serve every usable transport, and return the address of each."""
+    def _listen(self, stack: ExitStack) -> tuple[dict[str, str], str]:
+        """Start to serve. Return the address of each usable transport, and that of progress."""
         secret = self._rank.secret
         options = self._rank.options
 
@@ -172,13 +179,17 @@ class Transports:
             if port_address is None:
                 port_address = keep(Listener(self._serve_port, secret, options, tcp=True))
             addresses[name] = port_address
-        return addresses
+        if addresses and port_address is None:  # A rank with only local transports opens no port.
+            port_address = keep(Listener(self._serve_port, secret, options))
+        return addresses, port_address or ""
 
     def _serve_port(self, connection: ServedConnection) -> Serving:
         """Pass a connection on the TCP port to the transport that its handshake names."""
         handshake = connection.receive(Handshake)
         transport = self._usable.get(handshake.backend)
-        if isinstance(transport, NetworkTransport):
+        if handshake.backend == PROGRESS:
+            yield from self.progress.serve(connection)
+        elif isinstance(transport, NetworkTransport):
             yield from transport.serve(connection, handshake)
         else:
             connection.send(HandshakeReply(refusal=f"it does not serve {handshake.backend!r}"))

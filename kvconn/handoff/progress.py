@@ -1,0 +1,207 @@
+"""A prefiller's rank tells decoders how far its prefills have come.
+
+The rules are in protocol/streams.py. This module gives them fences, threads and connections:
+
+1. The model's thread records a fence after each layer group, and one after the step.
+2. The thread `kvconn-written` sleeps until each fence has passed, and then marks the streams.
+3. A `kvconn-tell` thread sends the news to each decoder that follows one of them.
+
+So the model's thread waits for neither the device nor a decoder, and no thread polls.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from kvconn.cache.groups import layer_groups
+from kvconn.cache.spec import Group
+from kvconn.copy.base import Fence
+from kvconn.errors import TransferError
+from kvconn.executor import Executor
+from kvconn.handoff.protocol.streams import Follow, Progress, Streams, StreamStep
+from kvconn.net.connection import Connection
+from kvconn.net.serving import IDLE, ServedConnection, Serving
+from kvconn.rank import Rank
+
+log = logging.getLogger(__name__)
+
+SENDING_THREADS = 8  # A frozen decoder can keep one of them until the timeout.
+MAX_FOLLOWED = 4096  # On one connection. Beyond this, the oldest stream is no longer reported.
+
+
+class _BoundStep(NamedTuple):
+    """The streams of the step that the model's thread is running."""
+
+    streams: Sequence[StreamStep]
+    began: float
+
+
+class _Follower:
+    """One decoder rank's connection. The server's lock guards all but the sending."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.leases: dict[bytes, None] = {}  # Those that it follows, the oldest first.
+        self.unsent: set[bytes] = set()  # Those with news.
+        self.has_sender = False
+        self.sending = threading.Lock()  # The socket is not closed while this is held.
+
+
+class ProgressServer:
+    """One rank's streams, and the decoders that follow them.
+
+    A listener's threads call `serve`. The model's thread calls the other methods.
+    """
+
+    def __init__(self, rank: Rank) -> None:
+        self._copier = rank.copier
+        self.layer_groups = layer_groups(rank.cache)
+        self._group_of = {
+            name: index for index, names in enumerate(self.layer_groups) for name in names
+        }
+        self._step: _BoundStep | None = None
+        self._unwritten: list[set[str]] = []  # The bound step's layers, for each layer group.
+        self._waiter = Executor("kvconn-written")
+        self._last_step_ended = 0.0  # Only the waiter's thread uses this.
+        self._senders = Executor("kvconn-tell", SENDING_THREADS)
+
+        self._lock = threading.Lock()  # It guards the following.
+        groups = rank.cache.groups or [Group(rank.cache.block_size)]
+        self._streams = Streams(groups, len(self.layer_groups))
+        self._followers: dict[bytes, set[_Follower]] = {}  # By lease.
+
+    def bind(self, streams: Sequence[StreamStep], ended: Sequence[bytes]) -> None:
+        """Begin a step that writes `streams`."""
+        if ended:
+            with self._lock:
+                for lease in ended:
+                    self._streams.end(lease)
+                self._announce(ended)
+        if streams:
+            self._step = _BoundStep(streams, time.monotonic())
+            self._unwritten = [set(names) for names in self.layer_groups]
+
+    def layer_written(self, name: str) -> None:
+        """Record a fence if this is the last layer of its group that the step had yet to write."""
+        if self._step is None or name not in self._group_of:
+            return
+        index = self._group_of[name]
+        unwritten = self._unwritten[index]
+        if name not in unwritten:
+            return
+        unwritten.remove(name)
+        if not unwritten:
+            self._record_fence(self._step, index)
+
+    def step_written(self) -> None:
+        if self._step is not None:
+            self._record_fence(self._step, layer_group=None)
+        self.clear()
+
+    def clear(self) -> None:
+        """End the step. If it was cut short, the rest of its layers do not count as written."""
+        self._step = None
+
+    def serve(self, connection: ServedConnection) -> Serving:
+        """Take one decoder's Follow messages until it hangs up."""
+        follower = _Follower(connection)
+        try:
+            while True:
+                yield IDLE  # A decoder that is hung up on follows its streams again.
+                self._follow(follower, connection.receive(Follow).lease)
+        finally:
+            with self._lock:
+                for lease in list(follower.leases):
+                    self._unfollow(follower, lease)
+            connection.hang_up()
+            with follower.sending:
+                pass  # The listener closes the socket next, so a send must have ended.
+
+    def close(self) -> None:
+        """Wait for the fences and the threads. Every connection is closed by now."""
+        for executor in self._waiter, self._senders:
+            executor.close()
+            executor.join()
+
+    def _record_fence(self, step: _BoundStep, layer_group: int | None) -> None:
+        """Mark a layer group, or else the whole step, once the work now on the stream is done."""
+        try:
+            fence = self._copier.fence()
+        except RuntimeError as error:  # A graph is being captured, so nothing is being written.
+            log.debug("kvconn: recorded no fence for a stream: %s", error)
+            return
+        # If no thread can start, decoders learn of this KV only from a later mark or the ticket.
+        self._waiter.submit(self._mark_after, fence, step, layer_group)
+
+    def _mark_after(self, fence: Fence, step: _BoundStep, layer_group: int | None) -> None:
+        try:
+            with self._copier.device_context():
+                fence.synchronize()
+            with self._lock:
+                self._mark(step, layer_group)
+                self._announce(stream.lease for stream in step.streams)
+        except Exception:
+            log.exception("kvconn: could not tell decoders of a prefill's progress")
+
+    def _mark(self, step: _BoundStep, layer_group: int | None) -> None:
+        if layer_group is not None:
+            for stream in step.streams:
+                self._streams.mark_layers(stream, [layer_group])
+            return
+        now = time.monotonic()
+        # An engine may bind a step while the device still runs the one before it.
+        seconds = now - max(step.began, self._last_step_ended)
+        self._last_step_ended = now
+        for stream in step.streams:
+            self._streams.mark_step(stream, seconds)
+
+    def _follow(self, follower: _Follower, lease: bytes) -> None:
+        with self._lock:
+            follower.leases[lease] = None
+            self._followers.setdefault(lease, set()).add(follower)
+            if len(follower.leases) > MAX_FOLLOWED:
+                self._unfollow(follower, next(iter(follower.leases)))
+            if self._streams.progress(lease):
+                self._queue_news(follower, lease)
+
+    def _unfollow(self, follower: _Follower, lease: bytes) -> None:
+        del follower.leases[lease]
+        follower.unsent.discard(lease)
+        self._followers[lease].remove(follower)
+        if not self._followers[lease]:
+            del self._followers[lease]
+
+    def _announce(self, leases: Iterable[bytes]) -> None:
+        for lease in leases:
+            for follower in self._followers.get(lease, ()):
+                self._queue_news(follower, lease)
+
+    def _queue_news(self, follower: _Follower, lease: bytes) -> None:
+        follower.unsent.add(lease)
+        if not follower.has_sender:
+            call = self._senders.submit(self._send_news, follower)
+            follower.has_sender = not call.done()  # It is done only if no thread could start.
+
+    def _send_news(self, follower: _Follower) -> None:
+        """Send until nothing is new. A slow decoder gets only the latest news of each stream."""
+        with follower.sending:
+            try:
+                while progress := self._take_news(follower):
+                    follower.connection.send(progress)
+            except (TransferError, OSError, MemoryError):
+                follower.connection.hang_up()
+
+    def _take_news(self, follower: _Follower) -> Progress | None:
+        with self._lock:
+            while follower.unsent:
+                lease = follower.unsent.pop()
+                progress = self._streams.progress(lease)
+                if progress is None:
+                    continue
+                if progress.ended:
+                    self._unfollow(follower, lease)
+                return progress
+            follower.has_sender = False
+            return None
