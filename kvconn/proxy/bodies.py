@@ -30,7 +30,7 @@ _NOT_FOR_PREFILL = {
     "return_token_ids",
 }
 # These fields turn a request into a prefill. They are those that routers send to NixlConnector.
-_PREFILL_PARAMS = {
+_PREFILL_PARAMS: dict[str, object] = {
     "do_remote_decode": True,
     "do_remote_prefill": False,
     "remote_engine_id": None,
@@ -55,6 +55,18 @@ _read_number = msgspec.json.Decoder(float, strict=False).decode  # vLLM takes "5
 
 # A decoder's connector replies to this completion with what it can do.
 DESCRIBE_REQUEST = _encode({"prompt": [0], "max_tokens": 1, PARAMS: {_DESCRIBE: True}})
+
+
+class AtOnceCall(NamedTuple):
+    """What joins two legs that go at once, in place of a ticket."""
+
+    name: str  # It is random, and both legs carry it.
+    address: str  # The prefiller's, from an earlier reply.
+
+    def params(self) -> Raw:
+        """Return the transfer parameters by which a decoder finds the prefill."""
+        flags = {"do_remote_prefill": True, "do_remote_decode": False}
+        return Raw(_encode(flags | {_PREFILLER: self.address, _CALL: self.name}))
 
 
 class RequestBody:
@@ -100,15 +112,17 @@ class RequestBody:
         """Return the model and the cache salt. Two prompts share KV only if both are equal."""
         return bytes(self._get("model")), bytes(self._get("cache_salt"))
 
-    def for_prefiller(self, call: str | None) -> bytes:
-        """Return the prefill. `call` is the name that it shares with a leg that goes at once.
+    def for_prefiller(self, at_once: AtOnceCall | None) -> bytes:
+        """Return the client's request as a prefill.
 
         The prefiller's token can become the client's first, so all that affects it is kept.
         """
         kept = {name: value for name, value in self._fields.items() if name not in _NOT_FOR_PREFILL}
         if self._forbids_empty_answer():
             kept["min_tokens"] = Raw(b"1")  # It cannot be more than `max_tokens`.
-        params = _prefill_params(call) | {_SAMPLING_KEPT: True}
+        params = _PREFILL_PARAMS | {_SAMPLING_KEPT: True}
+        if at_once:
+            params[_CALL] = at_once.name
         return _encode(kept | _PREFILL_FIELDS | {PARAMS: params})
 
     def for_decoder(self, params: Raw | None) -> bytes:
@@ -117,7 +131,7 @@ class RequestBody:
             return _encode(self._fields)
         return _encode(self._fields | {PARAMS: params})
 
-    def smallest_prefill(self, call: str | None) -> bytes:
+    def smallest_prefill(self) -> bytes:
         """Return a prefill for the same model that costs next to nothing. See release.py.
 
         Its prompt has more than one token. vLLM reports a rejected request to the connector with
@@ -131,7 +145,7 @@ class RequestBody:
             fields["messages"] = [{"role": "user", "content": "a b"}]
         else:
             fields["prompt"] = [1, 1]
-        params = _prefill_params(call) | {_SAME_CALL: True}
+        params = _PREFILL_PARAMS | {_SAME_CALL: True}
         return _encode(fields | _PREFILL_FIELDS | {PARAMS: params})
 
     def _get(self, name: str) -> Raw:
@@ -179,26 +193,13 @@ def takes_legs_at_once(reply: bytes) -> bool:
     return _transfer_params_in(reply).get(_AT_ONCE) == _TRUE
 
 
-def at_once_params(address: str, call: str) -> Raw:
-    """Return the transfer parameters by which a decoder finds a prefill that has no ticket yet."""
-    flags = {"do_remote_prefill": True, "do_remote_decode": False}
-    return Raw(_encode(flags | {_PREFILLER: address, _CALL: call}))
-
-
 def rejected_completion(params: Raw) -> bytes:
     """Return a completion that carries `params` and that vLLM rejects before it does any work.
 
     vLLM cannot stream a beam search. It tells the connector of the rejection, and the connector
-    then releases the ticket in `params`.
+    then releases the ticket or the call that `params` name.
     """
     return _encode({"prompt": [0], "stream": True, "use_beam_search": True, PARAMS: params})
-
-
-def _prefill_params(call: str | None) -> dict[str, object]:
-    params: dict[str, object] = dict(_PREFILL_PARAMS)
-    if call:
-        params[_CALL] = call
-    return params
 
 
 def _transfer_params_in(reply: bytes) -> dict[str, Raw]:

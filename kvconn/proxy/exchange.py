@@ -46,7 +46,7 @@ from aiohttp import web
 from kvconn.net.registration import DECODE
 from kvconn.proxy import AT_ONCE, AUTO
 from kvconn.proxy.affinity import Prompt
-from kvconn.proxy.bodies import RequestBody, at_once_params
+from kvconn.proxy.bodies import AtOnceCall, RequestBody
 from kvconn.proxy.calls import EngineCalls
 from kvconn.proxy.client import new_request_id
 from kvconn.proxy.decode import DecodeLeg
@@ -118,14 +118,14 @@ class Exchange:
             return None
 
         self._record.hand_off = HandOff.AT_ONCE
-        call = new_request_id()
-        prefill = self._prefill.start(prefiller, call, address)
+        call = AtOnceCall(new_request_id(), address)
+        prefill = self._prefill.start(prefiller, call)
         # The first token waits for the prefiller, so its request leaves first. That takes one turn
         # of the event loop to start the task, and another for aiohttp to write the body.
         with prefiller.reserved(), decoder.reserved():
             await asyncio.sleep(0)
             await asyncio.sleep(0)
-        data = self._body.for_decoder(at_once_params(address, call))
+        data = self._body.for_decoder(call.params())
         prefill.add_done_callback(self._check_prefill)
         try:
             return await self._decode.try_decoder(decoder, data)
@@ -141,8 +141,7 @@ class Exchange:
 
     async def _decode_in_turn(self) -> web.StreamResponse | None:
         self._record.hand_off = HandOff.IN_TURN
-        prefiller = self._prefill.prefiller
-        if self._settings.legs == AT_ONCE and prefiller and prefiller.known.address:
+        if self._settings.legs == AT_ONCE and self._prefill.gave_address:
             self._decode.asks_about_legs = True
         return await self._decode.try_decoders(self._body.for_decoder(self._prefill.params))
 

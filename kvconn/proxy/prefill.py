@@ -7,12 +7,13 @@ its reply. Any further call runs in the request's task.
 import asyncio
 import enum
 import time
+from typing import NamedTuple
 
 from aiohttp import web
 from msgspec import Raw
 
 from kvconn.proxy.affinity import Prompt
-from kvconn.proxy.bodies import RequestBody, read_prefill_reply
+from kvconn.proxy.bodies import AtOnceCall, RequestBody, read_prefill_reply
 from kvconn.proxy.calls import MAX_ERRORS, EngineCalls, copy_response
 from kvconn.proxy.client import CALL_ERRORS, check_not_aborted
 from kvconn.proxy.errors import is_client_error
@@ -34,6 +35,13 @@ class PrefillResult(enum.Enum):
     FAILED = enum.auto()  # It answered 5xx, or the call failed.
 
 
+class _Held(NamedTuple):
+    """A prefiller that may hold blocks for the request, and the parameters that release them."""
+
+    prefiller: Upstream
+    params: Raw
+
+
 class PrefillLeg:
     """The prefillers that one request has tried, and what they gave. The event loop owns it."""
 
@@ -48,19 +56,21 @@ class PrefillLeg:
         self._task: asyncio.Task[PrefillResult] | None = None  # The call that went at once.
         self._stale = False
         self._replied_at = 0.0
-        self.prefiller: Upstream | None = None  # The one that answered 200.
+        self._held: _Held | None = None
+        self.gave_address = False  # The prefiller that answered can take legs at once.
         self.params: Raw | None = None  # The transfer parameters that hold its ticket.
         self.rejection: web.Response | None = None
 
-    def start(self, prefiller: Upstream, call: str, address: str) -> asyncio.Task[PrefillResult]:
-        """Start a call that goes at once with the decoder's, which carries `call` and `address`."""
-        self._task = asyncio.create_task(self._call(prefiller, call, address))
+    def start(self, prefiller: Upstream, at_once: AtOnceCall) -> asyncio.Task[PrefillResult]:
+        """Start a call that goes at once with the decoder's."""
+        self._task = asyncio.create_task(self._call(prefiller, at_once))
         return self._task
 
     async def finish(self) -> None:
         """Wait for the call that `start` began, if any, and try prefillers until one answers."""
         result = await self._task if self._task else PrefillResult.FAILED
         if result is PrefillResult.RELEASED:  # The decoder that gave the lease up has failed since.
+            self._release()  # The call may have other prompts.
             result = PrefillResult.FAILED
         while result is PrefillResult.FAILED and self._errors < MAX_ERRORS:
             prefiller = self._balancer.choose_prefiller(self._prompt, self._failed)
@@ -91,17 +101,27 @@ class PrefillLeg:
         self._release_unless_taken(served_at)
 
     def _release_unless_taken(self, served_at: float | None) -> None:
-        if self.prefiller is None or self.params is None:
-            return
-        if served_at is None or self._stale or self._replied_at > served_at + LATE_SECONDS:
-            self._releaser.release(self.prefiller, self._calls.headers, self.params)
+        if served_at is None or self._stale or self._came_late(served_at):
+            self._release()
 
-    async def _call(
-        self, prefiller: Upstream, call: str | None = None, sent_address: str | None = None
-    ) -> PrefillResult:
-        """Call one prefiller. With legs at once, `sent_address` is what the decoder was told."""
+    def _came_late(self, served_at: float) -> bool:
+        return self.params is not None and self._replied_at > served_at + LATE_SECONDS
+
+    def _release(self) -> None:
+        if self._held:
+            self._releaser.release(self._held.prefiller, self._calls.headers, self._held.params)
+            self._held = None
+
+    def _release_unanswered(self, prefiller: Upstream, at_once: AtOnceCall | None) -> None:
+        """Release a prefill that may finish, or may have finished, with nobody to get its reply."""
+        if at_once:
+            self._releaser.release(prefiller, self._calls.headers, at_once.params())
+        else:
+            self._releaser.release_lost_ticket(prefiller, self._calls.headers, self._body)
+
+    async def _call(self, prefiller: Upstream, at_once: AtOnceCall | None = None) -> PrefillResult:
         self._balancer.note_prefill(prefiller, self._prompt)
-        data = self._body.for_prefiller(call)
+        data = self._body.for_prefiller(at_once)
         began = time.monotonic()
         try:
             async with prefiller.call(), await self._calls.open(prefiller, data) as reply:
@@ -111,10 +131,10 @@ class PrefillLeg:
             self._calls.note_lost(prefiller, error)
             self._failed.append(prefiller)
             if isinstance(error, TimeoutError):  # It may wake up and finish the prefill.
-                self._releaser.release_lost_ticket(prefiller, self._calls.headers, self._body, call)
+                self._release_unanswered(prefiller, at_once)
             return PrefillResult.FAILED
         except asyncio.CancelledError:
-            self._releaser.release_lost_ticket(prefiller, self._calls.headers, self._body, call)
+            self._release_unanswered(prefiller, at_once)
             raise
 
         if is_client_error(reply.status):
@@ -128,19 +148,24 @@ class PrefillLeg:
         prefiller.note_output()
         self._replied_at = prefiller.last_output
         self._calls.services.metrics.prefill_seconds.observe(self._replied_at - began)
-        return self._keep_reply(prefiller, content, sent_address)
+        return self._keep_reply(prefiller, content, at_once)
 
     def _keep_reply(
-        self, prefiller: Upstream, content: bytes, sent_address: str | None
+        self, prefiller: Upstream, content: bytes, at_once: AtOnceCall | None
     ) -> PrefillResult:
         reply = read_prefill_reply(content)
         prefiller.known.address = reply.address
-        self.prefiller = prefiller
+        self.gave_address = reply.address is not None
         self.params = reply.params
+        if reply.params is not None:
+            self._held = _Held(prefiller, reply.params)
+        elif at_once:  # The reply speaks only for the call's first prompt.
+            self._held = _Held(prefiller, at_once.params())
+
         if reply.released:
             return PrefillResult.RELEASED
         if reply.params is None:
             prefiller.warn_rarely("gave no ticket; does it run kvconn as a kv_producer?")
             return PrefillResult.NO_TICKET
-        self._stale = sent_address is not None and sent_address != reply.address
+        self._stale = at_once is not None and at_once.address != reply.address
         return PrefillResult.STALE if self._stale else PrefillResult.TICKET

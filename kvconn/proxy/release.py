@@ -4,6 +4,8 @@ Without this, the blocks would stay held until their lease expired. vLLM has no 
 them, but it does tell the connector when it rejects a request that carries transfer parameters. So
 the proxy sends the ticket in a request that vLLM is sure to reject. It sends that to the prefiller
 itself, which is the one engine that is known to accept the client's credentials.
+
+When the legs went at once, the proxy sends the call's name instead, so it needs no ticket.
 """
 
 import contextlib
@@ -30,20 +32,19 @@ class Releaser:
         self._background = background
 
     def release(self, prefiller: Upstream, headers: Mapping[str, str], params: Raw) -> None:
-        """Release the ticket in `params`. That does no harm if a decoder has it, or has used it."""
+        """Release the ticket or the call in `params`. That does no harm if a decoder has it."""
         self._background.start(self._send_rejected(prefiller, headers, params))
 
     def release_lost_ticket(
-        self, prefiller: Upstream, headers: Mapping[str, str], body: RequestBody, call: str | None
+        self, prefiller: Upstream, headers: Mapping[str, str], body: RequestBody
     ) -> None:
-        """Release a prefill whose reply the proxy did not wait for.
+        """Release a prefill that went in turn, and whose reply the proxy did not wait for.
 
         The prefill may just have finished, and then its ticket is lost with the reply. But the
         prefills under one request id form a group, and rejecting any ticket of a group frees all
         of it. So a tiny prefill with the same headers gets a ticket that can be released instead.
-        If the legs went at once, `call` is the name that they shared.
         """
-        tiny_prefill = body.smallest_prefill(call)
+        tiny_prefill = body.smallest_prefill()
         self._background.start(self._release_group(prefiller, headers, body.path, tiny_prefill))
 
     async def _release_group(

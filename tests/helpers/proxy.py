@@ -75,7 +75,7 @@ class FakeEngine:
 
         self.calls = []  # All but health checks, questions and releases.
         self.questions = []  # The headers of each request for its description.
-        self.released = []  # The tickets that came in requests that vLLM would reject.
+        self.released = []  # The tickets and calls that came in requests that vLLM would reject.
         self.running = 0
         self.hang_ups = 0
         self.health_checks = 0
@@ -138,7 +138,7 @@ class FakeEngine:
             self.questions.append(request.headers)
             return web.json_response({PARAMS: self.description or None})
         if body.get("use_beam_search") and body.get("stream"):
-            self.released.append(body[PARAMS]["kvconn_ticket"])
+            self.released.append(body[PARAMS].get("kvconn_ticket") or body[PARAMS]["kvconn_call"])
             return web.Response(status=400)
         self.calls.append(Call(path=request.path, headers=request.headers, raw=raw, body=body))
         self.running += 1

@@ -224,6 +224,7 @@ async def test_a_lease_that_a_failed_decoder_gave_up_is_made_again(rig):
     await first.inject("500")
     assert await rig.way() == "in-turn"
     assert second.calls[0].body[PARAMS]["kvconn_ticket"] == f"{prefiller.url} 2"
+    await until(lambda: prefiller.released == [prefiller.calls[0].body[PARAMS]["kvconn_call"]])
 
 
 async def test_the_only_decoders_error_stops_the_prefill_and_it_then_computes_the_prompt(rig):
@@ -231,7 +232,6 @@ async def test_the_only_decoders_error_stops_the_prefill_and_it_then_computes_th
 
     async def fails_once(request):
         decoder.handler = None
-        prefiller.handler = None
         return await answers(500)(request)
 
     prefiller.handler = never_finishes()
@@ -258,21 +258,18 @@ async def test_a_hang_up_before_any_output_stops_both_and_releases_the_prefill(r
     request = asyncio.create_task(rig.ask())
     await until(lambda: prefiller.calls and decoder.calls)
     await asyncio.sleep(0.02)
-    prefiller.handler = None
     request.cancel()
     await until(lambda: decoder.hang_ups and prefiller.released)
     await rig.wait_idle()
-    # A tiny prefill can release the first only if it is of the same call.
-    assert len(prefiller.calls) == (1 if prefilled else 2)
-    assert len({call.body[PARAMS]["kvconn_call"] for call in prefiller.calls}) == 1
+    (call,) = prefiller.calls
+    name = call.body[PARAMS]["kvconn_call"]
+    assert prefiller.released == [f"{prefiller.url} 1" if prefilled else name]
 
 
 async def test_a_prefill_that_outlasts_the_answer_is_stopped(rig):
     prefiller, _ = await rig.start_at_once()
     prefiller.handler = never_finishes()
     assert await rig.way() == "at-once"
-    await until(lambda: prefiller.running)
-    prefiller.handler = None
     await until(lambda: prefiller.hang_ups and prefiller.released)
     await rig.wait_idle()
 
