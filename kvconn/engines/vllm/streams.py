@@ -15,10 +15,8 @@ from kvconn.engines.vllm import compat
 from kvconn.engines.vllm.cache import SchedulerBlocks
 from kvconn.engines.vllm.prompt import PrefillChunk, State
 from kvconn.handoff.producer import Producer
-from kvconn.handoff.protocol.streams import StreamStep
+from kvconn.handoff.protocol.streams import NO_BLOCKS, StreamStep
 from kvconn.handoff.protocol.tickets import PrefillerAddress, Table
-
-_NO_TABLE = Table(0, b"")
 
 
 class StreamPlan(NamedTuple):
@@ -111,8 +109,8 @@ class Streams:
         tables = self._blocks.tables(block_ids, tokens)
         packed = []
         for group, table in zip(self._blocks.groups, tables, strict=True):
-            packed.append(Table.pack(0, listed(table)) if group.full_attention else _NO_TABLE)
-        return StreamStep(stream.lease, tokens, tuple(packed))
+            packed.append(Table.pack(0, listed(table)) if group.full_attention else NO_BLOCKS)
+        return StreamStep(stream.lease, tokens, tuple(packed), chunk.stop - chunk.start)
 
     def _interrupt(self, stream: _Stream) -> None:
         self._producer.interrupt(stream.request.request_id)

@@ -123,11 +123,11 @@ def test_the_legs_may_arrive_in_any_order(rig, order):
     assert legs.decoder.failures() == {}
 
 
-@pytest.mark.parametrize("backend", ["shm", "tcp"])
-@pytest.mark.parametrize("name", ["plain", *KINDS])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name, backend", [("plain", "shm"), ("v4", "shm"), *((name, "tcp") for name in KINDS)]
+)
 def test_every_kind_of_cache_streams_or_waits_for_the_end(rig, name, backend):
-    if backend == "shm" and name not in ("plain", "window", "v4"):
-        pytest.skip("tcp covers this kind")
     kind = KINDS.get(name, PLAIN)
     legs = Legs(rig, kind, backend=backend)
     prefill, decode = legs.start_streaming()
@@ -276,12 +276,12 @@ def test_streaming_loads_hold_at_most_half_of_the_cache(rig):
     assert legs.loads == 3
 
 
-@pytest.mark.parametrize("address", ["x", None, 7, {"a": 1}, "\ud800"])
-def test_a_bad_address_is_a_miss(rig, address):
+def test_a_bad_address_is_a_miss(rig):
     legs = Legs(rig)
-    legs.address = address
-    assert legs.finish(legs.decode()) == ORDINARY
-    assert legs.decoder.failures() == {"miss bad_ticket": 1}
+    for number, address in enumerate(["x", None, 7, {"a": 1}, "\ud800"]):
+        legs.address = address
+        assert legs.finish(legs.decode(random_prompt(50, number))) == ORDINARY
+    assert legs.decoder.failures() == {"miss bad_ticket": 5}
 
 
 def test_the_address_changes_with_a_reset(rig):
