@@ -1,8 +1,10 @@
 """Small seeded models, and transformers as the judge of their tokens."""
 
 import copy
+import itertools
 import json
 import random
+import string
 
 import tokenizers
 import torch
@@ -12,6 +14,7 @@ from safetensors.torch import load_file, save_file
 VOCAB = 4096
 IMAGE_TOKEN = 1  # `random_prompt` never draws it.
 IMAGE_PIXELS = 64  # The width and the height.
+TEXT_MARKERS = ["<s>", "<pad>", "</s>", "<think>", "</think>", "<tool_call>", "</tool_call>"]
 _COMMON = {"vocab_size": VOCAB, "max_position_embeddings": 4096, "tie_word_embeddings": False}
 _CPU = {
     "hidden_size": 128,
@@ -202,6 +205,29 @@ def words(tokens):
 def save_tokenizer(folder):
     """Save a tokenizer in which token n is the word `wn`, and a chat is its messages' words."""
     _tokenizer({}).save_pretrained(folder)
+
+
+def save_text_tokenizer(folder):
+    """Save a tokenizer that can spell any text, for grammars and parsers.
+
+    Its tokens are TEXT_MARKERS, every byte, and then runs of letters. A chat is its messages' text,
+    and it begins with the model's reasoning unless `enable_thinking` is false.
+    """
+    levels = tokenizers.pre_tokenizers.ByteLevel
+    runs = (itertools.product(string.ascii_lowercase, repeat=length) for length in (2, 3))
+    pieces = [*TEXT_MARKERS, *sorted(levels.alphabet()), *map("".join, itertools.chain(*runs))]
+    vocabulary = {piece: token for token, piece in enumerate(pieces[:VOCAB])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges=[]))
+    tokenizer.pre_tokenizer = levels(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.add_tokens(TEXT_MARKERS[3:])
+    template = (
+        "{% for message in messages %}{{ message.content }} {% endfor %}"
+        "{% if enable_thinking is false %}<think></think>{% endif %}"
+    )
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, chat_template=template, eos_token="</s>"
+    ).save_pretrained(folder)
 
 
 def _tokenizer(special_words):

@@ -114,7 +114,7 @@ def test_engines_shut_down_with_transfers_in_flight(shared_fleet, shared_pair):
     params = pair.prefiller.prefill(prompt := random_prompt(60, "held"))
     os.kill(pair.prefiller.process.pid, signal.SIGTERM)
     until(lambda: "mode=drain" in pair.prefiller.log.read_text())
-    shared_pair.decode(prompt, params, 59)
+    shared_pair.decode(prompt, params, 60)
     assert pair.prefiller.process.wait(30) == 0
     for server in pair.prefiller, pair.decoder:
         log = server.log.read_text()
@@ -143,7 +143,7 @@ def test_a_store_beside_a_hand_off_in_a_multi_connector(shared_fleet, other, tmp
 
     pair = shared_fleet.pair(start("kv_producer"), start("kv_consumer"))
     prompt = random_prompt(300, other)
-    pair.hand_off(prompt, loads=299 if other == "kvconn" else 300)
+    pair.hand_off(prompt)
     pair.wait_free()
     settle(pair.decoder)
     pair.decode(prompt, None, 288)

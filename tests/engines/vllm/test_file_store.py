@@ -75,7 +75,7 @@ def test_another_tp_block_size_and_layout(fleet):
 
 def test_beside_a_direct_hand_off(fleet):
     prompt = random_prompt(400, "beside")
-    fleet.hand_off(prompt)
+    fleet.hand_off(prompt, loads=400)
     assert "over shm-ring" in fleet.reader.log.read_text()
     settle(fleet.reader)
     settle(fleet.writer)

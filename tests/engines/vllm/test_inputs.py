@@ -18,7 +18,7 @@ from tests.helpers.vllm.servers import FIXED_CACHE, GPU, Server
 pytestmark = pytest.mark.engine
 
 TEXT_TOKENS = 100
-ALL_BUT_ONE = 64 + TEXT_TOKENS - 1  # Of a prompt with an image.
+PROMPT_TOKENS = 64 + TEXT_TOKENS  # Of a prompt with an image.
 GREEDY = {"temperature": 0, "ignore_eos": True}
 # These leave the pixels alone. With either, vLLM hashes a uuid, which then looks like content.
 OPTIONS = [
@@ -109,7 +109,7 @@ def hand_off(engines, prefilled, decoded, ask=chat, **fields):
 @pytest.mark.parametrize("options", OPTIONS)
 def test_an_image_is_handed_off(engines, options):
     image = random_image(f"same {options}")
-    assert hand_off(engines, image, image, **options) == ALL_BUT_ONE
+    assert hand_off(engines, image, image, **options) == PROMPT_TOKENS
 
 
 def test_another_image_loads_nothing(engines):
@@ -129,7 +129,7 @@ def test_an_image_that_the_client_hashes_loads_nothing(engines):
 
 @pytest.mark.parametrize(
     ("prefilled", "decoded", "weights", "loads"),
-    [("a", "b", "a", 199), ("a", "a", "b", 0), ("a", "m", "m", 0), ("m", "b", "a", 0)],
+    [("a", "b", "a", 200), ("a", "a", "b", 0), ("a", "m", "m", 0), ("m", "b", "a", 0)],
 )
 def test_an_adapter_is_handed_off_by_its_content(engines, prefilled, decoded, weights, loads):
     pair = Pair(engines.models[weights], engines.pair.prefiller, engines.pair.decoder)

@@ -65,7 +65,8 @@ def fleet(request, tmp_path_factory):
 
 def pair(fleet, prefiller, decoder=None):
     case = Case(fleet.cache.model, tolerance=fleet.cache.tolerance)
-    return Pair(fleet.reference, prefiller, decoder or fleet.reader, case)
+    may_load_all = prefiller is not fleet.relay and not fleet.cache.drafter
+    return Pair(fleet.reference, prefiller, decoder or fleet.reader, case, may_load_all)
 
 
 def loaded(fleet, server, prompt):

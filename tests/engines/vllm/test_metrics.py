@@ -53,15 +53,15 @@ def test_a_hand_off_is_counted(pair):
     config = pair.reference.config
     params = pair.prefiller.prefill(prompt)
     until(lambda: count(pair.prefiller, "leases") == 1)
-    pair.decode(prompt, params, 99)
+    pair.decode(prompt, params, 100)
     width = 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     backend = f'backend="{pair.case.backend}"'
-    assert count(pair.decoder, "bytes_total", backend) == 99 * width * (2 if GPU else 4)
+    assert count(pair.decoder, "bytes_total", backend) == 100 * width * (2 if GPU else 4)
     assert count(pair.decoder, "seconds_count", backend) == 1
     assert 0 < count(pair.decoder, "wait_seconds_sum") < 5
-    assert count(pair.decoder, "hit_tokens_total", 'source="peer"') == 99
+    assert count(pair.decoder, "hit_tokens_total", 'source="peer"') == 100
     until(lambda: count(pair.prefiller, "leases") == 0)
-    until(lambda: "hit_tokens peer=99" in pair.decoder.log.read_text(), 15)
+    until(lambda: "hit_tokens peer=100" in pair.decoder.log.read_text(), 15)
     assert count(pair.prefiller, "leases_expired_total") == 0
 
 
@@ -98,6 +98,6 @@ def test_engines_join_a_proxy_that_starts_after_them(pair):
             prompt = random_prompt(50, "joined")
             before = pair.decoder.loaded_tokens()
             pair.judge(prompt, proxy.complete(prompt, 12)["choices"][0]["token_ids"])
-            until(lambda: pair.decoder.loaded_tokens() - before == 49)
+            until(lambda: pair.decoder.loaded_tokens() - before == 50)
         finally:
             process.kill()

@@ -20,8 +20,9 @@ def fleet(request, tmp_path_factory):
         old = fleet.start("released", "kv_both", env=released.environment("released"))
         new = fleet.start("new", "kv_both")
         fleet.pairs = [fleet.pair(old, new), fleet.pair(new, old)]
-        if request.param == "gemma3_text":
-            for pair in fleet.pairs:
+        for pair in fleet.pairs:
+            pair.may_load_all = False
+            if request.param == "gemma3_text":
                 pair.case = WINDOWS
         # vLLM's log names the file of each line, and only the release has this one.
         assert "[pinning.py:" in old.log.read_text()

@@ -79,14 +79,16 @@ def ask(router, prompt, chat=False, stream=False, **extra):
 def test_a_hand_off(fleet, chat, stream):
     pair, router = fleet
     prompt = random_prompt(200, (chat, stream))
-    with loading(pair, len(prompt) - 1):
+    first_tokens = pair.decoder.metric("kvconn_first_tokens_total")
+    with loading(pair, len(prompt)):
         pair.judge(prompt, ask(router, prompt, chat, stream))
+    assert pair.decoder.metric("kvconn_first_tokens_total") == first_tokens + 1
 
 
 def test_requests_side_by_side(fleet):
     pair, router = fleet
     prompts = [random_prompt(length, "side by side") for length in (2, 16, 17, 90, 129, 300)]
-    with loading(pair, sum(len(p) - 1 for p in prompts)), ThreadPoolExecutor(6) as pool:
+    with loading(pair, sum(map(len, prompts))), ThreadPoolExecutor(6) as pool:
         outputs = list(pool.map(lambda prompt: ask(router, prompt), prompts))
     for prompt, output in zip(prompts, outputs, strict=True):
         pair.judge(prompt, output)

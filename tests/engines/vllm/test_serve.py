@@ -105,8 +105,8 @@ def ask(fleet, seed):
 def test_a_streamed_chat_is_handed_off(fleet):
     fleet.first = ask(fleet, 0)
     loaded = "prompt_tokens_by_source_total", "external_kv_transfer"
-    until(lambda: fleet.total("decoder", *loaded) == fleet.first.tokens - 1)
-    assert fleet.total("decoder", "kvconn_hit_tokens_total", "peer") == fleet.first.tokens - 1
+    until(lambda: fleet.total("decoder", *loaded) == fleet.first.tokens)
+    assert fleet.total("decoder", "kvconn_hit_tokens_total", "peer") == fleet.first.tokens
     until(lambda: fleet.total("prefiller", "kvconn_bytes_total", 'operation="save"'))
     assert fleet.total("prefiller", "kvconn_lookups_total") == 1
 

@@ -74,7 +74,7 @@ def test_hand_off(pair_of, names):
         pair.hand_off(random_prompt(length, names))
     prompt = random_prompt(200, names)
     pair.hand_off(prompt[:65])
-    pair.hand_off(prompt, loads=199 - 64)
+    pair.hand_off(prompt, loads=200 - 64)
     pair.wait_free()
     assert pair.backends() == {"tcp"}
     for name, server in zip(names, (pair.prefiller, pair.decoder), strict=True):
@@ -130,7 +130,7 @@ def test_data_parallel_engines_need_no_ports(pair_of):
             pair.hand_off(random_prompt(40, f"dp {rank} {number}"))
             pair.wait_free()
         label = f'engine="{rank}",model_name="m",source="external_kv_transfer"'
-        assert pairs[1].decoder.metric("prompt_tokens_by_source_total", label) == 39
+        assert pairs[1].decoder.metric("prompt_tokens_by_source_total", label) == 40
 
 
 def test_every_prompt_of_a_call_loads_with_data_parallelism_on_both_sides(pair_of):
@@ -149,7 +149,7 @@ def test_every_prompt_of_a_call_loads_with_data_parallelism_on_both_sides(pair_o
     reply = engine.complete(batch, 12, kv_transfer_params=engine.prefill(batch))
     for choice in reply["choices"]:
         pair.judge(batch[choice["index"]], choice["token_ids"])
-    until(lambda: loaded_tokens() - before == 4 * 11)
+    until(lambda: loaded_tokens() - before == 4 * 12)
     pair.wait_free()
 
 

@@ -80,7 +80,7 @@ def test_a_decoder_that_holds_some_or_all_of_the_prefix(engines):
     prompt = random_prompt(300, "prefix")
     engines.hand_off(prompt[:129])
     engines.hand_off(prompt[:129], loads=0)
-    engines.hand_off(prompt, loads=299 - 128)
+    engines.hand_off(prompt, loads=300 - 128)
 
 
 def test_many_requests_at_once(engines):
@@ -92,7 +92,7 @@ def test_many_requests_at_once(engines):
         )
     for prompt, output in zip(prompts, outputs, strict=True):
         engines.judge(prompt, output)
-    until(lambda: engines.decoder.loaded_tokens() - before == sum(len(p) - 1 for p in prompts))
+    until(lambda: engines.decoder.loaded_tokens() - before == sum(map(len, prompts)))
 
 
 def test_the_router_example(engines):
@@ -102,7 +102,7 @@ def test_the_router_example(engines):
     body |= {"ignore_eos": True, "return_token_ids": True}
     reply = vllm_request.hand_off(engines.prefiller.url, engines.decoder.url, body)
     engines.judge(prompt, reply["choices"][0]["token_ids"])
-    until(lambda: engines.decoder.loaded_tokens() - before == 39)
+    until(lambda: engines.decoder.loaded_tokens() - before == 40)
 
 
 def test_blocks_are_held_until_a_decoder_takes_or_rejects_them(engines):
@@ -129,7 +129,7 @@ def test_a_bad_ticket_is_a_miss(engines):
 
     retried = random_prompt(15, "retried")  # too short for the decoder to have cached
     params = engines.prefiller.prefill(retried)
-    engines.decode(retried, params, 14)
+    engines.decode(retried, params, 15)
     engines.wait_free()
     miss(retried, params, "already used")
 
@@ -142,7 +142,7 @@ def test_a_frozen_prefiller_gives_right_tokens(engines):
     mapped = engines.case.backend == "shm"  # then the load needs nothing of the prefiller
     os.killpg(engines.prefiller.process.pid, signal.SIGSTOP)
     try:
-        engines.decode(prompt, params, 39 if mapped else 0)
+        engines.decode(prompt, params, 40 if mapped else 0)
     finally:
         os.killpg(engines.prefiller.process.pid, signal.SIGCONT)
     assert mapped or "did not answer within 4 s" in engines.decoder.log.read_text()

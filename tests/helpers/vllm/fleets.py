@@ -53,9 +53,10 @@ class Fleet(ExitStack):
         Pair(reference or self.reference, server, server).decode(prompt, None, loads, **extra)
         settle(server)
 
-    def hand_off(self, prompt):
-        pair = Pair(self.reference, self.writer, self.reader)
-        pair.hand_off(prompt)
+    def hand_off(self, prompt, loads=None):
+        """By default, the hand-off must load as much as one through the store does."""
+        pair = Pair(self.reference, self.writer, self.reader, may_load_all=False)
+        pair.hand_off(prompt, loads)
         pair.wait_free()
 
 

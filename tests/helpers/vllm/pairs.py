@@ -29,6 +29,7 @@ def forced(backend, **options):
 
 
 LLAMA = Case("llama", vmm=GPU)
+FULL_ATTENTION = "llama", "deepseek_v3", "olmo2"
 
 
 @dataclass
@@ -37,6 +38,8 @@ class Pair:
     prefiller: Server
     decoder: Server
     case: Case = LLAMA
+    # The hand-off is direct, between engines of this version that have no drafter.
+    may_load_all: bool = True
 
     @classmethod
     def start(cls, case, folder):
@@ -74,14 +77,24 @@ class Pair:
         """Assert a right answer for which exactly `loads` of the prompt's tokens were loaded."""
         loaded = self.decoder.loaded_tokens()
         total = self.decoder.metric("prompt_tokens_total")
+        failures = self.failed_peer_loads()
         self.judge(prompt, self.decoder.decode(prompt, params, **extra))
         until(lambda: self.decoder.metric("prompt_tokens_total") > total)
         assert self.decoder.loaded_tokens() - loaded == loads
+        # vLLM counts a load at the first token, which can come before the load fails.
+        assert self.failed_peer_loads() == failures
+
+    def failed_peer_loads(self):
+        return self.decoder.log.read_text(errors="replace").count("kvconn: the load of")
+
+    def loads_all(self):
+        """Return whether the decoder loads the prompt's last token too; see docs/first-token.md."""
+        return self.may_load_all and self.reference.config.model_type in FULL_ATTENTION
 
     def hand_off(self, prompt, loads=None):
-        """Prefill and decode. By default all but the prompt's last token must be loaded."""
+        """Prefill and decode. By default all of the prompt that can be loaded must be."""
         if loads is None:
-            loads = len(prompt) - 1
+            loads = len(prompt) if len(prompt) > 1 and self.loads_all() else len(prompt) - 1
         self.decode(prompt, self.prefiller.prefill(prompt), loads)
 
     def wait_free(self):

@@ -44,7 +44,7 @@ class Server(vllm_process.Server):
     """An engine with kvconn, and the two calls that a router makes in a hand-off.
 
     `place` enters the network namespace that the engine lives in. The remaining keywords go into
-    its `--kv-transfer-config`.
+    its `--kv-transfer-config`. With no `role`, it is a plain engine that has no connector.
     """
 
     def __init__(self, model, log, role, flags=FIXED_CACHE, env=None, place=None, **transfer):
@@ -55,8 +55,9 @@ class Server(vllm_process.Server):
         # NCCL takes two ranks on one GPU only if they pass for two hosts.
         env = {"NCCL_HOSTID": f"test-{os.urandom(4).hex()}", **ENVIRONMENT, **env}
         config = json.dumps({"kv_connector": "kvconn", "kv_role": role, **transfer})
+        connector = [f"--kv-transfer-config={config}"] if role else []
         with self._place():
-            super().__init__(model, log, [*FLAGS, f"--kv-transfer-config={config}", *flags], env)
+            super().__init__(model, log, [*FLAGS, *connector, *flags], env)
 
     def _launch(self, arguments, env):
         if GPU or self._fresh:

@@ -93,7 +93,7 @@ def apply_logit_bias_cpu(
     states,
     pos,
     n_allowed,
-    _allowed,
+    allowed,
     n_bias,
     bias_ids,
     bias,
@@ -106,7 +106,10 @@ def apply_logit_bias_cpu(
     for i, s in enumerate(states.tolist()):
         if s < 0:
             continue
-        assert n_allowed[s] == 0, "cpushim: no allowed_token_ids"
+        if n_allowed[s]:
+            forbidden = torch.ones_like(logits[i], dtype=torch.bool)
+            forbidden[allowed[s, : n_allowed[s]].long()] = False
+            logits[i, forbidden] = -torch.inf
         logits[i, bias_ids[s, : n_bias[s]].long()] += bias[s, : n_bias[s]]
         if pos[i] + 1 < min_lens[s]:
             logits[i, stop_ids[s, : n_stop[s]].long()] = -torch.inf
