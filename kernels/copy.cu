@@ -169,14 +169,25 @@ extern "C" __global__ void __launch_bounds__(THREADS) copy_plan(const __grid_con
   move_tiles(job, none);
 }
 
-// Copies as copy_plan does. Each warp also adds its part of the checksum to its own word of `sums`,
-// which is in host memory.
+// Returns, in a block's first thread, the sum of all its threads' totals. Every thread calls this.
+__device__ __forceinline__ u64 sum_of_block(u64 total) {
+  __shared__ u64 warps[WARPS];
+  for (u32 step = WARP / 2; step; step /= 2) total += __shfl_down_sync(~0u, total, step);
+  if (threadIdx.x % WARP == 0) warps[threadIdx.x / WARP] = total;
+  __syncthreads();
+  if (threadIdx.x == 0)
+    for (u32 warp = 1; warp < WARPS; ++warp) total += warps[warp];
+  return total;
+}
+
+// Copies as copy_plan does. Each block also adds its part of the checksum to its own word of
+// `sums`, which is in host memory.
 extern "C" __global__ void __launch_bounds__(THREADS)
     copy_and_sum(const __grid_constant__ Job job) {
   Checksum sum = {job.buffer, job.buffer_size, 0};
   move_tiles(job, sum);
-  for (u32 step = WARP / 2; step; step /= 2) sum.total += __shfl_down_sync(~0u, sum.total, step);
-  if (threadIdx.x % WARP == 0) job.sums[blockIdx.x * WARPS + threadIdx.x / WARP] += sum.total;
+  const u64 total = sum_of_block(sum.total);
+  if (threadIdx.x == 0) job.sums[blockIdx.x] += total;
 }
 
 // The parameter of sum_slots, which launch_sum in kvconn/copy/kernel.py fills in.
@@ -202,12 +213,6 @@ extern "C" __global__ void __launch_bounds__(THREADS) sum_slots(const Slots slot
     for (u32 byte = threadIdx.x; byte < size % ROW_BYTES; byte += THREADS)
       total += Checksum::weigh(data[rows * ROW_BYTES + byte], byte) * Checksum::key(COLUMNS + rows);
 
-  __shared__ u64 warps[WARPS];
-  for (u32 step = WARP / 2; step; step /= 2) total += __shfl_down_sync(~0u, total, step);
-  if (threadIdx.x % WARP == 0) warps[threadIdx.x / WARP] = total;
-  __syncthreads();
-  if (threadIdx.x == 0) {
-    for (u32 warp = 1; warp < WARPS; ++warp) total += warps[warp];
-    ((u64*)slots.results)[blockIdx.y * gridDim.x + blockIdx.x] = total;
-  }
+  total = sum_of_block(total);
+  if (threadIdx.x == 0) ((u64*)slots.results)[blockIdx.y * gridDim.x + blockIdx.x] = total;
 }

@@ -12,7 +12,7 @@ import numpy as np
 COLUMNS = 1024
 ROW_BYTES = 4 * COLUMNS
 
-# A plan's checksum comes as this many 64-bit words, one for each warp, which the caller adds up.
+# A plan's checksum comes as this many 64-bit words, one for each thread block, to be added up.
 PARTS = 128
 RESULT_BYTES = 8 * PARTS
 

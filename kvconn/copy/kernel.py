@@ -175,7 +175,7 @@ class Launcher:
         function = self._copy_plan
         if plan.checksum:
             function = self._copy_and_sum
-            blocks = min(blocks, checksum.PARTS // WARPS)  # Each warp needs a word of its own.
+            blocks = min(blocks, checksum.PARTS)  # Each block needs a word of its own.
 
         uploaded_runs = 0
         inline_runs = runs

@@ -13,6 +13,7 @@ from kvconn import cli
 from kvconn.cli.bench.relay import Relay
 from kvconn.copy import driver
 from kvconn.handoff.transports.tcp import compression
+from kvconn.handoff.transports.tcp.bounce import Bounce
 from kvconn.handoff.transports.tcp.stream import ChunkHeader
 from kvconn.net import sockets
 from kvconn.net.connection import Connection
@@ -125,14 +126,14 @@ def test_kv_that_does_not_shrink_goes_raw_and_is_seldom_tried(device, monkeypatc
     caplog.set_level(logging.INFO, "kvconn")
     # The back-off counts reads, so each load must be one slice.
     monkeypatch.setattr("kvconn.handoff.protocol.sharing.MIN_SLICE_BYTES", 1 << 30)
-    gather = compression.Compressor.gather
+    gather = Bounce.compress
     gathers = []
 
     def counting_gather(*args):
         gathers.append(args)
         return gather(*args)
 
-    monkeypatch.setattr(compression.Compressor, "gather", counting_gather)
+    monkeypatch.setattr(Bounce, "compress", counting_gather)
     tried = []
     with CountingPair(monkeypatch, source=device, dest=device) as pair:
         pair.set_kv(pair.random_kv)

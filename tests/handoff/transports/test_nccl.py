@@ -310,7 +310,7 @@ def test_a_gpu_that_is_full_at_start_up_does_without_nccl_and_compression(monkey
         decoder.expect([SHAPE], [1], [2], 9)
         assert decoder.exact()
         assert "200 MiB free" in decoder.connector.endpoint.absent["nccl"]
-    assert "tcp will not compress, because the GPU is out of memory" in caplog.text
+    assert "will not compress, because the GPU is out of memory" in caplog.text
 
 
 @pytest.mark.gpu

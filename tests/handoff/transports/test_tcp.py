@@ -85,7 +85,7 @@ def test_a_read_waits_for_a_socket_that_passes_from_one_thread_to_another(monkey
         if mine.role == "loses":
             part_lost.set()
 
-    def fetch(receiver, request, dest):
+    def fetch(receiver, part):
         role = getattr(mine, "role", "first")
         if not getattr(mine, "has_begun", role == "late"):
             mine.has_begun = True
@@ -98,7 +98,7 @@ def test_a_read_waits_for_a_socket_that_passes_from_one_thread_to_another(monkey
         elif role == "late":
             taken_over.set()
             returned.wait(0.5)
-        return real_fetch(receiver, request, dest)
+        return real_fetch(receiver, part)
 
     def put(spares, spare):
         real_put(spares, spare)

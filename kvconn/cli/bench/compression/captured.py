@@ -23,7 +23,7 @@ from kvconn.copy import make_copier
 from kvconn.copy.base import Copier
 from kvconn.copy.codec import make_codec
 from kvconn.copy.codec.cuda import SLOTS
-from kvconn.handoff.transports.tcp.compression import CHUNK_BYTES
+from kvconn.handoff.transports.tcp.bounce import CHUNK_BYTES
 from kvconn.store.keys import CHUNK_TOKENS, head_shards
 
 BLOCK_SIZE = 64

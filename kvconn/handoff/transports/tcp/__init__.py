@@ -4,7 +4,8 @@ transport.py    Both ends, their terms, and the sockets that a decoder opens.
 split.py        How a decoder divides a large read among sockets.
 stream.py       One socket, and the chunks on it.
 buffers.py      The pinned memory that all of a rank's sockets borrow.
-compression.py  The rank's compressor, and the policies that decide when to use it.
+bounce.py       The memory on the cache's device through which chunks pass, and the codec.
+compression.py  The policies that decide when to compress.
 """
 
 from kvconn.handoff.transports.tcp.stream import ChunkHeader, ChunkTrailer

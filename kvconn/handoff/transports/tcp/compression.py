@@ -1,28 +1,16 @@
-"""Compression over tcp: the compressor that a rank's sockets share, and when a decoder uses it."""
+"""When a decoder asks for its reads over tcp to be compressed."""
 
-import functools
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from kvconn.cache.plan import Plan
-from kvconn.cache.sharding import HeadSlice
-from kvconn.copy.base import Span
-from kvconn.copy.codec import make_codec
 from kvconn.copy.codec.backoff import Backoff
 from kvconn.copy.codec.format import TILE_BYTES, most_bytes
-from kvconn.handoff.transports.ring import Ring, packed_rings
-from kvconn.rank import Rank
-
-# On a GPU a chunk costs the same at any size. On a CPU this size keeps it to milliseconds.
-CHUNK_BYTES = {"cuda": 8 << 20, "cpu": 1 << 20}
 
 # On a network faster than this, in bytes a second, a device's codec is not worth a trial.
 MAX_NETWORK_SPEED = {"cuda": 4e9, "cpu": 0.15e9}
 
-MAX_RINGS = 64  # One is kept for each group pair of each kind of peer.
 MIN_LOAD_BYTES = 1 << 20  # The time of a smaller load is mostly latency.
 WINDOW_BYTES = 64 << 20
 WINDOW_SECONDS = 0.25
@@ -31,59 +19,8 @@ GAIN_TO_CONTINUE = 1.0
 DOES_NOT_SHRINK = "the KV does not shrink"
 
 
-class Compressor:
-    """A rank's one codec and its bounce buffer, so that memory does not grow with the peers.
-
-    The threads of all the rank's sockets use it, one chunk at a time. None of them waits for a
-    peer while it holds the lock.
-    """
-
-    def __init__(self, rank: Rank) -> None:
-        self._rank = rank
-        self._lock = threading.Lock()
-        self.chunk_bytes = CHUNK_BYTES[rank.cache.device]
-        row_bytes = sum(layer.heads * layer.head_bytes for layer in rank.cache.layers)
-        buffer_bytes = max(self.chunk_bytes, row_bytes)  # A chunk holds at least one row.
-        with ExitStack() as stack:
-            self._buffer = stack.enter_context(closing(rank.copier.bounce_buffer(buffer_bytes, 1)))
-            self._codec = stack.enter_context(closing(make_codec(self._buffer)))
-            self._stack = stack.pop_all()
-        self.ring = functools.lru_cache(MAX_RINGS)(self._make_ring)
-
-    def _make_ring(self, slices: tuple[HeadSlice, ...], chunk_bytes: int) -> Ring:
-        """Return a ring of one slot, which makes the plans that `gather` and `scatter` take."""
-        buffer = self._buffer
-        (ring,) = packed_rings(self._rank, (slices,), buffer.device, buffer.slots, chunk_bytes)
-        return ring
-
-    def gather(self, plan: Plan, span: Span) -> tuple[int, int]:
-        """Compress a chunk into host memory. Return the KV's checksum, and the bytes stored."""
-        with self._exclusive_use():
-            (checksum,), (stored,) = self._codec.gather(plan, [span])
-        return checksum, stored
-
-    def scatter(self, plan: Plan, span: Span, stored: int) -> int:
-        """Expand `stored` bytes of host memory into the cache, and return the KV's checksum."""
-        with self._exclusive_use():
-            wait_for_checksums = self._codec.scatter(plan, [span], [stored])
-            (checksum,) = wait_for_checksums()
-        return checksum
-
-    def close(self) -> None:
-        self._stack.close()
-
-    @contextmanager
-    def _exclusive_use(self) -> Iterator[None]:
-        with self._lock, self._rank.copier.device_context():
-            try:
-                yield
-            except BaseException:
-                self._buffer.drain()  # The next chunk must not meet a copy that is still running.
-                raise
-
-
 class CompressionPolicy(Protocol):
-    """Decides which of a reader's loads of one group pair are compressed. Its reader owns it."""
+    """Decides which of a reader's loads of one dtype are compressed. Its reader owns it."""
 
     def wanted(self, size: int) -> bool:
         """Return whether to compress the next load, which has `size` bytes of KV."""
@@ -97,15 +34,46 @@ ReportVerdict = Callable[[bool, str], None]
 
 
 @dataclass
-class _Window:
-    """Totals of consecutive loads, which are judged together."""
+class _Totals:
+    """The sums of some loads."""
 
     size: int = 0
     sent: int = 0
     seconds: float = 0.0
 
+    def add(self, size: int, sent: int, seconds: float) -> None:
+        self.size += size
+        self.sent += sent
+        self.seconds += seconds
+
+    @property
+    def speed(self) -> float:
+        return self.size / self.seconds
+
+
+class _Window:
+    """Consecutive loads, which are judged together."""
+
+    def __init__(self) -> None:
+        self.all = _Totals()
+        # The loads of one size class are within a factor of two of each other.
+        self.by_size_class: dict[int, _Totals] = defaultdict(_Totals)
+
+    def add(self, size: int, sent: int, seconds: float) -> None:
+        self.all.add(size, sent, seconds)
+        self.by_size_class[size.bit_length()].add(size, sent, seconds)
+
     def is_full(self) -> bool:
-        return self.size >= WINDOW_BYTES or self.seconds >= WINDOW_SECONDS
+        return self.all.size >= WINDOW_BYTES or self.all.seconds >= WINDOW_SECONDS
+
+    def speed_at(self, speeds: dict[int, float]) -> float:
+        """Return how fast these loads would be, each at the speed of the nearest size class."""
+        seconds = 0.0
+        for size_class, totals in self.by_size_class.items():
+            distances = {known: abs(known - size_class) for known in speeds}
+            nearest = min(distances, key=distances.__getitem__)
+            seconds += totals.size / speeds[nearest]
+        return self.all.size / seconds
 
 
 class AdaptiveCompression:
@@ -113,7 +81,8 @@ class AdaptiveCompression:
 
     It times loads in windows. Now and then it runs one window the other way as a trial, and does
     so ever more rarely while the trials change nothing. A trial measures the codec as it really
-    runs: on this KV, beside the model, and at both ends.
+    runs: on this KV, beside the model, and at both ends. A small load is slower than a large one
+    either way, so each load of a trial is compared with earlier loads of about its own size.
 
         State            Compresses   When a window is full
         off              no           to "off, in trial" if the network is slow and a trial is due
@@ -131,10 +100,9 @@ class AdaptiveCompression:
         self._on = False
         self._in_trial = False
         self._window = _Window()
-        # These come from the latest full window of each kind.
-        self._raw_speed = 0.0
-        self._compressed_speed = 0.0
-        self._shrinks = False
+        # The latest speed of each size class, uncompressed and compressed.
+        self._speeds: dict[bool, dict[int, float]] = {False: {}, True: {}}
+        self._shrinks = False  # This comes from the latest window that was compressed.
 
     def wanted(self, size: int) -> bool:
         return size >= MIN_LOAD_BYTES and self._compressing()
@@ -142,45 +110,37 @@ class AdaptiveCompression:
     def record(self, size: int, sent: int, seconds: float) -> None:
         if size < MIN_LOAD_BYTES:
             return
-        self._window.size += size
-        self._window.sent += sent
-        self._window.seconds += seconds
-        if not self._window.is_full():
+        window = self._window
+        window.add(size, sent, seconds)
+        if not window.is_full():
             return
-        self._end_window()
+        self._end_window(window)
         if self._in_trial:
-            self._end_trial()
-        elif self._on or self._raw_speed < self._max_network_speed:
+            self._end_trial(window)
+        elif self._on or window.all.speed < self._max_network_speed:
             self._in_trial = self._trials.due()
 
     def _compressing(self) -> bool:
         return not self._on if self._in_trial else self._on
 
-    def _end_window(self) -> None:
-        window = self._window
+    def _end_window(self, window: _Window) -> None:
         self._window = _Window()
-        speed = window.size / window.seconds
+        for size_class, totals in window.by_size_class.items():
+            self._speeds[self._compressing()][size_class] = totals.speed
         if self._compressing():
-            self._compressed_speed = speed
-            self._shrinks = window.sent <= most_bytes(window.size)
-        else:
-            self._raw_speed = speed
+            self._shrinks = window.all.sent <= most_bytes(window.all.size)
 
-    def _end_trial(self) -> None:
+    def _end_trial(self, trial: _Window) -> None:
+        raw = trial.speed_at(self._speeds[False])
+        compressed = trial.speed_at(self._speeds[True])
         needed_gain = GAIN_TO_CONTINUE if self._on else GAIN_TO_START
-        on = self._shrinks and self._compressed_speed > self._raw_speed * needed_gain
+        on = self._shrinks and compressed > raw * needed_gain
         changed = on != self._on
         self._trials.note(paid=changed)
         self._on = on
         self._in_trial = False
-        self._report(on, self._explain())
-
-    def _explain(self) -> str:
-        if not self._shrinks:
-            return DOES_NOT_SHRINK
-        compressed = self._compressed_speed / 1e9
-        raw = self._raw_speed / 1e9
-        return f"loads move {compressed:.3g} GB/s with it and {raw:.3g} without"
+        speeds = f"loads move {compressed / 1e9:.3g} GB/s with it and {raw / 1e9:.3g} without"
+        self._report(on, speeds if self._shrinks else DOES_NOT_SHRINK)
 
 
 class ForcedCompression:

@@ -2,15 +2,36 @@
 
 import threading
 from collections import deque
+from collections.abc import Sequence
 
-from kvconn.cache.plan import Blocks
+from kvconn.cache.spec import ceil_div
 from kvconn.errors import LIMIT_CAUSES, Cause, cause_of
-from kvconn.handoff.transports.ring import ReadRequest
-from kvconn.handoff.transports.tcp.stream import Receiver
+from kvconn.handoff.transports.tcp.stream import Fetch, Receiver
 from kvconn.net.connection import Progress
 
 # If a further socket fails in one of these ways, the first may still be sound.
 _LOSS_OF_ONE_SOCKET = (Cause.CONNECTION, *LIMIT_CAUSES)
+
+
+Part = Sequence[Fetch]  # What one socket reads, in order.
+
+
+def split(fetches: Sequence[Fetch], count: int) -> list[Part]:
+    """Divide a read's bytes evenly among at most `count` parts, cutting only between rows."""
+    total = sum(fetch.size for fetch in fetches)
+    parts: list[list[Fetch]] = [[] for _ in range(count)]
+    offset = 0  # The bytes of the read that come before the next row.
+    for fetch in fetches:
+        request = fetch.request
+        start = request.start
+        while start < request.stop:
+            index = offset * count // total
+            part_end = ceil_div(total * (index + 1), count)
+            stop = min(request.stop, start + ceil_div(part_end - offset, fetch.row_bytes))
+            parts[index].append(fetch.with_request(start=start, stop=stop))
+            offset += (stop - start) * fetch.row_bytes
+            start = stop
+    return [part for part in parts if part]
 
 
 class SplitRead:
@@ -21,11 +42,10 @@ class SplitRead:
     slow dial costs only speed.
     """
 
-    def __init__(self, request: ReadRequest, dest: Blocks | None, count: int) -> None:
-        self._dest = dest
+    def __init__(self, parts: Sequence[Part]) -> None:
         self._progress = Progress()
         self._changed = threading.Condition()  # It guards the following.
-        self._parts = deque(_split(request, count))
+        self._parts = deque(parts)
         # This goes by thread, because a socket can pass to another before the first has left.
         self._working: dict[threading.Thread, Receiver] = {}
         self._received = 0
@@ -63,7 +83,7 @@ class SplitRead:
         while part := self._take_part(receiver):
             receiver.connection.shared_progress = self._progress
             try:
-                received = receiver.fetch(part, self._dest)
+                received = receiver.fetch(part)
             except BaseException as error:
                 self._fail(part, error, is_first)
                 return False
@@ -73,14 +93,14 @@ class SplitRead:
                 self._received += received
         return True
 
-    def _take_part(self, receiver: Receiver) -> ReadRequest | None:
+    def _take_part(self, receiver: Receiver) -> Part | None:
         with self._changed:
             if not self._parts:
                 return None
             self._working[threading.current_thread()] = receiver
             return self._parts.popleft()
 
-    def _fail(self, part: ReadRequest, error: BaseException, is_first: bool) -> None:
+    def _fail(self, part: Part, error: BaseException, is_first: bool) -> None:
         with self._changed:
             if self._error is not None:
                 return
@@ -91,14 +111,3 @@ class SplitRead:
             self._parts.clear()
             for receiver in self._working.values():  # The other parts then fail at once.
                 receiver.connection.hang_up()
-
-
-def _split(request: ReadRequest, count: int) -> list[ReadRequest]:
-    """Divide a request's rows evenly among `count` requests."""
-    rows = request.stop - request.start
-    parts = []
-    for index in range(count):
-        start = request.start + rows * index // count
-        stop = request.start + rows * (index + 1) // count
-        parts.append(request._replace(start=start, stop=stop))
-    return parts

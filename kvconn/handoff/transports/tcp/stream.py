@@ -9,8 +9,10 @@ The copy that reads the prefiller's cache and the copy that writes the decoder's
 chunk's checksum, so a match covers the whole way from one cache to the other.
 """
 
+import itertools
 import select
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from kvconn.cache.groups import SlicesByPair, uniform_group_of
 from kvconn.cache.plan import Blocks
@@ -18,9 +20,9 @@ from kvconn.cache.slots import slot_rows, token_bytes
 from kvconn.copy.codec.format import possible
 from kvconn.errors import Cause, TransferError
 from kvconn.handoff.transports.base import HandshakeReply
-from kvconn.handoff.transports.ring import CheckedRead, Chunk, ReadRequest, Ring, receive_read
+from kvconn.handoff.transports.ring import CheckedRead, Chunk, ReadRequest, receive_read
+from kvconn.handoff.transports.tcp.bounce import BouncePool
 from kvconn.handoff.transports.tcp.buffers import Buffer, BufferPool
-from kvconn.handoff.transports.tcp.compression import Compressor
 from kvconn.net import wire
 from kvconn.net.connection import Connection
 from kvconn.net.serving import IDLE, ServedConnection, Serving, in_turns
@@ -45,12 +47,27 @@ class ChunkHeader(NamedTuple):
     stored: int  # How many bytes follow. A chunk that did not shrink is sent as it is.
 
 
+class Fetch(NamedTuple):
+    """One request to the prefiller, and where its rows go."""
+
+    request: ReadRequest
+    dest: Blocks | None
+    row_bytes: int
+
+    @property
+    def size(self) -> int:
+        return (self.request.stop - self.request.start) * self.row_bytes
+
+    def with_request(self, **changes: Any) -> "Fetch":
+        return self._replace(request=self.request._replace(**changes))
+
+
 class Shared(NamedTuple):
     """What all of a rank's sockets share."""
 
     rank: Rank
     buffers: BufferPool
-    compressor: Compressor | None
+    bounces: BouncePool
 
 
 class _End:
@@ -60,23 +77,30 @@ class _End:
         cache = shared.rank.cache
         slot_rows(cache, pairs, terms.slot_bytes)  # This raises if a peer chose bad heads.
         self._buffers = shared.buffers
-        self._compressor = shared.compressor if terms.codec_bytes else None
+        self._bounces = shared.bounces
         self._pairs = pairs
         self.terms = terms
         self.row_bytes = [token_bytes(cache, slices) for slices in pairs]
 
-    def _slot_bytes(self, pair: int, rows: int) -> int:
+    def _slot_bytes(self, read: ReadRequest | CheckedRead) -> int:
         """Return the size of slot for a read. A small one is a single chunk with either size."""
         slot_bytes = self.terms.slot_bytes
-        if rows * self.row_bytes[pair] <= SMALL_READ_BYTES:
+        if (read.stop - read.start) * self.row_bytes[read.pair] <= SMALL_READ_BYTES:
             slot_bytes = min(slot_bytes, SMALL_READ_BYTES)
-        return max(slot_bytes, self.row_bytes[pair])
+        return max(slot_bytes, self.row_bytes[read.pair])
 
-    def _codec_for(self, pair: int) -> tuple[Compressor, Ring]:
-        compressor = self._compressor
-        if compressor is None:
+    def _chunks(self, read: ReadRequest | CheckedRead, slots: Iterator[int]) -> list[Chunk]:
+        """Cut a read into the same chunks as the other end does. Each takes the next of `slots`."""
+        chunk_bytes = self.terms.codec_bytes if read.compress else self.terms.slot_bytes
+        if not chunk_bytes:
             raise TransferError("the decoder asked for compression, which was not agreed on")
-        return compressor, compressor.ring(self._pairs[pair], self.terms.codec_bytes)
+        row_bytes = self.row_bytes[read.pair]
+        most_rows = max(1, chunk_bytes // row_bytes)
+        chunks = []
+        for first in range(read.start, read.stop, most_rows):
+            rows = min(most_rows, read.stop - first)
+            chunks.append(Chunk(next(slots), first, rows, size=rows * row_bytes))
+        return chunks
 
 
 class Receiver(_End):
@@ -88,17 +112,20 @@ class Receiver(_End):
         super().__init__(shared, pairs, terms)
         self.connection = connection
 
-    def fetch(self, request: ReadRequest, dest: Blocks | None) -> int:
-        """Read rows into the blocks `dest`, and return how many bytes of them crossed the wire."""
-        self.connection.send(request)
-        if request.start >= request.stop:
-            return 0
-        slot_bytes = self._slot_bytes(request.pair, request.stop - request.start)
+    def fetch(self, fetches: Sequence[Fetch]) -> int:
+        """Read some rows for each fetch, and return how many bytes of them crossed the wire.
+
+        Either all of the fetches are compressed, or none is.
+        """
+        requested = self._request_ahead(fetches)
+        first = next(requested)  # The prefiller gathers while this thread finds a buffer.
+        requested = itertools.chain([first], requested)
+        slot_bytes = max(self._slot_bytes(fetch.request) for fetch in fetches)
         with self._buffers.borrow(slot_bytes, before_allocating=self._await_answer) as buffer:
-            if request.compress:
-                return self._receive_compressed(buffer, request, dest)
-            ring = buffer.ring(self._pairs[request.pair], slot_bytes, self.terms.xxh3)
-            return self._receive(buffer, ring, request, dest)
+            if first.request.compress:
+                return sum(self._receive_compressed(buffer, fetch) for fetch in requested)
+            self._receive(buffer, requested)
+        return sum(fetch.size for fetch in fetches)
 
     def close(self) -> None:
         self.connection.close()
@@ -107,36 +134,53 @@ class Receiver(_End):
         """Keep any number of frozen prefillers from making this rank pin more memory."""
         self.connection.expect(select.POLLIN)
 
-    def _receive(
-        self, buffer: Buffer, ring: Ring, request: ReadRequest, dest: Blocks | None
-    ) -> int:
-        expected: dict[Chunk, int] = {}
+    def _request_ahead(self, fetches: Sequence[Fetch]) -> Iterator[Fetch]:
+        """Yield each fetch once it is requested, and the next as well, which saves a round trip.
 
-        def receive_chunk(chunk: Chunk) -> None:
-            self.connection.read_into(buffer.bytes_of(chunk.slot, chunk.size))
-            expected[chunk] = self.connection.receive(ChunkTrailer).checksum
+        A large request must wait its turn, since the prefiller reads none while it is sending.
+        """
+        is_requested = False
+        for fetch, following in itertools.zip_longest(fetches, fetches[1:]):
+            if not is_requested:
+                self.connection.send(fetch.request)
+            is_requested = following and len(following.request.blocks) <= SOCKET_BUFFER_BYTES
+            if is_requested:
+                self.connection.send(following.request)
+            yield fetch
 
-        def check_chunk(chunk: Chunk) -> None:
-            # A chunk that is dropped is never copied, so nothing has added up its checksum.
-            if dest is not None:
-                _compare_checksums(buffer.checksum_of(chunk, self.terms.xxh3), expected.pop(chunk))
+    def _receive(self, buffer: Buffer, fetches: Iterable[Fetch]) -> None:
+        xxh3 = self.terms.xxh3
+        slots = buffer.rotation()
+        unchecked: dict[int, tuple[Chunk, int]] = {}  # By slot, with the prefiller's checksum.
 
-        ring.drain(
-            dest, request.start, request.stop, wait_filled=receive_chunk, drained=check_chunk
-        )
-        return (request.stop - request.start) * ring.token_bytes
+        def check(slot: int) -> None:
+            chunk, theirs = unchecked.pop(slot)
+            _compare_checksums(buffer.finish(chunk, xxh3), theirs)
 
-    def _receive_compressed(self, buffer: Buffer, request: ReadRequest, dest: Blocks | None) -> int:
-        compressor, ring = self._codec_for(request.pair)
+        for request, dest, _ in fetches:
+            for chunk in self._chunks(request, slots):
+                if chunk.slot in unchecked:
+                    check(chunk.slot)
+                self.connection.read_into(buffer.bytes_of(chunk.slot, chunk.size))
+                trailer = self.connection.receive(ChunkTrailer)
+                # A chunk that is dropped is never copied, so nothing adds up its checksum.
+                if dest is not None:
+                    buffer.start_scatter(self._pairs[request.pair], dest, chunk, xxh3)
+                    unchecked[chunk.slot] = (chunk, trailer.checksum)
+        for slot in list(unchecked):
+            check(slot)
+
+    def _receive_compressed(self, buffer: Buffer, fetch: Fetch) -> int:
+        slices = self._pairs[fetch.request.pair]
         received = 0
-        for chunk in ring.chunks(request.start, request.stop):
+        for chunk in self._chunks(fetch.request, buffer.rotation()):
             header = self.connection.receive(ChunkHeader)
             stored = header.stored
             if stored != chunk.size and not possible(chunk.size, stored):
                 raise TransferError(f"the prefiller would send {stored} bytes for {chunk.size}")
-            self.connection.read_into(buffer.bytes_of(0, stored))
-            span = (buffer.host_address, chunk.size)
-            checksum = compressor.scatter(ring.scatter(dest, chunk), span, stored)
+            self.connection.read_into(buffer.bytes_of(chunk.slot, stored))
+            address = buffer.address_of(chunk.slot)
+            checksum = self._bounces.choose().expand(slices, fetch.dest, chunk, address, stored)
             _compare_checksums(checksum, header.checksum)
             received += stored
         return received
@@ -175,19 +219,31 @@ class Sender(_End):
             yield from in_turns(lambda: self._send_rest(read))
 
     def _send_rest(self, read: CheckedRead) -> None:
-        slot_bytes = self._slot_bytes(read.pair, read.stop - read.start)
+        slot_bytes = self._slot_bytes(read)
         with self._buffers.borrow(slot_bytes) as buffer:
             if read.compress:
                 self._send_compressed(buffer, read)
             else:
-                ring = buffer.ring(self._pairs[read.pair], slot_bytes, self.terms.xxh3)
-                self._send(buffer, ring, read)
+                self._send(buffer, read)
 
-    def _send(self, buffer: Buffer, ring: Ring, read: CheckedRead) -> None:
-        is_short = (read.stop - read.start) * ring.token_bytes <= SOCKET_BUFFER_BYTES
+    def _send(self, buffer: Buffer, read: CheckedRead) -> None:
+        is_short = (read.stop - read.start) * self.row_bytes[read.pair] <= SOCKET_BUFFER_BYTES
+        slices = self._pairs[read.pair]
+        xxh3 = self.terms.xxh3
+        chunks = self._chunks(read._replace(start=self._next_row), buffer.rotation())
+        started = 0
 
-        def send_chunk(chunk: Chunk) -> None:
-            checksum = buffer.checksum_of(chunk, self.terms.xxh3)
+        def gather_up_to(count: int) -> None:
+            nonlocal started
+            for chunk in chunks[started:count]:
+                buffer.start_gather(slices, read.blocks, chunk, xxh3)
+                started += 1
+
+        for index, chunk in enumerate(chunks):
+            gather_up_to(index + 1)
+            checksum = buffer.finish(chunk, xxh3)
+            # The next chunk starts only now, so that it delays no other socket's first chunk.
+            gather_up_to(index + buffer.slots)
             self._begin_chunk(ChunkHeader(checksum, chunk.size))
             self._write_rest(buffer.bytes_of(chunk.slot, chunk.size))
             if not is_short:
@@ -195,24 +251,21 @@ class Sender(_End):
             self._connection.send(ChunkTrailer(checksum))
             self._end_chunk(chunk, read)
 
-        # A slot is free as soon as its chunk is written to the socket, so there is no waiting.
-        chunks = ring.chunks(self._next_row, read.stop)
-        ring.fill_chunks(read.blocks, chunks, wait_free=lambda chunk: None, filled=send_chunk)
-
     def _send_compressed(self, buffer: Buffer, read: CheckedRead) -> None:
-        # Only the first slot is used. On a network slow enough for compression, the socket's
-        # buffer keeps the wire busy while the next chunk is compressed.
-        compressor, ring = self._codec_for(read.pair)
-        for chunk in ring.chunks(self._next_row, read.stop):
+        # On a network slow enough for compression, the socket's buffer keeps the wire busy while
+        # the next chunk is compressed.
+        slices = self._pairs[read.pair]
+        for chunk in self._chunks(read._replace(start=self._next_row), buffer.rotation()):
             is_new = self._begun is None
             if is_new:
                 self._connection.await_peer(select.POLLOUT)
-            span = (buffer.host_address, chunk.size)
-            header = ChunkHeader(*compressor.gather(ring.gather(read.blocks, chunk), span))
+            address = buffer.address_of(chunk.slot)
+            checksum, stored = self._bounces.choose().compress(slices, read.blocks, chunk, address)
+            header = ChunkHeader(checksum, stored)
             self._begin_chunk(header)
             if is_new:
                 self._connection.send(header)
-            self._write_rest(buffer.bytes_of(0, header.stored))
+            self._write_rest(buffer.bytes_of(chunk.slot, stored))
             self._end_chunk(chunk, read)
 
     def _begin_chunk(self, header: ChunkHeader) -> None:

@@ -7,13 +7,15 @@ not know that they belong together.
 
 import logging
 import time
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
 from kvconn.cache.groups import SlicesByPair
-from kvconn.cache.plan import Blocks
+from kvconn.cache.spec import CacheSpec
+from kvconn.copy.base import Fence
 from kvconn.copy.codec.format import TILE_BYTES
-from kvconn.copy.free_memory import OutOfGpuMemory, require_free_memory
 from kvconn.errors import TransferError
 from kvconn.executor import Executor
 from kvconn.handoff.transports.base import (
@@ -22,21 +24,22 @@ from kvconn.handoff.transports.base import (
     NetworkTransport,
     Reader,
     RowRange,
+    Transfer,
     TwoSidedReader,
     open_connection,
 )
 from kvconn.handoff.transports.ring import ReadRequest
 from kvconn.handoff.transports.spares import Spares
+from kvconn.handoff.transports.tcp.bounce import BouncePool
 from kvconn.handoff.transports.tcp.buffers import GPU_SLOTS, BufferPool
 from kvconn.handoff.transports.tcp.compression import (
     MAX_NETWORK_SPEED,
     AdaptiveCompression,
     CompressionPolicy,
-    Compressor,
     ForcedCompression,
 )
-from kvconn.handoff.transports.tcp.split import SplitRead
-from kvconn.handoff.transports.tcp.stream import Receiver, Sender, Shared
+from kvconn.handoff.transports.tcp.split import SplitRead, split
+from kvconn.handoff.transports.tcp.stream import Fetch, Receiver, Sender, Shared
 from kvconn.net.connection import split_address
 from kvconn.net.listener import max_threads
 from kvconn.net.serving import ServedConnection, Serving
@@ -46,9 +49,9 @@ from kvconn.rank import Endpoint, Rank
 log = logging.getLogger(__name__)
 
 NAME = "tcp"
-MIN_SOCKET_BYTES = 1 << 20  # Less than this is not worth waking another thread for.
+# Less than this is not worth waking another thread for, nor on a GPU another kernel at each end.
+MIN_SOCKET_BYTES = {"cuda": 1 << 20, "cpu": 1 << 20}
 CPU_SLOT_BYTES = 2 << 20  # A chunk is then still in the CPU's cache for its checksum and its copy.
-CODEC_GPU_BYTES = 20 << 20
 MAX_SPARE_SOCKETS = 256
 DESCRIPTORS_PER_SPARE_SOCKET = 16  # Spare sockets take at most this share of `ulimit -n`.
 REDIAL_SECONDS = 1.0  # No further socket is tried for this long after a failure, or a busy reply.
@@ -67,15 +70,15 @@ class _FurtherSocket(NamedTuple):
 class TcpTransport(NetworkTransport):
     """The tcp transport of one rank, and all that its peers share.
 
-    That is the buffers, the compressor, the "kvconn-tcp" threads and the spare sockets.
+    That is the buffers, the bounce buffers, the "kvconn-tcp" threads and the spare sockets.
     """
 
     name = NAME
 
     def __init__(self, rank: Rank) -> None:
         super().__init__(rank)
-        self._compressor = _make_compressor(rank)
-        self._shared = Shared(rank, BufferPool(rank), self._compressor)
+        bounces = BouncePool(rank)
+        self._shared = Shared(rank, BufferPool(rank, bounces), bounces)
         self._threads = Executor("kvconn-tcp", max_threads(rank.options))
         limit = min(MAX_SPARE_SOCKETS, descriptor_limit() // DESCRIPTORS_PER_SPARE_SOCKET)
         self._sockets = Spares[_FurtherSocket](max(limit, rank.options.tcp_sockets))
@@ -98,18 +101,17 @@ class TcpTransport(NetworkTransport):
         self._threads.join()
         self._sockets.close()
         self._shared.buffers.close()
-        if self._compressor:
-            self._compressor.close()
+        self._shared.bounces.close()
 
     def _terms_for(self, handshake: Handshake) -> HandshakeReply:
         device = self._rank.cache.device
         between_cpus = device == "cpu" and handshake.device == "cpu"
-        slot_bytes = min(handshake.slot_bytes, _max_slot_bytes(self._rank))
+        slot_bytes = min(handshake.slot_bytes, _max_slot_bytes(self._shared))
         if between_cpus:
             slot_bytes = min(slot_bytes, CPU_SLOT_BYTES)
         return HandshakeReply(
             slot_bytes=slot_bytes,
-            codec_bytes=min(handshake.codec_bytes, slot_bytes, _max_codec_bytes(self._compressor)),
+            codec_bytes=min(handshake.codec_bytes, slot_bytes, self._shared.bounces.codec_bytes),
             codec_device=device,
             force_compression=bool(self._rank.options.compress),
             # On a CPU, kvconn's checksum costs as much as the socket does. Only a GPU needs that
@@ -144,15 +146,15 @@ class TcpReader(TwoSidedReader):
         _, self._host_port = split_address(address)
         self._closed = False
         self._verdicts_logged: set[bool] = set()
-        # Each group pair has its own policy, since their dtypes may differ. There are none if the
-        # two ends cannot compress.
-        self._policies: list[CompressionPolicy] = []
+        # The group pairs of one dtype share a policy. There is none if the ends cannot compress.
+        self._dtypes = _dtypes_of(rank.cache, pairs)
+        self._policies: dict[frozenset[str], CompressionPolicy] = {}
 
         self._handshake = Handshake(
             backend=NAME,
             pairs=pairs,
-            slot_bytes=_max_slot_bytes(rank),
-            codec_bytes=_max_codec_bytes(shared.compressor),
+            slot_bytes=_max_slot_bytes(shared),
+            codec_bytes=shared.bounces.codec_bytes,
             device=rank.cache.device,
         )
         self._first = self._open_socket(self._handshake)
@@ -163,17 +165,29 @@ class TcpReader(TwoSidedReader):
         sockets = "1 socket" if self._max_sockets == 1 else f"up to {self._max_sockets} sockets"
         self.explanation = f"{sockets} to {self._host_port}, {compression}"
 
+    def submit(self, ranges: Sequence[RowRange], after: Fence) -> Transfer:
+        return _WholeTransfer(self, ranges, after)
+
     def read(self, rows: RowRange) -> None:
-        request = ReadRequest.of(rows)
-        size = (rows.stop - rows.start) * self._first.row_bytes[rows.pair]
-        if rows.dest is None or not self._policies:  # A trial of speed is never compressed.
-            self._fetch(request, rows.dest, size)
-            return
-        policy = self._policies[rows.pair]
-        request = request._replace(compress=policy.wanted(size))
-        began = time.perf_counter()
-        sent = self._fetch(request, rows.dest, size)
-        policy.record(size, sent, time.perf_counter() - began)
+        self.read_together([rows])
+
+    def read_together(self, ranges: Sequence[RowRange], after: Fence | None = None) -> None:
+        """Copy ranges as one read, so that the link does not idle between them."""
+        if after is not None:
+            with self._copier.device_context():
+                after.synchronize()
+        by_policy: dict[CompressionPolicy | None, list[Fetch]] = defaultdict(list)
+        for rows in ranges:
+            is_trial = rows.dest is None  # A trial of speed is never compressed.
+            policy = None if is_trial else self._policies.get(self._dtypes[rows.pair])
+            fetch = Fetch(ReadRequest.of(rows), rows.dest, self._first.row_bytes[rows.pair])
+            if fetch.size > 0:
+                by_policy[policy].append(fetch)
+        for policy, fetches in by_policy.items():
+            if policy is None:
+                self._fetch(fetches)
+            else:
+                self._fetch_under(policy, fetches)
 
     def alive(self) -> bool:
         return self._first.connection.alive()
@@ -194,28 +208,41 @@ class TcpReader(TwoSidedReader):
         return receiver
 
     def _choose_policies(self, rank: Rank, handshake: Handshake, terms: HandshakeReply) -> str:
-        """Give each group pair its compression policy, and return a description for the log."""
+        """Give each dtype its compression policy, and return a description for the log."""
         if not terms.codec_bytes:
             side = "prefiller" if handshake.codec_bytes else "decoder"
             return f"not compressed, as the {side} has that off"
         if terms.codec_bytes < TILE_BYTES:
             return "not compressed, as its chunks are too small; raise ring_size"
         if terms.force_compression or rank.options.compress:
-            self._policies = [ForcedCompression(self._log_verdict) for _ in handshake.pairs]
+            self._policies = {each: ForcedCompression(self._log_verdict) for each in self._dtypes}
             return "compressed"
         devices = (rank.cache.device, terms.codec_device)
         limit = min(MAX_NETWORK_SPEED.get(device, 0) for device in devices)
-        self._policies = [AdaptiveCompression(limit, self._log_verdict) for _ in handshake.pairs]
+        self._policies = {
+            each: AdaptiveCompression(limit, self._log_verdict) for each in self._dtypes
+        }
         return f"compression is tried below {limit / 1e9:g} GB/s"
 
-    def _fetch(self, request: ReadRequest, dest: Blocks | None, size: int) -> int:
-        """Read `size` bytes of KV, and return how many bytes crossed the wire."""
-        rows = request.stop - request.start
-        part_count = min(self._max_sockets, rows, size // MIN_SOCKET_BYTES)
+    def _fetch_under(self, policy: CompressionPolicy, fetches: Sequence[Fetch]) -> None:
+        size = sum(fetch.size for fetch in fetches)
+        if policy.wanted(size):
+            fetches = [fetch.with_request(compress=True) for fetch in fetches]
+        began = time.perf_counter()
+        sent = self._fetch(fetches)
+        policy.record(size, sent, time.perf_counter() - began)
+
+    def _fetch(self, fetches: Sequence[Fetch]) -> int:
+        """Read KV on as many sockets as it merits, and return how many bytes crossed the wire."""
+        size = sum(fetch.size for fetch in fetches)
+        part_count = min(
+            self._max_sockets, size // MIN_SOCKET_BYTES[self._shared.rank.cache.device]
+        )
         if part_count <= 1:
-            return self._first.fetch(request, dest)
-        read = SplitRead(request, dest, part_count)
-        for _ in range(part_count - 1):
+            return self._first.fetch(fetches)
+        parts = split(fetches, part_count)
+        read = SplitRead(parts)
+        for _ in parts[1:]:
             self._threads.submit(self._assist, read)  # A part that no thread takes is left to ours.
         return read.run(self._first)
 
@@ -254,28 +281,32 @@ class TcpReader(TwoSidedReader):
         log.info("kvconn: compression from %s is %s: %s", self._host_port, state, why)
 
 
-def _make_compressor(rank: Rank) -> Compressor | None:
-    """Return the rank's compressor, unless compression is off or `auto` finds the GPU too full."""
-    if rank.options.compress is False:
-        return None
-    if rank.options.compress is None and rank.cache.device == "cuda":
-        try:
-            with rank.copier.device_context():
-                require_free_memory(CODEC_GPU_BYTES, "compression over tcp")
-        except OutOfGpuMemory as error:
-            log.warning("kvconn: tcp will not compress, because %s", error)
-            return None
-    return Compressor(rank)
+class _WholeTransfer(NamedTuple):
+    """A transfer that reads all of its ranges in its first poll."""
+
+    reader: TcpReader
+    ranges: Sequence[RowRange]
+    after: Fence
+
+    def poll(self) -> bool:
+        self.reader.read_together(self.ranges, self.after)
+        return True
 
 
-def _max_slot_bytes(rank: Rank) -> int:
-    """Return the largest slot with which one load keeps within `ring_size`.
+def _dtypes_of(cache: CacheSpec, pairs: SlicesByPair) -> list[frozenset[str]]:
+    """Return the dtypes in each group pair, which decide how well its KV compresses."""
+    by_layer = {layer.name: layer.dtype for layer in cache.layers}
+    return [frozenset(by_layer[head_slice.layer] for head_slice in slices) for slices in pairs]
+
+
+def _max_slot_bytes(shared: Shared) -> int:
+    """Return the largest slot that fits a bounce buffer, and keeps one load within `ring_size`.
 
     The threads of one direction serve two loads at once.
     """
-    sockets_per_load = max_threads(rank.options) // 2
-    return rank.options.ring_size // sockets_per_load // GPU_SLOTS
-
-
-def _max_codec_bytes(compressor: Compressor | None) -> int:
-    return compressor.chunk_bytes if compressor else 0
+    options = shared.rank.options
+    sockets_per_load = max_threads(options) // 2
+    slot_bytes = options.ring_size // sockets_per_load // GPU_SLOTS
+    if shared.bounces.takes_every_chunk:
+        return min(slot_bytes, shared.bounces.chunk_bytes)
+    return slot_bytes
