@@ -238,8 +238,9 @@ def test_a_graph_capture_survives_a_compressed_load(monkeypatch):
 class SimulatedLoads:
     """Drives the adaptive policy with loads that take no real time. Speeds are bytes a second."""
 
-    def __init__(self):
+    def __init__(self, latency=0):
         self.verdicts = []
+        self._latency = latency
         self._policy = compression.AdaptiveCompression(
             max_network_speed=4e9, report=lambda on, why: self.verdicts.append(on)
         )
@@ -255,7 +256,7 @@ class SimulatedLoads:
             else:
                 sent = size
                 seconds = size / network
-            self._policy.record(size, sent, seconds)
+            self._policy.record(size, sent, seconds + self._latency)
         return compressed / loads
 
 
@@ -287,6 +288,19 @@ def test_a_small_gain_keeps_it_on_but_does_not_start_it():
     started.run(network=1e9, loads=2)
     assert started.run(network=1e9, codec=1.05e9) > 0.98
     assert SimulatedLoads().run(network=1e9, codec=1.05e9) < 0.02
+
+
+@pytest.mark.parametrize(("codec", "pays"), [(10e9, True), (2.9e9, False)])
+def test_a_trial_is_not_misled_by_loads_of_another_size(codec, pays):
+    """Small loads are slow either way. Here the trial has them if it should win, and else not."""
+    small = {"size": 4 << 20, "loads": 15}
+    large = {"size": 64 << 20, "loads": 1}
+    simulated = SimulatedLoads(latency=0.002)
+    simulated.run(network=3e9, codec=codec, **small)
+    simulated.run(network=3e9, codec=codec, **large)
+    trial = small | {"loads": 16} if pays else large
+    assert simulated.run(network=3e9, codec=codec, **trial) == 1
+    assert simulated.verdicts == [pays]
 
 
 def test_one_stall_on_a_fast_network_costs_two_loads():
