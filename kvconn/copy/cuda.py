@@ -249,6 +249,7 @@ class CudaBounceBuffer:
         sums_memory = memoryview((ctypes.c_char * sums_bytes).from_address(sums_address))
         partial_sums = np.frombuffer(sums_memory, np.uint64).reshape(_PARTIAL_SUMS_SHAPE)
         self._partial_sums = itertools.cycle(partial_sums)
+        self._spare_events: list[int] = []  # Creating an event costs as much as a launch.
 
     def gather(self, plan: Plan, spans: Sequence[Span]) -> list[int]:
         self.copy_stream.queue(plan)
@@ -284,13 +285,15 @@ class CudaBounceBuffer:
 
     def record_event(self) -> Finish:
         """Return a function, to be called once, that sleeps until the stream has come this far."""
-        event = driver.record_event(self.copy_stream.stream, blocking=True)
+        spare_events = self._spare_events
+        event = spare_events.pop() if spare_events else driver.create_event(blocking=True)
+        driver.call("cuEventRecord", event, self.copy_stream.stream)
 
         def wait() -> None:
             try:
                 driver.call("cuEventSynchronize", event)
             finally:
-                driver.call("cuEventDestroy_v2", event)
+                spare_events.append(event)
 
         return wait
 
@@ -299,6 +302,8 @@ class CudaBounceBuffer:
 
     def close(self) -> None:
         with self.copier.device_context():
+            while self._spare_events:
+                driver.call("cuEventDestroy_v2", self._spare_events.pop())
             self._resources.close()
 
     def _queue_checksums(self, sizes: Sequence[int]) -> np.ndarray:

@@ -39,7 +39,7 @@ from kvconn.handoff.transports.tcp.compression import (
     ForcedCompression,
 )
 from kvconn.handoff.transports.tcp.split import SplitRead, split
-from kvconn.handoff.transports.tcp.stream import Fetch, Receiver, Sender, Shared
+from kvconn.handoff.transports.tcp.stream import SMALL_READ_BYTES, Fetch, Receiver, Sender, Shared
 from kvconn.net.connection import split_address
 from kvconn.net.listener import max_threads
 from kvconn.net.serving import ServedConnection, Serving
@@ -50,7 +50,7 @@ log = logging.getLogger(__name__)
 
 NAME = "tcp"
 # Less than this is not worth waking another thread for, nor on a GPU another kernel at each end.
-MIN_SOCKET_BYTES = {"cuda": 1 << 20, "cpu": 1 << 20}
+MIN_SOCKET_BYTES = {"cuda": 4 << 20, "cpu": 1 << 20}
 CPU_SLOT_BYTES = 2 << 20  # A chunk is then still in the CPU's cache for its checksum and its copy.
 MAX_SPARE_SOCKETS = 256
 DESCRIPTORS_PER_SPARE_SOCKET = 16  # Spare sockets take at most this share of `ulimit -n`.
@@ -235,9 +235,10 @@ class TcpReader(TwoSidedReader):
     def _fetch(self, fetches: Sequence[Fetch]) -> int:
         """Read KV on as many sockets as it merits, and return how many bytes crossed the wire."""
         size = sum(fetch.size for fetch in fetches)
-        part_count = min(
-            self._max_sockets, size // MIN_SOCKET_BYTES[self._shared.rank.cache.device]
-        )
+        # A socket answers its requests in turn, so each that is not tiny merits a socket too.
+        for_size = size // MIN_SOCKET_BYTES[self._shared.rank.cache.device]
+        for_requests = min(len(fetches), size // SMALL_READ_BYTES)
+        part_count = min(self._max_sockets, max(for_size, for_requests))
         if part_count <= 1:
             return self._first.fetch(fetches)
         parts = split(fetches, part_count)
