@@ -6,7 +6,9 @@ The rules are in protocol/streams.py. This module gives them fences, threads and
 2. The thread `kvconn-written` sleeps until each fence has passed, and then marks the streams.
 3. A `kvconn-tell` thread sends the news to each decoder that follows one of them.
 
-So the model's thread waits for neither the device nor a decoder, and no thread polls.
+So the model's thread waits for neither the device nor a decoder, and no thread polls. A fence
+still costs it a little, so a layer group gets none while no decoder is connected or while little KV
+is behind it. The next fence then covers that group too.
 """
 
 import logging
@@ -16,7 +18,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from kvconn.cache.groups import layer_groups
-from kvconn.cache.spec import Group
+from kvconn.cache.spec import Group, LayerSpec
 from kvconn.copy.base import Fence
 from kvconn.errors import TransferError
 from kvconn.executor import Executor
@@ -27,6 +29,7 @@ from kvconn.rank import Rank
 
 log = logging.getLogger(__name__)
 
+MIN_FENCE_BYTES = 8 << 20  # A GPU makes this much KV in a millisecond or two.
 SENDING_THREADS = 8  # A frozen decoder can keep one of them until the timeout.
 MAX_FOLLOWED = 4096  # On one connection. Beyond this, the oldest stream is no longer reported.
 
@@ -36,6 +39,7 @@ class _BoundStep(NamedTuple):
 
     streams: Sequence[StreamStep]
     began: float
+    tokens: int  # How many of their tokens the step computes.
 
 
 class _Follower:
@@ -61,8 +65,12 @@ class ProgressServer:
         self._group_of = {
             name: index for index, names in enumerate(self.layer_groups) for name in names
         }
+        layer_bytes = {layer.name: _token_bytes(layer) for layer in rank.cache.layers}
+        self._group_bytes = [sum(layer_bytes[name] for name in each) for each in self.layer_groups]
+        self._min_fence_bytes = MIN_FENCE_BYTES
         self._step: _BoundStep | None = None
         self._unwritten: list[set[str]] = []  # The bound step's layers, for each layer group.
+        self._unfenced: list[int] = []  # The layer groups that are queued, and have no fence yet.
         self._waiter = Executor("kvconn-written")
         self._last_step_ended = 0.0  # Only the waiter's thread uses this.
         self._senders = Executor("kvconn-tell", SENDING_THREADS)
@@ -71,6 +79,7 @@ class ProgressServer:
         groups = rank.cache.groups or [Group(rank.cache.block_size)]
         self._streams = Streams(groups, len(self.layer_groups))
         self._followers: dict[bytes, set[_Follower]] = {}  # By lease.
+        self._connections = 0
 
     def bind(self, streams: Sequence[StreamStep], ended: Sequence[bytes]) -> None:
         """Begin a step that writes `streams`."""
@@ -80,11 +89,13 @@ class ProgressServer:
                     self._streams.end(lease)
                 self._announce(ended)
         if streams:
-            self._step = _BoundStep(streams, time.monotonic())
+            tokens = sum(stream.new_tokens or stream.tokens for stream in streams)
+            self._step = _BoundStep(streams, time.monotonic(), tokens)
+            self._unfenced = []
             self._unwritten = [set(names) for names in self.layer_groups]
 
     def layer_written(self, name: str) -> None:
-        """Record a fence if this is the last layer of its group that the step had yet to write."""
+        """Note that a layer is queued. The last layer of a group may get a fence."""
         if self._step is None or name not in self._group_of:
             return
         index = self._group_of[name]
@@ -92,12 +103,17 @@ class ProgressServer:
         if name not in unwritten:
             return
         unwritten.remove(name)
-        if not unwritten:
-            self._record_fence(self._step, index)
+        if unwritten:
+            return
+        self._unfenced.append(index)
+        nbytes = self._step.tokens * sum(self._group_bytes[each] for each in self._unfenced)
+        if self._connections and nbytes >= self._min_fence_bytes:
+            self._record_fence(self._step, self._unfenced)
+            self._unfenced = []
 
     def step_written(self) -> None:
         if self._step is not None:
-            self._record_fence(self._step, layer_group=None)
+            self._record_fence(self._step, groups=None)
         self.clear()
 
     def clear(self) -> None:
@@ -107,12 +123,15 @@ class ProgressServer:
     def serve(self, connection: ServedConnection) -> Serving:
         """Take one decoder's Follow messages until it hangs up."""
         follower = _Follower(connection)
+        with self._lock:
+            self._connections += 1
         try:
             while True:
                 yield IDLE  # A decoder that is hung up on follows its streams again.
                 self._follow(follower, connection.receive(Follow).lease)
         finally:
             with self._lock:
+                self._connections -= 1
                 for lease in list(follower.leases):
                     self._unfollow(follower, lease)
             connection.hang_up()
@@ -125,30 +144,30 @@ class ProgressServer:
             executor.close()
             executor.join()
 
-    def _record_fence(self, step: _BoundStep, layer_group: int | None) -> None:
-        """Mark a layer group, or else the whole step, once the work now on the stream is done."""
+    def _record_fence(self, step: _BoundStep, groups: Sequence[int] | None) -> None:
+        """Mark some layer groups, or else the whole step, once the work on the stream is done."""
         try:
             fence = self._copier.fence()
         except RuntimeError as error:  # A graph is being captured, so nothing is being written.
             log.debug("kvconn: recorded no fence for a stream: %s", error)
             return
         # If no thread can start, decoders learn of this KV only from a later mark or the ticket.
-        self._waiter.submit(self._mark_after, fence, step, layer_group)
+        self._waiter.submit(self._mark_after, fence, step, groups)
 
-    def _mark_after(self, fence: Fence, step: _BoundStep, layer_group: int | None) -> None:
+    def _mark_after(self, fence: Fence, step: _BoundStep, groups: Sequence[int] | None) -> None:
         try:
             with self._copier.device_context():
                 fence.synchronize()
             with self._lock:
-                self._mark(step, layer_group)
+                self._mark(step, groups)
                 self._announce(stream.lease for stream in step.streams)
         except Exception:
             log.exception("kvconn: could not tell decoders of a prefill's progress")
 
-    def _mark(self, step: _BoundStep, layer_group: int | None) -> None:
-        if layer_group is not None:
+    def _mark(self, step: _BoundStep, groups: Sequence[int] | None) -> None:
+        if groups is not None:
             for stream in step.streams:
-                self._streams.mark_layers(stream, [layer_group])
+                self._streams.mark_layers(stream, groups)
             return
         now = time.monotonic()
         # An engine may bind a step while the device still runs the one before it.
@@ -205,3 +224,8 @@ class ProgressServer:
                 return progress
             follower.has_sender = False
             return None
+
+
+def _token_bytes(layer: LayerSpec) -> float:
+    rows_per_token = layer.page_tokens / layer.page_span if layer.page_span else 1
+    return rows_per_token * layer.heads * layer.head_bytes

@@ -78,6 +78,7 @@ def claim_anyway(decoder, name, address):
 def check_stream(prefiller, decoder, backend):
     """Stream two steps. `prefiller` calls a method of a StreamingPrefiller by its name."""
     decoder.start(claim_anyway(decoder, "r", prefiller("announce", "r", PROMPT)))
+    prefiller("await_decoder")
     arrives_early = backend != "shm"
     for start, stop in (0, 20), (20, PROMPT):
         prefiller("begin_step", "r", SOURCE_BLOCKS, start, stop)
@@ -184,6 +185,7 @@ def test_a_layer_group_waits_for_all_of_its_layers():
     with StreamingPrefiller([shape], options=TCP) as prefiller, Decoder(shape, **TCP) as decoder:
         first, (skipped, signalled), *_ = layer_groups(prefiller.caches[0].spec)
         start_stream(prefiller, decoder)
+        prefiller.await_decoder()
         prefiller.begin_step("r", SOURCE_BLOCKS, 0, PROMPT)
         prefiller.write([signalled])
         prefiller.signal([signalled, "a layer that the cache lacks"])
@@ -206,6 +208,7 @@ def test_a_graph_capture_records_nothing():
     with StreamingPrefiller([SHAPE], "cuda", TCP) as prefiller:
         prefiller.announce("r", PROMPT)
         prefiller.begin_step("r", SOURCE_BLOCKS, 0, PROMPT)
+        prefiller.servers[0]._connections = 1  # A real decoder would use the GPU in the capture.
         counter = torch.zeros(1, device="cuda")
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
@@ -214,7 +217,7 @@ def test_a_graph_capture_records_nothing():
             prefiller.end_step()
         graph.replay()
         assert counter.item() == 1
-        assert not prefiller.connectors[0].transports.progress._streams._open
+        assert not prefiller.servers[0]._streams._open
 
 
 # How a stream ends.
@@ -340,7 +343,30 @@ def test_waiting_streams_hold_up_no_other_load_and_no_thread(prefiller, decoder)
         prefiller.finish(name, PROMPT, SOURCE_BLOCKS)
     assert [result.error for result in decoder.finish(len(names))] == [None] * len(names)
     assert not sessions._following._subscriptions
-    until(lambda: not prefiller.connectors[0].transports.progress._followers)
+    until(lambda: not prefiller.servers[0]._followers)
+
+
+def test_layers_get_fences_only_for_a_decoder_and_enough_kv(prefiller, decoder, monkeypatch):
+    (server,) = prefiller.servers
+    fences = []
+    monkeypatch.setattr(server, "_record_fence", lambda step, groups: fences.append(groups))
+
+    def fences_of_step(name):
+        fences.clear()
+        prefiller.begin_step(name, SOURCE_BLOCKS, 0, PROMPT)
+        prefiller.signal(LAYERS)
+        prefiller.end_step()
+        return fences
+
+    prefiller.signal(LAYERS)
+    prefiller.end_step()
+    assert fences == []
+    prefiller.announce("alone", PROMPT)
+    assert fences_of_step("alone") == [None]
+    start_stream(prefiller, decoder)
+    prefiller.await_decoder()
+    server._min_fence_bytes = 2 * PROMPT * LAYER_BYTES
+    assert fences_of_step("r") == [[0, 1], [2, 3], None]
 
 
 def test_a_rank_remembers_only_so_many_streams(monkeypatch):

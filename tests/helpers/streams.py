@@ -25,6 +25,9 @@ class StreamingPrefiller(Prefiller):
         for seed, (geometry, raw) in enumerate(zip(geometries, self.raws, strict=True)):
             self._finished.append(geometry.build(seed, device))
             raw.copy_(geometry.build(UNWRITTEN_SEED + seed)[1])
+        self.servers = [connector.transports.progress for connector in self.connectors]
+        for server in self.servers:
+            server._min_fence_bytes = 0  # These caches are far smaller than an engine's.
         self._leases = {}
         self._step = None
 
@@ -34,6 +37,10 @@ class StreamingPrefiller(Prefiller):
         self.producer.announce(name, address, name, range(tokens))
         self._leases[name] = self.producer.begin(name)
         return address
+
+    def await_decoder(self):
+        """Wait until a decoder follows a stream. Before that, a layer's hook does nothing."""
+        until(lambda: all(server._followers for server in self.servers))
 
     def begin_step(self, name, blocks, start, stop):
         tables = []
