@@ -3,6 +3,7 @@
 `command` picks one of these benchmarks:
 
     sweep          hand-offs and the store on synthetic caches; the default
+    client         when a client gets its first two tokens, against one plain engine
     compression    the codec on a model's real KV
     fleet          what hundreds of peers cost an engine, and how loads share a slow link
     proxy          the latency that the proxy adds

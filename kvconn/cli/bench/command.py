@@ -13,7 +13,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from kvconn.cli.arguments import add_device, count, pick_device
-from kvconn.cli.bench.report import Output
+from kvconn.cli.bench.client import settings as client_settings
+from kvconn.cli.bench.report import Output, check_plot
 from kvconn.cli.bench.shapes import SHAPES
 from kvconn.cli.proxy import require_extra
 from kvconn.config.options import STORE, TRANSPORTS
@@ -35,9 +36,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print only a list of rows")
     add_device(parser)
 
+    parser.add_argument(
+        "--plot",
+        type=Path,
+        metavar="FILE",
+        help="draw bandwidth against size, up to --tokens; or with --client, what a client sees",
+    )
+
     benchmark = parser.add_mutually_exclusive_group()
     benchmark.add_argument(
-        "--plot", type=Path, metavar="FILE", help="draw bandwidth against size, up to --tokens"
+        "--client", action="store_true", help="time a client's tokens, against one plain engine"
     )
     benchmark.add_argument(
         "--engines", type=str.lower, choices=("handoff", "store"), help="time this in vLLM"
@@ -52,6 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     benchmark.add_argument(
         "--sglang", action="store_true", help="time the store against SGLang's own"
     )
+    client_settings.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -59,6 +68,8 @@ def run(args: argparse.Namespace) -> int:
     _refuse_unused_flags(args)
     output = Output(as_json=args.json)
     with _exit_on_sigterm():
+        if args.client:
+            return _run_client(args, output)
         if args.proxy:
             return _run_proxy(args, output)
         if args.sglang:
@@ -74,12 +85,19 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _refuse_unused_flags(args: argparse.Namespace) -> None:
-    has_own_sizes = args.engines or args.fleet or args.proxy or args.sglang
+    has_own_sizes = args.client or args.engines or args.fleet or args.proxy or args.sglang
     has_own_shapes = has_own_sizes or args.compression is not None
     if has_own_shapes and (args.shape or args.backend):
         raise ValueError("this benchmark has its own shapes; leave out --shape and --backend")
     if has_own_sizes and args.tokens:
         raise ValueError("this benchmark has its own sizes; leave out --tokens")
+    if has_own_shapes and args.plot and not args.client:
+        raise ValueError("this benchmark draws no chart; leave out --plot")
+    client_flags = client_settings.given_flags(args)
+    if client_flags and not args.client:
+        raise ValueError(f"{client_flags[0]} needs --client")
+    if args.load and len(client_flags) > 1:
+        raise ValueError(f"--load measures nothing; leave out {client_flags[0]}")
 
 
 @contextmanager
@@ -90,6 +108,34 @@ def _exit_on_sigterm() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+def _run_client(args: argparse.Namespace, output: Output) -> int:
+    """Return 1 if anything failed or did not load. A missed target is only reported."""
+    from kvconn.cli.bench.client import chart, results, targets
+
+    if args.plot:
+        check_plot(args.plot)
+    if args.load:
+        rows = [row for file in args.load for row in results.load(file)]
+    else:
+        settings = client_settings.from_arguments(args)
+        device = pick_device(args.device)
+        _require_vllm_on_gpu("--client", device)
+        require_extra()
+        from kvconn.cli.bench.client.run import measure
+
+        rows = measure(settings, device, output, args.save)
+    rows += targets.judge(rows)
+    output.results(rows, results.tables(rows))
+    if args.plot:
+        chart.draw(rows, args.plot)
+    return 0 if results.are_sound(rows) else 1
+
+
+def _require_vllm_on_gpu(flag: str, device: str) -> None:
+    if device != "cuda" or not importlib.util.find_spec("vllm"):
+        raise ValueError(f"{flag} needs vLLM, and a GPU with 80 GB")
 
 
 def _run_proxy(args: argparse.Namespace, output: Output) -> int:
@@ -108,8 +154,7 @@ def _run_sglang(args: argparse.Namespace, output: Output) -> int:
 
 
 def _run_in_vllm(args: argparse.Namespace, device: str, output: Output) -> int:
-    if device != "cuda" or not importlib.util.find_spec("vllm"):
-        raise ValueError("--engines needs vLLM, and a GPU with 80 GB")
+    _require_vllm_on_gpu("--engines", device)
     from kvconn.cli.bench import vllm_handoff, vllm_store
 
     if args.engines == "handoff":

@@ -8,7 +8,10 @@ import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 MIB = 1 << 20
 PLOT_FORMATS = (".svg", ".png", ".pdf")
@@ -118,7 +121,7 @@ def check_plot(path: Path) -> None:
 
 def draw_plot(rows: Sequence[SweepRow], hardware: str, path: Path) -> None:
     """Draw bandwidth against size, with one panel for each shape."""
-    from matplotlib import rc_context, ticker
+    from matplotlib import ticker
     from matplotlib.figure import Figure
 
     shapes = list(dict.fromkeys(row.shape for row in rows))
@@ -138,6 +141,12 @@ def draw_plot(rows: Sequence[SweepRow], hardware: str, path: Path) -> None:
     panels[0].set_ylabel("GB/s")
     panels[-1].legend()
     figure.suptitle(hardware, fontsize="medium")
+    save_figure(figure, path)
+
+
+def save_figure(figure: "Figure", path: Path) -> None:
+    from matplotlib import rc_context
+
     try:
         # An SVG keeps its text as text, and its ids are the same from run to run.
         with rc_context({"svg.fonttype": "none", "svg.hashsalt": "kvconn"}):

@@ -1,9 +1,10 @@
-"""The shapes of cache that the benchmark moves.
+"""The shapes of the caches that the benchmarks move, and of the models that they run.
 
 The parser of `kvconn bench` lists their names, so this module must not import torch.
 """
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 
 class Shape(NamedTuple):
@@ -39,3 +40,47 @@ CONVERSIONS = {
     "to HND": _LLAMA_8B._replace(heads_first=True),
     "all three": _LLAMA_8B._replace(heads=2, tp=4, block_size=16, heads_first=True),
 }
+
+# The configs of models that vLLM fills with random weights.
+LLAMA_8B = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 33792,
+    "torch_dtype": "bfloat16",
+}
+# DeepSeek-V2-Lite's layers and MLA. One dense MLP stands for a token's eight active experts.
+DEEPSEEK_V2_LITE = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "deepseek_v3",
+    "hidden_size": 2048,
+    "intermediate_size": 11264,
+    "num_hidden_layers": 27,
+    "first_k_dense_replace": 27,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "q_lora_rank": None,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "vocab_size": 102400,
+    "max_position_embeddings": 33792,
+    "torch_dtype": "bfloat16",
+}
+
+
+def kv_bytes_per_token(config: Mapping[str, Any]) -> int:
+    """Return the size of one token's KV over all layers of such a model."""
+    if "kv_lora_rank" in config:
+        values = config["kv_lora_rank"] + config["qk_rope_head_dim"]
+    else:
+        head_width = config["hidden_size"] // config["num_attention_heads"]
+        values = 2 * config["num_key_value_heads"] * head_width
+    value_bytes = 4 if config["torch_dtype"] == "float32" else 2
+    return int(config["num_hidden_layers"] * values * value_bytes)

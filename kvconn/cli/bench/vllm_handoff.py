@@ -17,16 +17,16 @@ import numpy as np
 
 from kvconn.cli.bench.baselines import NIXL_ENVIRONMENT
 from kvconn.cli.bench.report import Output
+from kvconn.cli.bench.shapes import LLAMA_8B
 from kvconn.cli.bench.vllm_servers import (
-    LLAMA_8B,
     RandomModel,
     ServerSpec,
+    nixl_environment,
     reset_prefix_cache,
     time_first_token,
 )
-from kvconn.cli.vllm_process import Server, free_port
+from kvconn.cli.vllm_process import Server
 from kvconn.executor import Executor
-from kvconn.net.sockets import LOOPBACK
 
 # A prompt ends one token past a block, so that a local hit computes one token, as a hand-off does.
 TOKENS = 4097
@@ -162,11 +162,7 @@ def measure(model: RandomModel, repeat: int, output: Output) -> list[FirstTokenR
 
 
 def _server_spec(setup: ConnectorSetup, role: str, flags: Sequence[str] = ()) -> ServerSpec:
-    env = {
-        **setup.env,
-        "VLLM_NIXL_SIDE_CHANNEL_HOST": LOOPBACK,
-        "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
-    }
+    env = {**setup.env, **nixl_environment()}
     return ServerSpec(CACHE_BYTES, setup.connector, role, flags=flags, env=env)
 
 

@@ -1,4 +1,4 @@
-"""The vLLM servers that `kvconn bench --engines` runs, on a model with random weights."""
+"""The vLLM servers that `kvconn bench` runs, on a model with random weights."""
 
 import json
 import random
@@ -10,23 +10,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kvconn.cli.bench.store import TMPFS
-from kvconn.cli.vllm_process import Server
+from kvconn.cli.vllm_process import Server, ServerProcess, free_port
+from kvconn.net.sockets import LOOPBACK
 
 STOP_SECONDS = 15
 RESET_ATTEMPTS = 200
 
-LLAMA_8B = {
-    "architectures": ["LlamaForCausalLM"],
-    "model_type": "llama",
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "max_position_embeddings": 33792,
-    "torch_dtype": "bfloat16",
-}
 FLAGS = [
     "--load-format=dummy",
     "--gpu-memory-utilization=0.2",
@@ -44,6 +33,14 @@ class ServerSpec(NamedTuple):
     options: Mapping[str, object] = {}
     flags: Sequence[str] = ()
     env: Mapping[str, str] = {}
+
+
+def nixl_environment() -> dict[str, str]:
+    """Return the variables that give one more NixlConnector a side channel of its own."""
+    return {
+        "VLLM_NIXL_SIDE_CHANNEL_HOST": LOOPBACK,
+        "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
+    }
 
 
 class RandomModel(ExitStack):
@@ -68,20 +65,15 @@ class RandomModel(ExitStack):
         servers: list[Server] = []
         try:
             for number, spec in enumerate(specs):
-                servers.append(self._start(spec, self.folder / f"{number}.log"))
+                servers.append(self.start(spec, self.folder / f"{number}.log"))
             for server in servers:
                 server.wait_ready()
             yield servers
         finally:
-            # SIGTERM comes first, because a killed OffloadingConnector leaves its memory in tmpfs.
-            for server in servers:
-                server.process.terminate()
-            for server in servers:
-                with suppress(Exception):
-                    server.process.wait(STOP_SECONDS)
-                server.stop()
+            stop_servers(servers)
 
-    def _start(self, spec: ServerSpec, log: Path) -> Server:
+    def start(self, spec: ServerSpec, log: Path) -> Server:
+        """Start a server, without waiting for it. The caller must stop it."""
         flags = [*FLAGS, f"--kv-cache-memory-bytes={spec.cache_bytes}", *spec.flags]
         if spec.connector:
             config = {
@@ -92,6 +84,17 @@ class RandomModel(ExitStack):
             flags.append(f"--kv-transfer-config={json.dumps(config)}")
         env = {"VLLM_SERVER_DEV_MODE": "1", **spec.env}  # This enables /reset_prefix_cache.
         return Server(self.folder, log, flags, env)
+
+
+def stop_servers(servers: Sequence[ServerProcess]) -> None:
+    # SIGTERM comes first, because a killed OffloadingConnector leaves its memory in tmpfs.
+    for server in servers:
+        server.process.terminate()
+    deadline = time.monotonic() + STOP_SECONDS
+    for server in servers:
+        with suppress(Exception):
+            server.process.wait(max(0, deadline - time.monotonic()))
+        server.stop()
 
 
 def time_first_token(server: Server, prompt: Sequence[int], **fields: Any) -> float:

@@ -13,8 +13,8 @@ from contextlib import closing
 from typing import NamedTuple, TypeVar
 
 from kvconn.cli.bench.report import Output
+from kvconn.cli.bench.shapes import LLAMA_8B
 from kvconn.cli.bench.vllm_servers import (
-    LLAMA_8B,
     RandomModel,
     ServerSpec,
     reset_prefix_cache,

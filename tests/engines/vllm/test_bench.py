@@ -1,17 +1,21 @@
-"""`kvconn bench --engines handoff`, with a small model."""
+"""`kvconn bench --engines handoff` and `kvconn bench --client`, with a small model."""
 
 import contextlib
+import json
+import os
 
 import pytest
 
+from kvconn import cli
 from kvconn.cli import vllm_process
-from kvconn.cli.bench import vllm_handoff, vllm_servers
+from kvconn.cli.bench import command, shapes, vllm_handoff, vllm_servers
+from kvconn.cli.bench.client import deployment, parts, paths, settings
 from kvconn.cli.bench.report import Output
 from tests.helpers.vllm import servers
 
 pytestmark = pytest.mark.engine
 
-SMALL_MODEL = vllm_servers.LLAMA_8B | {
+SMALL_MODEL = shapes.LLAMA_8B | {
     "hidden_size": 128,
     "intermediate_size": 128,
     "num_hidden_layers": 2,
@@ -41,13 +45,23 @@ class BenchServer(servers.Server):
         vllm_process.Server.__init__(self, model, log, flags, servers.ENVIRONMENT | env)
 
 
-def test_the_hand_off_benchmark_counts_only_real_loads(monkeypatch):
-    for name, value in SMALL_RUN.items():
-        monkeypatch.setattr(vllm_handoff, name, value)
-    monkeypatch.setattr(vllm_servers, "Server", BenchServer)
+@pytest.fixture(autouse=True)
+def small_servers(monkeypatch):
+    def start(model, log, flags, env):
+        # A forked server has this process's path, and does not read PYTHONPATH.
+        if "PYTHONPATH" in env:
+            monkeypatch.syspath_prepend(env["PYTHONPATH"].split(os.pathsep)[0])
+        return BenchServer(model, log, flags, env)
+
+    monkeypatch.setattr(vllm_servers, "Server", start)
     kept_flags = vllm_servers.FLAGS[:2]  # The others are limits, which the tests' flags replace.
     flags = [*kept_flags, *servers.FLAGS, "--enforce-eager"]
     monkeypatch.setattr(vllm_servers, "FLAGS", flags)
+
+
+def test_the_hand_off_benchmark_counts_only_real_loads(monkeypatch):
+    for name, value in SMALL_RUN.items():
+        monkeypatch.setattr(vllm_handoff, name, value)
     first_tokens = vllm_handoff._first_tokens
 
     def also_without_tickets(name, pair, prompts, **counts):
@@ -65,3 +79,36 @@ def test_the_hand_off_benchmark_counts_only_real_loads(monkeypatch):
     assert sizes == [(129, 1, 1), (129, 1, 10), (129, 3, 3), (513, 1, 1)]
     no_connector_line = vllm_handoff.table(rows).splitlines()[-2]
     assert no_connector_line.endswith("100.0%  100.0%")
+
+
+def test_the_client_benchmark_survives_a_failed_path_and_voids_one_that_does_not_load(
+    monkeypatch, tmp_path, capsys
+):
+    dtype = "bfloat16" if servers.GPU else "float32"
+    monkeypatch.setitem(settings.MODELS, "llama", SMALL_MODEL | {"torch_dtype": dtype})
+    monkeypatch.setattr(command, "_require_vllm_on_gpu", lambda flag, device: None)
+    monkeypatch.setattr(deployment, "STEP_TOKENS", servers.CHUNK)
+    monkeypatch.setattr(parts, "TYPICAL_TOKENS", 256)
+    monkeypatch.setattr(parts, "STEADY_TOKENS", 128)
+    # One router never starts. Another has a prefiller that gives no ticket.
+    broken = paths.PATHS[paths.AUTO]._replace(router=(*paths.PROXY, "--hand-off=never"))
+    monkeypatch.setitem(paths.PATHS, paths.AUTO, broken)
+    no_tickets = paths.PATHS[paths.IN_TURN]._replace(engines=("plain", "shm-decoder"))
+    monkeypatch.setitem(paths.PATHS, paths.IN_TURN, no_tickets)
+
+    saved = tmp_path / "rows.json"
+    flags = ["--part=tokens", "--part=second-turn", "--part=steady", "--link=shm", "--size=320"]
+    assert cli.main(["bench", "--client", *flags, "--repeat=1", f"--save={saved}"]) == 1
+
+    rows = json.loads(saved.read_text())
+    times = {(row["part"], row["path"]): row for row in rows if "first_ms" in row}
+    assert all(0 < row["first_ms"] <= row["second_ms"] for row in times.values())
+    assert times["tokens", paths.AT_ONCE]["loaded"] > 0.99
+    assert times["tokens", paths.IN_TURN]["loaded"] == 0
+    assert times["tokens", paths.PLAIN]["cached"] == 0
+    assert times["second-turn", paths.PLAIN]["cached"] > 0.8
+    assert times["steady", paths.AT_ONCE]["loaded"] > 0.99
+    assert len(times["steady", paths.AT_ONCE]["samples_ms"]) == parts.STEADY_REQUESTS_PER_REPEAT
+    failed = [row["failed"] for row in rows if "failed" in row]
+    assert failed == ["router-hand-off-auto-shm", "hand-off auto on shm"]
+    assert capsys.readouterr().out.count("VOID: only 0% of the KV was loaded") == 1
