@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from tests.helpers.vllm.servers import FIXED_CACHE, GPU, Server
-from tests.soak import extension
+from tests.soak import bugs, extension
 
 PREFILLER, DECODER = ROLES = "prefiller", "decoder"
 KEPT, KILLABLE = PLACES = 0, 1
@@ -49,7 +49,7 @@ class Engine(Server):
             folder / f"{self.name}.log",
             "kv_producer" if role == PREFILLER else "kv_consumer",
             [*FIXED_CACHE, *flags],
-            {extension.FLAG_VARIABLE: str(self._no_threads)},
+            {extension.FLAG_VARIABLE: str(self._no_threads), bugs.FOLDER_VARIABLE: str(folder)},
             kv_connector_extra_config=options,
             kv_load_failure_policy="recompute",
         )
@@ -100,6 +100,8 @@ class Engine(Server):
             "prompt": self.metric("prompt_tokens_total"),
             "cached": self.metric("prompt_tokens_by_source_total", "local_cache_hit"),
             "loaded": self.loaded_tokens(),
+            "first tokens": self.metric("kvconn_first_tokens_total"),
+            "streamed": self.metric("kvconn_streamed_bytes_total"),
         }
         with suppress(ValueError):  # The metric appears with the engine's first failure.
             self.counts["at limit"] = self.metric("kvconn_failures_total", "local_limit")

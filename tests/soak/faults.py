@@ -79,6 +79,40 @@ def freeze_decoder(router, request):
     return True
 
 
+def at_once(router, request):
+    router.finish_both(router.start_at_once(request))
+    return True
+
+
+def abort_prefill_at_once(router, request):
+    legs = router.start_at_once(request)
+    aborted = _abort(router, request, legs.prefill)
+    router.finish(legs.decode)
+    return aborted
+
+
+def abort_decode_at_once(router, request):
+    legs = router.start_at_once(request)
+    aborted = _abort(router, request, legs.decode)
+    router.finish(legs.prefill)
+    return aborted
+
+
+def lost_prefill_at_once(router, request):
+    router.finish(router.start_at_once(request, lose_prefill=True).decode)
+    return True
+
+
+def freeze_prefiller_at_once(router, request):
+    with router.engines.victim(PREFILLER, request.rng.choice(PLACES)) as engine:
+        legs = router.start_at_once(request, engine)
+        legs.prefill.ended(_moment(router, request, PREFILLER))
+        with engine.frozen():
+            router.finish(legs.decode)
+    router.finish(legs.prefill)
+    return True
+
+
 def passing_peer(router, request):
     """Hand off through a visitor. It counts only if the decoder really loaded from that peer."""
     return _through_visitor(router, request, router.pick(PREFILLER), router.pick(DECODER))
@@ -133,9 +167,14 @@ def _visitor(router, request):
 
 def kill_prefiller(router, request):
     with router.engines.victim(PREFILLER, KILLABLE) as engine:
-        ticket = router.prefill(request, engine)
         engine.count()
-        _kill(router, request, engine, router.start_decode(request, ticket))
+        if router.engines.settings.backend != "store" and request.rng.random() < 0.5:
+            legs = router.start_at_once(request, engine)
+            _kill(router, request, engine, legs.decode)
+            legs.prefill.hang_up()
+        else:
+            ticket = router.prefill(request, engine)
+            _kill(router, request, engine, router.start_decode(request, ticket))
     return True
 
 
@@ -184,6 +223,14 @@ EVERY = {
     freeze_prefiller: 150,
     freeze_decoder: 150,
 }
+# These need a direct hand-off.
+EVERY_AT_ONCE = {
+    at_once: 4,
+    abort_prefill_at_once: 30,
+    abort_decode_at_once: 30,
+    lost_prefill_at_once: 150,
+    freeze_prefiller_at_once: 150,
+}
 # These need a visitor, which has an ordinary cache on the CPU and hands off directly.
 EVERY_WITH_VISITORS = {
     passing_peer: 15,
@@ -192,4 +239,5 @@ EVERY_WITH_VISITORS = {
     decoder_out_of_descriptors: 75,
     out_of_threads: 75,
 }
-KINDS = [fault.__name__ for fault in (*EVERY, *EVERY_WITH_VISITORS, kill_prefiller, kill_decoder)]
+_ALL = *EVERY, *EVERY_AT_ONCE, *EVERY_WITH_VISITORS, kill_prefiller, kill_decoder
+KINDS = [fault.__name__ for fault in _ALL]

@@ -24,6 +24,10 @@ def _rows(soak):
     for kind in faults.KINDS:
         yield kind.replace("_", " "), happened[kind]
     yield "preemptions", soak.total("preemptions")
+    yield "first tokens from prefillers", soak.total("first tokens")
+    yield "streamed during prefills", f"{soak.total('streamed') / 1e6:.1f} MB"
+    for bug, requests in soak.caught.items():
+        yield f"planted: {bug}", f"caught in {requests} requests"
     yield "failures at a limit", soak.total("at limit")
     yield "slowest call", f"{max(map(max, seconds)):.1f} s (limit {HANG_SECONDS} s)"
     yield from _loaded(soak)

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from kvconn import executor
 from tests.helpers.models import make_model, random_prompt
 from tests.helpers.vllm.servers import GPU
-from tests.soak import extension, faults, loads, resources
+from tests.soak import bugs, extension, faults, loads, resources
 from tests.soak.calls import Failure
 from tests.soak.engines import BLOCK, DECODER, KEPT, KILLABLE, LEASE, PREFILLER, Engines
 from tests.soak.judge import Judge
@@ -22,6 +22,7 @@ from tests.soak.workload import MAX_PROMPT, Request, make_request, plan
 CLIENTS = 16
 WARM_UP = 32
 MAX_FAILURES = 10
+REQUESTS_PER_BUG = 40
 SETTLE_SECONDS = LEASE + 20
 REST_SECONDS = extension.IDLE_SECONDS + executor.IDLE_SECONDS + 1  # By then the pools are empty.
 
@@ -31,10 +32,13 @@ class Soak:
         self.settings = settings
         self.failures = []
         self.happened = []
+        self.caught = {}  # How many requests it took to catch each planted bug.
         self.before = {}
         self.after = {}
         self.seconds = 0
         reference = make_model(settings.model, folder / "model", GPU)
+        self._folder = folder
+        self._reference = reference
         self.engines = Engines(settings, folder)
         self.judge = Judge(reference, self.failures, settings.tolerance)
         self.router = Router(self.engines, self.judge)
@@ -45,6 +49,7 @@ class Soak:
             self._warm_up()
             self._send(deadline)
             self._check()
+            self._catch_planted_bugs()
         except Exception as error:
             self._fail(error)
         finally:
@@ -111,6 +116,26 @@ class Soak:
                 self.failures.append(f"leak: {engine.name}: {', '.join(leaks)}")
         if not self.total("preemptions"):
             self.failures.append("no request was preempted, so the caches are too large")
+
+    def _catch_planted_bugs(self):
+        """Show that the answers would have been judged wrong, had the engines had these bugs."""
+        used = {bugs.WRONG_TOKEN: "first tokens", bugs.EARLY_PROGRESS: "streamed"}
+        for bug, counter in used.items():
+            if not self.total(counter):  # These settings do not use the code that has the bug.
+                continue
+            wrong = []
+            judge = Judge(self._reference, wrong, self.settings.tolerance)
+            router = Router(self.engines, judge)
+            with bugs.planted(self._folder, bug):
+                for number in range(1, REQUESTS_PER_BUG + 1):
+                    prompt = random_prompt(MAX_PROMPT, (bug, number))
+                    faults.at_once(router, Request(prompt, 8, None))
+                    judge.gaps()
+                    if wrong:
+                        self.caught[bug] = number
+                        break
+                else:
+                    self.failures.append(f"the planted bug {bug!r} went unnoticed")
 
     def _connect(self, name):
         """Make every pair hand off, so that both measurements count the same connections."""

@@ -42,6 +42,8 @@ def plan(settings):
     for i, fault in enumerate(placed):
         found[count * (2 * i + 1) // (2 * kills + 2)] = fault
     rates = faults.EVERY
+    if settings.backend != "store":
+        rates = rates | faults.EVERY_AT_ONCE
     if settings.backend in ("auto", "shm", "tcp") and settings.model != "gemma3_text":
         rates = rates | faults.EVERY_WITH_VISITORS
     others = [f for f, every in rates.items() for _ in range(max(1, count // every))]

@@ -100,3 +100,24 @@ def test_a_clients_own_parameters_do_not_displace_the_ticket(fleet):
     params = {"do_remote_prefill": True, "kvconn_ticket": "x"}
     with loading(pair, len(prompt) - 1):
         pair.judge(prompt, ask(router, prompt, kv_transfer_params=params, min_tokens=12))
+
+
+def test_with_the_option_push_the_legs_go_at_once(shared_fleet, shared_pair, tmp_path):
+    flags = "--no-skip-tokenizer-init"
+    prefiller = shared_fleet.start("push", "kv_producer", flags, push=True, backend="tcp")
+    pair = shared_fleet.pair(prefiller, shared_pair.decoder)
+    router = Router(pair, tmp_path / "router.log")
+    try:
+        router.wait_ready()
+        streamed = pair.decoder.metric("kvconn_streamed_bytes_total")
+        first_tokens = pair.decoder.metric("kvconn_first_tokens_total")
+        # The router learns the address from its first request, whose legs go in turn.
+        for number, chat in enumerate([False, False, True]):
+            prompt = random_prompt(1500, ("push", number))
+            with loading(pair, len(prompt)):
+                pair.judge(prompt, ask(router, prompt, chat, stream=True))
+        assert pair.decoder.metric("kvconn_streamed_bytes_total") > streamed
+        assert pair.decoder.metric("kvconn_first_tokens_total") == first_tokens + 3
+    finally:
+        router.stop()
+        prefiller.stop()
