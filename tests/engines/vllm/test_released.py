@@ -4,8 +4,10 @@ import pytest
 
 from tests.helpers import released
 from tests.helpers.models import random_prompt
+from tests.helpers.peers import until
 from tests.helpers.vllm.fleets import Fleet, settle
 from tests.helpers.vllm.pairs import Case
+from tests.helpers.vllm.proxies import Proxy
 from tests.helpers.vllm.servers import GPU
 
 pytestmark = [pytest.mark.engine, pytest.mark.network]
@@ -48,3 +50,20 @@ def test_each_loads_what_the_other_stored(fleet):
         settle(pair.prefiller)
         pair.decode(prompt, None, 592)
         assert pair.decoder.metric("kvconn_hit_tokens_total", 'source="store"') == 592
+
+
+@pytest.mark.parametrize("version", ["new", "released"])
+def test_either_proxy_hands_off_in_turn_between_the_two(fleet, version):
+    for pair in fleet.pairs:
+        engines = [pair.prefiller], [pair.decoder]
+        with Proxy(fleet.folder / "proxy.log", *engines, version=version) as proxy:
+            proxy.wait_healthy(1, 1)
+            loaded = "kvconn_hit_tokens_total", 'source="peer"'
+            expected = pair.decoder.metric(*loaded) + 3 * 49
+            for i in range(3):  # A proxy's first request goes in turn whatever the engines are.
+                prompt = random_prompt(50, (version, pair.prefiller.url, i))
+                reply = proxy.complete(prompt, 12, min_tokens=3)
+                pair.judge(prompt, reply["choices"][0]["token_ids"])
+            until(lambda: pair.decoder.metric(*loaded) == expected)  # noqa: B023
+            assert proxy.total("hand_offs_total", "in-turn") == (3 if version == "new" else 0)
+        pair.wait_free()
