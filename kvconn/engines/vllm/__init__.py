@@ -8,7 +8,7 @@ keeps passwords out of the log. The rest is imported when vLLM looks that name u
     prefill     the prefiller's side of a direct hand-off, with the help of `streams`
     decode      the decoder's side of a direct hand-off
     store       lookups, loads and saves
-    first_token the prefiller's token as the first token, with the help of `sampling`
+    first_token the prefiller's token as the first token, with `token_rules` and `sampling`
     cache       vLLM's cache and block tables in kvconn's terms
     identity    what the engine's KV depends on
     prompt      what a request's KV depends on, with the help of `lora`, `media` and `inputs`

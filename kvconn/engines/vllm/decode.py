@@ -177,10 +177,10 @@ class DecodeSide:
 
         The client has not chosen streaming, so its failure is not one for vLLM's policy.
         """
-        if self.tokens.is_urgent:
+        report = output.kv_connector_output
+        if self.tokens.is_urgent or (report and report.finished_recving):
             self._listen(wait=0)
         self.tokens.emit_tokens(may_finish=True)
-        report = output.kv_connector_output
         if report is None or self._hooks is None:
             return
         for request_id in list(report.failed_recving):

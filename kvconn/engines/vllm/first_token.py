@@ -9,120 +9,46 @@ If the reply could differ from one engine's, the decoder samples the first token
 certain tokens would make those tokens rarer than they should be.
 """
 
-import enum
 import logging
 import os
-from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import msgspec
 from vllm.v1.request import RequestStatus
 
+from kvconn.bounded import BoundedDict
 from kvconn.engines.vllm import compat, metrics, sampling
-from kvconn.engines.vllm.cache import SchedulerBlocks
-from kvconn.engines.vllm.causality import Reach
-from kvconn.engines.vllm.identity import has_drafter
-from kvconn.engines.vllm.params import transfer_params
 from kvconn.engines.vllm.prompt import State
+from kvconn.engines.vllm.token_rules import Skip, TokenRules
 
 log = logging.getLogger(__name__)
 
-MAX_LOGPROBS = 128  # A ticket passes through HTTP. This many add about 2 kB to it.
 REMEMBERED_DRAWS = 4096
-
-
-class Skip(enum.StrEnum):
-    """Why a decoder sampled a first token itself. The values are labels in metrics."""
-
-    OFF = "off"  # The option is off here, or vLLM is not as kvconn expects.
-    ENGINE = "engine"  # This model or a setting of this engine rules it out.
-    REQUEST = "request"  # The request asks for something that a ticket cannot carry.
-    ONE_TOKEN = "one_token"  # The request has room for only one token.
-    APPENDED = "appended"  # A router has put the token into the prompt.
-    NO_LOAD = "no_load"  # The ticket missed, or this engine had the prompt.
-    ABSENT = "absent"  # The prefiller sent none, or none before the load had ended.
-    SAMPLING = "sampling"  # It was sampled with other parameters, or for another sample.
-    USED = "used"  # Another request has had this random draw.
-    GRAMMAR = "grammar"  # The request's grammar refuses it.
-    NO_ROOM = "no_room"  # The cache might have no block for it.
 
 
 class FirstToken(msgspec.Struct, array_like=True, frozen=True):
     """The content of `Ticket.first_token`. It goes on the wire, so fields are only appended."""
 
+    # The reply's `usage` gives these two counts of the prefiller's, with or without its token.
+    cached_tokens: int
+    created_tokens: int
+    sample: compat.Sample | None
     digest: bytes  # From `sampling_digest`.
     draw: bytes  # This is random, and tells the token from that of any other prefill.
-    sample: compat.Sample
-    usage: compat.CacheUsage
 
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(FirstToken).decode
 
 
-class TokenRules:
-    """Says which of an engine's requests can give or take a first token. It never changes."""
-
-    def __init__(
-        self,
-        config: compat.VllmConfig,
-        blocks: SchedulerBlocks,
-        reach: Reach,
-        hooks: compat.OutputHooks | None,
-    ) -> None:
-        self.config = config
-        self.groups = len(blocks.groups)
-        self.engine_skip = _engine_skip(config, blocks, reach, hooks)
-        # A decoder that loads the whole prompt and then gets no token computes the last position
-        # again, for which a window may lack a block. A drafter's last KV depends on the token.
-        all_full = all(group.full_attention for group in blocks.groups)
-        self.whole_prompts = all_full and not has_drafter(config) and not self.engine_skip
-
-    def skip(self, request: compat.Request) -> Skip | None:
-        """Return why a request that has just arrived can neither give nor take a token."""
-        if self.engine_skip:
-            return self.engine_skip
-        params = request.sampling_params
-        if params is None or request.skip_reading_external_kv or params.trace_decode_token_ids:
-            return Skip.REQUEST
-        if not 0 <= (params.num_logprobs or 0) <= MAX_LOGPROBS:
-            return Skip.REQUEST
-        return None
-
-
-def _engine_skip(
-    config: compat.VllmConfig,
-    blocks: SchedulerBlocks,
-    reach: Reach,
-    hooks: compat.OutputHooks | None,
-) -> Skip | None:
-    if hooks is None:
-        return Skip.OFF
-    model = config.model_config
-    obstacles = {
-        "a recurrent model's prefiller stops before the last token": blocks.has_state,
-        "this model's prompt would attend to that token": reach >= Reach.PROMPT,
-        "a custom logits processor may have to see each step": model.logits_processors,
-        "a ticket carries no watermark": config.watermark_config,
-        "a ticket carries no sampling mask": model.return_sampling_mask,
-        "a ticket carries no routed experts": hooks.returns_worker_data,
-    }
-    for reason, applies in obstacles.items():
-        if applies:
-            log.info("kvconn: decoders will sample the first token themselves: %s", reason)
-            return Skip.ENGINE
-    return None
-
-
 @dataclass
 class _Prefill:
-    """A prefill whose token is to go into its ticket."""
+    """A prefill that has yet to get its ticket."""
 
     request: compat.Request
-    digest: bytes
-    num_logprobs: int | None
     stats: compat.PrefillStats | None  # vLLM takes these from the request before it finishes.
+    digest: bytes = b""  # This is empty if the prefill can give no token.
     sample: compat.Sample | None = None
 
 
@@ -136,19 +62,17 @@ class TokenSender:
     def add_request(self, state: State, params: Mapping[str, object]) -> None:
         """Note a prefill that has just arrived with these `kv_transfer_params`."""
         request = state.prompt.request
-        if self._rules.skip(request):
-            return
-        sampling.undo_routers_min_tokens(request, params)
-        digest = sampling.sampling_digest(self._rules.config, request)
-        if digest and request.sampling_params:
-            num_logprobs = request.sampling_params.num_logprobs
-            prefill = _Prefill(request, digest, num_logprobs, request.prefill_stats)
-            self._prefills[state.request_id] = prefill
+        prefill = _Prefill(request, request.prefill_stats)
+        self._prefills[state.request_id] = prefill
+        if not self._rules.skip(request):
+            sampling.undo_routers_min_tokens(request, params)
+            prefill.digest = sampling.sampling_digest(self._rules.config, request)
 
     def held_tokens(self, state: State) -> int:
         """Return for how many tokens a prefill's lease holds KV. This is known from its arrival."""
-        if self._rules.whole_prompts and state.request_id in self._prefills:
-            return state.prompt.request.num_prompt_tokens
+        prefill = self._prefills.get(state.request_id)
+        if prefill and prefill.digest and self._rules.whole_prompts:
+            return prefill.request.num_prompt_tokens
         return state.prompt.ticket_tokens
 
     def note_samples(self, output: compat.ModelOutput) -> None:
@@ -157,18 +81,22 @@ class TokenSender:
             return
         for index, request_id in enumerate(output.req_ids):
             prefill = self._prefills.get(request_id)
-            if prefill is None or prefill.request.num_output_tokens:
-                continue
-            prefill.sample = compat.sample_in(output, index, prefill.num_logprobs)
+            if prefill and prefill.digest and not prefill.request.num_output_tokens:
+                prefill.sample = compat.sample_in(output, index, _num_logprobs(prefill.request))
 
     def encoded_token(self, state: State) -> bytes:
         """Return the `first_token` for the ticket of a prefill that is finishing."""
         prefill = self._prefills.get(state.request_id)
-        if prefill is None or prefill.sample is None or prefill.stats is None:
+        if prefill is None or prefill.stats is None:
             return b""
-        stats = prefill.stats
-        usage = compat.CacheUsage(stats.num_cached_tokens, stats.num_cache_creation_tokens)
-        return _encode(FirstToken(prefill.digest, os.urandom(8), prefill.sample, usage))
+        token = FirstToken(
+            cached_tokens=prefill.stats.num_cached_tokens,
+            created_tokens=prefill.stats.num_cache_creation_tokens,
+            sample=prefill.sample,
+            digest=prefill.digest,
+            draw=os.urandom(8),
+        )
+        return _encode(token)
 
     def forget(self, state: State) -> None:
         self._prefills.pop(state.request_id, None)
@@ -176,12 +104,12 @@ class TokenSender:
 
 @dataclass
 class _Decode:
-    """A request that may yet take the prefiller's token."""
+    """A request that claims a prefiller's KV, until it has used what the prefiller sent."""
 
     state: State
-    params: compat.SamplingParams
-    digest: bytes
-    token: FirstToken | None = None  # It is set once the token has come, and fits the request.
+    digest: bytes = b""  # This is empty once it is clear that the request will take no token.
+    answered: bool = False  # Whether the prefiller's finished ticket has come.
+    token: FirstToken | None = None
 
 
 class TokenReceiver:
@@ -200,18 +128,18 @@ class TokenReceiver:
         self._hooks = hooks
         self._fetch = fetch
         self._decodes: dict[str, _Decode] = {}
-        self._used_draws: OrderedDict[bytes, None] = OrderedDict()  # The oldest first.
+        self._used_draws: BoundedDict[bytes, None] = BoundedDict(REMEMBERED_DRAWS)
 
     def add_request(self, state: State, appended: bool = False) -> None:
         """Note a request that has just arrived and claims a prefiller's KV."""
         request = state.prompt.request
-        params = request.sampling_params
-        skip = Skip.APPENDED if appended else self._rules.skip(request) or self._skip_here(request)
-        digest = None if skip else sampling.sampling_digest(self._rules.config, request)
-        if params and digest:
-            self._decodes[state.request_id] = _Decode(state, params, digest)
-        else:
-            _count_skip(state, skip or Skip.REQUEST)
+        decode = _Decode(state)
+        self._decodes[state.request_id] = decode
+        skip = Skip.APPENDED if appended else self._rules.skip_in_decoder(request)
+        if not skip:
+            decode.digest = sampling.sampling_digest(self._rules.config, request)
+        if not decode.digest:
+            _skip(decode, skip or Skip.REQUEST)
 
     def load_stop(self, state: State, granted: int) -> int:
         """Return where a request's load should stop, now that it may load `granted` tokens.
@@ -223,7 +151,7 @@ class TokenReceiver:
         decode = self._decodes.get(state.request_id)
         if decode:
             self._receive(decode)
-        has_token = state.request_id in self._decodes or request.num_output_tokens
+        has_token = request.num_output_tokens or (decode and decode.digest)
         if has_token and self._rules.whole_prompts:
             return min(granted, request.num_prompt_tokens)
         return min(granted, state.prompt.limit)
@@ -233,123 +161,115 @@ class TokenReceiver:
 
         While vLLM plans a step, no request may finish, so a stop token waits for the next call.
         """
-        if self._hooks is None:
-            return
         for decode in self._loading():
             self._receive(decode)
+            if not decode.answered:
+                continue
+            request = decode.state.prompt.request
             token = decode.token
-            if token and (may_finish or not _is_stop_token(decode.params, token.sample.token)):
-                self._emit(self._hooks, decode, token)
+            if token and request.prefill_stats:  # A client is not to take the load for a cache hit.
+                request.prefill_stats.num_cached_tokens = token.cached_tokens
+            if token and token.sample and decode.digest and self._hooks:
+                if not may_finish and _is_stop_token(request, token.sample.token):
+                    continue
+                self._emit(self._hooks, decode, token, token.sample)
+            self.forget(decode.state)
 
     @property
     def is_urgent(self) -> bool:
         """Whether a token is due at any moment, so that no step should wait for a load."""
-        return self._hooks is not None and (self._hooks.has_unsent or bool(self._loading()))
+        if self._hooks and self._hooks.has_unsent:
+            return True
+        return any(decode.digest for decode in self._loading())
 
     def no_load(self, state: State) -> None:
         """Note that a request got blocks, and is not to load a prefiller's KV into them."""
-        if state.request_id in self._decodes:
-            self._skip(state, Skip.ABSENT if state.loads else Skip.NO_LOAD)
+        decode = self._decodes.pop(state.request_id, None)
+        if decode and decode.digest:
+            _skip(decode, Skip.ABSENT if state.loads else Skip.NO_LOAD)
 
     def forget(self, state: State) -> None:
         self._decodes.pop(state.request_id, None)
-
-    def _skip_here(self, request: compat.Request) -> Skip | None:
-        """Return why the request cannot take a token, though a prefill like it could give one."""
-        config = self._rules.config
-        room = config.model_config.max_model_len - request.num_prompt_tokens
-        if min(request.max_tokens, room) <= 1:
-            return Skip.ONE_TOKEN
-        if transfer_params(request).get("do_remote_decode"):
-            return Skip.REQUEST
-        # One engine would verify drafts for the second token, and here there are none. That changes
-        # what a seed draws, and the count of drafts that a reply may hold.
-        params = request.sampling_params
-        seeded = params is not None and sampling.is_seeded(params)
-        if config.speculative_config and (seeded or request.spec_decode_metrics):
-            return Skip.ENGINE
-        return None
 
     def _loading(self) -> list[_Decode]:
         """Return the requests that have blocks and wait for a load that has not failed."""
         loading = []
         for decode in self._decodes.values():
             request = decode.state.prompt.request
-            if (
-                request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
-                and request.num_computed_tokens
-            ):
+            waits = request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+            if waits and request.num_computed_tokens:
                 loading.append(decode)
         return loading
 
     def _receive(self, decode: _Decode) -> None:
-        """Take the request's token if it has come, or give the request up if it is of no use."""
-        if decode.token:
-            return
-        encoded = self._fetch(decode.state.request_id)
+        """Take what the prefiller has sent, if it has, and see whether the token is of use."""
+        encoded = None if decode.answered else self._fetch(decode.state.request_id)
         if encoded is None:
             return
-        try:
-            token = _decode(encoded)
-        except msgspec.DecodeError:
-            self._skip(decode.state, Skip.ABSENT)
+        request = decode.state.prompt.request
+        decode.answered = True
+        token = _read_token(encoded, request.num_prompt_tokens)
+        decode.token = token
+        if not decode.digest:
             return
-        if token.digest != decode.digest:
-            self._skip(decode.state, Skip.SAMPLING)
-        elif not self._is_well_formed(token, decode):
-            self._skip(decode.state, Skip.ABSENT)
-        else:
-            decode.token = token
+        if token is None or token.sample is None:
+            _skip(decode, Skip.ABSENT)
+        elif token.digest != decode.digest:
+            _skip(decode, Skip.SAMPLING)
+        elif not self._is_well_formed(token.sample, request):
+            _skip(decode, Skip.ABSENT)
 
-    def _is_well_formed(self, token: FirstToken, decode: _Decode) -> bool:
-        sample = token.sample
-        wanted = decode.params.num_logprobs
+    def _is_well_formed(self, sample: compat.Sample, request: compat.Request) -> bool:
+        wanted = _num_logprobs(request)
         width = 0 if wanted is None else wanted + 1
         if not len(sample.logprobs) == len(sample.logprob_tokens) == width:
             return False
-        vocabulary = self._rules.config.model_config.get_vocab_size()
-        if not all(
-            0 <= token_id < vocabulary for token_id in (sample.token, *sample.logprob_tokens)
-        ):
-            return False
-        prompt_tokens = decode.state.prompt.request.num_prompt_tokens
-        counts_fit = all(0 <= count <= prompt_tokens for count in token.usage)
-        return counts_fit and 0 <= sample.rank <= vocabulary
+        vocabulary = range(self._rules.config.model_config.get_vocab_size())
+        known = all(token in vocabulary for token in (sample.token, *sample.logprob_tokens))
+        return known and 0 <= sample.rank <= len(vocabulary)
 
-    def _emit(self, hooks: compat.OutputHooks, decode: _Decode, token: FirstToken) -> None:
-        state = decode.state
-        request = state.prompt.request
-        if state.prompt.unshared:  # The weights have changed since the prefill.
-            self._skip(state, Skip.NO_LOAD)
+    def _emit(
+        self, hooks: compat.OutputHooks, decode: _Decode, token: FirstToken, sample: compat.Sample
+    ) -> None:
+        request = decode.state.prompt.request
+        if decode.state.prompt.unshared:  # The weights have changed since the prefill.
+            _skip(decode, Skip.NO_LOAD)
         elif token.draw in self._used_draws:
-            self._skip(state, Skip.USED)
+            _skip(decode, Skip.USED)
         elif hooks.unreserved_blocks() < self._rules.groups:
             # vLLM never preempts a request that waits. If all such requests needed one more block
             # than they were admitted with, none of them could ever run.
-            self._skip(state, Skip.NO_ROOM)
-        elif not hooks.grammar_allows(request, token.sample.token):
-            self._skip(state, Skip.GRAMMAR)
+            _skip(decode, Skip.NO_ROOM)
+        elif not hooks.grammar_allows(request, sample.token):
+            _skip(decode, Skip.GRAMMAR)
         else:
-            self.forget(state)
-            hooks.emit(request, token.sample, token.usage)
+            hooks.emit(request, sample, token.created_tokens)
             metrics.observe("first_tokens")
-            if sampling.is_unrepeatable(decode.params):
-                self._remember_draw(token.draw)
-
-    def _remember_draw(self, draw: bytes) -> None:
-        self._used_draws[draw] = None
-        if len(self._used_draws) > REMEMBERED_DRAWS:
-            self._used_draws.popitem(last=False)
-
-    def _skip(self, state: State, reason: Skip) -> None:
-        self.forget(state)
-        _count_skip(state, reason)
+            if sampling.is_unrepeatable(request):
+                self._used_draws[token.draw] = None
 
 
-def _is_stop_token(params: compat.SamplingParams, token: int) -> bool:
-    return token == params.eos_token_id or token in params.stop_token_ids_set
+def _read_token(encoded: bytes, prompt_tokens: int) -> FirstToken | None:
+    try:
+        token = _decode(encoded)
+    except msgspec.DecodeError:
+        return None
+    counts = token.cached_tokens, token.created_tokens
+    return token if all(0 <= count <= prompt_tokens for count in counts) else None
 
 
-def _count_skip(state: State, reason: Skip) -> None:
-    log.debug("kvconn: request %r samples its first token here: %s", state.request_id, reason)
+def _num_logprobs(request: compat.Request) -> int | None:
+    return request.sampling_params.num_logprobs if request.sampling_params else None
+
+
+def _is_stop_token(request: compat.Request, token: int) -> bool:
+    params = request.sampling_params
+    return params is not None and token in (params.eos_token_id, *params.stop_token_ids_set)
+
+
+def _skip(decode: _Decode, reason: Skip) -> None:
+    decode.digest = b""
+    log.debug(
+        "kvconn: request %r samples its first token here: %s", decode.state.request_id, reason
+    )
     metrics.observe(f"first_tokens_skipped {reason}")

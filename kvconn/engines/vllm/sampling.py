@@ -29,11 +29,11 @@ _IRRELEVANT = frozenset(_IRRELEVANT_PARAMETERS.split())
 _IRRELEVANT_EXTRA_ARGS = {"kv_transfer_params", "ec_transfer_params", "session_id"}
 
 
-def sampling_digest(config: compat.VllmConfig, request: compat.Request) -> bytes | None:
-    """Return the digest of a request that has just arrived, or None if it cannot have one."""
+def sampling_digest(config: compat.VllmConfig, request: compat.Request) -> bytes:
+    """Return the digest of a request that has just arrived, or b"" if it cannot have one."""
     params = request.sampling_params
     if params is None:
-        return None
+        return b""
     model = config.model_config
     inputs: dict[str, object] = {
         "place": compat.place_in_call(request.request_id),
@@ -47,7 +47,7 @@ def sampling_digest(config: compat.VllmConfig, request: compat.Request) -> bytes
             inputs[f"extra_args.{key}"] = value
     if params.min_tokens:  # Any number above 0 forbids the same first tokens.
         inputs["forbidden"] = params.all_stop_token_ids
-    if is_seeded(params):  # What a seed draws depends on the sampler's code.
+    if is_seeded(request):  # What a seed draws depends on the sampler's code.
         inputs["sampler"] = [
             compat.installed(),
             current_platform.device_type,
@@ -63,18 +63,20 @@ def sampling_digest(config: compat.VllmConfig, request: compat.Request) -> bytes
         # The keys are not sorted, since a schema's order decides that of the reply.
         text = json.dumps(as_plain_data(inputs))
     except (ValueError, TypeError, RecursionError):
-        return None
+        return b""
     return hashlib.sha256(text.encode()).digest()[:DIGEST_BYTES]
 
 
-def is_seeded(params: compat.SamplingParams) -> bool:
+def is_seeded(request: compat.Request) -> bool:
     """Return whether the request samples at random, and yet must give the same tokens each time."""
-    return params.temperature > 0 and params.seed is not None
+    params = request.sampling_params
+    return params is not None and params.temperature > 0 and params.seed is not None
 
 
-def is_unrepeatable(params: compat.SamplingParams) -> bool:
+def is_unrepeatable(request: compat.Request) -> bool:
     """Return whether each run of the request draws its tokens anew."""
-    return params.temperature > 0 and params.seed is None
+    params = request.sampling_params
+    return params is not None and params.temperature > 0 and params.seed is None
 
 
 def undo_routers_min_tokens(request: compat.Request, transfer: Mapping[str, object]) -> None:

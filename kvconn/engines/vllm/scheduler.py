@@ -33,7 +33,7 @@ from kvconn.engines.requests import LoadSource, Phase, RequestTable
 from kvconn.engines.vllm import causality, compat, metrics
 from kvconn.engines.vllm.cache import SchedulerBlocks
 from kvconn.engines.vllm.decode import DecodeSide
-from kvconn.engines.vllm.first_token import TokenReceiver, TokenRules, TokenSender
+from kvconn.engines.vllm.first_token import TokenReceiver, TokenSender
 from kvconn.engines.vllm.identity import engine_identity, lookahead
 from kvconn.engines.vllm.params import (
     AT_ONCE_KEY,
@@ -50,6 +50,7 @@ from kvconn.engines.vllm.profiling import Stages
 from kvconn.engines.vllm.prompt import PrefillChunk, Prompt, PromptRules, State
 from kvconn.engines.vllm.store import StoreSide
 from kvconn.engines.vllm.streams import StreamPlan
+from kvconn.engines.vllm.token_rules import TokenRules
 from kvconn.engines.vllm.updates import Updates
 from kvconn.errors import Cause, Failure, TransferError
 from kvconn.handoff.consumer import Consumer

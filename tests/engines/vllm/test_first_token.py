@@ -26,6 +26,7 @@ FLAGS = [
     "--no-skip-tokenizer-init",
     "--enable-prompt-tokens-details",
     "--reasoning-parser=qwen3",
+    '--structured-outputs-config={"backend": "xgrammar", "disable_any_whitespace": true}',
     "--enable-auto-tool-choice",
     "--tool-call-parser=hermes",
 ]
@@ -78,22 +79,32 @@ CASES = {
     "two tokens": Case({"max_tokens": 2}),
     "one token": Case({"max_tokens": 1}, outcomes={"one_token": 1}),
     "samples": Case(SEEDED | {"n": 3}, outcomes={"emitted": 1, "sampling": 2}),
-    "choice": Case({"structured_outputs": {"choice": ["north", "south"]}}, shows='th"'),
-    "regex": Case(SEEDED | {"structured_outputs": {"regex": "[a-c]{3}-[0-9]{4}"}}, shows='"stop"'),
+    "choice": Case(
+        NO_REASONING | {"structured_outputs": {"choice": ["red", "rose"]}},
+        chat=True,
+        shows='"content": "r',
+    ),
+    "regex": Case(
+        SEEDED | NO_REASONING | {"structured_outputs": {"regex": "[a-c]{3}-[0-9]{4}"}},
+        chat=True,
+        shows='"stop"',
+    ),
     "json": Case(LONG | NO_REASONING | {"response_format": JSON_REPLY}, chat=True, shows="unit"),
     "reasoning ends at once": Case(
         LONG | {"logit_bias": {END_OF_REASONING: 100}, "response_format": JSON_REPLY},
         chat=True,
         shows="unit",
     ),
-    "reasoning budget": Case({"thinking_token_budget": 4}, chat=True, shows='"reasoning": "'),
+    "reasoning budget": Case(
+        {"thinking_token_budget": 4}, chat=True, shows='"reasoning_tokens": 4'
+    ),
     "named tool": Case(
         LONG
         | NO_REASONING
         | TOOLS
         | {"tool_choice": {"type": "function", "function": {"name": "measure"}}},
         chat=True,
-        shows='"name": "measure"',
+        shows="exact",
     ),
     "parsed tool": Case(
         LONG | NO_REASONING | TOOLS | {"structured_outputs": {"regex": TOOL_CALL}},
@@ -176,7 +187,7 @@ def counting(fleet, outcomes):
     decoder = fleet.engines.decoder
     before = counts(decoder)
     yield
-    with suppress(AssertionError, TimeoutError):
+    with suppress(AssertionError):
         until(lambda: counts(decoder) - before == outcomes, 5)
     assert counts(decoder) - before == outcomes
     fleet.engines.wait_free()
@@ -202,7 +213,10 @@ def test_the_reply_is_a_plain_engines(fleet, name, way, stream):
     if way == "router" and "min_tokens" in body:  # The prefiller cannot tell whose minimum it has.
         outcomes = {"sampling": 1}
     with counting(fleet, outcomes):
-        assert_equal(ask(getattr(fleet, way), body), expected, outcomes)
+        reply = ask(getattr(fleet, way), body)
+    if way == "router" and "n" in body:  # vLLM forwards the cache hits of the last sample.
+        reply["usage"]["prompt_tokens_details"]["cached_tokens"] = 0
+    assert_equal(reply, expected, outcomes)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -247,10 +261,13 @@ def test_the_token_comes_during_the_load_and_outlasts_its_failure(fleet):
     request.add_header("Content-Type", "application/json")
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     outcomes = {"emitted": 1, "load": 1}
-    with counting(fleet, outcomes), fleet.engines.prefiller.worker_frozen():
-        with opener.open(request, timeout=60) as stream:
-            first = stream.readline().decode()
-            assert "load of" not in decoder.log.read_text()  # It has yet to time out.
-            reply = join_stream([first, *stream.read().decode().splitlines()])
+    with (
+        counting(fleet, outcomes),
+        fleet.engines.prefiller.worker_frozen(),
+        opener.open(request, timeout=60) as stream,
+    ):
+        first = stream.readline().decode()
+        assert "load of" not in decoder.log.read_text()  # It has yet to time out.
+        reply = join_stream([first, *stream.read().decode().splitlines()])
     assert reply["choices"][0]["token_ids"][0] == expected["choices"][0]["token_ids"][0]
     assert_equal(reply, expected, outcomes)

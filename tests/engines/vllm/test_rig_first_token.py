@@ -185,13 +185,15 @@ def test_a_decoder_that_has_the_prompt_samples_the_token(pair):
     pair.drain()
 
 
-def test_usage_counts_the_prefillers_cache_hits(pair):
+@pytest.mark.parametrize("first_token", [True, False])
+def test_usage_counts_the_prefillers_cache_hits(rig, first_token):
+    pair = HandOffs(rig, first_token=first_token)
     pair.prefiller.decode(PROMPT[:40])
     request = pair.submit(pair.prefill())
     pair.finish(request)
     stats = pair.outputs[request.request_id][0].prefill_stats
     assert (stats.num_cached_tokens, stats.num_cache_creation_tokens) == (32, 64)
-    assert stats.num_external_cached_tokens == len(PROMPT)
+    assert stats.num_external_cached_tokens == pair.loaded()
 
 
 @pytest.fixture
@@ -330,6 +332,27 @@ def test_a_malformed_token_is_ignored(pair, monkeypatch, sample):
     monkeypatch.setattr(TokenSender, "encoded_token", spoil)
     assert pair.decode(pair.prefill()) == ORDINARY
     assert pair.decoder.first_tokens() == {"absent": 1}
+
+
+def test_a_token_that_the_grammar_refuses_is_not_emitted(pair, monkeypatch):
+    """Equal digests should rule this out. The rig has no tokenizer, so it has no real grammar."""
+    monkeypatch.setattr(OutputHooks, "grammar_allows", lambda *_: False)
+    assert pair.decode(pair.prefill()) == ORDINARY
+    assert pair.decoder.first_tokens() == {"grammar": 1}
+
+
+@pytest.mark.parametrize("sampling", [{"logprobs": 129}, {"prompt_logprobs": 1}], ids=str)
+def test_a_ticket_carries_only_a_few_logprobs(pair, sampling):
+    assert pair.decode(pair.prefill(**sampling), **sampling) == ORDINARY
+    assert pair.decoder.first_tokens() == {"request": 1}
+    pair.drain()
+
+
+@pytest.mark.slow
+def test_a_seed_beside_a_drafter_takes_the_ordinary_path(rig):
+    pair = HandOffs(rig, KINDS["eagle"])
+    assert pair.decode(pair.prefill(seed=1), seed=1) == ORDINARY
+    assert pair.decoder.first_tokens() == {"engine": 1}
 
 
 def test_the_option_turns_it_off_at_either_end(rig):

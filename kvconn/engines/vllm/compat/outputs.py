@@ -40,13 +40,6 @@ class Sample(NamedTuple):
     rank: int = 0
 
 
-class CacheUsage(NamedTuple):
-    """What a reply's `usage` says of the prefix cache."""
-
-    cached_tokens: int
-    created_tokens: int
-
-
 class OutputHooks:
     """Wraps one scheduler's `update_from_output`. The scheduler's thread owns it.
 
@@ -123,11 +116,12 @@ class OutputHooks:
             return True
         return bool(request.structured_output_request.grammar.validate_tokens([token]))
 
-    def emit(self, request: Any, sample: Sample, usage: CacheUsage) -> None:
+    def emit(self, request: Any, sample: Sample, created_tokens: int) -> None:
         """Give a request that waits for its load its first token, and send that to the client.
 
         The workers later take the request for one that resumes after a preemption. A token that
-        ends its request may be emitted only from `before`.
+        ends its request may be emitted only from `before`. The reply's `usage` will say that the
+        prefill has added `created_tokens` to the prefix cache.
         """
         from vllm.v1.core.sched.utils import check_stop
         from vllm.v1.engine import EngineCoreEventType, EngineCoreOutput
@@ -148,8 +142,7 @@ class OutputHooks:
 
         stats = request.take_prefill_stats()
         if stats:
-            stats.num_cached_tokens = usage.cached_tokens
-            stats.num_cache_creation_tokens = usage.created_tokens
+            stats.num_cache_creation_tokens = created_tokens
         output = EngineCoreOutput(
             request_id=request.request_id,
             new_token_ids=[sample.token],
