@@ -223,7 +223,7 @@ def save_text_tokenizer(folder):
     tokenizer.add_tokens(TEXT_MARKERS[3:])
     template = (
         "{% for message in messages %}{{ message.content }} {% endfor %}"
-        "{% if enable_thinking is false %}<think></think>{% endif %}"
+        "<think>{% if enable_thinking is false %}</think>{% endif %}"
     )
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, chat_template=template, eos_token="</s>"

@@ -44,7 +44,12 @@ SCHEMA = {
     "additionalProperties": False,
 }
 JSON_REPLY = {"type": "json_schema", "json_schema": {"name": "reply", "schema": SCHEMA}}
-TOOLS = {"tools": [{"type": "function", "function": {"name": "measure", "parameters": SCHEMA}}]}
+FUNCTION = {"name": "measure", "parameters": SCHEMA}
+TOOLS = {"tools": [{"type": "function", "function": FUNCTION}]}
+NAMED_TOOL = {
+    "tools": [{"type": "function", "function": FUNCTION | {"strict": True}}],
+    "tool_choice": {"type": "function", "function": {"name": "measure"}},
+}
 TOOL_CALL = r'<tool_call>\{"name": "measure", "arguments": \{"exact": (true|false)\}\}</tool_call>'
 LONG = {"max_tokens": 100}
 
@@ -98,14 +103,7 @@ CASES = {
     "reasoning budget": Case(
         {"thinking_token_budget": 4}, chat=True, shows='"reasoning_tokens": 4'
     ),
-    "named tool": Case(
-        LONG
-        | NO_REASONING
-        | TOOLS
-        | {"tool_choice": {"type": "function", "function": {"name": "measure"}}},
-        chat=True,
-        shows="exact",
-    ),
+    "named tool": Case(LONG | NO_REASONING | NAMED_TOOL, chat=True, shows="unit"),
     "parsed tool": Case(
         LONG | NO_REASONING | TOOLS | {"structured_outputs": {"regex": TOOL_CALL}},
         chat=True,
@@ -157,17 +155,13 @@ def fleet(tmp_path_factory):
 
 
 def make_body(name, fields, chat=False, stream=False):
-    """Return a request whose prompt begins with `name`, so that no engine has any of it cached."""
-    text = f"{hash_of(name)} is a prompt that fills several blocks of the cache."
+    """Return a request whose prompt is made from `name`, so that no engine has any of it cached."""
+    text = f"{zlib.crc32(repr(name).encode())} is a prompt that fills several blocks of the cache."
     body = {"model": "m", "max_tokens": 12, "temperature": 0, "return_token_ids": True}
     body |= {"messages": [{"role": "user", "content": text}]} if chat else {"prompt": text}
     if stream:
         body |= {"stream": True, "stream_options": {"include_usage": True}}
     return body | fields
-
-
-def hash_of(name):
-    return zlib.crc32(repr(name).encode())
 
 
 def counts(decoder):
@@ -208,7 +202,7 @@ def test_the_reply_is_a_plain_engines(fleet, name, way, stream):
     case = CASES[name]
     body = make_body((name, way), case.fields, case.chat, stream)
     expected = ask(fleet.plain, body)
-    assert case.shows in json.dumps(expected)
+    assert case.shows in json.dumps(expected), json.dumps(expected)
     outcomes = case.outcomes
     if way == "router" and "min_tokens" in body:  # The prefiller cannot tell whose minimum it has.
         outcomes = {"sampling": 1}
