@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import random
 import signal
 import threading
 import time
@@ -335,6 +336,21 @@ def test_a_hang_up_between_the_legs(site, legs):
             until(lambda: any(map(site.calls, site.decoders)))
             until(lambda: any(engine.holds_blocks() for engine in site.prefillers))
         until(lambda: not any(engine.holds_blocks() for engine in site.prefillers))
+
+
+def test_hang_ups_at_random_moments_leave_nothing_held(site):
+    def hang_up(seed):
+        chance = random.Random(seed)
+        prompts = [random_prompt(chance.choice([20, 300]), f"{seed} {i}") for i in range(2)]
+        body = long_body(COMPLETIONS, seed, stream=chance.random() < 0.5, n=chance.choice([1, 2]))
+        body["prompt"] = prompts[: chance.choice([1, 2])]
+        with site.proxy.send(COMPLETIONS, body):
+            time.sleep(0.002 * 300 ** chance.random())
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(hang_up, range(100)))
+    for i in range(2):  # These queue behind whatever the prefillers still have to do.
+        site.ask(random_prompt(300, f"after the hang-ups {i}"))
 
 
 def test_a_hang_up_in_mid_stream_stops_the_work(site):

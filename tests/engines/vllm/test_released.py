@@ -54,6 +54,8 @@ def test_each_loads_what_the_other_stored(fleet):
 
 @pytest.mark.parametrize("version", ["new", "released"])
 def test_either_proxy_hands_off_in_turn_between_the_two(fleet, version):
+    if fleet.pairs[0].case is WINDOWS:
+        pytest.skip("the model makes no difference to a proxy")
     for pair in fleet.pairs:
         engines = [pair.prefiller], [pair.decoder]
         with Proxy(fleet.folder / "proxy.log", *engines, version=version) as proxy:
