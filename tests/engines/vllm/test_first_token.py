@@ -35,6 +35,7 @@ if not GPU:
 
 EOS = TEXT_MARKERS.index("</s>")
 END_OF_REASONING = TEXT_MARKERS.index("</think>")
+WHITESPACE = 204, 205, 208, 227  # These tokens are a tab, the two line ends and a space.
 SEEDED = {"temperature": 1.0, "seed": 5}
 NO_REASONING = {"chat_template_kwargs": {"enable_thinking": False}}
 SCHEMA = {
@@ -49,6 +50,7 @@ TOOLS = {"tools": [{"type": "function", "function": FUNCTION}]}
 NAMED_TOOL = {
     "tools": [{"type": "function", "function": FUNCTION | {"strict": True}}],
     "tool_choice": {"type": "function", "function": {"name": "measure"}},
+    "logit_bias": dict.fromkeys(WHITESPACE, -100),  # The model would never stop adding it.
 }
 TOOL_CALL = r'<tool_call>\{"name": "measure", "arguments": \{"exact": (true|false)\}\}</tool_call>'
 LONG = {"max_tokens": 100}
