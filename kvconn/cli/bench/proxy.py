@@ -155,7 +155,7 @@ class StandInEngine:
 @contextlib.contextmanager
 def _start_proxy(prefiller_url: str, decoder_url: str) -> Iterator[_Targets]:
     port = free_port()
-    command = [sys.executable, "-m", "kvconn", "proxy", f"--port={port}"]
+    command = [sys.executable, "-m", "kvconn", "proxy", f"--port={port}", "--legs=in-turn"]
     command += [f"--prefill={prefiller_url}", f"--decode={decoder_url}"]
     env = os.environ | {"KVCONN_SECRET": os.urandom(16).hex()}
     with (

@@ -26,11 +26,12 @@ from kvconn.cli.bench.client.settings import (
     Link,
     Settings,
 )
-from kvconn.cli.bench.client.timing import Counts, Reply, request_body, time_stream
+from kvconn.cli.bench.client.timing import REQUEST_SECONDS, Counts, Reply, request_body, time_stream
 from kvconn.executor import Executor
 from kvconn.proxy.metrics import HandOff
 
-ERRORS = (OSError, ValueError, http.client.HTTPException)  # What a failing server causes.
+# A server that fails, or whose reply lacks a field, causes one of these.
+ERRORS = (OSError, ValueError, LookupError, TypeError, http.client.HTTPException)
 
 PAUSE_SECONDS = 0.02  # Between two requests, the engines finish their steps and free their blocks.
 TYPICAL_TOKENS = 4096
@@ -121,7 +122,7 @@ class Bench:
     def _second_turn(self) -> Iterator[Row]:
         def ask(tokens: int, series: Series) -> None:
             question = self._prompt(tokens)
-            reply = series.target.client.complete(question, FIRST_ANSWER_TOKENS)
+            reply = series.target.client.complete(question, FIRST_ANSWER_TOKENS, REQUEST_SECONDS)
             _forget(series.target, finished=1)
             answer = reply["choices"][0]["token_ids"]
             self._time(series, question + answer + self._prompt(NEXT_QUESTION_TOKENS))
@@ -195,15 +196,17 @@ class Bench:
         decoder = pair.decoder.engine
 
         def generate(tokens: int) -> Callable[[], Any]:
-            return partial(decoder.complete, self._prompt(SHORT_TOKENS), tokens)
+            return partial(decoder.complete, self._prompt(SHORT_TOKENS), tokens, REQUEST_SECONDS)
 
         def load() -> Callable[[], Any]:
             assert pair.prefiller
             prompt = self._prompt(TYPICAL_TOKENS)
             params = {"do_remote_decode": True}
-            reply = pair.prefiller.engine.complete(prompt, 1, kv_transfer_params=params)
+            reply = pair.prefiller.engine.complete(
+                prompt, 1, REQUEST_SECONDS, kv_transfer_params=params
+            )
             params = reply["kv_transfer_params"]
-            return partial(decoder.complete, prompt, 2, kv_transfer_params=params)
+            return partial(decoder.complete, prompt, 2, REQUEST_SECONDS, kv_transfer_params=params)
 
         # Each of these prepares the work that then runs beside one prefill.
         neighbours: dict[str, Callable[[], Callable[[], Any]]] = {
@@ -324,7 +327,7 @@ class Bench:
         return round(nbytes / (series.prompt_tokens * self._servers.bytes_per_token), 3)
 
     def _failure(self, what: str, error: Exception) -> FailureRow:
-        message = str(error) or repr(error)
+        message = str(error) if isinstance(error, ValueError) else repr(error)
         return FailureRow(self._settings.model, f"{what} on {self._link.name}", message)
 
     def _take_failures(self) -> list[FailureRow]:

@@ -156,7 +156,7 @@ def line(row: Row) -> str:
             started = f"{row.engines} engines started in {row.start_seconds:.0f} s"
             return f"{row.model} on {row.hardware}; {started}"
         case LinkRow():
-            speed = f"plain sockets move {row.plain_sockets_gbit:.1f} Gbit/s"
+            speed = f"plain sockets move {row.plain_sockets_gbit:.3g} Gbit/s"
             return f"{row.link:<16}{speed}; the link slows {row.shapes}"
         case TimeRow():
             return _time_line(row)
