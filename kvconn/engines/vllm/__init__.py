@@ -15,6 +15,7 @@ keeps passwords out of the log. The rest is imported when vLLM looks that name u
     causality   whether a position's KV depends on later tokens
     updates     weight updates and resets, with the help of `weights`, `weight_sums` and `stale`
     calls       which requests belong to one HTTP call
+    legs        what a router asks of a request, and the reply to it
     params      the `kv_transfer_params` that a router carries
     compat      everything that depends on vLLM's version or on its private names
     metrics, kv_events, profiling

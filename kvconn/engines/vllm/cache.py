@@ -301,9 +301,10 @@ class SchedulerBlocks:
         vLLM can also be asked to delay freeing a finished request's blocks. That would protect
         them neither from a preemption nor from a window that moves on.
         """
-        held = tuple(block for block in block_ids if block != NULL_BLOCK)
-        self.pool.touch([self.pool.blocks[block] for block in held])
-        return held
+        held = [block for block in block_ids if block != NULL_BLOCK]
+        blocks = self.pool.blocks
+        self.pool.touch([blocks[block] for block in held])
+        return tuple(held)
 
     def free(self, held: Sequence[int]) -> None:
         # vLLM evicts blocks in the order in which they were freed, and a tail should go first.

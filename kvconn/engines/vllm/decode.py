@@ -79,12 +79,8 @@ class DecodeSide:
         self._unfinished[state.request_id] = state
         self.tokens.add_request(state)
 
-    def refuse_call(
-        self, state: State, prefiller: PrefillerAddress, call: str, failure: Failure | None
-    ) -> None:
-        """Tell the prefiller to hold nothing for `call`. A rejected call has no `failure`."""
-        if failure:
-            metrics.record_miss(state.request_id, failure)
+    def release_call(self, prefiller: PrefillerAddress, call: str) -> None:
+        """Tell the prefiller to hold nothing for a `call` that this engine will not claim."""
         self._consumer.release_call(prefiller, call)
 
     def _has_appended_token(self, prompt: Prompt, ticket: str, resets: int) -> bool:

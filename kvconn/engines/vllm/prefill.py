@@ -8,6 +8,7 @@ the lease has expired, the scheduler's next step frees the blocks.
 If the request's decoder has started at the same time, streams.py lets it read even earlier.
 """
 
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -182,7 +183,7 @@ class PrefillSide:
             first_token -= first_token % WINDOW_ALIGNMENT
             skipped = first_token // group.block_size
             needed_tables.append([NULL_BLOCK] * skipped + list(table[skipped:]))
-        offer.held_blocks = self._blocks.hold(block for table in needed_tables for block in table)
+        offer.held_blocks = self._blocks.hold(itertools.chain(*needed_tables))
         offer.tables = BlockTables(needed_tables)
 
     def _free_blocks(self, offer: OfferState) -> None:

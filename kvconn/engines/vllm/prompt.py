@@ -14,6 +14,7 @@ import functools
 import hashlib
 import logging
 import os
+from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -216,8 +217,11 @@ class PrefillChunk(NamedTuple):
 
 
 def _token_ids(request: compat.Request) -> Sequence[int]:
-    """Return the prompt's tokens, or zeros for a prompt that has only embeddings."""
-    return request.prompt_token_ids or [0] * request.num_prompt_tokens
+    """Return the prompt's tokens, or zeros for a prompt that has only embeddings.
+
+    A slice of vLLM's own array is a list, which takes a millisecond for a long prompt.
+    """
+    return array("i", request.prompt_token_ids or [0] * request.num_prompt_tokens)
 
 
 def _media_keys(request: compat.Request) -> ExtraKeys:

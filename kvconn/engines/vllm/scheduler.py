@@ -15,11 +15,12 @@ vLLM's hooks arrive here and move the request through the phases of `kvconn.engi
 A failed load leads to LOAD_FAILED, and from there to another load or to computing the prompt. A
 request that is aborted during its load is DRAINING until the load ends.
 
-`DecodeSide`, `PrefillSide` and `StoreSide` do the work, and `Updates` follows the weights.
+`DecodeSide`, `PrefillSide` and `StoreSide` do the work. `Legs` reads what a router asks of them,
+and `Updates` follows the weights.
+
 connector.py shows which of vLLM's hooks calls each method, and holds the workers' hooks.
 """
 
-import functools
 import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -35,16 +36,8 @@ from kvconn.engines.vllm.cache import SchedulerBlocks
 from kvconn.engines.vllm.decode import DecodeSide
 from kvconn.engines.vllm.first_token import TokenReceiver, TokenSender
 from kvconn.engines.vllm.identity import engine_identity, lookahead
-from kvconn.engines.vllm.params import (
-    AT_ONCE_KEY,
-    DESCRIBE_KEY,
-    RELEASED_KEY,
-    AtOnceParams,
-    TicketParams,
-    address_for_reply,
-    call_name,
-    transfer_params,
-)
+from kvconn.engines.vllm.legs import Legs
+from kvconn.engines.vllm.params import transfer_params
 from kvconn.engines.vllm.prefill import Handed, PrefillSide
 from kvconn.engines.vllm.profiling import Stages
 from kvconn.engines.vllm.prompt import PrefillChunk, Prompt, PromptRules, State
@@ -52,20 +45,15 @@ from kvconn.engines.vllm.store import StoreSide
 from kvconn.engines.vllm.streams import StreamPlan
 from kvconn.engines.vllm.token_rules import TokenRules
 from kvconn.engines.vllm.updates import Updates
-from kvconn.errors import Cause, Failure, TransferError
+from kvconn.errors import Failure
 from kvconn.handoff.consumer import Consumer
 from kvconn.handoff.producer import Producer
 from kvconn.loads import Load, Result
 from kvconn.net.registration import DECODE, PREFILL, Registration
-from kvconn.net.wire import is_store_ticket
 from kvconn.rank import Endpoint
 from kvconn.tracing import RecordedSpan
 
 log = logging.getLogger(__name__)
-
-NO_TICKET = Failure("it has no kvconn ticket; does the prefiller run kvconn?", Cause.NO_TICKET)
-BOTH_ROLES = Failure("a recurrent model cannot both take and give a hand-off", Cause.ROLE)
-NOT_A_CONSUMER = Failure("a kv_producer does not load; use kv_consumer or kv_both", Cause.ROLE)
 
 
 class PlannedStep(NamedTuple):
@@ -84,13 +72,11 @@ class Scheduler:
         ranks: Sequence[Endpoint],
         blocks: SchedulerBlocks,
     ) -> None:
-        self._config = config
-        self._transfer = config.kv_transfer_config
+        self._unwrapped_core: compat.EngineCore | None = core
+        transfer = config.kv_transfer_config
+        self._is_data_parallel = config.parallel_config.data_parallel_size > 1
         self._blocks = blocks
         self._hands_off_through_store = options.backend == STORE
-        # An address names one scheduler, and a router cannot tell which of several gets a call.
-        self._gives_address = config.parallel_config.data_parallel_size == 1
-        self._push = options.push and self._gives_address
         self._requests: RequestTable[Prompt] = RequestTable()
         self._stages = Stages(config)
         self._new_loads: list[Load] = []
@@ -110,7 +96,7 @@ class Scheduler:
             consumer, self._requests, options.timeout, receiver, blocks=blocks, hooks=self._hooks
         )
         self._prefill: PrefillSide | None = None
-        if self._transfer.is_kv_producer and not self._hands_off_through_store:
+        if transfer.is_kv_producer and not self._hands_off_through_store:
             producer = Producer(model, ranks, parsed=options)
             sender = TokenSender(token_rules)
             self._prefill = PrefillSide(
@@ -126,7 +112,15 @@ class Scheduler:
             store=self._store,
             stop_sharing=self._stop_sharing,
         )
-        self._registrations = _register_with_proxy(options, self._transfer)
+        self._legs = Legs(
+            config,
+            options,
+            blocks,
+            prefill=self._prefill,
+            decode=self._decode,
+            updates=self._updates,
+        )
+        self._registrations = _register_with_proxy(options, transfer)
 
     def close(self) -> None:
         for registration in self._registrations:
@@ -144,89 +138,25 @@ class Scheduler:
     # Arrival.
 
     def add_request(self, request: compat.Request) -> None:
+        self._wrap_step()
         self._updates.refresh()
         prompt = Prompt(request, self._prompt_rules)
         state = self._requests.add(request.request_id, prompt, time.monotonic())
         self._stages.enter(state, "wait")
         self._updates.add_request(state)
 
-        params = transfer_params(request)
-        hand_off = bool(params.get("do_remote_decode")) and self._prepare_hand_off(prompt)
-        if hand_off and self._prefill:
-            self._prefill.add_request(state, params)
-        call = call_name(request, self._push)
-        if call and self._prefill and params.get("do_remote_decode"):
-            self._prefill.announce(state, call, self._updates.resets, self._prompt_rules.weights)
-
-        store_ticket = None
-        at_once = AtOnceParams.read(request)
-        if params.get("do_remote_prefill") and at_once:
-            self._claim_early(state, at_once)
-        elif params.get("do_remote_prefill"):
-            store_ticket = self._accept_ticket(state, TicketParams.read(params))
+        hands_off = self._legs.start_prefill(state)
+        store_ticket = self._legs.start_decode(state)
         if self._store:
-            self._store.add_request(state, store_ticket, hand_off and self._hands_off_through_store)
+            through_store = hands_off and self._hands_off_through_store
+            self._store.add_request(state, store_ticket, through_store)
 
-    def _prepare_hand_off(self, prompt: Prompt) -> bool:
-        """Return whether this engine can give a ticket for the prompt.
-
-        A recurrent model's prompt is truncated here, so that its state is the one that the decoder
-        continues from.
-        """
-        if not self._transfer.is_kv_producer:
-            _warn_consumer_gives_no_ticket()
-            return False
-        if prompt.unshared:
-            return False
-        if self._blocks.has_state and prompt.limit:
-            return prompt.truncate(self._config, self._blocks.pool.hash_block_size)
-        return True
-
-    def _accept_ticket(self, state: State, theirs: TicketParams | None) -> str | None:
-        """Claim the ticket of a direct hand-off. Return a store ticket, which needs no claim."""
-        if theirs is None:
-            if not self._store:  # An engine with a store may take hand-offs by another connector.
-                metrics.record_miss(state.request_id, NO_TICKET)
-            return None
-        if state.prompt.is_truncated:
-            metrics.record_miss(state.request_id, BOTH_ROLES)
-            return None
-        mismatch = self._updates.mismatch(theirs.resets, theirs.weights)
-        if self._store and is_store_ticket(theirs.ticket):
-            if mismatch:
-                metrics.record_miss(state.request_id, mismatch)
-                return None
-            return theirs.ticket
-
-        self._decode.claim(state, theirs.ticket, theirs.resets)
-        refusal = self._refusal(state) or mismatch
-        if refusal:
-            self._decode.refuse(state, refusal)
-        return None
-
-    def _claim_early(self, state: State, theirs: AtOnceParams) -> None:
-        """Claim a prompt whose prefill was sent off at the same time as this request."""
-        try:
-            prefiller = self._decode.read_address(theirs.prefiller)
-        except TransferError as error:
-            metrics.record_miss(state.request_id, Failure.of(error))
-            return
-        if state.prompt.request.abort_immediately:
-            self._decode.refuse_call(state, prefiller, theirs.call, None)
-            return
-        refusal = self._refusal(state) or self._updates.mismatch(
-            prefiller.resets, prefiller.weights
-        )
-        if refusal:
-            self._decode.refuse_call(state, prefiller, theirs.call, refusal)
-        else:
-            self._decode.claim_early(state, prefiller, theirs.call)
-
-    def _refusal(self, state: State) -> Failure | None:
-        """Return why the request can load from no prefiller at all, if that is so."""
-        if not self._transfer.is_kv_consumer:
-            return NOT_A_CONSUMER
-        return BOTH_ROLES if state.prompt.is_truncated else state.prompt.unshared
+    def _wrap_step(self) -> None:
+        """Wrap the core's step at the first request, as vLLM has none yet at the handshake."""
+        core = self._unwrapped_core
+        self._unwrapped_core = None
+        if core and not self._is_data_parallel:  # Data-parallel ranks must step together.
+            compat.step_again_after_loads(core)
 
     # Admission.
 
@@ -451,23 +381,7 @@ class Scheduler:
             loading = state.phase is Phase.LOADING
             self._requests.move(state, Phase.DRAINING if loading else Phase.DONE)
             self._stages.end(state)
-        return self._reply_params(state, handed) or None
-
-    def _reply_params(self, state: State, handed: Handed) -> dict[str, Any]:
-        resets = self._updates.resets
-        weights = self._prompt_rules.weights
-        params: dict[str, Any] = {}
-        if handed.ticket:
-            params = TicketParams(handed.ticket, resets, weights).for_reply(
-                self._transfer.engine_id
-            )
-        elif handed.released:
-            params = {RELEASED_KEY: True}
-        if params and self._prefill and self._gives_address:
-            params |= address_for_reply(self._prefill.signed_address(resets, weights), self._push)
-        if transfer_params(state.prompt.request).get(DESCRIBE_KEY):
-            params[AT_ONCE_KEY] = self._transfer.is_kv_consumer
-        return params
+        return self._legs.reply(state, handed) or None
 
     def reset(self) -> bool:
         """Note that the weights may have changed. Return False if the caller must try again."""
@@ -507,11 +421,6 @@ def _register_with_proxy(options: Options, transfer: compat.KVTransferConfig) ->
     if transfer.is_kv_consumer:
         roles.append(DECODE)
     return [Registration(options.proxy, options.url, role, options.secret) for role in roles]
-
-
-@functools.cache
-def _warn_consumer_gives_no_ticket() -> None:
-    log.warning("kvconn: a kv_consumer gives no ticket; use kv_producer or kv_both")
 
 
 def _is_prefilled(request: compat.Request) -> bool:

@@ -56,6 +56,11 @@ class Updates:
     def close(self) -> None:
         self._weights.close()
 
+    @property
+    def weights(self) -> str:
+        """The name of the weights, or "" if they have never been updated."""
+        return self._rules.weights
+
     def refresh(self) -> None:
         """Bring the weights' name up to date, before a new prompt is described with it."""
         self._weights.check()

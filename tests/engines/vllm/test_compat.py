@@ -128,6 +128,7 @@ def test_an_engine_that_does_not_use_kvconn_loads_only_the_plugin():
         "kvconn.engines.vllm.compat.outputs",
         "kvconn.engines.vllm.compat.private",
         "kvconn.engines.vllm.compat.protocols",
+        "kvconn.engines.vllm.compat.steps",
         "kvconn.engines.vllm.compat.version",
     }
     assert modules.isdisjoint({"torch", "numpy", "zmq", "msgpack"})

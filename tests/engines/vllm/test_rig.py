@@ -1,5 +1,7 @@
 """Every kind of cache under vLLM's real scheduler. Each step checks every byte that it attends."""
 
+import queue
+import time
 from dataclasses import replace
 
 import pytest
@@ -140,3 +142,17 @@ def test_an_unknown_cache_is_refused_by_name(rig):
     layer = SinkFullAttentionManager.layer_config(kv_spec(), sink_len=16)
     with pytest.raises(ValueError, match="cannot move a SinkFullAttention cache"):
         rig(CacheKind({"a": layer}))
+
+
+@pytest.mark.parametrize("async_scheduling", [False, True])
+def test_a_core_does_not_sleep_between_a_loads_end_and_its_use(rig, async_scheduling):
+    prefiller = rig(PLAIN)
+    decoder = rig(replace(PLAIN, arguments={"async_scheduling": async_scheduling}))
+    decoder.core.output_queue = queue.Queue()  # A core in a process of its own has this.
+    prompt = random_prompt(100, "no sleep")
+    decoder.submit(prompt, **prefiller.prefill(prompt))
+    deadline = time.monotonic() + 10
+    while not decoder.worker.good_loads:
+        assert time.monotonic() < deadline
+        _, has_computed = decoder.core.step_fn()
+    assert has_computed  # vLLM sleeps after any call for which this is false.

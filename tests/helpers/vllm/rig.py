@@ -145,9 +145,13 @@ class RigWorker(Executor):
             kv_connector_worker_meta=self.connector.build_connector_worker_meta(),
         )
         self.connector.clear_connector_metadata()
-        future = Future()
-        future.set_result(output)
-        return future
+        self._output = Future()
+        self._output.set_result(output)
+        return self._output
+
+    def sample_tokens(self, grammar_output, non_block=False):
+        """Only async scheduling calls this."""
+        return self._output
 
     def sleep_and_wake(self):
         self.connector.unregister_kv_caches()

@@ -4,6 +4,7 @@
     private     functions that use a private name of vLLM's, or behaviour that it does not document
     hooks       the methods of vLLM's that kvconn wraps, where vLLM offers no hook
     outputs     seeing the outputs of vLLM's steps and adding to them, for the first token
+    steps       skipping the sleeps of vLLM's core when a load has ended
     protocols   what kvconn uses of each object that vLLM hands it
 
 The adapter reaches all of their names as `compat.NAME`. It imports vLLM's public names where it
@@ -17,4 +18,5 @@ from kvconn.engines.vllm.compat.hooks import *  # noqa: F403
 from kvconn.engines.vllm.compat.outputs import *  # noqa: F403
 from kvconn.engines.vllm.compat.private import *  # noqa: F403
 from kvconn.engines.vllm.compat.protocols import *  # noqa: F403
+from kvconn.engines.vllm.compat.steps import *  # noqa: F403
 from kvconn.engines.vllm.compat.version import *  # noqa: F403

@@ -1,0 +1,53 @@
+"""Running the next step at once when a load has ended, where vLLM would first sleep.
+
+vLLM's engine core sleeps for a millisecond after each step that computes nothing. An idle engine
+takes two such steps to act on a load's end: under async scheduling, one step only reads the output
+of the one before. Both sleeps would come between a client's first token and its second.
+"""
+
+import operator
+from typing import Any
+
+from kvconn.engines.vllm.compat.protocols import EngineCore
+
+_MAX_EXTRA_STEPS = 2  # New requests wait during these.
+_CORE_NAMES = "step_fn", "batch_queue", "output_queue", "scheduler.finished_recving_kv_req_ids"
+
+
+def step_again_after_loads(engine_core: EngineCore) -> None:
+    """Wrap the step of a core that has been built. This does nothing unless vLLM is as expected.
+
+    A core with no process of its own has no `output_queue`, and does not sleep.
+    """
+    core: Any = engine_core
+    try:
+        operator.attrgetter(*_CORE_NAMES)(core)
+    except AttributeError:
+        return
+    step = core.step_fn
+
+    def step_until_loads_are_used() -> tuple[dict[int, object] | None, bool]:
+        extra_steps = 0
+        while True:
+            ended_before = len(core.scheduler.finished_recving_kv_req_ids)
+            outputs, has_computed = step()
+            if has_computed or extra_steps == _MAX_EXTRA_STEPS:
+                return outputs, has_computed
+            has_ended = len(core.scheduler.finished_recving_kv_req_ids) > ended_before
+            if not (has_ended or _has_unread_load(core)):
+                return outputs, has_computed
+            for output in (outputs or {}).items():
+                core.output_queue.put_nowait(output)
+            extra_steps += 1
+
+    core.step_fn = step_until_loads_are_used
+
+
+def _has_unread_load(core: Any) -> bool:
+    """Return whether a step's output reports a load, and the scheduler has yet to read it."""
+    for future, *_ in core.batch_queue or ():
+        if future.done() and not future.exception():
+            report = getattr(future.result(), "kv_connector_output", None)
+            if report and report.finished_recving:
+                return True
+    return False
