@@ -31,6 +31,9 @@ class Fence(Protocol):
     def synchronize(self) -> None:
         """Wait until all the work before the fence has finished."""
 
+    def passed(self) -> bool:
+        """Return at once whether it has. Call this within the copier's `device_context`."""
+
 
 class BounceBuffer(Protocol):
     """Slots on the cache's device, through which KV passes between the cache and host memory.

@@ -98,6 +98,9 @@ class CudaFence:
     def synchronize(self) -> None:
         driver.call("cuEventSynchronize", self.event)
 
+    def passed(self) -> bool:
+        return driver.event_done(self.event)
+
     def __del__(self) -> None:
         if self.event:
             self._spare_events.append(self.event)

@@ -161,6 +161,9 @@ class HostCopier:
     def synchronize(self) -> None:
         pass
 
+    def passed(self) -> bool:
+        return True
+
     def start(self, plans: Iterable[Plan], after: Fence, max_blocks: int = 0) -> Callable[[], bool]:
         self.run(plans)
         return lambda: True

@@ -6,15 +6,21 @@ The rules are in protocol/streams.py. This module gives them fences, threads and
 2. The thread `kvconn-written` sleeps until each fence has passed, and then marks the streams.
 3. A `kvconn-tell` thread sends the news to each decoder that follows one of them.
 
-So the model's thread waits for neither the device nor a decoder, and no thread polls. A fence
-still costs it a little, so a layer group gets none while no decoder is connected or while little KV
-is behind it. The next fence then covers that group too.
+So the model's thread waits for neither the device nor a decoder, and no thread polls. A fence still
+costs it a little, so a layer group gets none while no decoder is connected or while little KV is
+behind it. The next fence then covers that group too.
+
+The threads that serve a decoder's reads compete with the model's thread for the GIL, and can double
+the time that it takes to queue a step. That slows the prefill unless the GPU has a backlog. So the
+fences are held back until the GPU has fallen behind. If it never does, only the step is reported.
 """
 
 import logging
 import threading
 import time
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import NamedTuple
 
 from kvconn.cache.groups import layer_groups
@@ -30,16 +36,33 @@ from kvconn.rank import Rank
 log = logging.getLogger(__name__)
 
 MIN_FENCE_BYTES = 8 << 20  # A GPU makes this much KV in a millisecond or two.
+# A GPU has a backlog if it has run less than this share of the layers that are queued.
+BACKLOG_SHARE = 1 / 3
+BACKLOG_SHARE_AT_END = 2 / 3  # This applies once the whole step is queued.
 SENDING_THREADS = 8  # A frozen decoder can keep one of them until the timeout.
 MAX_FOLLOWED = 4096  # On one connection. Beyond this, the oldest stream is no longer reported.
 
 
-class _BoundStep(NamedTuple):
-    """The streams of the step that the model's thread is running."""
+class _Mark(NamedTuple):
+    """A fence, and what is written once it has passed."""
+
+    fence: Fence
+    groups: Sequence[int] | None  # The layer groups since the last mark, or None for the step.
+    layers: int  # How many layers the step had queued by then.
+
+
+@dataclass
+class _BoundStep:
+    """A step that writes streams. Only the model's thread changes it."""
 
     streams: Sequence[StreamStep]
     began: float
     tokens: int  # How many of their tokens the step computes.
+    unwritten: list[set[str]]  # The layers that it has yet to queue, for each layer group.
+    holds_back: bool  # Whether serving a decoder now would slow the step.
+    layers: int = 0  # How many it has queued.
+    unfenced: list[int] = field(default_factory=list)  # Queued layer groups that have no mark.
+    held_marks: list[_Mark] = field(default_factory=list)
 
 
 class _Follower:
@@ -68,9 +91,8 @@ class ProgressServer:
         layer_bytes = {layer.name: _token_bytes(layer) for layer in rank.cache.layers}
         self._group_bytes = [sum(layer_bytes[name] for name in each) for each in self.layer_groups]
         self._min_fence_bytes = MIN_FENCE_BYTES
+        self._needs_backlog = rank.cache.device == "cuda"  # A CPU computes without the GIL.
         self._step: _BoundStep | None = None
-        self._unwritten: list[set[str]] = []  # The bound step's layers, for each layer group.
-        self._unfenced: list[int] = []  # The layer groups that are queued, and have no fence yet.
         self._waiter = Executor("kvconn-written")
         self._last_step_ended = 0.0  # Only the waiter's thread uses this.
         self._senders = Executor("kvconn-tell", SENDING_THREADS)
@@ -90,26 +112,29 @@ class ProgressServer:
                 self._announce(ended)
         if streams:
             tokens = sum(stream.new_tokens or stream.tokens for stream in streams)
-            self._step = _BoundStep(streams, time.monotonic(), tokens)
-            self._unfenced = []
-            self._unwritten = [set(names) for names in self.layer_groups]
+            unwritten = [set(names) for names in self.layer_groups]
+            self._step = _BoundStep(
+                streams, time.monotonic(), tokens, unwritten, holds_back=self._needs_backlog
+            )
 
     def layer_written(self, name: str) -> None:
         """Note that a layer is queued. The last layer of a group may get a fence."""
-        if self._step is None or name not in self._group_of:
+        step = self._step
+        if step is None or name not in self._group_of:
             return
         index = self._group_of[name]
-        unwritten = self._unwritten[index]
+        unwritten = step.unwritten[index]
         if name not in unwritten:
             return
         unwritten.remove(name)
+        step.layers += 1
         if unwritten:
             return
-        self._unfenced.append(index)
-        nbytes = self._step.tokens * sum(self._group_bytes[each] for each in self._unfenced)
+        step.unfenced.append(index)
+        nbytes = step.tokens * sum(self._group_bytes[each] for each in step.unfenced)
         if self._connections and nbytes >= self._min_fence_bytes:
-            self._record_fence(self._step, self._unfenced)
-            self._unfenced = []
+            self._record_fence(step, step.unfenced)
+            step.unfenced = []
 
     def step_written(self) -> None:
         if self._step is not None:
@@ -151,23 +176,46 @@ class ProgressServer:
         except RuntimeError as error:  # A graph is being captured, so nothing is being written.
             log.debug("kvconn: recorded no fence for a stream: %s", error)
             return
+        share = BACKLOG_SHARE_AT_END if groups is None else BACKLOG_SHARE
+        if step.holds_back and self._has_backlog(step, share):
+            step.holds_back = False
+        mark = _Mark(fence, groups, step.layers)
+        if step.holds_back and groups is not None:
+            step.held_marks.append(mark)
+            return
+        marks = [mark] if step.holds_back else [*step.held_marks, mark]
         # If no thread can start, decoders learn of this KV only from a later mark or the ticket.
-        self._waiter.submit(self._mark_after, fence, step, groups)
+        self._waiter.submit(self._apply_marks, step, marks)
+        step.held_marks = []
 
-    def _mark_after(self, fence: Fence, step: _BoundStep, groups: Sequence[int] | None) -> None:
+    def _has_backlog(self, step: _BoundStep, share: float) -> bool:
+        early = [mark for mark in step.held_marks if mark.layers <= share * step.layers]
+        if not early:
+            return False
+        with self._copier.device_context():
+            return not early[-1].fence.passed()
+
+    def _apply_marks(self, step: _BoundStep, marks: Sequence[_Mark]) -> None:
+        """Apply each mark once its fence has passed. Those that have passed are one piece of news.
+
+        A decoder would otherwise begin with a small read, and every read has a fixed cost.
+        """
         try:
             with self._copier.device_context():
-                fence.synchronize()
-            with self._lock:
-                self._mark(step, groups)
-                self._announce(stream.lease for stream in step.streams)
+                for mark, following in zip_longest(marks, marks[1:]):
+                    mark.fence.synchronize()
+                    more_has_passed = following is not None and following.fence.passed()
+                    with self._lock:
+                        self._apply(step, mark)
+                        if not more_has_passed:
+                            self._announce(stream.lease for stream in step.streams)
         except Exception:
             log.exception("kvconn: could not tell decoders of a prefill's progress")
 
-    def _mark(self, step: _BoundStep, groups: Sequence[int] | None) -> None:
-        if groups is not None:
+    def _apply(self, step: _BoundStep, mark: _Mark) -> None:
+        if mark.groups is not None:
             for stream in step.streams:
-                self._streams.mark_layers(stream, groups)
+                self._streams.mark_layers(stream, mark.groups)
             return
         now = time.monotonic()
         # An engine may bind a step while the device still runs the one before it.

@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import kvconn
 from kvconn.cache.groups import layer_groups
 from kvconn.cli.child import Child
 from kvconn.errors import Cause
+from kvconn.handoff.control import ControlClient
 from kvconn.handoff.protocol import streams
 from kvconn.handoff.protocol.tickets import Table
 from kvconn.handoff.session import pool
@@ -70,6 +72,20 @@ def claim_anyway(decoder, name, address):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("kvconn.handoff.protocol.compatibility.can_map", lambda ranks: False)
         return claim_stream(decoder, name, address, PROMPT, DEST_BLOCKS)
+
+
+def count_reads(monkeypatch, before=lambda: None):
+    """Return a list that gets the ranges of each read over tcp."""
+    reads = []
+    real_submit = TcpReader.submit
+
+    def submit(reader, ranges, after):
+        reads.append(ranges)
+        before()
+        return real_submit(reader, ranges, after)
+
+    monkeypatch.setattr(TcpReader, "submit", submit)
+    return reads
 
 
 # What arrives when.
@@ -369,6 +385,104 @@ def test_layers_get_fences_only_for_a_decoder_and_enough_kv(prefiller, decoder, 
     assert fences_of_step("r") == [[0, 1], [2, 3], None]
 
 
+class SlowDevice:
+    """Stands in for a GPU, whose fences pass only when a test says so."""
+
+    def __init__(self):
+        self.fences = []
+
+    def fence(self):
+        has_passed = threading.Event()
+        self.fences.append(has_passed)
+        return SimpleNamespace(passed=has_passed.is_set, synchronize=lambda: has_passed.wait(20))
+
+    def catch_up(self):
+        for has_passed in self.fences:
+            has_passed.set()
+
+
+@pytest.mark.parametrize(
+    ("layers_run", "reported"),
+    [("", "while queuing"), ("a", "once queued"), ("abc", "with the step")],
+)
+def test_layers_are_reported_early_only_behind_a_backlog(
+    prefiller, decoder, layers_run, reported, monkeypatch
+):
+    (server,) = prefiller.servers
+    device = SlowDevice()
+    server._needs_backlog = True
+    monkeypatch.setattr(server._copier, "fence", device.fence)
+    reads = count_reads(monkeypatch)
+    start_stream(prefiller, decoder)
+    prefiller.await_decoder()
+    prefiller.begin_step("r", SOURCE_BLOCKS, 0, PROMPT)
+    for layer in LAYERS:
+        prefiller.write([layer])
+        if layer in layers_run:
+            device.fences[-1].set()
+    device.fences[0].set()
+
+    def check_reads(now):
+        if reported == now:
+            await_layers(decoder, ["a"], PROMPT)
+        else:
+            time.sleep(0.05)
+        return bool(reads)
+
+    assert check_reads("while queuing") == (reported == "while queuing")
+    prefiller.end_step()
+    assert check_reads("once queued") == (reported != "with the step")
+    device.catch_up()
+    await_layers(decoder, LAYERS, PROMPT)
+    assert (len(reads) == 1) == (reported == "with the step")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cycles", [0, 1_000_000_000], ids=["no backlog", "backlog"])
+def test_a_backlog_is_seen_on_a_gpu(cycles):
+    with StreamingPrefiller([SHAPE], "cuda", TCP) as prefiller:
+        (server,) = prefiller.servers
+        server._needs_backlog = True
+        server._connections = 1
+        prefiller.announce("r", PROMPT)
+        prefiller.begin_step("r", SOURCE_BLOCKS, 0, PROMPT)
+        torch.cuda._sleep(cycles)
+        for layer in "abc":
+            prefiller.signal([layer])
+            time.sleep(0.02)
+        assert server._step.holds_back == (cycles == 0)
+        prefiller.end_step()
+
+
+def test_rows_that_are_written_are_read_without_asking_first(prefiller, decoder, monkeypatch):
+    """The prefill ends during the first read, and the load then needs one read and one CHECK."""
+    asks = []
+    real_ask = ControlClient.ask
+
+    def ask(client, address, request, seconds):
+        asks.append(request)
+        return real_ask(client, address, request, seconds)
+
+    def end_prefill():
+        (subscription,) = decoder.connector._sessions._following._subscriptions
+        if not subscription.latest[0].ended:
+            prefiller.step("r", SOURCE_BLOCKS, 20, PROMPT)
+            until(lambda: subscription.latest[0].tokens == PROMPT)
+            prefiller.finish("r", PROMPT, SOURCE_BLOCKS)
+            until(lambda: subscription.latest[0].ended)
+
+    monkeypatch.setattr(ControlClient, "ask", ask)
+    reads = count_reads(monkeypatch, before=end_prefill)
+    load = claim_stream(decoder, "r", prefiller.announce("r", PROMPT), PROMPT, DEST_BLOCKS)
+    prefiller.step("r", SOURCE_BLOCKS, 0, 20)
+    decoder.start(load)
+    (result,) = decoder.finish()
+    assert result.streamed_bytes == 20 * len(LAYERS) * LAYER_BYTES
+    await_layers(decoder, LAYERS, PROMPT)
+    assert len(reads) == 2
+    assert [request.describe for request in asks] == [True, False]
+
+
 def test_a_rank_remembers_only_so_many_streams(monkeypatch):
     monkeypatch.setattr(streams, "MAX_OPEN_STREAMS", 2)
     monkeypatch.setattr(streams, "MAX_ENDED_STREAMS", 2)
@@ -385,13 +499,7 @@ def test_a_slow_link_is_reported_once(
     prefiller, decoder, prefill_seconds, warnings, monkeypatch, caplog
 ):
     monkeypatch.setattr("kvconn.handoff.session.turns.MIN_JUDGED_BYTES", 0)
-    real_submit = TcpReader.submit
-
-    def submit(*args):
-        time.sleep(0.05)
-        return real_submit(*args)
-
-    monkeypatch.setattr(TcpReader, "submit", submit)
+    count_reads(monkeypatch, before=lambda: time.sleep(0.05))
     prefiller.write_everything()
     for name in "abcde"[: 3 + 2 * warnings]:
         decoder.raw.zero_()

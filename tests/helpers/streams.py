@@ -28,6 +28,7 @@ class StreamingPrefiller(Prefiller):
         self.servers = [connector.transports.progress for connector in self.connectors]
         for server in self.servers:
             server._min_fence_bytes = 0  # These caches are far smaller than an engine's.
+            server._needs_backlog = False  # A test queues one layer at a time.
         self._leases = {}
         self._step = None
 

@@ -40,7 +40,7 @@ above, but "follow" takes the place of "copy" until it has the finished ticket.
 
     Stage       Action         Outcome                                  Next stage
     ----------  -------------  ---------------------------------------  ----------------------------
-    follow      ReadProgress   the stream has ended                     check
+    follow      ReadProgress   it ended, and some rows need the ticket  check
                 CopyFrom       (what is written, unless it is mapped)
                                more is written already                  take turn
                                there was progress, and more is to come  wait
@@ -108,6 +108,7 @@ class StreamStatus(NamedTuple):
     is_new: bool  # The load has not asked before, or they have said something since.
     complete: bool  # All of them have written the whole prompt.
     ended: bool  # One of them has heard that the prefill has finished, or that the lease is over.
+    needs_ticket: bool  # The load has rows that they have not reported, such as a window's.
 
 
 S = TypeVar("S", bound=SourceStatus)
@@ -310,8 +311,10 @@ class SessionRules(Generic[S]):
         if status.is_new:
             stream.waited = 0.0
         stream.next_turn = TakeTurn()
+        # Each read has a fixed cost, so after the end all that is left goes in the same reads.
         # Bytes from a mapping count only if that mapping confirms them, so it is read in one piece.
-        if not status.ended and not source.mapped and (yield from self._copy(source)):
+        ticket_first = (status.ended and status.needs_ticket) or source.mapped
+        if not ticket_first and (yield from self._copy(source)):
             return None
 
         seconds = self._timeout / SENDS_PER_TIMEOUT

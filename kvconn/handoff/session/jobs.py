@@ -18,7 +18,6 @@ from kvconn.cache.slots import token_bytes
 from kvconn.cache.spec import CacheSpec, ceil_div
 from kvconn.copy.base import Fence
 from kvconn.errors import Cause, Failure, TransferError
-from kvconn.handoff.protocol.loading import StreamStatus
 from kvconn.handoff.protocol.messages import silent
 from kvconn.handoff.protocol.sharing import MIN_SLICE_BYTES
 from kvconn.handoff.protocol.streams import Progress
@@ -48,20 +47,26 @@ class PeerJob(LoadJob):
         self.progress: Mapping[int, Progress] = {}
         self.copied_bytes = 0  # The size of its slices so far.
         self.copy_seconds = 0.0
-        self.streamed_bytes = 0
+        self.prefill_runs = ticket.unfinished  # As far as the job has heard.
+        self.streamed_bytes = 0  # The size of the slices that began while it ran.
         self.prefill_speed = 0.0  # In tokens a second, or 0 if it is not known.
 
-    def note_progress(self, latest: Mapping[int, Progress]) -> StreamStatus:
+    def note_progress(self, latest: Mapping[int, Progress]) -> None:
         """Take in the latest Progress of each of the prefiller's ranks that the job follows."""
-        is_new = latest != self.progress
         self.progress = latest
         for progress in latest.values():
             if progress.tables:
                 self._extend_tables(progress.tables)
             self.prefill_speed = progress.tokens_per_second or self.prefill_speed
-        complete = all(progress.tokens >= self.ticket.tokens for progress in latest.values())
-        ended = any(progress.ended for progress in latest.values())
-        return StreamStatus(is_new, complete, ended)
+        if any(progress.ended for progress in latest.values()):
+            self.prefill_runs = False
+
+    def note_reads(self, peer: int, reads: "Reads") -> None:
+        """Record that some rows have been copied from one of the prefiller's ranks."""
+        self.next_rows[peer] = reads.next_rows
+        self.copied_bytes += reads.nbytes
+        if self.prefill_runs:
+            self.streamed_bytes += reads.nbytes
 
     def finish(self, ticket: Ticket, tables: int) -> None:
         """Replace the unfinished ticket. The prefiller has `tables` cache groups."""
@@ -73,7 +78,7 @@ class PeerJob(LoadJob):
         self._extend_tables(ticket.tables)
         self.ticket = ticket
         self.checked = False
-        self.streamed_bytes = self.copied_bytes
+        self.prefill_runs = False
 
     def failed_with(self, error: Exception, timeout: float) -> Result:
         """Describe the exception that ended the job, and log it if it is a surprise."""
@@ -164,6 +169,14 @@ class RankPairs:
             start, stop = pair.dest.rows(job.start, job.stop)
             nbytes += (stop - start) * self._row_bytes[index]
         return nbytes
+
+    def is_written(self, job: PeerJob) -> bool:
+        """Return whether all of the job's rows may be read."""
+        for pair, parts in zip(self._pairs, self._parts, strict=True):
+            _, stop = pair.dest.rows(job.start, job.stop)
+            if any(self._written_rows(job, pair, part, stop) < stop for part in parts):
+                return False
+        return True
 
     def check_blocks(self, job: PeerJob) -> None:
         """Raise ValueError unless the job's block ids are valid in both caches.

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,8 +11,10 @@ from kvconn.cache.sharding import assign
 from kvconn.copy.base import Copier, Fence
 from kvconn.errors import TransferError
 from kvconn.handoff.lease_table import LeaseTableView
+from kvconn.handoff.protocol.loading import StreamStatus
 from kvconn.handoff.protocol.messages import EngineDescription
 from kvconn.handoff.protocol.sharing import SliceSize
+from kvconn.handoff.protocol.streams import Progress
 from kvconn.handoff.protocol.tickets import Ticket
 from kvconn.handoff.session.jobs import PeerJob, RankPairs
 from kvconn.handoff.transports import nccl, shm
@@ -125,6 +127,17 @@ class Source:
         addresses = {rank.pairs.peer: rank.pairs.progress_address for rank in self._ranks}
         return {peer: address for peer, address in addresses.items() if address}
 
+    def note_progress(self, job: PeerJob, latest: Mapping[int, Progress]) -> StreamStatus:
+        """Give a streamed job the latest Progress of each rank, and return what it amounts to."""
+        is_new = latest != job.progress
+        job.note_progress(latest)
+        return StreamStatus(
+            is_new=is_new,
+            complete=all(progress.tokens >= job.ticket.tokens for progress in latest.values()),
+            ended=not job.prefill_runs,
+            needs_ticket=not all(rank.pairs.is_written(job) for rank in self._ranks),
+        )
+
     def finish(self, job: PeerJob, ticket: Ticket) -> bool:
         """Give a streamed job its finished ticket, and return whether rows are left to copy."""
         job.finish(ticket, self._ranks[0].pairs.source_tables)
@@ -179,8 +192,7 @@ class Source:
             reads = rank.pairs.next_reads(job, room=self._slice_size.nbytes - nbytes)
             if reads.ranges:
                 _transfer(rank.reader, reads.ranges, job.fence)
-                job.next_rows[rank.pairs.peer] = reads.next_rows
-                job.copied_bytes += reads.nbytes
+                job.note_reads(rank.pairs.peer, reads)
                 nbytes += reads.nbytes
         seconds = time.perf_counter() - began
         self._slice_size.record(nbytes, seconds)

@@ -173,7 +173,7 @@ class Session:
             case ReadProgress(source):
                 if load.subscription is None:
                     load.subscription = Subscription(job.ticket.lease, source.progress_addresses())
-                return job.note_progress(self._following.read(load.subscription))
+                return source.note_progress(job, self._following.read(load.subscription))
             case Finish(source, ticket):
                 return source.finish(job, ticket)
             case Ask(request, seconds) if request.describe:

@@ -325,3 +325,6 @@ class _PassedFence:
 
     def synchronize(self) -> None:
         pass
+
+    def passed(self) -> bool:
+        return True
