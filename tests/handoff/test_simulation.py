@@ -8,12 +8,16 @@ from typing import NamedTuple
 
 import pytest
 
+from kvconn.handoff.consumer import Consumer
 from kvconn.handoff.lease_table import LeaseTableView
+from kvconn.handoff.protocol.announcements import Announcements
 from kvconn.handoff.protocol.claims import Claims
 from kvconn.handoff.protocol.compatibility import Compatibility
 from kvconn.handoff.protocol.leases import Leases
 from kvconn.handoff.protocol.loading import SessionRules
+from kvconn.handoff.protocol.streams import Streams
 from kvconn.handoff.session import Source
+from kvconn.handoff.session.jobs import RankPairs
 from tests.simulation.clock import BrokenPromise
 from tests.simulation.world import World
 
@@ -34,7 +38,13 @@ PATHS = [
     "one-way messages",
     "sources closed between turns",
     "messages stopped by a limit",
+    "loaded with the legs at once",
+    "streamed on a rank",
+    "first tokens during a load",
+    "preemptions",
+    "steps with no room for a load",
 ]
+RARE_PATHS = ["second tries", "stalled prefills"]
 
 
 class Bug(NamedTuple):
@@ -87,13 +97,13 @@ BUGS = {
         Claims.open,
         right="claim = Claim(",
         wrong="prompt = ticket.prompt; claim = Claim(",
-        breaks="wrong bytes",
+        breaks="wrong first token",
     ),
     "the model is not compared": Bug(
         Compatibility._compare,
         right="ticket.model != self._digest",
         wrong="False",
-        breaks="wrong bytes",
+        breaks="wrong first token",
     ),
     "a grant before the KV is written": Bug(
         Leases._claim,
@@ -111,7 +121,7 @@ BUGS = {
         Claims.open,
         right="elif ticket.prompt != prompt:",
         wrong="elif ticket.prompt != prompt and not in_lease_table:",
-        breaks="wrong bytes",
+        breaks="wrong first token",
     ),
     "an ended lease is found through its family": Bug(
         Leases._end,
@@ -197,6 +207,103 @@ BUGS = {
         wrong="pass",
         breaks="_by_nonce still holds",
     ),
+    # The legs at once, and streaming.
+    "one layer group's mark counts for all": Bug(
+        Streams.mark_layers,
+        right="for index in layer_groups",
+        wrong="for index in range(self._layer_groups)",
+        breaks="wrong bytes",
+    ),
+    "all layers are read as far as the first has come": Bug(
+        RankPairs._written_rows,
+        right="progress.written[part.layer_group]",
+        wrong="max(progress.written)",
+        breaks="wrong bytes",
+    ),
+    "one rank's progress counts for another": Bug(
+        RankPairs._written_rows,
+        right="job.progress.get(self.peer)",
+        wrong="max(job.progress.values(), default=None)",
+        breaks="wrong bytes",
+    ),
+    "a whole pair is read although its parts differ": Bug(
+        RankPairs._unread,
+        right="first = min(firsts)",
+        wrong="first = max(firsts); firsts = {first}",
+        breaks="never came to rest",
+    ),
+    "a stream ends with its prefill, whatever is left": Bug(
+        SessionRules._follow,
+        right="None if more_is_left else source",
+        wrong="source",
+        breaks="wrong bytes",
+    ),
+    "a stream that is all written needs no check": Bug(
+        SessionRules._follow,
+        right="seconds = self._timeout / SENDS_PER_TIMEOUT",
+        wrong="seconds = 0.1\n    if not ticket_first and not status.needs_ticket: return source",
+        breaks="wrong bytes",
+    ),
+    "a preempted request keeps its lease": Bug(
+        Announcements.interrupt,
+        right="announcement.ticket._replace(lease=new_lease)",
+        wrong="announcement.ticket",
+        breaks="wrong bytes",
+    ),
+    "a load waits for a stalled prefill for ever": Bug(
+        SessionRules._load_stream,
+        right="raise _STALLED.as_error()",
+        wrong="pass",
+        breaks="stalled prefill",
+    ),
+    "a claim waits for a stalled engine for ever": Bug(
+        Announcements.handle,
+        right="now >= self._stalled_at",
+        wrong="False",
+        breaks="stalled engine",
+    ),
+    "a claim waits for a request that never comes": Bug(
+        Claims._receive_early_reply,
+        right="now >= claim.arrive_by",
+        wrong="False",
+        breaks="never came to rest",
+    ),
+    "a rank keeps the streams that have ended": Bug(
+        Streams.end,
+        right="self._open.pop(lease, None)",
+        wrong="pass",
+        breaks="open stream",
+    ),
+    "an aborted prefill stays announced": Bug(
+        Announcements.withdraw,
+        right="self._end(announcement, now)",
+        wrong="pass",
+        breaks="still holds",
+    ),
+    "the finished lease gets a new id": Bug(
+        Announcements.offer,
+        right="lease=announced.lease,",
+        wrong="lease=announced.lease[:-1] + b'!',",
+        breaks="with no fault",
+    ),
+    "a refused call is offered all the same": Bug(
+        Announcements._release,
+        right="self._closed_until[name] = now + self._seconds\n        self._release_call",
+        wrong="self._release_call",
+        breaks="expired with no fault",
+    ),
+    "the first token is taken from an unfinished ticket": Bug(
+        Consumer.first_token,
+        right="None if claim.ticket.unfinished else ",
+        wrong="",
+        breaks="wrong first token",
+    ),
+    "the finished ticket loses its first token": Bug(
+        Announcements.offer,
+        right="family=announced.family",
+        wrong="family=announced.family, first_token=announced.first_token",
+        breaks="wrong first token",
+    ),
 }
 
 
@@ -234,6 +341,8 @@ def test_the_promises_hold_under_faults(seeds):
     assert counts["loaded"] > counts["requests"] / 2
     for path in PATHS:
         assert counts[path] > len(seeds) / 4, path
+    for path in RARE_PATHS:
+        assert counts[path] > len(seeds) / 20, path
 
 
 def test_a_seed_repeats_exactly():

@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
+MAX_EVENTS = 50_000  # A loop that takes no simulated time would otherwise run for ever.
+
 
 class BrokenPromise(AssertionError):
     """The simulation saw something that kvconn promises will never happen."""
@@ -54,6 +56,7 @@ class Clock:
                 self.at(process.resumes_at, process, event.action, *event.args)
             else:
                 self.events += 1
+                promise(self.events < MAX_EVENTS, "it never came to rest")
                 event.action(*event.args)
         return not self._heap
 

@@ -2,14 +2,16 @@
 
 import enum
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 
 from kvconn.errors import Cause, Failure
-from kvconn.handoff.consumer import LEASE_MARGIN_SECONDS, TICK_SECONDS
-from kvconn.handoff.protocol.claims import Claims
+from kvconn.handoff.consumer import LEASE_MARGIN_SECONDS, TICK_SECONDS, Consumer
+from kvconn.handoff.protocol.claims import ABSENT_RETRY_SECONDS, Claims
+from kvconn.loads import Load
+from tests.simulation.caches import endpoints, first_token, kv
 from tests.simulation.clock import Process, promise, promise_empty
-from tests.simulation.prefiller import endpoints, kv
 from tests.simulation.rank import Rank
 
 WAKE_SECONDS = 0.0005  # From a request's or a reply's arrival to the scheduler's next step.
@@ -28,10 +30,13 @@ class _Request:
     """A request from its arrival to its end."""
 
     prompt: object
+    ticket: object  # The one that it came with.
     room_at: float  # A busy decoder has no blocks for it until then.
     last_heard: float  # The decoder's running time when the prefiller last replied.
     phase: _Phase = _Phase.WAITING
     reports: list = field(default_factory=list)  # Whether each rank that has reported loaded it.
+    load: Load | None = None  # Its latest.
+    has_first_token: bool = False
 
 
 class Decoder(Process):
@@ -44,7 +49,14 @@ class Decoder(Process):
         self.host = world.choose_host()
         self.maps = world.rng.random() < 0.7  # Whether it reads a cache on its host in place.
         self.ranks = [Rank(world, self, index) for index in range(world.rng.choice([1, 1, 2, 3]))]
-        self._claims = Claims(model, endpoints(len(self.ranks)), world.timeout)
+        # A scheduler can be wrong about mapping, and its ranks then get an unfinished ticket.
+        expects_to_map = self.maps and world.rng.random() < 0.7
+        ranks = endpoints(len(self.ranks), self.host)
+        self._claims = Claims(model, ranks, world.timeout, expects_to_map)
+        self._consumer = Consumer.__new__(Consumer)  # Only its `first_token` is used.
+        self._consumer._claims = self._claims
+        self._consumer._lock = nullcontext()
+        self._room = world.rng.choice([4, 8, math.inf])  # The tokens for which it has free blocks.
         self._requests = {}
         self._lease_tables = {}
         self._replies = []
@@ -52,7 +64,8 @@ class Decoder(Process):
 
     def arrive(self, request_id, ticket, prompt, backlog_seconds):
         now = self.clock.now
-        self._requests[request_id] = _Request(prompt, now + backlog_seconds, self.running_time())
+        request = _Request(prompt, ticket, now + backlog_seconds, self.running_time())
+        self._requests[request_id] = request
         table = self._lease_tables.get(ticket.engine)
         listed = table is not None and table.holds(ticket.lease, now + LEASE_MARGIN_SECONDS)
         self._open(request_id, ticket, prompt.digest, prompt.tokens, listed)
@@ -73,9 +86,15 @@ class Decoder(Process):
     def reject(self, ticket):
         """Refuse a whole call, without knowing any of its prompts."""
         request_id = self._world.unique().decode()
-        self._open(request_id, ticket, prompt=b"no prompt", tokens=1, listed=False)
-        self._claims.close(request_id)
+        if ticket.unfinished:
+            self._claims.release_call(ticket, request_id.encode())
+        else:
+            self._open(request_id, ticket, prompt=b"no prompt", tokens=1, listed=False)
+            self._claims.close(request_id)
         self._send()
+
+    def waits_for(self, family):
+        return any(request.ticket.family == family for request in self._requests.values())
 
     def kill(self):
         for process in self, *self.ranks:
@@ -118,6 +137,7 @@ class Decoder(Process):
         self._next_step = math.inf
         self._exchange()
         for request_id, request in self._requests.items():
+            self._take_first_token(request_id, request)
             if request.phase is _Phase.WAITING:
                 self._schedule(request_id, request)
         if self._requests:
@@ -137,39 +157,78 @@ class Decoder(Process):
         self._claims.tick(self.clock.now)
         self._send()
 
+    def _take_first_token(self, request_id, request):
+        if request.has_first_token or not self._claims.get(request_id).grant:
+            return
+        token = self._consumer.first_token(request_id)
+        if token is not None:
+            right = first_token(self._model, request.prompt.digest, request.ticket.family)
+            promise(token == right, "a request got a wrong first token")
+            request.has_first_token = True
+            self._world.counts["first tokens"] += 1
+            if request.phase is _Phase.LOADING:
+                self._world.counts["first tokens during a load"] += 1
+
     def _schedule(self, request_id, request):
         claim = self._claims.get(request_id)
-        if not claim.miss and not claim.grant:
-            waited = self.running_time() - request.last_heard
-            promise(waited <= self._world.timeout + 2 * TICK_SECONDS, "a claim waited too long")
+        grant = claim.grant
+        if grant and grant.source.unfinished and request.load:
+            grant = None  # A second try waits for the finished KV.
+        if not claim.miss and not grant:
+            self._check_wait(request)
             return
         if self.clock.now < request.room_at:
             return
         if claim.miss:
             request.phase = _Phase.RECOMPUTING
             self.after(self._world.rng.random() / 4, self._recomputed, request_id)
+        elif grant.tokens > self._room:
+            self._world.counts["steps with no room for a load"] += 1
         else:
-            request.phase = _Phase.LOADING
-            for rank in self.ranks:
-                rank.load(claim.grant.source, partial(self._report, request_id, request))
+            self._start_load(request_id, request, grant)
+
+    def _check_wait(self, request):
+        longest = self._world.timeout + 2 * TICK_SECONDS
+        if request.ticket.unfinished:  # An early claim pauses between an answer and its next ask.
+            longest += ABSENT_RETRY_SECONDS + TICK_SECONDS
+        promise(self.running_time() - request.last_heard <= longest, "a claim waited too long")
+
+    def _start_load(self, request_id, request, grant):
+        if request.load:
+            self._world.counts["second tries"] += 1
+        cached_tokens = self._world.rng.choice([0, 0, 0, 1])
+        request.load = Load(request_id, grant, range(grant.tokens), start=cached_tokens)
+        request.phase = _Phase.LOADING
+        request.reports = []
+        self._room -= grant.tokens
+        for rank in self.ranks:
+            rank.load(request.load, partial(self._report, request_id, request))
 
     def _recomputed(self, request_id):
         if request_id in self._requests:
             self._finish(request_id, "missed")
 
     def _report(self, request_id, request, copied):
+        grant = request.load.grant
         loaded = copied is not None
         if loaded:
-            prompt = request.prompt
-            right = [kv(self._model, prompt.digest, position) for position in range(prompt.tokens)]
+            positions = range(request.load.start, grant.tokens)
+            right = [kv(self._model, request.prompt.digest, position) for position in positions]
             promise(all(tokens == right for tokens in copied), "a load delivered wrong bytes")
         request.reports.append(loaded)
         if len(request.reports) < len(self.ranks):
             return
+        self._room += grant.tokens
+        self._step_within(WAKE_SECONDS)
         if request.phase is _Phase.ABORTED:
             self._finish(request_id, "aborted")
         elif all(request.reports):
+            self._take_first_token(request_id, request)
+            if request.ticket.unfinished:
+                self._world.counts["loaded with the legs at once"] += 1
             self._finish(request_id, "loaded")
+        elif grant.source.unfinished:
+            request.phase = _Phase.WAITING
         else:
             self._finish(request_id, "failed")
 

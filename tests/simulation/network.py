@@ -34,20 +34,20 @@ class Network(Process):
             return ticket
         return wire.read_signed(SECRET, Ticket, wire.write_signed(SECRET, ticket))
 
-    def _arrive(self, address, request, sender, receive):
-        prefiller = self.listeners[address]
-        prefiller.after(0, self._answer, prefiller, self._carry(request), sender, receive)
+    def reply(self, prefiller, reply, receiver):
+        """Send a reply to the `receiver` that came with a request."""
+        process, receive = receiver
+        for delay in self._delays(prefiller.address):
+            process.after(delay, receive, self.carry(reply))
 
-    def _answer(self, prefiller, request, sender, receive):
-        reply = prefiller.handle(request)
-        if reply:
-            for delay in self._delays(prefiller.address):
-                sender.after(delay, receive, self._carry(reply))
-
-    def _carry(self, message):
+    def carry(self, message):
         if not self._uses_wire_format:
             return message
         return wire.unseal(SECRET, type(message), wire.seal(SECRET, message))
+
+    def _arrive(self, address, request, sender, receive):
+        prefiller = self.listeners[address]
+        prefiller.after(0, prefiller.handle, self.carry(request), (sender, receive))
 
     def _delays(self, address):
         """Return the delay of each copy of a message that arrives."""

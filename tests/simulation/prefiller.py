@@ -1,64 +1,34 @@
-"""A prefiller around the real `Leases` and lease table.
+"""A prefiller around the real `Leases`, `Announcements` and lease table.
 
 It keeps its own record of what each lease should be doing, and checks the real code against that.
 """
 
 import math
 from dataclasses import dataclass, field
-from functools import cache
 from types import SimpleNamespace
 
 from kvconn.cache.identity import model_digest
-from kvconn.cache.spec import KV, CacheSpec, Field, LayerSpec
 from kvconn.handoff.lease_table import SLOT, LeaseTable, LeaseTableView
+from kvconn.handoff.protocol.announcements import Announcements
 from kvconn.handoff.protocol.leases import Leases
 from kvconn.handoff.protocol.messages import CLAIM, GONE, HELD, RELEASE, EngineDescription
-from kvconn.handoff.protocol.tickets import Table, Ticket
-from kvconn.rank import Endpoint
+from kvconn.handoff.protocol.tickets import PrefillerAddress, Table, Ticket
+from tests.simulation.caches import BLOCKS, GARBAGE, LAYERS, endpoints, first_token, kv
 from tests.simulation.clock import Process, promise, promise_empty
+from tests.simulation.prefill import Prefill, PrefillerRank
 
-HEADS = 6
-BLOCKS = 24  # A block holds one token.
 TABLE_SLOTS = 4  # So few that leases collide.
 ONE_WAY_ROOM = 3  # So little that the socket fills.
 STEP_SECONDS = 0.25
-GARBAGE = None
-
-
-@cache
-def endpoints(ranks):
-    """Describe an engine whose one layer is sharded over `ranks` ranks."""
-    heads = HEADS // ranks
-    described = []
-    for rank in range(ranks):
-        layer = LayerSpec(
-            name="a",
-            kind=KV,
-            dtype="f",
-            scales=(),
-            first_head=rank * heads,
-            heads=heads,
-            total_heads=HEADS,
-            page_tokens=1,
-            fields=(Field(address=0, width=8, page_stride=0, head_stride=0, token_stride=0),),
-        )
-        spec = CacheSpec(device="cuda", num_blocks=BLOCKS, block_size=1, layers=(layer,))
-        described.append(Endpoint(spec, addresses={}, absent={}))
-    return tuple(described)
-
-
-def kv(model, prompt, position):
-    """Return what stands for a token's KV. It differs whenever the real KV would."""
-    return model["weights"], prompt, position
 
 
 @dataclass
 class _Offer:
     """What the prefiller expects of one request's lease."""
 
-    lease: bytes
     blocks: list
     deadline: float
+    ticket: Ticket | None = None
     claims: set = field(default_factory=set)
     released: bool = False
     written: bool = False
@@ -83,7 +53,7 @@ class _OneWaySocket:
 
 
 class Prefiller(Process):
-    """One start of an engine: its scheduler, its ranks, and each rank's memory."""
+    """One start of an engine: its scheduler, its ranks, and the prefills that are running."""
 
     def __init__(self, world, address, model):
         super().__init__(world.clock)
@@ -92,8 +62,7 @@ class Prefiller(Process):
         self.model = model
         self.id = world.unique()
         self.host = world.choose_host()
-        self.ranks = [Process(world.clock) for _ in range(world.rng.choice([1, 2, 2, 3]))]
-        self.memory = [[GARBAGE] * BLOCKS for _ in self.ranks]
+        self.ranks = [PrefillerRank(world) for _ in range(world.rng.choice([1, 2, 2, 3]))]
 
         # The table and its view are the real classes, over plain memory and a simulated socket.
         self._table_memory = bytearray(TABLE_SLOTS * SLOT.size)
@@ -107,10 +76,19 @@ class Prefiller(Process):
         self.table_view._connection = SimpleNamespace(alive=lambda: self.alive)
         self.table_view.close = lambda: None  # All decoders share this one view.
 
-        description = EngineDescription(model, endpoints(len(self.ranks)), lease_table="")
+        description = EngineDescription(model, endpoints(len(self.ranks), self.host), "")
         self._leases = Leases(description, world.lease, self._table)
-        self._digest = model_digest(model)
-        self._free_blocks = list(range(BLOCKS))
+        recorded_leases = SimpleNamespace(
+            offer=self._offer,
+            handle=self._handle,
+            has=self._leases.has,
+            description_for=self._leases.description_for,
+        )
+        self.announcements = Announcements(recorded_leases, world.lease)
+        self.lasting_address = PrefillerAddress(address, self.id, model_digest(model), 0, "")
+        self.free_blocks = list(range(BLOCKS))
+        self.prefills = []
+        self.hangs_until = 0.0
         self._offers = {}  # By request id.
         self._by_lease = {}
         self._stepping = False
@@ -118,82 +96,127 @@ class Prefiller(Process):
         world.engines[self.id] = self
 
     def offer(self, prompt, family, writing_seconds):
-        """Return a ticket, or None if the cache is full. The KV is written only after a while."""
-        if len(self._free_blocks) < prompt.tokens:
-            return None
-        world = self._world
-        now = self.clock.now
-        request_id = world.unique().decode()
-        blocks = [self._free_blocks.pop() for _ in range(prompt.tokens)]
-        slot = world.rng.randrange(TABLE_SLOTS)
-        lease = slot.to_bytes(2, "little") + world.unique()[2:]
-        offer = _Offer(lease, blocks, deadline=now + world.lease)
-        self._offers[request_id] = offer
-        if writing_seconds == 0:
-            self._write_kv(request_id, offer, prompt)
-        elif writing_seconds < math.inf:
-            self.after(writing_seconds, self._write_kv, request_id, offer, prompt)
+        """Prefill for a router that sends the legs in turn.
 
-        self._read_one_way()
+        Return a ticket, or None if the cache is full. The KV is written only after a while.
+        """
+        if len(self.free_blocks) < prompt.tokens:
+            return None
+        blocks = [self.free_blocks.pop() for _ in range(prompt.tokens)]
         ticket = Ticket(
             address=self.address,
             engine=self.id,
-            lease=lease,
+            lease=self.new_lease(),
             tokens=prompt.tokens,
             prompt=prompt.digest,
-            model=self._digest,
-            tables=(Table.pack(0, blocks),),
+            model=self.lasting_address.model,
+            tables=(),
             family=family,
         )
-        ticket = self._leases.offer(ticket, request_id, lambda: offer.written, now)
-        if ticket.lease == lease:
-            self._by_lease[lease] = offer
-        else:  # It shares another sample's lease, so its own blocks are not needed.
-            promise(ticket.lease in self._by_lease, "a lease revived")
-            self._by_lease[ticket.lease].deadline = offer.deadline
-            offer.released = True
-        if not self._stepping:
-            self._step()
+        return self.lease(self._world.unique().decode(), ticket, blocks, writing_seconds)
+
+    def announce(self, prompt, call, queue_seconds, abort_after=math.inf):
+        """Prefill for a router that sends the legs at once."""
+        prefill = Prefill(self._world, self, prompt, call, queue_seconds)
+        self.prefills.append(prefill)
+        if abort_after < math.inf:
+            self.after(abort_after, setattr, prefill, "aborted", True)
+        self._keep_stepping()
+
+    def new_lease(self):
+        slot = self._world.rng.randrange(TABLE_SLOTS)
+        return slot.to_bytes(2, "little") + self._world.unique()[2:]
+
+    def lease(self, request_id, ticket, blocks, writing_seconds=None):
+        """Finish `ticket` and offer it. Without `writing_seconds`, steps have written the KV."""
+        now = self.clock.now
+        ticket = ticket._replace(
+            tables=(Table.pack(0, blocks),),
+            first_token=first_token(self.model, ticket.prompt, ticket.family),
+            unfinished=False,
+        )
+        offer = _Offer(blocks, deadline=now + self._world.lease)
+        self._offers[request_id] = offer
+        if writing_seconds is None:
+            offer.written = True
+        elif writing_seconds == 0:
+            self._write_kv(request_id, offer, ticket.prompt)
+        elif writing_seconds < math.inf:
+            self.after(writing_seconds, self._write_kv, request_id, offer, ticket.prompt)
+
+        self._read_one_way()
+        ticket = self.announcements.offer(ticket, request_id, lambda: offer.written, now)
+        self._keep_stepping()
         return ticket
 
-    def handle(self, request):
+    def take_back(self, blocks):
+        """Free blocks, and overwrite them at once."""
+        for block in blocks:
+            self._write(block, GARBAGE)
+            self.free_blocks.append(block)
+
+    def handle(self, request, sender):
         """Answer a message. The scheduler may run a step right after it."""
         self._read_one_way()
-        reply = self._handle(request)
+        reply = self.announcements.handle(request, sender, self.clock.now)
+        if reply:
+            self._world.network.reply(self, reply, sender)
+        self.send_updates()
         if request.op == RELEASE or self._world.rng.random() < 0.2:
             self._free_ended()
-        return reply
+
+    def send_updates(self):
+        for sender, reply in self.announcements.take_updates():
+            self._world.network.reply(self, reply, sender)
 
     def kill(self):
         self.alive = False
-        for index in range(len(self.ranks)):
-            self.kill_rank(index)
-
-    def kill_rank(self, index):
-        self.ranks[index].alive = False
-        self.memory[index] = [GARBAGE] * BLOCKS
+        for rank in self.ranks:
+            rank.kill()
 
     def close(self):
+        self.announcements.end_all(self.clock.now)
+        self.send_updates()
         self._leases.end_all()
         for offer in self._offers.values():
             offer.claims.clear()
             offer.released = True
         self._free_ended()
-        self.check_empty()
+        self._check_no_leases()
         self.kill()
 
     def check_empty(self):
-        promise(len(self._free_blocks) == BLOCKS, "blocks are still held")
+        promise(len(self.free_blocks) == BLOCKS, "blocks are still held")
+        self._check_no_leases()
+        for rank in self.ranks:
+            rank.check_empty()
+
+    def _check_no_leases(self):
+        promise(not self._offers, "blocks are still held")
         promise(not any(self._table_memory), "the lease table still lists a lease")
         promise_empty(self._leases)
+        bounded = ["_unannounced", "_closed_until", "_last_arrival"]
+        promise_empty(self.announcements, bounded)
 
     def _read_one_way(self):
         for request in self._table.take_one_way():
             self._world.counts["one-way messages"] += 1
-            self._handle(request, one_way=True)
+            self._handle(request, self.clock.now, one_way=True)
 
-    def _handle(self, request, one_way=False):
-        reply = self._leases.handle(request, self.clock.now, one_way)
+    def _offer(self, ticket, request_id, is_written, now):
+        offer = self._offers[request_id]
+        offer.ticket = ticket
+        ticket = self._leases.offer(ticket, request_id, is_written, now)
+        if ticket.lease == offer.ticket.lease:
+            self._by_lease[ticket.lease] = offer
+        else:  # It shares another sample's lease, so its own blocks are not needed.
+            promise(ticket.lease in self._by_lease, "a lease revived")
+            self._by_lease[ticket.lease].deadline = offer.deadline
+            offer.released = True
+        return ticket
+
+    def _handle(self, request, now, one_way=False):
+        reply = self._leases.handle(request, now, one_way)
         if request.op == RELEASE:
             self._record_release(request)
         elif reply.state != GONE:
@@ -201,9 +224,9 @@ class Prefiller(Process):
         return reply
 
     def _record_release(self, request):
-        for offer in self._by_lease.values():
+        for lease, offer in self._by_lease.items():
             offer.claims.discard(request.nonce)
-            if request.family or offer.lease == request.lease:
+            if request.family or lease == request.lease:
                 offer.released = True
 
     def _record_reply(self, request, reply):
@@ -215,39 +238,43 @@ class Prefiller(Process):
             if reply.state == HELD:
                 offer.deadline = self.clock.now + self._world.lease
 
+    def _keep_stepping(self):
+        if not self._stepping:
+            self._step()
+
     def _step(self):
         self._free_ended()
-        self._stepping = bool(self._offers)
+        if self.clock.now >= self.hangs_until:
+            self.announcements.stepped(self.clock.now)
+        self._stepping = bool(self._offers or self.prefills)
         if self._stepping:
             self.after(STEP_SECONDS, self._step)
 
     def _free_ended(self):
-        """Take back the blocks of the leases that have ended, and overwrite them at once."""
+        """Take back the blocks of the leases that have ended."""
         self._read_one_way()
         now = self.clock.now
         for request_id in self._leases.take_ended(now):
             offer = self._offers.pop(request_id, None)
             promise(offer, "a lease was reported twice")
-            self._by_lease.pop(offer.lease, None)
+            self._by_lease.pop(offer.ticket.lease, None)
             if now < offer.deadline:
                 promise(offer.released and not offer.claims, "a lease was cut short")
             else:
                 self._world.counts["leases expired"] += 1
-            listed = self.table_view.holds(offer.lease)
+            listed = self.table_view.holds(offer.ticket.lease)
             promise(not listed, "blocks were freed while in the lease table")
-            for block in offer.blocks:
-                self._write(block, GARBAGE)
-            self._free_blocks += offer.blocks
+            self.take_back(offer.blocks)
         for offer in self._offers.values():
             promise(now < offer.deadline, "a lease outlived its deadline")
 
     def _write_kv(self, request_id, offer, prompt):
         if request_id in self._offers:
             for position, block in enumerate(offer.blocks):
-                self._write(block, kv(self.model, prompt.digest, position))
+                self._write(block, kv(self.model, prompt, position))
         offer.written = True
 
     def _write(self, block, content):
-        for rank, memory in zip(self.ranks, self.memory, strict=True):
-            if rank.alive:
-                memory[block] = content
+        for rank in self.ranks:
+            for layer in LAYERS:
+                rank.write(layer, block, content)

@@ -1,7 +1,7 @@
 """The run of one seed.
 
 First come calls and faults for a while. Then the faults stop, and everything must come to rest with
-nothing held. Last come calls without faults, which must all load.
+nothing held. Last come calls without faults, which must all load and get their first tokens.
 """
 
 import math
@@ -31,10 +31,11 @@ MODEL = {"weights": "ours"}
 OTHER_MODEL = {"weights": "other"}
 PROMPTS = [Prompt(b"prompt %d" % index, tokens=2 + index % 2) for index in range(6)]
 TIMINGS = [Timing(0.5, 1.5), Timing(1, 1), Timing(1, 2), Timing(0.5, 3)]
-CALLS = 10
+CALLS = 8
+CALLS_AT_ONCE = 4
 MAX_FAULTS = 7
 FAULT_SECONDS = 3  # Calls and faults begin within this time.
-REST_SECONDS = 60
+REST_SECONDS = 90
 
 
 class World(Process):
@@ -52,12 +53,14 @@ class World(Process):
         self._last_unique = 0
         addresses = [self.unique().decode() for _ in range(self.rng.randint(1, 3))]
         self._prefillers = [Prefiller(self, address, MODEL) for address in addresses]
-        self._decoders = [Decoder(self, MODEL) for _ in range(self.rng.randint(1, 3))]
+        self.decoders = [Decoder(self, MODEL) for _ in range(self.rng.randint(1, 3))]
 
     def run(self):
         """Raise BrokenPromise, or return counts of what happened under the faults."""
         for _ in range(CALLS):
             self.after(self.rng.random() * FAULT_SECONDS, self._call)
+        for _ in range(CALLS_AT_ONCE):
+            self.after(self.rng.random() * FAULT_SECONDS, self._call_at_once)
         for _ in range(self.rng.randint(0, MAX_FAULTS)):
             self.after(self.rng.random() * FAULT_SECONDS, self._fault)
         self.clock.run(FAULT_SECONDS + self.timeout)
@@ -67,6 +70,7 @@ class World(Process):
         counts = self.counts
         self.counts = Counter()
         self._recover()
+        self._recover_at_once()
         counts["loaded after the faults"] = self.counts["loaded"]
         counts["events"] = self.clock.events
         return counts
@@ -139,7 +143,7 @@ class World(Process):
 
     def _decode(self, ticket, prompts):
         rng = self.rng
-        decoder = rng.choice(self._decoders)
+        decoder = rng.choice(self.decoders)
         chance = rng.random()
         if chance < 0.05:
             decoder.after(0, decoder.reject, ticket)
@@ -154,6 +158,40 @@ class World(Process):
             if rng.random() < 0.06:
                 decoder.after(rng.random() ** 3 / 2, decoder.abort, request_id)
 
+    def _call_at_once(self):
+        """Send both legs of a call, either of which may be late, lost, refused or aborted."""
+        rng = self.rng
+        prompts = rng.choices(PROMPTS, k=rng.choice([1, 1, 1, 2, 3]))
+        call = self.unique().decode()
+        prefiller = rng.choice(self._prefillers)
+        known = prefiller
+        if rng.random() < 0.05:  # The router has the address of another engine, or of an old one.
+            known = rng.choice(list(self.engines.values()))
+        abort_after = rng.random() / 3 if rng.random() < 0.1 else math.inf
+        if rng.random() < 0.95:
+            delay = self._leg_seconds()
+            for prompt in prompts:
+                queue_seconds = rng.random() * (2 * self.lease if rng.random() < 0.1 else 0.05)
+                prefiller.after(delay, prefiller.announce, prompt, call, queue_seconds, abort_after)
+        if rng.random() < 0.95:
+            self.after(self._leg_seconds(), self._decode_at_once, known, call, prompts)
+
+    def _leg_seconds(self):
+        return self.rng.random() * (2 * self.timeout if self.rng.random() < 0.1 else 0.02)
+
+    def _decode_at_once(self, prefiller, call, prompts):
+        rng = self.rng
+        decoder = rng.choice(self.decoders)
+        if rng.random() < 0.05:
+            decoder.after(0, decoder.reject, _early_ticket(prefiller, call, prompts[0]))
+            return
+        for prompt in prompts:
+            if rng.random() < 0.05:  # The decoder has tokenized it differently.
+                prompt = rng.choice(PROMPTS)
+            request_id = self._request(decoder, _early_ticket(prefiller, call, prompt), prompt)
+            if rng.random() < 0.06:
+                decoder.after(rng.random() / 3, decoder.abort, request_id)
+
     def _request(self, decoder, ticket, prompt, backlog_seconds=0):
         request_id = self.unique().decode()
         self._open_requests[request_id] = decoder
@@ -166,7 +204,7 @@ class World(Process):
 
     def _fault(self):
         rng = self.rng
-        engines = rng.choice([self._prefillers, self._decoders])
+        engines = rng.choice([self._prefillers, self.decoders])
         engine = rng.choice(engines)
         processes = [engine, *engine.ranks]
         chance = rng.random()
@@ -187,7 +225,7 @@ class World(Process):
 
     def _lose_rank(self, prefiller):
         """Kill one rank. Its scheduler goes on answering for a while, and then restarts."""
-        prefiller.kill_rank(self.rng.randrange(len(prefiller.ranks)))
+        self.rng.choice(prefiller.ranks).kill()
         self.after(self.rng.random() / 2, self._restart, self._prefillers, prefiller)
 
     def _restart(self, engines, old):
@@ -198,7 +236,7 @@ class World(Process):
             old.close()
         else:
             old.kill()
-        if engines is self._decoders:
+        if engines is self.decoders:
             new = Decoder(self, MODEL)
         else:
             address = old.address if rng.random() < 0.7 else self.unique().decode()
@@ -211,7 +249,7 @@ class World(Process):
     def _come_to_rest(self):
         at_rest = self.clock.run(self.clock.now + REST_SECONDS)
         promise(at_rest, "it never came to rest")
-        for engine in self._prefillers + self._decoders:
+        for engine in self._prefillers + self.decoders:
             engine.check_empty()
         for request_id, decoder in list(self._open_requests.items()):
             promise(not decoder.alive, "a request never ended")
@@ -223,9 +261,9 @@ class World(Process):
             if old.model != MODEL:
                 old.close()
                 self._prefillers[index] = Prefiller(self, old.address, MODEL)
-        for index in range(max(len(self._prefillers), len(self._decoders))):
+        for index in range(max(len(self._prefillers), len(self.decoders))):
             prefiller = self._prefillers[index % len(self._prefillers)]
-            decoder = self._decoders[index % len(self._decoders)]
+            decoder = self.decoders[index % len(self.decoders)]
             outlasts_lease = index == 0 and self.rng.random() < 0.25
             backlog_seconds = self.lease + 0.3 if outlasts_lease else 0
             prompts = self.rng.choices(PROMPTS[:2], k=self.rng.choice([1, 1, 2]))
@@ -234,7 +272,32 @@ class World(Process):
                 self._request(decoder, ticket, prompt, backlog_seconds)
         must_load = self.counts["requests"]
         self._drop_call(prefiller, decoder)
+        self._expect_loads(must_load)
 
+    def _recover_at_once(self):
+        """Send both legs of a call at once through every engine, and then one that is refused."""
+        rng = self.rng
+        self.counts["first tokens"] = 0
+        loaded_before = self.counts["loaded"]
+        must_load = 0
+        for index in range(max(len(self._prefillers), len(self.decoders))):
+            prefiller = self._prefillers[index % len(self._prefillers)]
+            decoder = self.decoders[index % len(self.decoders)]
+            call = self.unique().decode()
+            outlasts_lease = index == 0 and rng.random() < 0.25
+            queue_seconds = self.lease + self.timeout if outlasts_lease else 0
+            delay = rng.choice([0, 0.01])
+            for prompt in rng.choices(PROMPTS[:2], k=rng.choice([1, 1, 2])):
+                prefiller.after(delay, prefiller.announce, prompt, call, queue_seconds)
+                self._request(decoder, _early_ticket(prefiller, call, prompt), prompt)
+                must_load += 1
+        prefiller.after(delay, prefiller.announce, PROMPTS[0], "refused", 0)
+        decoder.reject(_early_ticket(prefiller, "refused", PROMPTS[1]))
+        self._expect_loads(loaded_before + must_load)
+        promise(self.counts["first tokens"] == must_load, "a first token was lost with no fault")
+        promise(not self.counts["second tries"], "a stream failed with no fault")
+
+    def _expect_loads(self, must_load):
         self._come_to_rest()
         promise(self.counts["loaded"] == must_load, "a load failed with no fault")
         promise(not self.counts["leases expired"], "a lease expired with no fault")
@@ -255,3 +318,9 @@ class World(Process):
         family = self.unique()
         tickets = [prefiller.offer(prompt, family, writing_seconds=0) for prompt in prompts]
         return self.rng.choice(tickets)
+
+
+def _early_ticket(prefiller, call, prompt):
+    """Return what a decoder makes of a prefiller's lasting address, for one prompt of a call."""
+    ticket = prefiller.lasting_address.unfinished_ticket(call, tokens=(), context=b"")
+    return ticket._replace(tokens=prompt.tokens, prompt=prompt.digest)
