@@ -121,7 +121,7 @@ class Connector:
             fence = self._rank.copier.fence()
             self._unstarted_loads = [_make_job(load, fence) for load in step.loads]
         self._unstarted_saves = list(step.saves)
-        self._progress.bind(step.streams, step.ended_streams)
+        self._progress.bind(step.streams if self._running else (), step.ended_streams)
         self._bound = True
 
     def start_loads(self) -> None:

@@ -36,7 +36,7 @@ from kvconn.tracing import span
 
 log = logging.getLogger(__name__)
 
-MIN_JUDGED_BYTES = 16 << 20  # The time of a smaller load is mostly latency.
+MIN_JUDGED_BYTES = 64 << 20  # The time of a smaller load is mostly latency.
 SLOW_SHARE = 0.9  # A link is slow if it has less than this part of the prefill's speed.
 SLOW_LOADS_TO_WARN = 3  # The first loads over a link also pay for its sockets and buffers.
 
