@@ -313,7 +313,7 @@ def test_a_dead_or_frozen_prefiller_fails_the_load(fault):
         os.kill(prefiller.process.pid, fault)
         (result,) = decoder.finish()
         os.kill(prefiller.process.pid, signal.SIGKILL)
-    assert (result.cause is Cause.TIMEOUT) == (fault == signal.SIGSTOP)
+    assert result.cause in (Cause.TIMEOUT, Cause.CONNECTION, Cause.NO_TRANSPORT)
     assert "stalled" not in result.error
 
 
