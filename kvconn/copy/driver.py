@@ -9,6 +9,8 @@ import functools
 from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
 
+_LIBRARY = "libcuda.so.1"
+
 # These are constants of cuda.h.
 _CAPTURE_MODE_RELAXED = 2
 _ERROR_OUT_OF_MEMORY = 2
@@ -18,6 +20,10 @@ _EVENT_BLOCKING_SYNC = 1
 _EVENT_DISABLE_TIMING = 2
 
 _HIGHEST_PRIORITY = -100  # The driver clamps this to its own range.
+
+# These only set the calling thread's state. Giving the GIL up would take longer than they do, and
+# would interrupt the model's thread.
+_KEEP_THE_GIL = {"cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuThreadExchangeStreamCaptureMode"}
 
 _declared: dict[str, Callable[..., int]] = {}
 
@@ -100,7 +106,7 @@ class on_device:
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
+    return ctypes.CDLL(_LIBRARY)
 
 
 @functools.cache
@@ -116,7 +122,8 @@ def _declare(name: str, args: tuple[object, ...]) -> Callable[..., int]:
     A struct is passed by value. Anything else is passed as a pointer is, in 64 bits, which also
     serves for integer parameters that are narrower.
     """
-    function = _library()[name]
+    library = ctypes.PyDLL(_LIBRARY) if name in _KEEP_THE_GIL else _library()
+    function = library[name]
     function.argtypes = [
         type(argument) if isinstance(argument, ctypes.Structure) else c_void_p for argument in args
     ]

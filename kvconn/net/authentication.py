@@ -67,4 +67,5 @@ class Authentication:
 
 
 def derive(key: bytes, purpose: bytes) -> bytes:
-    return hmac.digest(key, purpose, "sha256")
+    """Return an HMAC-SHA256. Unlike `hmac.digest`, this keeps the GIL for a short message."""
+    return hmac.new(key, purpose, "sha256").digest()

@@ -19,7 +19,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from kvconn.errors import Cause, TransferError, cause_of
-from kvconn.net import sockets, wire
+from kvconn.net import short_calls, sockets, wire
 from kvconn.net.authentication import Authentication, derive
 
 LENGTH_BYTES = 4
@@ -122,11 +122,15 @@ class Connection:
             connected.close()
             raise
 
-    def send(self, message: wire.Message, fd: int | None = None) -> None:
-        """Send a signed message. On a Unix socket, a file descriptor may follow it."""
+    def frame(self, message: wire.Message) -> bytes:
+        """Sign a message, and return bytes that must be written before any later message."""
         self._send_key = derive(self._send_key, b"message")
         data = wire.seal(self._send_key, message)
-        self.write(len(data).to_bytes(LENGTH_BYTES, "little") + data)
+        return len(data).to_bytes(LENGTH_BYTES, "little") + data
+
+    def send(self, message: wire.Message, fd: int | None = None) -> None:
+        """Send a signed message. On a Unix socket, a file descriptor may follow it."""
+        self.write(self.frame(message))
         if fd is not None:
             self.expect(select.POLLOUT)
             socket.send_fds(self._socket, [b"\0"], [fd], socket.MSG_NOSIGNAL)
@@ -209,6 +213,8 @@ class Connection:
 
     def has_data(self) -> bool:
         """Tell data from a hang-up, after a poll has found the socket readable."""
+        if short_calls.receive(self._socket, memoryview(bytearray(1)), socket.MSG_PEEK):
+            return True
         try:
             return bool(self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
         except BlockingIOError:  # The thread that receives has taken the data since the poll.
@@ -250,10 +256,11 @@ class Connection:
         return bytes(data)
 
     def _send_some(self, data: memoryview) -> int:
-        return self._socket.send(data, socket.MSG_NOSIGNAL)
+        return short_calls.send(self._socket, data) or self._socket.send(data, socket.MSG_NOSIGNAL)
 
     def _receive_some(self, buffer: memoryview) -> int:
-        return self._socket.recv_into(buffer, 0, socket.MSG_WAITALL)
+        count = short_calls.receive(self._socket, buffer)
+        return count or self._socket.recv_into(buffer, 0, socket.MSG_WAITALL)
 
     def _move_all(self, rest: memoryview, move_some: Callable[[memoryview], int]) -> None:
         """Send or receive all of `rest`. The deadline starts anew after every PROGRESS_BYTES."""

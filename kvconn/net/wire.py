@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, TypeVar, get_args, get_origin, get_type_hint
 import msgpack
 
 from kvconn.errors import Cause, TransferError
+from kvconn.net.authentication import derive
 
 VERSION = 1
 MAX_BYTES = 16 << 20
@@ -123,7 +124,7 @@ def is_store_ticket(text: object) -> bool:
 
 
 def _signature(secret: bytes, kind: type, body: bytes) -> bytes:
-    return hmac.digest(secret, _DECLARATIONS[kind].signed_prefix + body, "sha256")
+    return derive(secret, _DECLARATIONS[kind].signed_prefix + body)
 
 
 def _unpack(body: bytes) -> object:
