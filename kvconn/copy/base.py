@@ -21,9 +21,6 @@ Span = tuple[int, int]
 # Call this once. It waits for a copy to finish, and returns the checksum of each span.
 Sums = Callable[[], list[int]]
 
-# Call this once. It sleeps until a copy has finished.
-Finish = Callable[[], None]
-
 
 class Fence(Protocol):
     """A point in the work that the engine has queued on its device."""
@@ -57,15 +54,11 @@ class BounceBuffer(Protocol):
         The plan runs whatever the checksums are. With no plan, the spans are only checksummed.
         """
 
-    def start_gather(self, plan: Plan, span: Span) -> Finish:
-        """Start to run `plan` into the first slot, and then to copy that slot to `span`.
+    def copy_in(self, plan: Plan, span: Span) -> None:
+        """Copy `span` into the first slot, run `plan` out of it, and wait.
 
-        The only checksum is the one that the plan orders. Any number of these calls may be
-        unfinished, and another thread may make the next call meanwhile.
+        The only checksum is the one that the plan orders, so this takes one kernel and not two.
         """
-
-    def start_scatter(self, plan: Plan, span: Span) -> Finish:
-        """Start the reverse of `start_gather`, under the same rules."""
 
     def drain(self) -> None:
         """Wait until no copy is in flight."""

@@ -17,7 +17,7 @@ import torch
 from kvconn.cache.plan import Plan
 from kvconn.cache.spec import ceil_div
 from kvconn.copy import driver, kernel
-from kvconn.copy.base import MAX_IN_FLIGHT, Copier, Finish, Span, Sums
+from kvconn.copy.base import MAX_IN_FLIGHT, Copier, Span, Sums
 from kvconn.copy.free_memory import require_free_memory
 from kvconn.copy.vmm import allocate_vmm
 
@@ -267,17 +267,11 @@ class CudaBounceBuffer:
             driver.call("cuMemcpyHtoDAsync_v2", slot, address, size, self.copy_stream.stream)
         return self.checksum_and_run(plan, [size for _, size in spans])
 
-    def start_gather(self, plan: Plan, span: Span) -> Finish:
-        address, size = span
-        self.copy_stream.queue(plan)
-        driver.call("cuMemcpyDtoHAsync_v2", address, self.slots[0], size, self.copy_stream.stream)
-        return self.record_event()
-
-    def start_scatter(self, plan: Plan, span: Span) -> Finish:
+    def copy_in(self, plan: Plan, span: Span) -> None:
         address, size = span
         driver.call("cuMemcpyHtoDAsync_v2", self.slots[0], address, size, self.copy_stream.stream)
         self.copy_stream.queue(plan)
-        return self.record_event()
+        self.drain()
 
     def checksum_and_run(self, plan: Plan | None, sizes: Sequence[int]) -> Sums:
         """Behind the work now on the stream, queue checksums of the first slots and then `plan`."""
@@ -286,7 +280,7 @@ class CudaBounceBuffer:
             self.copy_stream.queue(plan)
         return self._sums_when_done(partial_sums)
 
-    def record_event(self) -> Finish:
+    def record_event(self) -> Callable[[], None]:
         """Return a function, to be called once, that sleeps until the stream has come this far."""
         spare_events = self._spare_events
         event = spare_events.pop() if spare_events else driver.create_event(blocking=True)

@@ -14,7 +14,7 @@ import numpy as np
 
 from kvconn.cache.plan import Checksum, DescriptorBatch, Operand, Plan
 from kvconn.copy import checksum
-from kvconn.copy.base import Fence, Finish, Span, Sums
+from kvconn.copy.base import Fence, Span, Sums
 
 # An indexed copy goes through a temporary array. This size keeps that in the CPU's cache, and
 # limits what glibc keeps for each thread afterwards.
@@ -219,17 +219,10 @@ class HostBounceBuffer:
         sums = self._checksums(spans)
         return lambda: sums
 
-    def start_gather(self, plan: Plan, span: Span) -> Finish:
-        address, size = span
-        run_on_host(plan)
-        bytes_at(address, size)[:] = self._memory[0, :size]
-        return self.drain
-
-    def start_scatter(self, plan: Plan, span: Span) -> Finish:
+    def copy_in(self, plan: Plan, span: Span) -> None:
         address, size = span
         self._memory[0, :size] = bytes_at(address, size)
         run_on_host(plan)
-        return self.drain
 
     def drain(self) -> None:
         pass

@@ -9,7 +9,7 @@ from kvconn.cache.sharding import assign
 from kvconn.errors import Cause, TransferError
 from kvconn.handoff.transports.base import RowRange
 from kvconn.handoff.transports.ring import ReadRequest
-from kvconn.handoff.transports.tcp import TcpTransport, bounce, buffers, compression, stream
+from kvconn.handoff.transports.tcp import TcpTransport, bounce, compression, stream
 from kvconn.handoff.transports.tcp.split import split
 from kvconn.net import sockets
 from tests.helpers.caches import Geometry
@@ -50,40 +50,29 @@ class LayerReader(ExitStack):
 
 
 @pytest.fixture
-def late_copies(monkeypatch):
-    """Make CPUs take a GPU's path, on which a copy happens only when it is awaited.
-
-    A slot that is sent too early or reused too early then holds the wrong bytes. The fixture is the
-    list of the copies that have been started and not awaited.
-    """
-    unfinished = []
+def bounced(monkeypatch):
+    """Make CPUs take a GPU's path. The fixture lists the chunks that a bounce buffer scatters."""
+    chunks = []
     make_pool = bounce.BouncePool.__init__
     terms_for = TcpTransport._terms_for
+    scatter = bounce.Bounce.scatter
 
     def make_pool_for_every_chunk(pool, rank):
         make_pool(pool, rank)
-        pool.takes_every_chunk = True
+        pool.scatters_every_chunk = True
 
-    def delayed(start):
-        def start_later(*args):
-            def finish():
-                start(*args)()
-                unfinished.remove(finish)
+    def terms_without_xxh3(transport, handshake):
+        return terms_for(transport, handshake)._replace(xxh3=False)
 
-            unfinished.append(finish)
-            return finish
+    def listed_scatter(self, slices, blocks, chunk, *addresses):
+        chunks.append(chunk)
+        scatter(self, slices, blocks, chunk, *addresses)
 
-        return start_later
-
-    monkeypatch.setattr(buffers, "CPU_SLOTS", buffers.GPU_SLOTS)
     monkeypatch.setitem(bounce.CHUNK_BYTES, "cpu", 100_000)
     monkeypatch.setattr(bounce.BouncePool, "__init__", make_pool_for_every_chunk)
-    monkeypatch.setattr(
-        TcpTransport, "_terms_for", lambda *args: terms_for(*args)._replace(xxh3=False)
-    )
-    monkeypatch.setattr(bounce.Bounce, "start_gather", delayed(bounce.Bounce.start_gather))
-    monkeypatch.setattr(bounce.Bounce, "start_scatter", delayed(bounce.Bounce.start_scatter))
-    return unfinished
+    monkeypatch.setattr(TcpTransport, "_terms_for", terms_without_xxh3)
+    monkeypatch.setattr(bounce.Bounce, "scatter", listed_scatter)
+    return chunks
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -148,23 +137,21 @@ def test_the_pairs_of_one_dtype_teach_one_policy(monkeypatch):
     assert second_size == 3 * first_size
 
 
-@pytest.mark.parametrize("tcp_sockets", [1, 3])
-def test_no_slot_is_used_before_its_copy_has_ended(late_copies, tcp_sockets):
-    with LayerReader("cpu", tcp_sockets=tcp_sockets) as link:
+def test_several_sockets_share_one_bounce_buffer(bounced):
+    with LayerReader("cpu", tcp_sockets=3) as link:
         link.read((0, 37), (37, TOKENS))
-        assert not late_copies
         assert link.exact()
+    assert 90_000 < max(chunk.size for chunk in bounced) <= 100_000
 
 
-@pytest.mark.parametrize("fault", ["flip_bit", "cut"])
-def test_a_read_that_fails_leaves_no_copy_in_flight(late_copies, monkeypatch, fault):
+def test_a_flipped_bit_is_noticed_behind_a_bounce_buffer(bounced, monkeypatch):
     network = FaultyNetwork(monkeypatch)
     with LayerReader("cpu", tcp_sockets=1) as link:
-        getattr(network, fault)(after=1_050_000)
+        network.flip_bit(after=1_050_000)
         with pytest.raises(TransferError) as raised:
             link.read((0, TOKENS))
-    assert raised.value.cause == (Cause.CONNECTION if fault == "cut" else Cause.DAMAGED)
-    assert not late_copies
+    assert raised.value.cause == Cause.DAMAGED
+    assert bounced
 
 
 @pytest.mark.gpu

@@ -1,20 +1,18 @@
 """The bounce buffers on the cache's device, which all of a rank's sockets share.
 
-On a GPU every chunk passes through one. A kernel of a few microseconds copies between the cache and
-the bounce buffer, and DMA crosses PCIe, so a transfer takes almost no time from the model. On a CPU
-only compressed chunks need one.
+A chunk that arrives on a GPU passes through one. DMA crosses PCIe, and a kernel of a few
+microseconds copies it into the cache, so a load takes almost no time from the model. On any device,
+compressed chunks pass through one in both directions.
 """
 
 import functools
-import itertools
 import logging
-import threading
+import queue
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 from kvconn.cache.plan import Blocks, Checksum
 from kvconn.cache.sharding import HeadSlice
-from kvconn.copy.base import Finish
 from kvconn.copy.codec import make_codec
 from kvconn.copy.free_memory import OutOfGpuMemory, require_free_memory
 from kvconn.handoff.transports.ring import Chunk, Ring, packed_rings
@@ -38,13 +36,12 @@ Slices = tuple[HeadSlice, ...]
 class Bounce:
     """A bounce buffer of one slot, and its codec unless compression is off.
 
-    Any thread may use it, within the copier's `device_context`. Each method takes a chunk and the
-    address of that chunk in host memory. No thread waits for a peer while it holds the lock.
+    Its borrower's thread uses it. Each copy takes a chunk and the address of that chunk in host
+    memory, and returns once it has finished.
     """
 
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
-        self._lock = threading.Lock()
         row_bytes = sum(layer.heads * layer.head_bytes for layer in rank.cache.layers)
         self._size = max(CHUNK_BYTES[rank.cache.device], row_bytes)  # A chunk has at least one row.
         with ExitStack() as stack:
@@ -54,44 +51,33 @@ class Bounce:
             self._stack = stack.pop_all()
         self._ring = functools.lru_cache(MAX_RINGS)(self._make_ring)
 
-    def start_gather(
+    def scatter(
         self, slices: Slices, blocks: Blocks, chunk: Chunk, address: int, checksum_address: int
-    ) -> Finish:
-        """Start to copy a chunk out of the cache, and to add up its checksum."""
-        plan = self._ring(slices).gather(blocks, chunk._replace(slot=0))
+    ) -> None:
+        """Copy a chunk into the cache, and add up its checksum."""
+        plan = self._ring(slices).scatter(blocks, chunk)
         checksum = Checksum(self._buffer.slots[0], chunk.size, checksum_address)
-        summed = plan._replace(checksum=checksum)
-        with self._exclusive_use():
-            return self._buffer.start_gather(summed, (address, chunk.size))
-
-    def start_scatter(
-        self, slices: Slices, blocks: Blocks, chunk: Chunk, address: int, checksum_address: int
-    ) -> Finish:
-        """Start to copy a chunk into the cache, and to add up its checksum."""
-        plan = self._ring(slices).scatter(blocks, chunk._replace(slot=0))
-        checksum = Checksum(self._buffer.slots[0], chunk.size, checksum_address)
-        summed = plan._replace(checksum=checksum)
-        with self._exclusive_use():
-            return self._buffer.start_scatter(summed, (address, chunk.size))
+        self._buffer.copy_in(plan._replace(checksum=checksum), (address, chunk.size))
 
     def compress(
         self, slices: Slices, blocks: Blocks, chunk: Chunk, address: int
     ) -> tuple[int, int]:
         """Compress a chunk out of the cache. Return the KV's checksum, and the bytes stored."""
-        plan = self._ring(slices).gather(blocks, chunk._replace(slot=0))
-        with self._exclusive_use():
-            (checksum,), (stored,) = self._codec.gather(plan, [(address, chunk.size)])
+        plan = self._ring(slices).gather(blocks, chunk)
+        (checksum,), (stored,) = self._codec.gather(plan, [(address, chunk.size)])
         return checksum, stored
 
     def expand(
         self, slices: Slices, blocks: Blocks | None, chunk: Chunk, address: int, stored: int
     ) -> int:
         """Expand `stored` bytes into the cache, and return the KV's checksum."""
-        plan = self._ring(slices).scatter(blocks, chunk._replace(slot=0))
-        with self._exclusive_use():
-            wait_for_checksums = self._codec.scatter(plan, [(address, chunk.size)], [stored])
-            (checksum,) = wait_for_checksums()
+        plan = self._ring(slices).scatter(blocks, chunk)
+        wait_for_checksums = self._codec.scatter(plan, [(address, chunk.size)], [stored])
+        (checksum,) = wait_for_checksums()
         return checksum
+
+    def drain(self) -> None:
+        self._buffer.drain()
 
     def close(self) -> None:
         self._stack.close()
@@ -101,18 +87,9 @@ class Bounce:
         (ring,) = packed_rings(self._rank, (slices,), buffer.device, buffer.slots, self._size)
         return ring
 
-    @contextmanager
-    def _exclusive_use(self) -> Iterator[None]:
-        with self._lock:
-            try:
-                yield
-            except BaseException:
-                self._buffer.drain()  # The caller will reuse the memory of a copy that has begun.
-                raise
-
 
 class BouncePool:
-    """A rank's bounce buffers, which chunks take in rotation. Any thread may use it.
+    """A rank's bounce buffers, each of which is lent for one chunk. Any thread may use it.
 
     They are made at start-up, so GPU memory does not grow with the peers. A full GPU gets fewer.
     With none, nothing is compressed, and the copy kernel crosses PCIe itself.
@@ -126,15 +103,29 @@ class BouncePool:
                     break
                 bounces.append(stack.enter_context(closing(Bounce(rank))))
             self._stack = stack.pop_all()
-        self._rotation = itertools.cycle(bounces)
+        self._free: queue.SimpleQueue[Bounce] = queue.SimpleQueue()
+        for bounce in bounces:
+            self._free.put(bounce)
+        self._copier = rank.copier
         device = rank.cache.device
-        self.takes_every_chunk = bool(bounces) and device != "cpu"
+        self.scatters_every_chunk = bool(bounces) and device != "cpu"
         self.chunk_bytes = CHUNK_BYTES[device]
         compresses = bool(bounces) and rank.options.compress is not False
         self.codec_bytes = self.chunk_bytes if compresses else 0
 
-    def choose(self) -> Bounce:
-        return next(self._rotation)
+    @contextmanager
+    def borrow(self) -> Iterator[Bounce]:
+        """Wait for a free bounce buffer, and lend it. Its borrower must not wait for a peer."""
+        bounce = self._free.get()
+        try:
+            with self._copier.device_context():
+                try:
+                    yield bounce
+                except BaseException:
+                    bounce.drain()  # The caller will reuse the memory of a copy that has begun.
+                    raise
+        finally:
+            self._free.put(bounce)
 
     def close(self) -> None:
         self._stack.close()

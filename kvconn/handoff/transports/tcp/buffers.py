@@ -5,7 +5,6 @@ has had such threads at once. Nobody ever waits for a buffer.
 """
 
 import functools
-import itertools
 import mmap
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,7 +14,6 @@ import xxhash
 
 from kvconn.cache.plan import Blocks, Checksum, Plan
 from kvconn.cache.spec import ceil_div
-from kvconn.copy.base import Finish
 from kvconn.copy.checksum import RESULT_BYTES
 from kvconn.copy.memory import create_private_memory
 from kvconn.handoff.transports.ring import Chunk, Ring, packed_rings, pin
@@ -24,105 +22,80 @@ from kvconn.handoff.transports.tcp.bounce import MAX_RINGS, BouncePool, Slices
 from kvconn.net.listener import max_threads
 from kvconn.rank import Rank
 
-GPU_SLOTS = 2  # While one slot is on the wire, the GPU fills or drains the other.
-CPU_SLOTS = 1  # One thread both copies and sends, so a second slot would gain nothing.
+TRAILER_BYTES = 64  # A slot has this much room behind its chunk, for a signed checksum.
 LOAD_THREADS = 12  # About this many of a decoder's own threads read beside those of the transport.
 
 
 class Buffer:
-    """Slots of `stride` bytes, which are pinned until `close`. Its borrower's thread uses it.
+    """One slot of `size` bytes, which is pinned until `close`. Its borrower's thread uses it.
 
-    A slot has one copy at a time, which `start_gather` or `start_scatter` begins and `finish` ends.
-    Each slot ends with the few bytes in which its copy adds up the checksum. With `xxh3`, which
-    only two CPUs use, `finish` hashes the slot instead.
+    While the thread copies a chunk, the socket's own buffer keeps the wire busy. The slot ends with
+    the few bytes in which a copy adds up its checksum. With `xxh3`, which only two CPUs use, the
+    chunk is hashed instead.
     """
 
-    def __init__(self, rank: Rank, bounces: BouncePool, stride: int) -> None:
+    def __init__(self, rank: Rank, bounces: BouncePool, size: int) -> None:
         self._rank = rank
         self._bounces = bounces
-        self.stride = stride
+        self.size = size
         on_gpu = rank.cache.device != "cpu"
-        self.slots = GPU_SLOTS if on_gpu else CPU_SLOTS
-        size = self.slots * stride
         memory = create_private_memory(size, hide_from_forks=True, prefault=on_gpu)
-        self._memory = np.frombuffer(memory, np.uint8).reshape(self.slots, stride)
-        self._checksums = self._memory[:, -RESULT_BYTES:].view(np.uint64)
-        self._host_address = self._memory.ctypes.data
+        self._memory = np.frombuffer(memory, np.uint8)
+        self._checksum_parts = self._memory[-RESULT_BYTES:].view(np.uint64)
+        self.host_address = self._memory.ctypes.data
         self._pinned = ExitStack()
-        base = pin(rank.copier, self._host_address, size, self._pinned)
-        self._slot_addresses = range(base, base + size, stride)  # As the device sees them.
-        self._in_flight: dict[int, Finish] = {}  # By slot.
+        self._device_address = pin(rank.copier, self.host_address, size, self._pinned)
         # Making a ring takes longer than a short load does, and most peers read the same heads.
         self._ring = functools.lru_cache(MAX_RINGS)(self._make_ring)
 
-    def rotation(self) -> Iterator[int]:
-        """Return the slots in turn, without end."""
-        return itertools.cycle(range(self.slots))
+    def first_bytes(self, size: int) -> memoryview:
+        return self._memory[:size].data
 
-    def bytes_of(self, slot: int, size: int) -> memoryview:
-        return self._memory[slot, :size].data
+    def gather(self, slices: Slices, blocks: Blocks, chunk: Chunk, xxh3: bool) -> int:
+        """Copy a chunk from the cache to the slot, and return its checksum.
 
-    def address_of(self, slot: int) -> int:
-        return self._host_address + slot * self.stride
+        A GPU's kernel writes the slot itself. DMA would take less from the model, but CUDA can
+        queue it behind the engine's own copy of a step's tokens, which waits for the whole step.
+        """
+        self._copy_directly(self._ring(slices).gather(blocks, chunk), chunk, xxh3)
+        return self._checksum_of(chunk, xxh3)
 
-    def start_gather(self, slices: Slices, blocks: Blocks, chunk: Chunk, xxh3: bool) -> None:
-        """Start to copy a chunk from the cache to its slot."""
-        if not self._bounces.takes_every_chunk:
-            self._copy_directly(self._ring(slices).gather(blocks, chunk), chunk, xxh3)
-            return
-        self._in_flight[chunk.slot] = self._bounces.choose().start_gather(
-            slices, blocks, chunk, self.address_of(chunk.slot), self._begin_checksum(chunk.slot)
-        )
-
-    def start_scatter(self, slices: Slices, blocks: Blocks, chunk: Chunk, xxh3: bool) -> None:
-        """Start to copy a chunk from its slot to the cache."""
-        if not self._bounces.takes_every_chunk:
+    def scatter(self, slices: Slices, blocks: Blocks, chunk: Chunk, xxh3: bool) -> int:
+        """Copy a chunk from the slot to the cache, and return its checksum."""
+        if self._bounces.scatters_every_chunk:
+            with self._bounces.borrow() as bounce:
+                bounce.scatter(slices, blocks, chunk, self.host_address, self._begin_checksum())
+        else:
             self._copy_directly(self._ring(slices).scatter(blocks, chunk), chunk, xxh3)
-            return
-        self._in_flight[chunk.slot] = self._bounces.choose().start_scatter(
-            slices, blocks, chunk, self.address_of(chunk.slot), self._begin_checksum(chunk.slot)
-        )
-
-    def finish(self, chunk: Chunk, xxh3: bool) -> int:
-        """Wait for a chunk's copy to end, and return its checksum."""
-        self._wait_for(chunk.slot)
-        if xxh3:
-            return xxhash.xxh3_64_intdigest(self.bytes_of(chunk.slot, chunk.size))
-        return int(self._checksums[chunk.slot].sum())
-
-    def drain(self) -> None:
-        """Wait until no copy is in flight."""
-        for slot in range(self.slots):
-            self._wait_for(slot)
+        return self._checksum_of(chunk, xxh3)
 
     def close(self) -> None:
         self._pinned.close()
         # The rings refer back to this object, so all would otherwise wait for the cycle collector.
         del self._ring
         del self._memory
-        del self._checksums
-
-    def _wait_for(self, slot: int) -> None:
-        finish = self._in_flight.pop(slot, None)
-        if finish:
-            finish()
+        del self._checksum_parts
 
     def _copy_directly(self, plan: Plan, chunk: Chunk, xxh3: bool) -> None:
         if not xxh3:
-            address = self._slot_addresses[chunk.slot]
-            checksum = Checksum(address, chunk.size, self._begin_checksum(chunk.slot))
+            checksum = Checksum(self._device_address, chunk.size, self._begin_checksum())
             plan = plan._replace(checksum=checksum)
         self._rank.copier.run([plan])
 
     def _make_ring(self, slices: Slices) -> Ring:
-        slot_bytes = self.stride - RESULT_BYTES
-        (ring,) = packed_rings(self._rank, (slices,), "cpu", self._slot_addresses, slot_bytes)
+        slots = range(self._device_address, self._device_address + self.size, self.size)
+        (ring,) = packed_rings(self._rank, (slices,), "cpu", slots, self.size - RESULT_BYTES)
         return ring
 
-    def _begin_checksum(self, slot: int) -> int:
-        """Set a slot's checksum to zero, and return its address."""
-        self._checksums[slot] = 0
-        return self._slot_addresses[slot] + self.stride - RESULT_BYTES
+    def _begin_checksum(self) -> int:
+        """Set the checksum to zero, and return its address on the device."""
+        self._checksum_parts[:] = 0
+        return self._device_address + self.size - RESULT_BYTES
+
+    def _checksum_of(self, chunk: Chunk, xxh3: bool) -> int:
+        if xxh3:
+            return xxhash.xxh3_64_intdigest(self.first_bytes(chunk.size))
+        return int(self._checksum_parts.sum())
 
 
 class BufferPool:
@@ -137,22 +110,15 @@ class BufferPool:
     def borrow(
         self, chunk_bytes: int, before_allocating: Callable[[], None] | None = None
     ) -> Iterator[Buffer]:
-        """Lend a buffer whose slots hold `chunk_bytes`. The thread may use the device meanwhile.
-
-        The loan ends only once no copy is in flight, even after an error.
-        """
-        stride = ceil_div(chunk_bytes + RESULT_BYTES, mmap.PAGESIZE) * mmap.PAGESIZE
-        buffer = self._spares.take(lambda spare: spare.stride == stride)
+        """Lend a buffer whose slot holds `chunk_bytes`."""
+        size = ceil_div(chunk_bytes + TRAILER_BYTES + RESULT_BYTES, mmap.PAGESIZE) * mmap.PAGESIZE
+        buffer = self._spares.take(lambda spare: spare.size == size)
         if buffer is None:
             if before_allocating:
                 before_allocating()
-            buffer = Buffer(self._rank, self._bounces, stride)
+            buffer = Buffer(self._rank, self._bounces, size)
         try:
-            with self._rank.copier.device_context():
-                try:
-                    yield buffer
-                finally:
-                    buffer.drain()
+            yield buffer
         finally:
             self._spares.put(buffer)
 

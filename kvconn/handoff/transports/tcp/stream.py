@@ -11,7 +11,7 @@ chunk's checksum, so a match covers the whole way from one cache to the other.
 
 import itertools
 import select
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from kvconn.cache.groups import SlicesByPair, uniform_group_of
@@ -89,8 +89,8 @@ class _End:
             slot_bytes = min(slot_bytes, SMALL_READ_BYTES)
         return max(slot_bytes, self.row_bytes[read.pair])
 
-    def _chunks(self, read: ReadRequest | CheckedRead, slots: Iterator[int]) -> list[Chunk]:
-        """Cut a read into the same chunks as the other end does. Each takes the next of `slots`."""
+    def _chunks(self, read: ReadRequest | CheckedRead) -> list[Chunk]:
+        """Cut a read into the same chunks as the other end does."""
         chunk_bytes = self.terms.codec_bytes if read.compress else self.terms.slot_bytes
         if not chunk_bytes:
             raise TransferError("the decoder asked for compression, which was not agreed on")
@@ -99,7 +99,7 @@ class _End:
         chunks = []
         for first in range(read.start, read.stop, most_rows):
             rows = min(most_rows, read.stop - first)
-            chunks.append(Chunk(next(slots), first, rows, size=rows * row_bytes))
+            chunks.append(Chunk(slot=0, first=first, tokens=rows, size=rows * row_bytes))
         return chunks
 
 
@@ -121,11 +121,9 @@ class Receiver(_End):
         first = next(requested)  # The prefiller gathers while this thread finds a buffer.
         requested = itertools.chain([first], requested)
         slot_bytes = max(self._slot_bytes(fetch.request) for fetch in fetches)
+        receive = self._receive_compressed if first.request.compress else self._receive
         with self._buffers.borrow(slot_bytes, before_allocating=self._await_answer) as buffer:
-            if first.request.compress:
-                return sum(self._receive_compressed(buffer, fetch) for fetch in requested)
-            self._receive(buffer, requested)
-        return sum(fetch.size for fetch in fetches)
+            return sum(receive(buffer, fetch) for fetch in requested)
 
     def close(self) -> None:
         self.connection.close()
@@ -148,39 +146,29 @@ class Receiver(_End):
                 self.connection.send(following.request)
             yield fetch
 
-    def _receive(self, buffer: Buffer, fetches: Iterable[Fetch]) -> None:
-        xxh3 = self.terms.xxh3
-        slots = buffer.rotation()
-        unchecked: dict[int, tuple[Chunk, int]] = {}  # By slot, with the prefiller's checksum.
-
-        def check(slot: int) -> None:
-            chunk, theirs = unchecked.pop(slot)
-            _compare_checksums(buffer.finish(chunk, xxh3), theirs)
-
-        for request, dest, _ in fetches:
-            for chunk in self._chunks(request, slots):
-                if chunk.slot in unchecked:
-                    check(chunk.slot)
-                self.connection.read_into(buffer.bytes_of(chunk.slot, chunk.size))
-                trailer = self.connection.receive(ChunkTrailer)
-                # A chunk that is dropped is never copied, so nothing adds up its checksum.
-                if dest is not None:
-                    buffer.start_scatter(self._pairs[request.pair], dest, chunk, xxh3)
-                    unchecked[chunk.slot] = (chunk, trailer.checksum)
-        for slot in list(unchecked):
-            check(slot)
+    def _receive(self, buffer: Buffer, fetch: Fetch) -> int:
+        slices = self._pairs[fetch.request.pair]
+        for chunk in self._chunks(fetch.request):
+            self.connection.read_into(buffer.first_bytes(chunk.size))
+            trailer = self.connection.receive(ChunkTrailer)
+            # A chunk that is dropped is never copied, so nothing adds up its checksum.
+            if fetch.dest is not None:
+                checksum = buffer.scatter(slices, fetch.dest, chunk, self.terms.xxh3)
+                _compare_checksums(checksum, trailer.checksum)
+        return fetch.size
 
     def _receive_compressed(self, buffer: Buffer, fetch: Fetch) -> int:
         slices = self._pairs[fetch.request.pair]
         received = 0
-        for chunk in self._chunks(fetch.request, buffer.rotation()):
+        for chunk in self._chunks(fetch.request):
             header = self.connection.receive(ChunkHeader)
             stored = header.stored
             if stored != chunk.size and not possible(chunk.size, stored):
                 raise TransferError(f"the prefiller would send {stored} bytes for {chunk.size}")
-            self.connection.read_into(buffer.bytes_of(chunk.slot, stored))
-            address = buffer.address_of(chunk.slot)
-            checksum = self._bounces.choose().expand(slices, fetch.dest, chunk, address, stored)
+            self.connection.read_into(buffer.first_bytes(stored))
+            address = buffer.host_address
+            with self._bounces.borrow() as bounce:
+                checksum = bounce.expand(slices, fetch.dest, chunk, address, stored)
             _compare_checksums(checksum, header.checksum)
             received += stored
         return received
@@ -206,6 +194,7 @@ class Sender(_End):
         self._next_row = 0  # The first row of the chunk that is being sent.
         self._sent = 0  # The bytes of that chunk that are on their way.
         self._begun: ChunkHeader | None = None  # What that chunk was when it was first gathered.
+        self._trailer = b""  # Its trailer, which may be signed only once.
 
     def serve(self) -> Serving:
         """Answer reads until the decoder hangs up."""
@@ -227,45 +216,32 @@ class Sender(_End):
                 self._send(buffer, read)
 
     def _send(self, buffer: Buffer, read: CheckedRead) -> None:
-        is_short = (read.stop - read.start) * self.row_bytes[read.pair] <= SOCKET_BUFFER_BYTES
         slices = self._pairs[read.pair]
-        xxh3 = self.terms.xxh3
-        chunks = self._chunks(read._replace(start=self._next_row), buffer.rotation())
-        started = 0
-
-        def gather_up_to(count: int) -> None:
-            nonlocal started
-            for chunk in chunks[started:count]:
-                buffer.start_gather(slices, read.blocks, chunk, xxh3)
-                started += 1
-
-        for index, chunk in enumerate(chunks):
-            gather_up_to(index + 1)
-            checksum = buffer.finish(chunk, xxh3)
-            # The next chunk starts only now, so that it delays no other socket's first chunk.
-            gather_up_to(index + buffer.slots)
+        for chunk in self._chunks(read._replace(start=self._next_row)):
+            checksum = buffer.gather(slices, read.blocks, chunk, self.terms.xxh3)
+            if self._begun is None:
+                self._trailer = self._connection.frame(ChunkTrailer(checksum))
             self._begin_chunk(ChunkHeader(checksum, chunk.size))
-            self._write_rest(buffer.bytes_of(chunk.slot, chunk.size))
-            if not is_short:
-                self._connection.await_peer(select.POLLOUT)
-            self._connection.send(ChunkTrailer(checksum))
+            # The trailer goes right behind the chunk, so that one system call sends both.
+            data = buffer.first_bytes(chunk.size + len(self._trailer))
+            data[chunk.size :] = self._trailer
+            self._write_rest(data)
             self._end_chunk(chunk, read)
 
     def _send_compressed(self, buffer: Buffer, read: CheckedRead) -> None:
-        # On a network slow enough for compression, the socket's buffer keeps the wire busy while
-        # the next chunk is compressed.
         slices = self._pairs[read.pair]
-        for chunk in self._chunks(read._replace(start=self._next_row), buffer.rotation()):
+        for chunk in self._chunks(read._replace(start=self._next_row)):
             is_new = self._begun is None
             if is_new:
                 self._connection.await_peer(select.POLLOUT)
-            address = buffer.address_of(chunk.slot)
-            checksum, stored = self._bounces.choose().compress(slices, read.blocks, chunk, address)
+            address = buffer.host_address
+            with self._bounces.borrow() as bounce:
+                checksum, stored = bounce.compress(slices, read.blocks, chunk, address)
             header = ChunkHeader(checksum, stored)
             self._begin_chunk(header)
             if is_new:
                 self._connection.send(header)
-            self._write_rest(buffer.bytes_of(chunk.slot, stored))
+            self._write_rest(buffer.first_bytes(stored))
             self._end_chunk(chunk, read)
 
     def _begin_chunk(self, header: ChunkHeader) -> None:

@@ -31,7 +31,7 @@ from kvconn.handoff.transports.base import (
 from kvconn.handoff.transports.ring import ReadRequest
 from kvconn.handoff.transports.spares import Spares
 from kvconn.handoff.transports.tcp.bounce import BouncePool
-from kvconn.handoff.transports.tcp.buffers import GPU_SLOTS, BufferPool
+from kvconn.handoff.transports.tcp.buffers import BufferPool
 from kvconn.handoff.transports.tcp.compression import (
     MAX_NETWORK_SPEED,
     AdaptiveCompression,
@@ -49,8 +49,9 @@ from kvconn.rank import Endpoint, Rank
 log = logging.getLogger(__name__)
 
 NAME = "tcp"
-# Less than this is not worth waking another thread for, nor on a GPU another kernel at each end.
-MIN_SOCKET_BYTES = {"cuda": 4 << 20, "cpu": 1 << 20}
+# Less than this is not worth waking another thread for. On a GPU, every part also takes the GIL
+# from the model's thread several times at each end.
+MIN_SOCKET_BYTES = {"cuda": 8 << 20, "cpu": 1 << 20}
 CPU_SLOT_BYTES = 2 << 20  # A chunk is then still in the CPU's cache for its checksum and its copy.
 MAX_SPARE_SOCKETS = 256
 DESCRIPTORS_PER_SPARE_SOCKET = 16  # Spare sockets take at most this share of `ulimit -n`.
@@ -301,13 +302,9 @@ def _dtypes_of(cache: CacheSpec, pairs: SlicesByPair) -> list[frozenset[str]]:
 
 
 def _max_slot_bytes(shared: Shared) -> int:
-    """Return the largest slot that fits a bounce buffer, and keeps one load within `ring_size`.
-
-    The threads of one direction serve two loads at once.
-    """
+    """Return the largest slot that fits a bounce buffer, and shares `ring_size` among threads."""
     options = shared.rank.options
-    sockets_per_load = max_threads(options) // 2
-    slot_bytes = options.ring_size // sockets_per_load // GPU_SLOTS
-    if shared.bounces.takes_every_chunk:
+    slot_bytes = options.ring_size // max_threads(options)
+    if shared.bounces.scatters_every_chunk:
         return min(slot_bytes, shared.bounces.chunk_bytes)
     return slot_bytes
