@@ -290,6 +290,31 @@ def test_a_decoder_gives_up_on_a_prefiller_that_answers_but_no_longer_steps():
     assert claim.miss
 
 
+def test_new_requests_do_not_hide_that_a_prefiller_no_longer_steps():
+    pair = Pair()
+    pair.announce()
+    claim = pair.claim()
+    pair.stepping = False
+    pair.run(LEASE_SECONDS - 1)
+    pair.announce("another", [4])
+    pair.run(TIMEOUT)
+    assert claim.miss
+
+
+@pytest.mark.parametrize("call", ["c", "another"])
+def test_a_decoder_waits_for_a_request_that_arrives_during_a_long_step(call):
+    pair = Pair()
+    running = ADDRESS.unfinished_ticket(call, [4], b"")._replace(lease=b"running")
+    pair.prefiller.announce(running, "running", pair.now)
+    pair.begin("running")
+    pair.stepping = False
+    claim = pair.claim()
+    pair.run(2 * TIMEOUT)
+    pair.announce()
+    pair.finish()
+    assert claim.grant
+
+
 def test_a_lost_update_is_made_up_for():
     pair = Pair()
     pair.announce()

@@ -6,7 +6,10 @@ arrives, which may be before or after that claim.
 
     State      Event                         Next state  An early claim is told
     ---------  ----------------------------  ----------  ---------------------------------------
-    (none)     an early claim                (none)      ABSENT. The claim is kept.
+    (none)     an early claim                (none)      ABSENT, or QUEUED during a long step.
+                                                         The claim is kept.
+    (none)     the same, but the call has    (none)      GONE. The call's unclaimed leases end.
+               come without this prompt
     (none)     RELEASE, no claim remains     ended       GONE
     (none)     `announce`                    queued      QUEUED
     queued     `begin`                       streaming   WRITING, with an unfinished ticket
@@ -16,7 +19,8 @@ arrives, which may be before or after that claim.
     either     `withdraw`, or a stall        ended       GONE
 
 An offered lease keeps its id and its claims, and from then on follows the rules in leases.py. The
-decoders' schedulers are told of each change at once, so they need not poll.
+decoders' schedulers are told at once of WRITING, HELD and GONE, so they need not poll. They learn
+of an interruption when their loads fail.
 
 Nothing here holds blocks, since they still belong to a running request. The engine must `interrupt`
 or `withdraw` before it reuses them. That retires the lease's id, and only a CHECK of that id could
@@ -49,6 +53,9 @@ MAX_REMEMBERED = 16384  # The limit on each record of prompts that have no reque
 # The prompts of one call arrive within this time of each other. A claim for any other prompt comes
 # from a decoder that has tokenized the call differently, and it should not wait.
 CALL_ARRIVAL_SECONDS = 0.5
+# An engine takes in new requests only between steps. Once a step has lasted this long, a prompt
+# that is not announced may well be waiting for its end.
+LONG_STEP_SECONDS = 0.25
 
 
 class Update(NamedTuple):
@@ -98,7 +105,7 @@ class Announcements:
         self._by_name: dict[_Name, _Announcement] = {}
         self._streaming: dict[bytes, _Announcement] = {}  # By lease.
         self._updates: list[Update] = []
-        self._stalled_at = math.inf  # The engine counts as stalled unless it steps before this.
+        self._stepped_at = math.inf  # When the engine last began a step, or ceased to be idle.
         # Claims and releases can come before their lease is announced, and after it has ended.
         self._unannounced = BoundedDict[_Name, dict[bytes, _EarlyClaim]](MAX_REMEMBERED)
         self._closed_until = BoundedDict[_Name, float](MAX_REMEMBERED)
@@ -106,7 +113,8 @@ class Announcements:
 
     def announce(self, ticket: Ticket, request_id: str, now: float) -> None:
         """Start an unfinished lease, unless the call has one for this prompt or has given it up."""
-        self.stepped(now)
+        if not self._by_request:  # An engine that had nothing to do need not have stepped.
+            self.stepped(now)
         announcement = _Announcement(request_id, ticket)
         name = announcement.name
         self._last_arrival[name.family] = now
@@ -168,7 +176,7 @@ class Announcements:
 
     def stepped(self, now: float) -> None:
         """Note that the engine still runs. Decoders wait for a busy one, but not a stalled one."""
-        self._stalled_at = now + self._seconds
+        self._stepped_at = now
 
     def end_all(self, now: float) -> None:
         for announcement in list(self._by_request.values()):
@@ -176,7 +184,7 @@ class Announcements:
 
     def handle(self, request: LeaseRequest, sender: bytes, now: float) -> LeaseReply | None:
         """Act on a decoder's request, and return the reply if it gets one."""
-        if now >= self._stalled_at:
+        if now >= self._stepped_at + self._seconds:
             self.end_all(now)
         if request.op == CHECK and request.lease in self._streaming:
             return LeaseReply(request.nonce, WRITING, engine=self._leases.description_for(request))
@@ -201,18 +209,27 @@ class Announcements:
             reply = self._reply(request, announcement)
         elif self._leases.has(*name) or self._is_closed(name, now):
             return self._leases.handle(request, now)
-        elif now > self._last_arrival.get(name.family, math.inf) + CALL_ARRIVAL_SECONDS:
+        elif self._call_has_arrived(name.family, now):
             self._release_call(request, now)
             return LeaseReply(request.nonce, GONE, engine=self._leases.description_for(request))
         else:
             claims = self._unannounced.get(name, {})
             self._unannounced[name] = claims
-            reply = LeaseReply(request.nonce, ABSENT, engine=self._leases.description_for(request))
+            state = QUEUED if self._is_in_long_step(now) else ABSENT
+            reply = LeaseReply(request.nonce, state, engine=self._leases.description_for(request))
 
         if len(claims) >= MAX_CLAIMS and request.nonce not in claims:
             return LeaseReply(request.nonce, GONE)
         claims[request.nonce] = claim
         return reply
+
+    def _call_has_arrived(self, family: bytes, now: float) -> bool:
+        """Return whether the engine has announced all the prompts that it will get of a call."""
+        last_arrival = self._last_arrival.get(family, math.inf)
+        return now > last_arrival + CALL_ARRIVAL_SECONDS and not self._is_in_long_step(now)
+
+    def _is_in_long_step(self, now: float) -> bool:
+        return bool(self._by_request) and now > self._stepped_at + LONG_STEP_SECONDS
 
     def _reply(self, request: LeaseRequest, announcement: _Announcement) -> LeaseReply:
         engine = self._leases.description_for(request)
