@@ -15,7 +15,8 @@ what its engine does by moving a request from phase to phase:
               v                                                          ^
            DRAINING -----------------------------------------------------+
 
-A request can finish in any phase, since its client may hang up. `TRANSITIONS` has every move.
+A request can finish in any phase, since its client may hang up. One whose streamed load has failed
+goes back from LOAD_ENDED to WAITING. `TRANSITIONS` has every move.
 
 Three things can outlive a request:
 
@@ -57,7 +58,7 @@ class Phase(enum.StrEnum):
 TRANSITIONS: Mapping[Phase, set[Phase]] = {
     Phase.WAITING: {Phase.LOADING, Phase.PREFILLING, Phase.DONE},
     Phase.LOADING: {Phase.LOAD_ENDED, Phase.DRAINING},
-    Phase.LOAD_ENDED: {Phase.PREFILLING, Phase.LOAD_FAILED, Phase.DONE},
+    Phase.LOAD_ENDED: {Phase.PREFILLING, Phase.LOAD_FAILED, Phase.WAITING, Phase.DONE},
     Phase.LOAD_FAILED: {Phase.LOADING, Phase.PREFILLING, Phase.DONE},
     # A request is admitted twice if another connector loads it, or if its prompt is streamed.
     Phase.PREFILLING: {Phase.GENERATING, Phase.PREFILLING, Phase.WAITING, Phase.DONE},
@@ -90,8 +91,7 @@ class ClaimState:
 
     wait_until: float = 0.0  # Until then, the scheduler may block for the prefiller's answer.
     early: bool = False  # It was made with no ticket, while the prefill may still be running.
-    streamed: bool = False  # A load has started before the end of the prefill.
-    try_again: bool = False  # That load has failed, so the next one waits for the finished KV.
+    try_again: bool = False  # A streamed load has failed, so the next waits for the finished KV.
 
 
 @dataclass
@@ -135,6 +135,7 @@ class RequestState(Generic[PromptT]):
     planned_load: PlannedLoad | None = None
     source: LoadSource | None = None  # Its latest load's source, until it waits for blocks again.
     loads: int = 0
+    streamed: bool = False  # One of its loads has started before the end of the prefill.
     claim: ClaimState | None = None
     offer: OfferState | None = None
     store: StoreState | None = None

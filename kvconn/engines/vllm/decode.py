@@ -133,17 +133,17 @@ class DecodeSide:
             return self._consumer.grant(state.request_id, claim.wait_until - time.monotonic())
         self._listen_once()
         grant = self._consumer.current_grant(state.request_id)
-        if grant and _is_unfinished(grant) and not self._may_stream(claim, grant):
+        if grant and _is_unfinished(grant) and not self._may_stream(state, grant):
             return None
         return grant
 
-    def _may_stream(self, claim: ClaimState, grant: Grant) -> bool:
-        if self._hooks is None or claim.streamed:
+    def _may_stream(self, state: State, grant: Grant) -> bool:
+        if self._hooks is None or state.streamed:
             return False
-        streaming = [state for state in self._unfinished.values() if state.phase is Phase.LOADING]
+        streaming = [other for other in self._unfinished.values() if other.phase is Phase.LOADING]
         if not streaming:  # Even the longest prompt may stream by itself.
             return True
-        tokens = grant.tokens + sum(state.prompt.limit for state in streaming)
+        tokens = grant.tokens + sum(other.prompt.limit for other in streaming)
         return tokens <= self._blocks.capacity_tokens * STREAMING_SHARE
 
     def blocks_allocated(self, state: State, planned: PlannedLoad | None) -> None:
@@ -158,8 +158,8 @@ class DecodeSide:
             if claim:
                 self.release(state)
         elif _is_unfinished(planned.grant):
-            claim.streamed = True
-        elif not claim.streamed:
+            state.streamed = True
+        elif not state.streamed:
             state.claim = None
 
     def plan_step(self) -> None:
@@ -181,14 +181,26 @@ class DecodeSide:
             return
         for request_id in list(report.failed_recving):
             state = self._requests.loading(request_id)
-            if state and state.claim:
-                forgiven = self._hooks.forgive_failed_load(output, state.prompt.request)
+            if state is None or not state.streamed:
+                continue
+            forgiven = self._hooks.forgive_failed_load(output, state.prompt.request)
+            if state.claim:  # A weight update takes the claim away.
                 state.claim.try_again = forgiven and state.loads == 1
 
     def load_ended(self, state: State) -> None:
         """Release the claim of a load from a prefiller, unless the request gets a second try."""
         if not (state.claim and state.claim.try_again and state.phase is Phase.LOADING):
             self.release(state)
+
+    def wait_for_second_try(self, state: State) -> None:
+        """Let a request whose streamed load has failed wait as if it had just arrived.
+
+        vLLM would reserve blocks for it until the prefill ends. No load could use those blocks, not
+        even the request's own.
+        """
+        if self._hooks:
+            self._hooks.cancel_reservation(state.prompt.request)
+        self._requests.move(state, Phase.WAITING)
 
     def _listen_once(self) -> None:
         """Take the prefillers' replies, if this step has not. An idle engine waits for them.
@@ -240,10 +252,9 @@ class DecodeSide:
     def _waiting_for_room(self) -> list[State]:
         """Return the requests that have claims and no blocks, but wait for no prefill."""
         waiting = []
-        for phase in (Phase.WAITING, Phase.LOAD_FAILED):
-            for state in self._requests.in_phase(phase).values():
-                if state.claim and state.request_id not in self._unfinished:
-                    waiting.append(state)
+        for state in self._requests.in_phase(Phase.WAITING).values():
+            if state.claim and state.request_id not in self._unfinished:
+                waiting.append(state)
         return waiting
 
 

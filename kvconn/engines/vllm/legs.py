@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 
 NO_TICKET = Failure("it has no kvconn ticket; does the prefiller run kvconn?", Cause.NO_TICKET)
 BOTH_ROLES = Failure("a recurrent model cannot both take and give a hand-off", Cause.ROLE)
+BOTH_LEGS = Failure("with the legs at once, a request cannot be both of them", Cause.ROLE)
 NOT_A_CONSUMER = Failure("a kv_producer does not load; use kv_consumer or kv_both", Cause.ROLE)
 
 
@@ -152,6 +153,8 @@ class Legs:
             return
         mismatch = self._updates.mismatch(prefiller.resets, prefiller.weights)
         refusal = self._refusal(state) or mismatch
+        if state.offer:  # It could wait for its own prefill.
+            refusal = BOTH_LEGS
         if refusal:
             metrics.record_miss(state.request_id, refusal)
             self._decode.release_call(prefiller, theirs.call)

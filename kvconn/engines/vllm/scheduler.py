@@ -12,8 +12,9 @@ vLLM's hooks arrive here and move the request through the phases of `kvconn.engi
     plan_step          The step computes the end of the prompt.                    GENERATING
     finish_request     Put a ticket into the reply, if one was asked for.          LEASED or DONE
 
-A failed load leads to LOAD_FAILED, and from there to another load or to computing the prompt. A
-request that is aborted during its load is DRAINING until the load ends.
+A failed load leads to LOAD_FAILED, and from there to another load or to computing the prompt. If
+it was streamed, the request is WAITING again, for the finished KV. A request that is aborted during
+its load is DRAINING until the load ends.
 
 `DecodeSide`, `PrefillSide` and `StoreSide` do the work. `Legs` reads what a router asks of them,
 and `Updates` follows the weights.
@@ -178,6 +179,9 @@ class Scheduler:
         state = self._requests.get(request_id)
         if state is None:
             return 0
+        if state.phase is Phase.LOAD_ENDED and state.claim:
+            self._decode.wait_for_second_try(state)
+            return None
         if state.phase is Phase.LOAD_ENDED:
             self._requests.move(state, Phase.LOAD_FAILED)
             # Computing may need more blocks than loading did, and vLLM's queue stops at the first

@@ -77,6 +77,15 @@ class Legs:
         self.step_until(lambda: is_loading(decode), self.decoder)
         return prefill, decode
 
+    def preempt_prefills(self, decode):
+        """Make the prefiller start anew, and wait until the decoder has given its load up."""
+        self.step_for(0.05, self.decoder)
+        assert self.prefiller.scheduler.reset_prefix_cache(reset_running_requests=True)
+        for tensor in self.prefiller.worker.tensors.values():
+            tensor.zero_()
+        self.step(self.prefiller)
+        self.step_until(lambda: not is_loading(decode), self.decoder)
+
     def finish(self, request, *engines):
         """Return the tokens that the request's client gets."""
         self.step_until(request.is_finished, *engines)
@@ -154,12 +163,7 @@ def test_a_decoder_holds_no_blocks_while_the_prefill_is_queued(rig):
 def test_after_a_preemption_the_decoder_frees_its_blocks_and_loads_the_finished_kv(rig):
     legs = Legs(rig)
     _, decode = legs.start_streaming()
-    legs.step_for(0.05, legs.decoder)
-    assert legs.prefiller.scheduler.reset_prefix_cache(reset_running_requests=True)
-    for tensor in legs.prefiller.worker.tensors.values():
-        tensor.zero_()
-    legs.step(legs.prefiller)
-    legs.step_until(lambda: not is_loading(decode), legs.decoder)
+    legs.preempt_prefills(decode)
     legs.step_for(0.05, legs.decoder)
     assert legs.decoder.scheduler.get_kv_cache_usage() == 0
 
@@ -299,3 +303,39 @@ def test_a_decoder_says_that_it_can_take_the_legs_at_once(rig):
 def test_only_the_option_push_makes_vllm_router_send_the_legs_at_once(rig):
     assert "transfer_mode" not in Legs(rig).first_reply
     assert Legs(rig, prefiller_options={"push": True}).first_reply["transfer_mode"] == "push"
+
+
+def test_a_second_try_may_need_most_of_the_cache(rig):
+    legs = Legs(rig, decoder_kind=with_blocks(PLAIN, 80))
+    _, decode = legs.start_streaming()
+    legs.preempt_prefills(decode)
+    assert legs.finish(decode) == EARLY
+    assert legs.loads == 1
+    legs.drain()
+
+
+def test_a_request_that_waits_for_its_second_try_keeps_no_other_from_loading(rig):
+    legs = Legs(rig, decoder_kind=with_blocks(PLAIN, 80))
+    other = random_prompt(500, "other")
+    _, decode = legs.start_streaming()
+    legs.preempt_prefills(decode)
+    params = rig(PLAIN).prefill(other)
+    legs.finish(legs.decoder.submit(other, **params), legs.decoder)
+    assert legs.loads == 1
+
+
+def test_new_weights_in_the_decoder_do_not_fail_a_request_that_streams(rig):
+    legs = Legs(rig)
+    prefill, decode = legs.start_streaming()
+    legs.decoder.update_weights(1)
+    assert legs.finish(decode, legs.decoder) == ORDINARY
+    assert legs.reply(prefill)["kvconn_released"]
+    legs.drain()
+
+
+def test_a_request_that_is_both_legs_does_not_wait_for_itself(rig):
+    engine = rig(PLAIN)
+    address = engine.prefill([1, 2])["kvconn_prefiller"]
+    flags = {"do_remote_decode": True, "do_remote_prefill": True}
+    engine.run(engine.submit(LONG, kvconn_prefiller=address, kvconn_call="c", **flags))
+    assert engine.failures() == {"miss role": 1}

@@ -21,6 +21,7 @@ _SCHEDULER_NAMES = """
 aux_output_connector collect_stats failed_recving_kv_req_ids finish_requests
 structured_output_manager.accept_tokens structured_output_manager._get_constraint_bounds
 _inflight_prefill_reserved_blocks _refresh_queued_workload _reserve_parked
+_inflight_prefills _unreserve_parked
 """
 # An output with any other field could hold something that `emit` would leave out of a reply.
 _OUTPUT_FIELDS = """
@@ -100,6 +101,11 @@ class OutputHooks:
         report.failed_recving = report.failed_recving - {request.request_id}
         discard_load(self._scheduler, request)
         return True
+
+    def cancel_reservation(self, request: Request) -> None:
+        """Stop reserving blocks for a request whose load has failed, and which now holds none."""
+        self._scheduler._unreserve_parked(request)
+        self._scheduler._inflight_prefills.discard(request)
 
     def unreserved_blocks(self) -> int:
         """Return how many blocks are free, and not promised to a request that vLLM has admitted."""
