@@ -91,6 +91,7 @@ class ClaimState:
 
     wait_until: float = 0.0  # Until then, the scheduler may block for the prefiller's answer.
     early: bool = False  # It was made with no ticket, while the prefill may still be running.
+    put_off: bool = False  # The engine has been told that the prefiller has nothing for it yet.
     try_again: bool = False  # A streamed load has failed, so the next waits for the finished KV.
 
 

@@ -44,12 +44,15 @@ class DecodeSide:
         *,
         blocks: SchedulerBlocks,
         hooks: compat.OutputHooks | None,
+        is_data_parallel: bool,
     ) -> None:
         self.tokens = tokens
         self._blocks = blocks
         self._hooks = hooks  # Without them, a failed load could fail its request, so none streams.
         self._unfinished: dict[str, State] = {}  # These wait for the ends of their prefills.
         self._has_listened = False  # Whether this step has taken the prefillers' replies.
+        # Data-parallel ranks step together, so an idle one that waited would hold up the others.
+        self._idle_wait = 0 if is_data_parallel else CLAIM_WAIT_SECONDS
         self._consumer = consumer
         self._requests = requests
         self._timeout = timeout
@@ -124,9 +127,20 @@ class DecodeSide:
             self._unfinished.pop(state.request_id, None)
             return 0
         if grant is None:
+            claim.put_off = True
             return None
         state.planned_load = PlannedLoad(grant, start=computed)
         return max(self.tokens.load_stop(state, grant.tokens) - computed, 0)
+
+    def awaits_prefill(self, request_id: str) -> bool:
+        """Return whether a request that was told to wait for its prefill must go on waiting."""
+        state = self._unfinished.get(request_id)
+        if not (state and state.phase is Phase.WAITING and state.claim and state.claim.put_off):
+            return False
+        try:
+            return self._grant(state, state.claim) is None
+        except TransferError:  # `loadable_tokens` will record the miss.
+            return False
 
     def _grant(self, state: State, claim: ClaimState) -> Grant | None:
         if not claim.early:
@@ -210,7 +224,7 @@ class DecodeSide:
         if not self._has_listened:
             self._has_listened = True
             is_idle = len(self._unfinished) == len(self._requests.unfinished())
-            self._listen(CLAIM_WAIT_SECONDS if is_idle else 0)
+            self._listen(self._idle_wait if is_idle else 0)
 
     def _listen(self, wait: float) -> None:
         if self._unfinished and self._consumer.receive(wait):

@@ -94,8 +94,15 @@ class Scheduler:
         token_rules = TokenRules(config, blocks, self._prompt_rules.reach, token_hooks)
         receiver = TokenReceiver(token_rules, token_hooks, consumer.first_token)
         self._decode = DecodeSide(
-            consumer, self._requests, options.timeout, receiver, blocks=blocks, hooks=self._hooks
+            consumer,
+            self._requests,
+            options.timeout,
+            receiver,
+            blocks=blocks,
+            hooks=self._hooks,
+            is_data_parallel=self._is_data_parallel,
         )
+        compat.pass_over_requests(core, self._decode.awaits_prefill)
         self._prefill: PrefillSide | None = None
         if transfer.is_kv_producer and not self._hands_off_through_store:
             producer = Producer(model, ranks, parsed=options)

@@ -6,6 +6,7 @@ The prefiller samples THEIRS and the decoder SAMPLED, so a reply shows whose eac
 import itertools
 import time
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
@@ -13,6 +14,7 @@ pytest.importorskip("vllm")
 
 from vllm.v1.request import RequestStatus
 
+from kvconn.handoff.consumer import Consumer
 from tests.helpers.models import random_prompt
 from tests.helpers.vllm.marks import SAMPLED
 from tests.helpers.vllm.rig import STEP_TOKENS
@@ -158,6 +160,28 @@ def test_a_decoder_holds_no_blocks_while_the_prefill_is_queued(rig):
     assert legs.decoder.scheduler.get_kv_cache_usage() == 0
     assert legs.finish(decode) == EARLY
     assert legs.loads == 1
+
+
+def test_a_decoder_does_not_search_its_cache_in_every_step_while_the_prefill_is_queued(rig):
+    legs = Legs(rig)
+    legs.prefill()
+    decode = legs.decode()
+    coordinator = legs.decoder.scheduler.kv_cache_manager.coordinator
+    search = coordinator.find_longest_cache_hit
+    with mock.patch.object(coordinator, "find_longest_cache_hit", wraps=search) as searches:
+        for _ in range(5):
+            legs.step(legs.decoder)
+    assert searches.call_count == 1
+    assert legs.finish(decode) == EARLY
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_an_idle_decoder_blocks_for_news_unless_other_ranks_step_with_it(rig, ranks):
+    legs = Legs(rig, decoder_kind=replace(PLAIN, arguments={"data_parallel_size": ranks}))
+    legs.decode()
+    with mock.patch.object(Consumer, "receive", return_value=False) as receive:
+        legs.step(legs.decoder)
+    assert any(call.args[0] for call in receive.call_args_list) == (ranks == 1)
 
 
 def test_after_a_preemption_the_decoder_frees_its_blocks_and_loads_the_finished_kv(rig):

@@ -4,7 +4,7 @@
     private     functions that use a private name of vLLM's, or behaviour that it does not document
     hooks       the methods of vLLM's that kvconn wraps, where vLLM offers no hook
     outputs     seeing the outputs of vLLM's steps and adding to them, for the first token
-    steps       skipping the sleeps of vLLM's core when a load has ended
+    steps       shortcuts in a decoder's steps: fewer sleeps, and fewer searches of the cache
     protocols   what kvconn uses of each object that vLLM hands it
 
 The adapter reaches all of their names as `compat.NAME`. It imports vLLM's public names where it

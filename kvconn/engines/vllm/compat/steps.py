@@ -1,11 +1,11 @@
-"""Running the next step at once when a load has ended, where vLLM would first sleep.
+"""Two shortcuts in a decoder's steps. No result depends on either.
 
-vLLM's engine core sleeps for a millisecond after each step that computes nothing. An idle engine
-takes two such steps to act on a load's end: under async scheduling, one step only reads the output
-of the one before. Both sleeps would come between a client's first token and its second.
+Each wraps a private method of vLLM's, and does nothing unless vLLM is as expected.
 """
 
+import inspect
 import operator
+from collections.abc import Callable
 from typing import Any
 
 from kvconn.engines.vllm.compat.protocols import EngineCore
@@ -14,8 +14,30 @@ _MAX_EXTRA_STEPS = 2  # New requests wait during these.
 _CORE_NAMES = "step_fn", "batch_queue", "output_queue", "scheduler.finished_recving_kv_req_ids"
 
 
+def pass_over_requests(engine_core: EngineCore, must_wait: Callable[[str], bool]) -> None:
+    """Make vLLM pass over a waiting request for as long as `must_wait` is true of its id.
+
+    A connector can say the same by answering None. But in every step, vLLM searches its prefix
+    cache for a request before it asks the connector, which takes a microsecond for each cached
+    block. A decoder may have hundreds of requests that wait in prefillers' queues.
+    """
+    scheduler: Any = engine_core.scheduler
+    is_ready = getattr(scheduler, "_handle_blocked_waiting_request", None)
+    if is_ready is None or list(inspect.signature(is_ready).parameters) != ["request"]:
+        return
+
+    def is_ready_and_need_not_wait(request: Any) -> bool:
+        return not must_wait(request.request_id) and is_ready(request)
+
+    scheduler._handle_blocked_waiting_request = is_ready_and_need_not_wait
+
+
 def step_again_after_loads(engine_core: EngineCore) -> None:
-    """Wrap the step of a core that has been built. This does nothing unless vLLM is as expected.
+    """Make a core that has been built step at once when a load has ended, and not sleep first.
+
+    vLLM's core sleeps for a millisecond after each step that computes nothing. An idle engine takes
+    two such steps to act on a load's end: under async scheduling, one step only reads the output of
+    the one before. Both sleeps would come between a client's first token and its second.
 
     A core with no process of its own has no `output_queue`, and does not sleep.
     """
