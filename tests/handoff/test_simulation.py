@@ -258,7 +258,7 @@ BUGS = {
     ),
     "a claim waits for a stalled engine for ever": Bug(
         Announcements.handle,
-        right="now >= self._stalled_at",
+        right="now >= self._stepped_at + self._seconds",
         wrong="False",
         breaks="stalled engine",
     ),
