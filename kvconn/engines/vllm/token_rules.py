@@ -12,6 +12,17 @@ from kvconn.engines.vllm.params import transfer_params
 log = logging.getLogger(__name__)
 
 MAX_LOGPROBS = 128  # A ticket passes through HTTP. This many add about 2 kB to it.
+# Under M-RoPE, a worker works out a new request's positions from all its tokens, the first token
+# included. Some models search those for the markers of media, and raise if they find one too many.
+# These take the places of media from the request instead.
+SAFE_MROPE_ARCHITECTURES = {
+    "Glm4vForConditionalGeneration",
+    "Glm4vMoeForConditionalGeneration",
+    "Qwen2VLForConditionalGeneration",
+    "Qwen2_5_VLForConditionalGeneration",
+    "Qwen3VLForConditionalGeneration",
+    "Qwen3VLMoeForConditionalGeneration",
+}
 
 
 class Skip(enum.StrEnum):
@@ -64,11 +75,15 @@ class TokenRules:
         skip = self.skip(request)
         if skip:
             return skip
-        room = self.config.model_config.max_model_len - request.num_prompt_tokens
+        model = self.config.model_config
+        room = model.max_model_len - request.num_prompt_tokens
         if min(request.max_tokens, room) <= 1:
             return Skip.ONE_TOKEN
         if transfer_params(request).get("do_remote_decode"):  # Its reply is to have a ticket.
             return Skip.REQUEST
+        may_search_tokens = model.uses_mrope and model.architecture not in SAFE_MROPE_ARCHITECTURES
+        if request.mm_features and may_search_tokens:
+            return Skip.ENGINE
         # One engine would verify drafts for the second token, and here there are none. That changes
         # what a seed draws, and the count of drafts that a reply may hold.
         depends_on_drafts = sampling.is_seeded(request) or request.spec_decode_metrics is not None

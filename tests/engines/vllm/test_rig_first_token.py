@@ -11,6 +11,7 @@ import pytest
 
 pytest.importorskip("vllm")
 
+from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import FinishReason
 
@@ -346,6 +347,29 @@ def test_a_ticket_carries_only_a_few_logprobs(pair, sampling):
     assert pair.decode(pair.prefill(**sampling), **sampling) == ORDINARY
     assert pair.decoder.first_tokens() == {"request": 1}
     pair.drain()
+
+
+@pytest.mark.parametrize(
+    ("architecture", "has_image", "outcome"),
+    [
+        ("HYV4VLForConditionalGeneration", True, "engine"),
+        ("HYV4VLForConditionalGeneration", False, "emitted"),
+        ("Qwen3VLForConditionalGeneration", True, "emitted"),
+    ],
+)
+def test_no_token_reaches_a_model_that_searches_the_tokens_for_its_images(
+    pair, monkeypatch, architecture, has_image, outcome
+):
+    monkeypatch.setattr("vllm.config.ModelConfig.uses_mrope", True)
+    monkeypatch.setattr("vllm.config.ModelConfig.architecture", architecture)
+    monkeypatch.setattr("vllm.v1.request.Request.has_encoder_inputs", False)  # A rig has none.
+    image = MultiModalFeatureSpec(None, "image", "a" * 64, PlaceholderRange(offset=5, length=8))
+    inputs = {"mm_features": [image] if has_image else []}
+    prefill = pair.prefiller.submit(PROMPT, 1, inputs=inputs, do_remote_decode=True)
+    request = pair.decoder.submit(PROMPT, inputs=inputs, **pair.prefiller.run(prefill).params)
+    assert pair.finish(request) == (EARLY if outcome == "emitted" else ORDINARY)
+    assert pair.loaded() == len(PROMPT) - (outcome != "emitted")
+    assert pair.decoder.first_tokens() == {outcome: 1}
 
 
 @pytest.mark.slow

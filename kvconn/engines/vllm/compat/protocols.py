@@ -41,6 +41,7 @@ class VllmConfig(Protocol):
 class ModelConfig(Protocol):
     model: str
     model_weights: str
+    architecture: str
     revision: str | None
     code_revision: str | None
     config_format: str
