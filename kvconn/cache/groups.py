@@ -54,6 +54,8 @@ class UniformGroup(NamedTuple):
         """
         if self.group.state:
             return (0, self.cache.block_size) if start < stop else (0, 0)
+        if start < stop and not self.group.stored:
+            start = 0  # The engine's prefix cache leaves this group out, so the request has none.
         start = max(start, self.group.first(stop))
         if start >= stop:
             return 0, 0

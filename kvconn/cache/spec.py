@@ -59,7 +59,7 @@ class Group(NamedTuple):
     window: int = 0  # If set, the layers need only this many of the last tokens.
     chunk: int = 0  # If set, they need only the tokens since the last multiple of this.
     state: bool = False  # They need one block: the recurrent state after exactly this prompt.
-    stored: bool = True  # If false, a store leaves them out and the engine rebuilds them.
+    stored: bool = True  # If false, no store or prefix cache has them. The engine rebuilds them.
 
     @property
     def full_attention(self) -> bool:

@@ -44,6 +44,8 @@ def test_hand_off(rig, name, backend):
         assert hand_off(prefiller, decoder, prompt) == length - 1
     longer = prompt + random_prompt(300, name)  # Both sides have a local hit on this one.
     assert hand_off(prefiller, decoder, longer) >= 299
+    # The decoder's own hit ends inside this prompt's last window.
+    hand_off(prefiller, decoder, prompt[:512] + random_prompt(20, "tail"))
     for length in range(640, 700, 7):  # What was loaded is now in the decoder's own cache.
         decoder.decode([*prompt[:length], 1, 2])
     prefiller.drain()
