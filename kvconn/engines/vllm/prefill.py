@@ -72,7 +72,10 @@ class PrefillSide:
         self.tokens.add_request(state, params)
 
     def announce(self, state: State, call: str, resets: int, weights: str) -> None:
-        """Let the decoder of an at-once `call` find the request, or learn that it has no offer."""
+        """Let the decoder of an at-once `call` find the request.
+
+        A request that will get no ticket is withdrawn at once, so that its decoder does not wait.
+        """
         address = self._producer.address(resets, weights)
         self.streams.announce(state, address, call, self.tokens.held_tokens(state))
         if state.offer is None:

@@ -107,7 +107,10 @@ class Compatibility:
         return _Comparison(None, tables, windows, media_mismatch, self._streams_from(engine))
 
     def _streams_from(self, engine: EngineDescription) -> bool:
-        """A copy in place takes so little time that holding blocks for it early gains nothing."""
+        """Return whether all ranks can stream, and the KV would not be copied in place.
+
+        A copy in place takes so little time that holding blocks for it early gains nothing.
+        """
         ranks = [*engine.ranks, *self._ranks]
         if not all(rank.streams for rank in ranks):
             return False
