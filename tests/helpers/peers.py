@@ -20,7 +20,7 @@ from tests.helpers.mapping import map_host_memory
 MODEL = {"weights": "test"}
 DECODER_SEED = 1000  # No prefiller has it, so every byte that a load misses or strays on shows.
 
-_real_send = Connection.send
+_real_frame = Connection.frame
 
 # NCCL takes two ranks on one GPU only if they pass for two hosts.
 os.environ["NCCL_HOSTID"] = f"test-{os.getpid()}"
@@ -91,20 +91,20 @@ class Prefiller(ExitStack):
         sent = itertools.count()
         self._failed = False
 
-        def send(connection, *args, **keywords):
+        def frame(connection, message):
             if next(sent) == nth:
                 self._failed = True
                 if fault == "cut":
                     connection.hang_up()
                 else:
                     os.kill(os.getpid(), signal.SIGSTOP)
-            return _real_send(connection, *args, **keywords)
+            return _real_frame(connection, message)
 
-        Connection.send = send
+        Connection.frame = frame
 
     def did_fail(self):
         """Undo `fail_at`, and return whether its message was reached."""
-        Connection.send = _real_send
+        Connection.frame = _real_frame
         return self._failed
 
     def pass_for(self, host):
