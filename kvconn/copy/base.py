@@ -54,11 +54,14 @@ class BounceBuffer(Protocol):
         The plan runs whatever the checksums are. With no plan, the spans are only checksummed.
         """
 
-    def copy_in(self, plan: Plan, span: Span) -> None:
-        """Copy `span` into the first slot, run `plan` out of it, and wait.
+    def copy_out(self, plan: Plan, span: Span) -> None:
+        """Run `plan` into the first slot, copy that slot to `span`, and wait.
 
         The only checksum is the one that the plan orders, so this takes one kernel and not two.
         """
+
+    def copy_in(self, plan: Plan, span: Span) -> None:
+        """Do the reverse of `copy_out`."""
 
     def drain(self) -> None:
         """Wait until no copy is in flight."""

@@ -17,7 +17,7 @@ import torch
 from kvconn.cache.plan import Plan
 from kvconn.cache.spec import ceil_div
 from kvconn.copy import driver, kernel
-from kvconn.copy.base import MAX_IN_FLIGHT, Copier, Span, Sums
+from kvconn.copy.base import MAX_IN_FLIGHT, Span, Sums
 from kvconn.copy.free_memory import require_free_memory
 from kvconn.copy.vmm import allocate_vmm
 
@@ -107,7 +107,7 @@ class CudaFence:
 
 
 class CudaCopier:
-    """The Copier of one GPU, which holds two streams. Any thread may use it.
+    """The Copier of one GPU, which holds three streams. Any thread may use it.
 
     It takes all the GPU memory that it needs when it is made.
     """
@@ -121,6 +121,8 @@ class CudaCopier:
             # `run` never keeps a peer waiting behind that.
             self._run_stream = CopyStream(self._kernels)
             self._start_stream = CopyStream(self._kernels)
+            self._to_host_stream = driver.create_stream()
+        self._to_host_lock = threading.Lock()
 
     def run(
         self, plans: Iterable[Plan], done: Callable[[], object] | None = None, max_blocks: int = 0
@@ -212,6 +214,20 @@ class CudaCopier:
             stream.drain()
         return data
 
+    def copy_to_host(self, copies: Iterable[tuple[int, Span]]) -> None:
+        """Copy from addresses on the GPU to spans by DMA, and wait. Call this in `device_context`.
+
+        Callers take turns on one stream, which waits for nothing else. If several streams copy to
+        the host at once, CUDA can queue one behind the engine's copy of a step's tokens, and that
+        copy waits for the whole step.
+        """
+        with self._to_host_lock:
+            try:
+                for source, (address, size) in copies:
+                    driver.call("cuMemcpyDtoHAsync_v2", address, source, size, self._to_host_stream)
+            finally:
+                driver.call("cuStreamSynchronize", self._to_host_stream)
+
     def bounce_buffer(self, size: int, batch: int) -> "CudaBounceBuffer":
         return CudaBounceBuffer(self, self._kernels, size, batch)
 
@@ -222,6 +238,7 @@ class CudaCopier:
         with self.device_context():
             self._run_stream.close()
             self._start_stream.close()
+            driver.call("cuStreamDestroy_v2", self._to_host_stream)
             while self._spare_events:
                 driver.call("cuEventDestroy_v2", self._spare_events.pop())
 
@@ -237,7 +254,9 @@ class CudaBounceBuffer:
 
     device = "cuda"
 
-    def __init__(self, copier: Copier, kernels: kernel.CopyKernels, size: int, batch: int) -> None:
+    def __init__(
+        self, copier: CudaCopier, kernels: kernel.CopyKernels, size: int, batch: int
+    ) -> None:
         self.copier = copier
         self._kernels = kernels
         stride = ceil_div(size, SLOT_ALIGNMENT) * SLOT_ALIGNMENT
@@ -266,6 +285,11 @@ class CudaBounceBuffer:
         for slot, (address, size) in zip(self.slots, spans, strict=False):
             driver.call("cuMemcpyHtoDAsync_v2", slot, address, size, self.copy_stream.stream)
         return self.checksum_and_run(plan, [size for _, size in spans])
+
+    def copy_out(self, plan: Plan, span: Span) -> None:
+        self.copy_stream.queue(plan)
+        self.drain()
+        self.copier.copy_to_host([(self.slots[0], span)])
 
     def copy_in(self, plan: Plan, span: Span) -> None:
         address, size = span

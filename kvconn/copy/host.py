@@ -219,6 +219,11 @@ class HostBounceBuffer:
         sums = self._checksums(spans)
         return lambda: sums
 
+    def copy_out(self, plan: Plan, span: Span) -> None:
+        address, size = span
+        run_on_host(plan)
+        bytes_at(address, size)[:] = self._memory[0, :size]
+
     def copy_in(self, plan: Plan, span: Span) -> None:
         address, size = span
         self._memory[0, :size] = bytes_at(address, size)

@@ -60,11 +60,11 @@ class CudaCodec:
         # The size of each DMA depends on how well the KV shrank, so this has to wait twice.
         wait_for_encoding = self.encode(plan, [size for _, size in spans])
         sums, stored = wait_for_encoding()
+        copies = []
         for index, ((address, size), stored_bytes) in enumerate(zip(spans, stored, strict=True)):
             slot = self._slot(index, size, stored_bytes)
-            driver.call("cuMemcpyDtoHAsync_v2", address, slot, stored_bytes, self._cuda_stream)
-        wait_for_dma = self._bounce_buffer.record_event()
-        wait_for_dma()
+            copies.append((slot, (address, stored_bytes)))
+        self._bounce_buffer.copier.copy_to_host(copies)
         return sums, stored
 
     def scatter(self, plan: Plan | None, spans: Sequence[Span], stored: Sequence[int]) -> Sums:

@@ -59,7 +59,7 @@ def bounced(monkeypatch):
 
     def make_pool_for_every_chunk(pool, rank):
         make_pool(pool, rank)
-        pool.scatters_every_chunk = True
+        pool.takes_every_chunk = True
 
     def terms_without_xxh3(transport, handshake):
         return terms_for(transport, handshake)._replace(xxh3=False)

@@ -1,8 +1,8 @@
 """The bounce buffers on the cache's device, which all of a rank's sockets share.
 
-A chunk that arrives on a GPU passes through one. DMA crosses PCIe, and a kernel of a few
-microseconds copies it into the cache, so a load takes almost no time from the model. On any device,
-compressed chunks pass through one in both directions.
+On a GPU every chunk passes through one. A kernel of a few microseconds copies between the cache and
+the bounce buffer, and DMA crosses PCIe, so a transfer takes almost no time from the model. On a CPU
+only compressed chunks need one.
 """
 
 import functools
@@ -50,6 +50,14 @@ class Bounce:
                 self._codec = stack.enter_context(closing(make_codec(self._buffer)))
             self._stack = stack.pop_all()
         self._ring = functools.lru_cache(MAX_RINGS)(self._make_ring)
+
+    def gather(
+        self, slices: Slices, blocks: Blocks, chunk: Chunk, address: int, checksum_address: int
+    ) -> None:
+        """Copy a chunk out of the cache, and add up its checksum."""
+        plan = self._ring(slices).gather(blocks, chunk)
+        checksum = Checksum(self._buffer.slots[0], chunk.size, checksum_address)
+        self._buffer.copy_out(plan._replace(checksum=checksum), (address, chunk.size))
 
     def scatter(
         self, slices: Slices, blocks: Blocks, chunk: Chunk, address: int, checksum_address: int
@@ -108,7 +116,7 @@ class BouncePool:
             self._free.put(bounce)
         self._copier = rank.copier
         device = rank.cache.device
-        self.scatters_every_chunk = bool(bounces) and device != "cpu"
+        self.takes_every_chunk = bool(bounces) and device != "cpu"
         self.chunk_bytes = CHUNK_BYTES[device]
         compresses = bool(bounces) and rank.options.compress is not False
         self.codec_bytes = self.chunk_bytes if compresses else 0

@@ -52,17 +52,17 @@ class Buffer:
         return self._memory[:size].data
 
     def gather(self, slices: Slices, blocks: Blocks, chunk: Chunk, xxh3: bool) -> int:
-        """Copy a chunk from the cache to the slot, and return its checksum.
-
-        A GPU's kernel writes the slot itself. DMA would take less from the model, but CUDA can
-        queue it behind the engine's own copy of a step's tokens, which waits for the whole step.
-        """
-        self._copy_directly(self._ring(slices).gather(blocks, chunk), chunk, xxh3)
+        """Copy a chunk from the cache to the slot, and return its checksum."""
+        if self._bounces.takes_every_chunk:
+            with self._bounces.borrow() as bounce:
+                bounce.gather(slices, blocks, chunk, self.host_address, self._begin_checksum())
+        else:
+            self._copy_directly(self._ring(slices).gather(blocks, chunk), chunk, xxh3)
         return self._checksum_of(chunk, xxh3)
 
     def scatter(self, slices: Slices, blocks: Blocks, chunk: Chunk, xxh3: bool) -> int:
         """Copy a chunk from the slot to the cache, and return its checksum."""
-        if self._bounces.scatters_every_chunk:
+        if self._bounces.takes_every_chunk:
             with self._bounces.borrow() as bounce:
                 bounce.scatter(slices, blocks, chunk, self.host_address, self._begin_checksum())
         else:

@@ -305,6 +305,6 @@ def _max_slot_bytes(shared: Shared) -> int:
     """Return the largest slot that fits a bounce buffer, and shares `ring_size` among threads."""
     options = shared.rank.options
     slot_bytes = options.ring_size // max_threads(options)
-    if shared.bounces.scatters_every_chunk:
+    if shared.bounces.takes_every_chunk:
         return min(slot_bytes, shared.bounces.chunk_bytes)
     return slot_bytes
