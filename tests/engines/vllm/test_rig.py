@@ -146,11 +146,17 @@ def test_an_unknown_cache_is_refused_by_name(rig):
         rig(CacheKind({"a": layer}))
 
 
+def give_queues(core):
+    """Give a core the queues that it would have in a process of its own."""
+    core.input_queue = queue.Queue()
+    core.output_queue = queue.Queue()
+
+
 @pytest.mark.parametrize("async_scheduling", [False, True])
 def test_a_core_does_not_sleep_between_a_loads_end_and_its_use(rig, async_scheduling):
     prefiller = rig(PLAIN)
     decoder = rig(replace(PLAIN, arguments={"async_scheduling": async_scheduling}))
-    decoder.core.output_queue = queue.Queue()  # A core in a process of its own has this.
+    give_queues(decoder.core)
     prompt = random_prompt(100, "no sleep")
     decoder.submit(prompt, **prefiller.prefill(prompt))
     deadline = time.monotonic() + 10
@@ -158,3 +164,22 @@ def test_a_core_does_not_sleep_between_a_loads_end_and_its_use(rig, async_schedu
         assert time.monotonic() < deadline
         _, has_computed = decoder.core.step_fn()
     assert has_computed  # vLLM sleeps after any call for which this is false.
+
+
+def test_a_sample_that_arrives_during_the_first_ones_load_can_claim_their_lease(rig):
+    prefiller = rig(PLAIN)
+    decoder = rig(replace(PLAIN, arguments={"async_scheduling": True}))
+    give_queues(decoder.core)
+    prompt = random_prompt(100, "samples")
+    params = prefiller.prefill(prompt)
+    first = decoder.submit(prompt, 1, **params)
+    decoder.core.input_queue.put("the second sample")
+    deadline = time.monotonic() + 10
+    while not decoder.worker.good_loads:
+        assert time.monotonic() < deadline
+        decoder.core.step_fn()
+    second = decoder.submit(prompt, 1, **params)  # vLLM empties the queue between two calls.
+    while not (first.is_finished() and second.is_finished()):
+        assert time.monotonic() < deadline
+        decoder.core.step_fn()
+    assert decoder.worker.good_loads == 2

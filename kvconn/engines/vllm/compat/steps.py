@@ -11,7 +11,7 @@ from typing import Any
 from kvconn.engines.vllm.compat.protocols import EngineCore
 
 _MAX_EXTRA_STEPS = 2  # New requests wait during these.
-_CORE_NAMES = "step_fn", "batch_queue", "output_queue", "scheduler.finished_recving_kv_req_ids"
+_CORE_NAMES = "step_fn batch_queue input_queue output_queue scheduler.finished_recving_kv_req_ids"
 
 
 def pass_over_requests(engine_core: EngineCore, must_wait: Callable[[str], bool]) -> None:
@@ -39,11 +39,14 @@ def step_again_after_loads(engine_core: EngineCore) -> None:
     two such steps to act on a load's end: under async scheduling, one step only reads the output of
     the one before. Both sleeps would come between a client's first token and its second.
 
+    Requests that have arrived go before the step that reads a load's end. That step releases the
+    claim, and they may be further samples that need the same lease.
+
     A core with no process of its own has no `output_queue`, and does not sleep.
     """
     core: Any = engine_core
     try:
-        operator.attrgetter(*_CORE_NAMES)(core)
+        operator.attrgetter(*_CORE_NAMES.split())(core)
     except AttributeError:
         return
     step = core.step_fn
@@ -56,7 +59,8 @@ def step_again_after_loads(engine_core: EngineCore) -> None:
             if has_computed or extra_steps == _MAX_EXTRA_STEPS:
                 return outputs, has_computed
             has_ended = len(core.scheduler.finished_recving_kv_req_ids) > ended_before
-            if not (has_ended or _has_unread_load(core)):
+            may_read = core.input_queue.empty() and _has_unread_load(core)
+            if not (has_ended or may_read):
                 return outputs, has_computed
             for output in (outputs or {}).items():
                 core.output_queue.put_nowait(output)
