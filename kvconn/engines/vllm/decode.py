@@ -9,6 +9,16 @@ until its prefill has begun, so a decoder never holds memory for a prefiller's q
 never waits for a decoder, so neither can block the other. If the load that follows the prefill
 fails, as it does when the prefiller preempts the request, the blocks are freed and the request
 waits for the finished KV.
+
+    Phase    Event                                        Next phase  What is noted
+    -------  -------------------------------------------  ----------  ------------------------------
+    (none)   `claim_early`                                WAITING     `claim`, and in `_unfinished`
+    WAITING  the prefill begins, and the load may stream  LOADING     `streamed`
+    either   the prefill ends                             unchanged   It leaves `_unfinished`.
+    WAITING  there is a finished ticket, and room         LOADING
+    LOADING  the streamed load fails                      WAITING     `claim.try_again`
+    LOADING  any other end of a load                      LOAD_ENDED  The claim is released.
+    WAITING  a miss                                       WAITING     It has no `claim`.
 """
 
 import time
