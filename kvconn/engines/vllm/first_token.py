@@ -18,6 +18,7 @@ import msgspec
 from vllm.v1.request import RequestStatus
 
 from kvconn.bounded import BoundedDict
+from kvconn.engines.requests import Phase
 from kvconn.engines.vllm import compat, metrics, sampling
 from kvconn.engines.vllm.prompt import State
 from kvconn.engines.vllm.token_rules import Skip, TokenRules
@@ -110,6 +111,7 @@ class _Decode:
     digest: bytes = b""  # This is empty once it is clear that the request will take no token.
     answered: bool = False  # Whether the prefiller's finished ticket has come.
     token: FirstToken | None = None
+    has_room: bool | None = None  # Whether there was a block for the token, at its first chance.
 
 
 class TokenReceiver:
@@ -160,8 +162,12 @@ class TokenReceiver:
         """Emit each token that has come and whose request has blocks.
 
         While vLLM plans a step, no request may finish, so a stop token waits for the next call.
+        That wait must not change whether the token is used. So the room is judged before it, and
+        a request whose load has ended, which vLLM could run meanwhile, waits with any token.
         """
         for decode in self._loading():
+            if not may_finish and decode.state.phase is not Phase.LOADING:
+                continue
             self._receive(decode)
             if not decode.answered:
                 continue
@@ -170,6 +176,8 @@ class TokenReceiver:
             if token and request.prefill_stats:  # A client is not to take the load for a cache hit.
                 request.prefill_stats.num_cached_tokens = token.cached_tokens
             if token and token.sample and decode.digest and self._hooks:
+                if decode.has_room is None:
+                    decode.has_room = self._hooks.unreserved_blocks() >= self._rules.groups
                 if not may_finish and _is_stop_token(request, token.sample.token):
                     continue
                 self._emit(self._hooks, decode, token, token.sample)
@@ -236,7 +244,7 @@ class TokenReceiver:
             _skip(decode, Skip.NO_LOAD)
         elif token.draw in self._used_draws:
             _skip(decode, Skip.USED)
-        elif hooks.unreserved_blocks() < self._rules.groups:
+        elif not decode.has_room:
             # vLLM never preempts a request that waits. If all such requests needed one more block
             # than they were admitted with, none of them could ever run.
             _skip(decode, Skip.NO_ROOM)

@@ -171,6 +171,26 @@ def test_a_stop_token_ends_the_request_and_is_not_drawn_again(pair):
     pair.drain()
 
 
+@pytest.mark.parametrize("stop_tokens", [[], [THEIRS]])
+@pytest.mark.parametrize("free_blocks, used", [([9, 0], True), ([0, 9], False)])
+def test_whether_a_token_is_used_does_not_depend_on_the_token(
+    pair, monkeypatch, stop_tokens, free_blocks, used
+):
+    """A stop token is emitted a moment later than others, when the cache may be fuller."""
+    counts = list(free_blocks)
+    monkeypatch.setattr(OutputHooks, "unreserved_blocks", lambda _: counts[0])
+    execute = pair.decoder.worker.execute_model
+
+    def execute_and_change_room(step, **keywords):
+        if step.kv_connector_metadata.step.loads:
+            counts.pop(0)
+        return execute(step, **keywords)
+
+    pair.decoder.worker.execute_model = execute_and_change_room
+    tokens = pair.finish(pair.submit(pair.prefill(), stop_token_ids=stop_tokens))
+    assert (tokens[0] == THEIRS) == used
+
+
 def test_a_request_with_room_for_one_token_samples_it(pair):
     assert pair.decode(pair.prefill(), tokens=1) == [SAMPLED]
     longest = random_prompt(2047, "longest")
