@@ -4,7 +4,7 @@ import http.client
 import json
 import select
 import uuid
-from contextlib import closing, suppress
+from contextlib import closing
 
 HANG_SECONDS = 30  # not counting the time that its own engine is frozen
 
@@ -27,8 +27,12 @@ class Call:
         self.prompt = prompt
         self.tokens = tokens
         self.params = params
-        with suppress(OSError):  # `reply` meets it again
+        self._unsent = None
+        try:
             self._connection.request("POST", "/v1/completions", json.dumps(body), headers)
+        except OSError as error:  # Its engine may just have been killed.
+            self._unsent = error
+            self._connection.close()
 
     def __str__(self):
         return f"call {self.id} to {self.engine.name}"
@@ -53,6 +57,8 @@ class Call:
                 if self.seconds > HANG_SECONDS:
                     raise Failure(f"hang: {self} has had no answer for {HANG_SECONDS} s")
             try:
+                if self._unsent:
+                    raise self._unsent
                 response = self._connection.getresponse()
                 text = response.read()
                 if response.status == 200:

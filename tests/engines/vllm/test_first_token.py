@@ -1,5 +1,6 @@
 """Replies that begin with the prefiller's token, against a plain engine's, field by field."""
 
+import importlib.util
 import json
 import re
 import subprocess
@@ -25,11 +26,11 @@ LOGPROB_TOLERANCE = 0.05 if GPU else 1e-3
 FLAGS = [
     "--no-skip-tokenizer-init",
     "--enable-prompt-tokens-details",
-    "--reasoning-parser=qwen3",
     '--structured-outputs-config={"backend": "xgrammar", "disable_any_whitespace": true}',
-    "--enable-auto-tool-choice",
-    "--tool-call-parser=hermes",
 ]
+HAS_PARSERS = bool(importlib.util.find_spec("mistral_common"))  # A trimmed vLLM may lack it.
+if HAS_PARSERS:
+    FLAGS += ["--reasoning-parser=qwen3", "--enable-auto-tool-choice", "--tool-call-parser=hermes"]
 if not GPU:
     FLAGS.append("--worker-extension-cls=tests.helpers.vllm.logprobs.Extension")
 
@@ -211,6 +212,8 @@ def assert_equal(reply, expected, outcomes):
 @pytest.mark.parametrize(("way", "stream"), [("router", False), ("proxy", True)])
 @pytest.mark.parametrize("name", CASES)
 def test_the_reply_is_a_plain_engines(fleet, name, way, stream):
+    if not HAS_PARSERS and ("reasoning" in name or "tool" in name):
+        pytest.skip("vLLM's parsers need mistral_common")
     case = CASES[name]
     body = make_body((name, way), case.fields, case.chat, stream)
     expected = ask(fleet.plain, body)

@@ -266,7 +266,7 @@ def test_with_auto_a_next_turn_is_served_from_its_decoders_prefix_cache(site):
         hits_before = site.total(*hits)
         # Without the preference, the decoders would take turns, and each would get the other chat.
         assert [turn(chat, 10) for chat in reversed(chats)] == ["skipped"] * 2
-        whole_blocks = 2 * 160  # Of each chat's first prompt and first reply.
+        whole_blocks = 2 * (128 if GPU else 160)  # Of each chat's first prompt and first reply.
         until(lambda: site.total(*hits) - hits_before == whole_blocks)
         assert site.ask(random_prompt(20, "short")) == "skipped"
         assert prefilled() == prefilled_before
@@ -407,7 +407,8 @@ def test_frozen_engines_are_passed_over(running):
     with frozen(site.prefillers[0], site.decoders[0]), ThreadPoolExecutor() as pool:
         list(pool.map(site.ask, [random_prompt(40, f"frozen {i}") for i in range(4)]))
         site.proxy.wait_healthy(1, 1)
-    assert 'cause="frozen",role="prefill"' in site.proxy.call("/metrics")
+    # With the legs at once, a sound decoder may answer before its prefiller is found frozen.
+    assert 'cause="frozen",role="decode"' in site.proxy.call("/metrics")
 
 
 def test_no_new_request_is_lost_when_one_engine_of_each_kind_is_killed(running):

@@ -8,7 +8,7 @@ import pytest
 
 from kvconn.cli.bench.relay import tcp_port
 from kvconn.handoff.transports import spares
-from kvconn.handoff.transports.tcp import buffers
+from kvconn.handoff.transports.tcp import buffers, transport
 from kvconn.net import sockets
 from tests.helpers.caches import Geometry
 from tests.helpers.peers import Decoder, Prefiller, until
@@ -84,6 +84,7 @@ def test_only_a_large_read_opens_further_sockets_and_all_is_given_back(device, m
     monkeypatch.setattr(spares, "KEEP_SECONDS", 0.5)
     monkeypatch.setattr("kvconn.executor.IDLE_SECONDS", 0.5)
     monkeypatch.setattr("kvconn.net.listener.IDLE_SECONDS", 0.5)
+    monkeypatch.setitem(transport.MIN_SOCKET_BYTES, device, 1 << 20)
     dials = []
     dial = sockets.dial
     monkeypatch.setattr(sockets, "dial", lambda *args: dials.append(args) or dial(*args))
