@@ -69,7 +69,8 @@ def test_idle_decoders_hold_no_thread_and_lock_out_neither_a_new_one_nor_the_eng
             readers.append(open_reader(decoder, endpoint))
             read(readers[-1], 9, [index % 2])
         assert prefiller.call("threads") - threads_before < 8
-        assert prefiller.call("descriptors") <= DESCRIPTOR_LIMIT * 7 // 8 + 1
+        # A connection that the listener has hung up on closes a moment later.
+        until(lambda: prefiller.call("descriptors") <= DESCRIPTOR_LIMIT * 7 // 8 + 1, 1)
         until(lambda: sum(reader.alive() for reader in readers) <= DESCRIPTOR_LIMIT // 2)
         assert readers[-1].alive()
         assert not readers[0].alive()
