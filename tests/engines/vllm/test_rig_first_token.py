@@ -156,7 +156,9 @@ def test_one_draw_serves_one_sample(pair):
     params = pair.prefill(request_id="cmpl-a-0")
     names = "1_cmpl-a-0", "cmpl-a-1", "0_cmpl-a-0", "cmpl-b-0"
     requests = [pair.submit(params, request_id=name) for name in names]
-    assert [pair.finish(request) for request in requests] == [ORDINARY, ORDINARY, EARLY, ORDINARY]
+    replies = [pair.finish(request) for request in requests]
+    assert replies[:2] == [ORDINARY, ORDINARY]
+    assert sorted(replies[2:]) == sorted([EARLY, ORDINARY])  # Either may be granted first.
     assert pair.decoder.first_tokens() == {"sampling": 2, "emitted": 1, "used": 1}
     pair.drain()
 

@@ -23,6 +23,7 @@ SHAPE = Geometry(heads=4, widths=(128, 128), blocks=128)
 TOKENS = 2000  # These are 12 MB, which is more than a socket's buffers hold.
 BLOCKS = range(125)
 DESCRIPTOR_LIMIT = 256
+RESERVE_START = DESCRIPTOR_LIMIT * 7 // 8  # The descriptors from here on are left to the engine.
 
 
 class LimitedPrefiller(Prefiller):
@@ -31,12 +32,14 @@ class LimitedPrefiller(Prefiller):
     def __init__(self):
         super().__init__([SHAPE], options={"timeout": 2})
         self._limits = self.enter_context(ExitStack())
+        # The pipes to a parent that has many files open keep their high numbers here.
+        self._inherited = sum(int(fd) >= RESERVE_START for fd in os.listdir("/proc/self/fd"))
 
     def endpoint(self):
         return self.connectors[0].endpoint
 
     def descriptors(self):
-        return len(os.listdir("/proc/self/fd"))
+        return len(os.listdir("/proc/self/fd")) - self._inherited
 
     def threads(self):
         return threading.active_count()
@@ -69,8 +72,7 @@ def test_idle_decoders_hold_no_thread_and_lock_out_neither_a_new_one_nor_the_eng
             readers.append(open_reader(decoder, endpoint))
             read(readers[-1], 9, [index % 2])
         assert prefiller.call("threads") - threads_before < 8
-        # A connection that the listener has hung up on closes a moment later.
-        until(lambda: prefiller.call("descriptors") <= DESCRIPTOR_LIMIT * 7 // 8 + 1, 1)
+        assert prefiller.call("descriptors") <= RESERVE_START + 1
         until(lambda: sum(reader.alive() for reader in readers) <= DESCRIPTOR_LIMIT // 2)
         assert readers[-1].alive()
         assert not readers[0].alive()
