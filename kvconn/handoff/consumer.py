@@ -59,7 +59,7 @@ class Consumer:
         self._reads_in_place = settings.map_gpu and can_map(ranks)
         # These three go by the engine id in tickets, and have the oldest entry first.
         self._lease_tables: dict[bytes, LeaseTableView] = {}
-        # These are neither open nor being opened. The next grant from their engine opens them.
+        # A table that is neither open nor being opened is opened at its engine's next grant.
         self._table_addresses = BoundedDict[bytes, str](MAX_TABLE_ADDRESSES)
         self._tables_to_open: dict[bytes, str] = {}
         self._opener = Executor("kvconn-tables", TABLE_THREADS)
@@ -121,7 +121,7 @@ class Consumer:
     # The next methods serve the vLLM adapter, and are not part of the public interface.
 
     def read_address(self, text: object) -> PrefillerAddress:
-        """Check and decode what `Producer.address` returned. A bad one raises TransferError."""
+        """Check and decode what `Producer.sign` returned. A bad one raises TransferError."""
         return read_signed(self._secret, PrefillerAddress, text)
 
     def claim_early(

@@ -89,7 +89,7 @@ class ControlServer:
             # Other threads wake the server's with these in-process messages, which no peer knows.
             self._stop_message = os.urandom(16)
             self._wake_message = os.urandom(16)
-            self._to_tell: deque[tuple[bytes, LeaseReply]] = deque()
+            self._queued_replies: deque[tuple[bytes, LeaseReply]] = deque()
             self._waker = on_failure.enter_context(context.socket(zmq.DEALER))
             wake_address = _new_inproc_address()
             self._socket.bind(wake_address)
@@ -107,7 +107,7 @@ class ControlServer:
         with self._waker_lock:
             if self._waker.closed:
                 return
-            self._to_tell.extend(replies)
+            self._queued_replies.extend(replies)
             with suppress(zmq.Again):  # The thread has many such messages to read already.
                 self._waker.send(self._wake_message, zmq.NOBLOCK)
 
@@ -127,7 +127,7 @@ class ControlServer:
                 if data == self._stop_message:
                     return
                 if data == self._wake_message:
-                    self._send_untold()
+                    self._send_queued()
                 else:
                     self._answer(sender, data)
         finally:
@@ -152,10 +152,10 @@ class ControlServer:
         except Exception:
             log.exception("kvconn: could not answer a decoder")
 
-    def _send_untold(self) -> None:
-        while self._to_tell:
+    def _send_queued(self) -> None:
+        while self._queued_replies:
             try:
-                self._send(*self._to_tell.popleft())
+                self._send(*self._queued_replies.popleft())
             except Exception:  # The decoder will ask again.
                 log.exception("kvconn: could not tell a decoder about its lease")
 

@@ -22,7 +22,7 @@ from kvconn.engines.vllm.params import (
     call_name,
     transfer_params,
 )
-from kvconn.engines.vllm.prefill import Handed, PrefillSide
+from kvconn.engines.vllm.prefill import PrefillOutcome, PrefillSide
 from kvconn.engines.vllm.prompt import Prompt, State
 from kvconn.engines.vllm.updates import Updates
 from kvconn.errors import Cause, Failure, TransferError
@@ -88,15 +88,15 @@ class Legs:
         self._claim_early(state, at_once)
         return None
 
-    def reply(self, state: State, handed: Handed) -> dict[str, Any]:
+    def reply(self, state: State, outcome: PrefillOutcome) -> dict[str, Any]:
         """Return the `kv_transfer_params` for the reply to a request that has finished."""
         resets = self._updates.resets
         weights = self._updates.weights
         params: dict[str, Any] = {}
-        if handed.ticket:
-            ours = TicketParams(handed.ticket, resets, weights)
+        if outcome.ticket:
+            ours = TicketParams(outcome.ticket, resets, weights)
             params = ours.for_reply(self._transfer.engine_id)
-        elif handed.released:
+        elif outcome.released:
             params = {RELEASED_KEY: True}
         if params and self._prefill and self._gives_address:
             params |= address_for_reply(self._prefill.signed_address(resets, weights), self._push)

@@ -29,7 +29,7 @@ from kvconn.tracing import span
 WINDOW_ALIGNMENT = 256
 
 
-class Handed(NamedTuple):
+class PrefillOutcome(NamedTuple):
     """What a finished prefill has for its router."""
 
     ticket: str | None = None
@@ -114,26 +114,26 @@ class PrefillSide:
 
     def finish_request(
         self, state: State, block_ids: compat.BlockIds, prefilled: bool, resets: int
-    ) -> Handed:
+    ) -> PrefillOutcome:
         """Lease the request's blocks and return the ticket, if it can be handed off."""
-        handed = self._lease(state, block_ids, prefilled, resets)
+        outcome = self._lease(state, block_ids, prefilled, resets)
         self.tokens.forget(state)
         self.streams.end(state)
-        return handed
+        return outcome
 
     def _lease(
         self, state: State, block_ids: compat.BlockIds, prefilled: bool, resets: int
-    ) -> Handed:
+    ) -> PrefillOutcome:
         if state.offer and prefilled and not self._holds_early:
             self._hold_blocks(state, state.offer, block_ids)
         offer = state.offer
         if offer is None or offer.tables is None:
-            return Handed()
+            return PrefillOutcome()
         # The Producer names leases by request id, so a request gets none while an earlier request
         # with the same id is still LEASED.
         if not prefilled or state.request_id in self._leased:
             self._free_blocks(offer)
-            return Handed()
+            return PrefillOutcome()
 
         inputs = state.prompt.ticket_inputs(resets)
         ticket = self._producer.offer(
@@ -150,11 +150,11 @@ class PrefillSide:
         )
         if not ticket:
             self._free_blocks(offer)
-            return Handed(released=True)
+            return PrefillOutcome(released=True)
         self._requests.move(state, Phase.LEASED)
         metrics.observe("leases", len(self._leased))
         self._stages.enter(state, "lease")
-        return Handed(ticket)
+        return PrefillOutcome(ticket)
 
     def free_ended_leases(self) -> None:
         for request_id in self._producer.ended():

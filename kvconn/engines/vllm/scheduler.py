@@ -39,7 +39,7 @@ from kvconn.engines.vllm.first_token import TokenReceiver, TokenSender
 from kvconn.engines.vllm.identity import engine_identity, lookahead
 from kvconn.engines.vllm.legs import Legs
 from kvconn.engines.vllm.params import transfer_params
-from kvconn.engines.vllm.prefill import Handed, PrefillSide
+from kvconn.engines.vllm.prefill import PrefillOutcome, PrefillSide
 from kvconn.engines.vllm.profiling import Stages
 from kvconn.engines.vllm.prompt import PrefillChunk, Prompt, PromptRules, State
 from kvconn.engines.vllm.store import StoreSide
@@ -382,17 +382,19 @@ class Scheduler:
             self._last_offered_load = None
         self._decode.finish_request(state)
         prefilled = _is_prefilled(state.prompt.request)
-        handed = Handed()
+        outcome = PrefillOutcome()
         if self._store:
-            handed = Handed(self._store.finish_request(state, prefilled))
+            outcome = PrefillOutcome(self._store.finish_request(state, prefilled))
         if self._prefill:
-            handed = self._prefill.finish_request(state, block_ids, prefilled, self._updates.resets)
+            outcome = self._prefill.finish_request(
+                state, block_ids, prefilled, self._updates.resets
+            )
 
         if state.phase is not Phase.LEASED:
             loading = state.phase is Phase.LOADING
             self._requests.move(state, Phase.DRAINING if loading else Phase.DONE)
             self._stages.end(state)
-        return self._legs.reply(state, handed) or None
+        return self._legs.reply(state, outcome) or None
 
     def reset(self) -> bool:
         """Note that the weights may have changed. Return False if the caller must try again."""

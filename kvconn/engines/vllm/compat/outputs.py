@@ -45,16 +45,10 @@ class OutputHooks:
     """Wraps one scheduler's `update_from_output`. The scheduler's thread owns it.
 
     `before` is called with each step's output, ahead of vLLM and of the connector's hooks
-    `request_finished` and `update_connector_output`. It may finish requests. `after` is called
-    once vLLM has acted on the output.
+    `request_finished` and `update_connector_output`. It may finish requests.
     """
 
-    def __init__(
-        self,
-        core: EngineCore,
-        before: Callable[[ModelOutput], None],
-        after: Callable[[ModelOutput], None] | None = None,
-    ) -> None:
+    def __init__(self, core: EngineCore, before: Callable[[ModelOutput], None]) -> None:
         _check_internals(core.scheduler)
         self._core = core
         scheduler: Any = core.scheduler
@@ -65,8 +59,6 @@ class OutputHooks:
         def update_with_hooks(scheduler_output: object, model_runner_output: ModelOutput) -> Any:
             before(model_runner_output)
             batches = update(scheduler_output, model_runner_output)
-            if after:
-                after(model_runner_output)
             self._add_unsent(batches)
             return batches
 
