@@ -86,6 +86,11 @@ class CacheSpec(NamedTuple):
     gpu: int = 0  # The GPU's index in the process that owns the cache.
     groups: tuple[Group, ...] = ()  # Empty unless the cache is hybrid; see groups.py.
 
+    @property
+    def table_groups(self) -> tuple[Group, ...]:
+        """The group of each of a request's block tables. A cache that is not hybrid has one."""
+        return self.groups or (Group(self.block_size),)
+
     def moved(self, translate: Callable[[int], int]) -> "CacheSpec":
         """Describe the same memory in another address space, given a map of the addresses."""
         layers = []

@@ -247,7 +247,7 @@ class _TablePacker(NamedTuple):
 
 
 def _table_packers(cache: CacheSpec) -> list[_TablePacker]:
-    groups = cache.groups or [Group(cache.block_size)]
+    groups = cache.table_groups
     return [_TablePacker(group, cache._replace(block_size=group.block_size)) for group in groups]
 
 

@@ -24,7 +24,7 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from kvconn.cache.groups import layer_groups
-from kvconn.cache.spec import Group, LayerSpec
+from kvconn.cache.spec import LayerSpec
 from kvconn.copy.base import Fence
 from kvconn.errors import TransferError
 from kvconn.executor import Executor
@@ -98,8 +98,7 @@ class ProgressServer:
         self._senders = Executor("kvconn-tell", SENDING_THREADS)
 
         self._lock = threading.Lock()  # It guards the following.
-        groups = rank.cache.groups or [Group(rank.cache.block_size)]
-        self._streams = Streams(groups, len(self.layer_groups))
+        self._streams = Streams(rank.cache.table_groups, len(self.layer_groups))
         self._followers: dict[bytes, set[_Follower]] = {}  # By lease.
         self._connections = 0
 

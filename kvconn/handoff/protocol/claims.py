@@ -341,7 +341,7 @@ class Claims:
 
     def _grant(self, claim: Claim, ticket: Ticket) -> None:
         claim.state = ClaimStatus.GRANTED
-        claim.grant = Grant(ticket, max(ticket.tokens, ticket.held_tokens))
+        claim.grant = Grant(ticket, ticket.loadable_tokens)
 
     def _miss(self, claim: Claim, failure: Failure) -> None:
         claim.state = ClaimStatus.MISSED

@@ -59,6 +59,11 @@ class Ticket(NamedTuple):
     first_token: bytes = b""  # The token that the prefiller sampled, in its adapter's encoding.
     unfinished: bool = False  # The prefill is still running, so there are no `tables` yet.
 
+    @property
+    def loadable_tokens(self) -> int:
+        """The number of tokens whose KV a decoder may load."""
+        return max(self.tokens, self.held_tokens)
+
     def well_formed(self, tokens: int, tables: int) -> bool:
         """Return whether it can be unpacked, into no more memory than `tokens` tokens need."""
         if self.tokens != tokens or len(self.tables) != (0 if self.unfinished else tables):

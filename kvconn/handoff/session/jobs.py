@@ -73,7 +73,7 @@ class PeerJob(LoadJob):
         ours = self.ticket
         same_lease = ticket.lease == ours.lease and ticket.prompt == ours.prompt
         is_whole = not ticket.unfinished and ticket.well_formed(ours.tokens, tables)
-        if not same_lease or not is_whole or max(ticket.tokens, ticket.held_tokens) < self.stop:
+        if not same_lease or not is_whole or ticket.loadable_tokens < self.stop:
             raise _OTHER_TICKET.as_error()
         self._extend_tables(ticket.tables)
         self.ticket = ticket
@@ -135,7 +135,7 @@ class RankPairs:
     ) -> None:
         self.peer = peer
         self.progress_address = endpoint.progress_address
-        self.source_tables = len(endpoint.cache.groups) or 1
+        self.source_tables = len(endpoint.cache.table_groups)
         self._pairs = group_pairs(endpoint.cache, cache, slices)
         self.slices: SlicesByPair = tuple(pair.slices for pair in self._pairs)
         self._parts: list[list[_Part]] = []  # For each pair.

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvconn.bounded import BoundedDict
 from kvconn.cache.groups import SlicesByPair
 from kvconn.cache.slots import token_bytes
 from kvconn.copy.driver import CudaError
@@ -86,7 +87,7 @@ class Transports:
         self._listeners: list[Listener] = []
         self.choices: list[Choice] = []  # The latest few, oldest first.
         self._lock = threading.Lock()
-        self._histories: dict[tuple[str, ...], _History] = {}  # Least recently used first.
+        self._histories = BoundedDict[tuple[str, ...], _History](MAX_KNOWN_PEERS)
         with ExitStack() as stack:
             for transport_class in TRANSPORT_CLASSES:
                 self._add(transport_class, stack)
@@ -197,10 +198,8 @@ class Transports:
     def _history_of(self, peer: Endpoint) -> _History:
         key = tuple(peer.addresses.values())  # These are new whenever a prefiller starts.
         with self._lock:
-            history = self._histories.pop(key, None) or _History()
+            history = self._histories.get(key) or _History()
             self._histories[key] = history
-            if len(self._histories) > MAX_KNOWN_PEERS:
-                del self._histories[next(iter(self._histories))]
         return history
 
     def _rule_out(self, peer: Endpoint, history: _History) -> dict[str, Failure]:

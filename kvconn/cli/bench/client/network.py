@@ -60,10 +60,8 @@ class Network:
         return size * 8 / seconds / 1e9
 
 
-class ShapedPorts(Network):
-    """Slows down only the packets from the two ports. All others pass its queue by."""
-
-    shapes = "only the KV"
+class _Shaped(Network):
+    """A network that tc slows down. Making one raises if the kernel lacks what it needs."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -71,9 +69,19 @@ class ShapedPorts(Network):
 
     def use(self, link: Link) -> None:
         _run("tc qdisc del dev lo root", check=False)
-        if not link.is_shaped:
-            return
-        burst = _burst_bytes(link)
+        if link.is_shaped:
+            self._slow_down(link, _burst_bytes(link))
+
+    def _slow_down(self, link: Link, burst: int) -> None:
+        raise NotImplementedError
+
+
+class ShapedPorts(_Shaped):
+    """Slows down only the packets from the two ports. All others pass its queue by."""
+
+    shapes = "only the KV"
+
+    def _slow_down(self, link: Link, burst: int) -> None:
         _run("tc qdisc add dev lo root handle 1: htb")
         _run(
             f"tc class add dev lo parent 1: classid 1:1 htb rate {link.gbit}gbit "
@@ -87,20 +95,13 @@ class ShapedPorts(Network):
         return _bytes_sent("class")
 
 
-class ShapedLoopback(Network):
+class ShapedLoopback(_Shaped):
     """Slows down all packets, for a kernel without htb or u32. HTTP then queues behind the KV."""
 
     shapes = "all of loopback"
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.use(_TRIAL_LINK)
-
-    def use(self, link: Link) -> None:
-        _run("tc qdisc del dev lo root", check=False)
-        if link.is_shaped:
-            burst = _burst_bytes(link)
-            _run(f"tc qdisc add dev lo root tbf rate {link.gbit}gbit burst {burst} latency 50ms")
+    def _slow_down(self, link: Link, burst: int) -> None:
+        _run(f"tc qdisc add dev lo root tbf rate {link.gbit}gbit burst {burst} latency 50ms")
 
     def shaped_bytes(self) -> int:
         return _bytes_sent("qdisc")
