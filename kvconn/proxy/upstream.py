@@ -21,6 +21,7 @@ TimeoutError when it becomes silent. No engine becomes silent while it starts or
 
 import asyncio
 import contextlib
+import enum
 import errno
 import json
 import logging
@@ -29,6 +30,7 @@ from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kvconn.net.health import says_draining
 from kvconn.net.registration import PREFILL
 from kvconn.proxy import ProxySettings
 from kvconn.proxy.affinity import RecentPrefixes
@@ -42,6 +44,16 @@ WARNING_INTERVAL_SECONDS = 10.0
 _NO_ANSWER_ERRNOS = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)
 # With these, the proxy itself ran out of something, which says nothing about the engine.
 _LOCAL_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+
+class EngineState(enum.StrEnum):
+    """An engine's health in one word, as in the module's table."""
+
+    HEALTHY = "healthy"
+    DRAINING = "draining"
+    STALLED = "stalled"
+    DOWN = "down"
+    SILENT = "silent"
 
 
 @dataclass
@@ -68,6 +80,7 @@ class Upstream:
         self.role = role
         self.url = url
         self.fault: str | None = "it has not been checked yet"  # Why its HTTP server is down.
+        self.draining = False
         self.stalled = False
         self.silent = False
         self.profile_calls = 0  # The calls to /start_profile and /stop_profile that are open.
@@ -84,8 +97,24 @@ class Upstream:
         return f"{name} {self.url}"
 
     @property
+    def state(self) -> EngineState:
+        if self.silent and (self.fault or self.stalled):
+            return EngineState.SILENT
+        if self.draining:
+            return EngineState.DRAINING
+        if self.fault:
+            return EngineState.DOWN
+        return EngineState.STALLED if self.stalled else EngineState.HEALTHY
+
+    @property
     def healthy(self) -> bool:
-        return not (self.fault or self.stalled)
+        """Whether the engine is a first choice for new requests."""
+        return not (self.fault or self.stalled or self.draining)
+
+    @property
+    def last_resort(self) -> bool:
+        """Whether the engine may get a request when no healthy one is left."""
+        return self.state not in (EngineState.DRAINING, EngineState.SILENT)
 
     @property
     def load(self) -> int:
@@ -130,6 +159,18 @@ class Upstream:
 
     def note_output(self) -> None:
         self.last_output = time.monotonic()
+
+    def note_refusal(self, status: int, content: bytes) -> bool:
+        """Return whether a reply says that the engine is draining and did not start the request."""
+        refused = says_draining(status, content)
+        if refused:
+            self.set_draining(True)
+        return refused
+
+    def set_draining(self, draining: bool) -> None:
+        if draining and not self.draining:
+            log.info("%s is draining", self)
+        self.draining = draining
 
     def set_fault(self, fault: str | None) -> None:
         if self.fault and not fault:
@@ -198,6 +239,7 @@ class HealthMonitor:
                 misses = 0
                 last_passed = time.monotonic()
                 upstream.set_fault(None)
+                upstream.set_draining(False)
             elif check.error_number not in _LOCAL_ERRNOS and not overloaded:
                 misses += 1
                 upstream.set_fault(check.fault)
