@@ -10,7 +10,7 @@ from pathlib import Path
 
 from kvconn.cli.arguments import count, read_port, typed
 from kvconn.config.options import read_bytes, read_host, read_seconds
-from kvconn.config.secret import load_secret
+from kvconn.config.secret import ADMIN_KEY_VARIABLE, load_admin_key, load_secret
 from kvconn.config.urls import read_url
 from kvconn.net.registration import ACTIONS, DECODE, JOIN, PREFILL, Notice, announce
 from kvconn.proxy import ALWAYS, AT_ONCE, AUTO, IN_TURN, ProxySettings
@@ -40,6 +40,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             metavar="URL",
             help=f"a {engine}; repeatable",
         )
+        parser.add_argument(
+            f"{flag}-dns",
+            action="extend",
+            default=[],
+            type=typed(_read_urls),
+            metavar="NAME:PORT",
+            help=f"a DNS name that has an address for each {engine}; repeatable",
+        )
     parser.add_argument(
         "--host", type=typed(read_host), default=defaults.host, help="default: %(default)s"
     )
@@ -51,13 +59,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--secret-file", type=Path, metavar="FILE", help="default: the one that engines use"
-    )
-    parser.add_argument(
-        "--max-body",
-        type=typed(_read_max_body),
-        default=defaults.max_body,
-        metavar="SIZE",
-        help=f"the largest request; default: {defaults.max_body >> 20}MiB",
     )
     parser.add_argument(
         "--timeout",
@@ -73,11 +74,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TIME",
         help="how long one step of an engine's model may take; default: %(default)gs",
     )
-    add_routing_arguments(parser)
+    add_shared_arguments(parser)
 
 
-def add_routing_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add the flags that choose a request's way. `kvconn serve` takes them too."""
+def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that `kvconn serve` takes too, and passes on to its proxy."""
+    _add_routing_arguments(parser)
+    _add_limit_arguments(parser)
+    _add_access_arguments(parser)
+    _add_shutdown_arguments(parser)
+
+
+def shared_flags(args: argparse.Namespace) -> list[str]:
+    """Return those flags of `add_shared_arguments` that differ from their defaults."""
+    parser = argparse.ArgumentParser()
+    add_shared_arguments(parser)
+    flags = []
+    for name, default in vars(parser.parse_args([])).items():
+        value = getattr(args, name)
+        flag = f"--{name.replace('_', '-')}"
+        if value != default:
+            flags.append(flag if value is True else f"{flag}={value}")
+    return flags
+
+
+add_routing_arguments = add_shared_arguments
+routing_flags = shared_flags
+
+
+def _add_routing_arguments(parser: argparse.ArgumentParser) -> None:
     defaults = ProxySettings()
     parser.add_argument(
         "--legs",
@@ -103,15 +128,72 @@ def add_routing_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def routing_flags(args: argparse.Namespace) -> list[str]:
-    """Return those flags of `add_routing_arguments` that differ from their defaults."""
+def _add_limit_arguments(parser: argparse.ArgumentParser) -> None:
     defaults = ProxySettings()
-    flags = []
-    for name in ("legs", "hand_off", "hand_off_tokens"):
-        value = getattr(args, name)
-        if value != getattr(defaults, name):
-            flags.append(f"--{name.replace('_', '-')}={value}")
-    return flags
+    parser.add_argument(
+        "--max-requests",
+        type=count(),
+        default=defaults.max_requests,
+        metavar="N",
+        help="answer 429 while this many requests are under way; default: %(default)s",
+    )
+    parser.add_argument(
+        "--max-body",
+        type=typed(_read_max_body),
+        default=defaults.max_body,
+        metavar="SIZE",
+        help=f"the largest request; default: {defaults.max_body >> 20}MiB",
+    )
+    parser.add_argument(
+        "--max-total-body",
+        type=typed(_read_max_total_body),
+        default=defaults.max_total_body,
+        metavar="SIZE",
+        help="answer 503 to a request that would take the bodies under way past this size; "
+        f"default: {defaults.max_total_body >> 30}GiB",
+    )
+
+
+def _add_access_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--ssl-certfile", type=_read_path, metavar="FILE", help="serve TLS with this certificate"
+    )
+    parser.add_argument(
+        "--ssl-keyfile",
+        type=_read_path,
+        metavar="FILE",
+        help="the certificate's key, unless it is in the same file",
+    )
+    parser.add_argument(
+        "--control-routes",
+        action="store_true",
+        help="serve the routes that control engines, such as /v1/load_lora_adapter",
+    )
+    parser.add_argument(
+        "--admin-key-file",
+        type=_read_path,
+        metavar="FILE",
+        help=f"the key that those routes and the profilers need; default: ${ADMIN_KEY_VARIABLE}",
+    )
+    parser.add_argument("--no-access-log", action="store_true", help="do not log each request")
+
+
+def _add_shutdown_arguments(parser: argparse.ArgumentParser) -> None:
+    defaults = ProxySettings()
+    parser.add_argument(
+        "--shutdown-delay",
+        type=typed(read_seconds(0)),
+        default=defaults.shutdown_delay,
+        metavar="TIME",
+        help="after SIGTERM, serve new requests for this long while /health answers 503; "
+        "default: %(default)gs",
+    )
+    parser.add_argument(
+        "--shutdown-timeout",
+        type=typed(read_seconds(0)),
+        metavar="TIME",
+        help=f"how long running requests may then go on; default: {defaults.shutdown_timeout:g}s",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -142,6 +224,8 @@ def _serve(args: argparse.Namespace) -> None:
         port=args.port,
         prefill=args.prefill,
         decode=args.decode,
+        prefill_dns=args.prefill_dns,
+        decode_dns=args.decode_dns,
         secret=_optional_secret(args.secret_file),
         max_body=args.max_body,
         timeout=args.timeout,
@@ -149,7 +233,17 @@ def _serve(args: argparse.Namespace) -> None:
         legs=args.legs,
         hand_off=args.hand_off,
         hand_off_tokens=args.hand_off_tokens,
+        max_requests=args.max_requests,
+        max_total_body=args.max_total_body,
+        shutdown_delay=args.shutdown_delay,
+        ssl_certfile=args.ssl_certfile,
+        ssl_keyfile=args.ssl_keyfile,
+        admin_key=load_admin_key(args.admin_key_file),
+        control_routes=args.control_routes,
+        access_log=not args.no_access_log,
     )
+    if args.shutdown_timeout is not None:
+        settings = settings._replace(shutdown_timeout=args.shutdown_timeout)
     serve(settings)
 
 
@@ -189,3 +283,11 @@ def _read_urls(text: str) -> list[str]:
 
 def _read_max_body(text: str) -> int:
     return read_bytes(text, 1 << 10, 1 << 30, "use 1KiB to 1GiB")
+
+
+def _read_max_total_body(text: str) -> int:
+    return read_bytes(text, 1 << 10, 1 << 40, "use 1KiB to 1TiB")
+
+
+def _read_path(text: str) -> Path:
+    return Path(text).expanduser()  # A shell leaves the tilde in `--flag=~/file`.

@@ -1,4 +1,4 @@
-"""Finding the secret with which peers sign their messages and tickets.
+"""Finding the secret with which peers sign their messages and tickets, and the proxy's key.
 
 Engines of one user on one machine need no set-up, because they share a file that the first of them
 makes. Code that has Options should use `Options.secret`, which reads the secret only once.
@@ -14,6 +14,7 @@ from pathlib import Path
 MIN_BYTES = 16
 MAX_BYTES = 4096
 VARIABLE = "KVCONN_SECRET"
+ADMIN_KEY_VARIABLE = "KVCONN_ADMIN_KEY"
 
 NO_SECRET = (
     "a hand-off needs a secret, and the default one cannot be made; "
@@ -28,14 +29,13 @@ class NoDefaultSecret(ValueError):
 def load_secret(path: Path | None) -> bytes:
     """Read the secret from `path`, or else from the environment, or else from the default file."""
     if path is None and VARIABLE in os.environ:
-        return _checked(os.fsencode(os.environ[VARIABLE]), f"in {VARIABLE}")
+        return _checked(os.fsencode(os.environ[VARIABLE]), f"the secret in {VARIABLE}")
     error_class = NoDefaultSecret if path is None else ValueError
     try:
         if path is None:
             path = default_path()
             _create_if_missing(path)
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
+        raw = _read(path)
     except RuntimeError:  # The user has no home folder.
         raise NoDefaultSecret(NO_SECRET) from None
     except OSError as error:
@@ -43,7 +43,26 @@ def load_secret(path: Path | None) -> bytes:
             f"cannot read the secret {path}: {error.strerror}. "
             "Set the option secret_file to a file that both engines can read."
         ) from None
-    return _checked(raw, str(path))
+    return _checked(raw, f"the secret {path}")
+
+
+def load_admin_key(path: Path | None) -> bytes | None:
+    """Read the key of the proxy's control routes from `path`, or else from the environment."""
+    if path is not None:
+        name = f"the admin key {path}"
+        try:
+            raw = _read(path)
+        except OSError as error:
+            raise ValueError(f"cannot read {name}: {error.strerror}") from None
+    elif ADMIN_KEY_VARIABLE in os.environ:
+        name = f"the admin key in {ADMIN_KEY_VARIABLE}"
+        raw = os.fsencode(os.environ[ADMIN_KEY_VARIABLE])
+    else:
+        return None
+    key = _checked(raw, name)
+    if not (key.isascii() and key.decode().isprintable()):
+        raise ValueError(f"{name} must be one line of ASCII, since clients send it in a header")
+    return key
 
 
 def default_path() -> Path:
@@ -51,11 +70,16 @@ def default_path() -> Path:
     return Path(config_home) / "kvconn/secret"
 
 
-def _checked(raw: bytes, where: str) -> bytes:
+def _read(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(MAX_BYTES + 1)
+
+
+def _checked(raw: bytes, name: str) -> bytes:
     secret = _normalised(raw)
     if len(secret) < MIN_BYTES or len(raw) > MAX_BYTES:
         raise ValueError(
-            f"the secret {where} must hold {MIN_BYTES} to {MAX_BYTES} bytes. "
+            f"{name} must hold {MIN_BYTES} to {MAX_BYTES} bytes. "
             "Make one with: openssl rand -hex 32"
         )
     return secret

@@ -30,6 +30,7 @@ either, because `kvconn proxy --help` shows the defaults below and must work wit
 """
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 # The values of --legs. A request's two legs are its calls to a prefiller and to a decoder.
@@ -47,6 +48,8 @@ class ProxySettings(NamedTuple):
     port: int = 8000
     prefill: Sequence[str] = ()  # The URLs of the prefillers that are known from the start.
     decode: Sequence[str] = ()  # The same for decoders.
+    prefill_dns: Sequence[str] = ()  # URLs whose host names stand for all of their addresses.
+    decode_dns: Sequence[str] = ()
     secret: bytes | None = None  # Without a secret, no engine can join or leave.
     max_body: int = 32 << 20
     timeout: float = 5.0  # How long an engine may leave health checks unanswered.
@@ -55,3 +58,12 @@ class ProxySettings(NamedTuple):
     hand_off: str = ALWAYS
     # With AUTO, a prompt is handed off only if this many of its tokens are new to the decoder.
     hand_off_tokens: int = 512
+    max_requests: int = 1 << 14  # How many requests may be under way at once.
+    max_total_body: int = 1 << 30  # The same limit for the sum of their bodies' sizes.
+    shutdown_delay: float = 0.0  # How long new requests are still served after a signal.
+    shutdown_timeout: float = 30.0  # How long running requests may go on after that.
+    ssl_certfile: Path | None = None  # With this, the proxy serves TLS.
+    ssl_keyfile: Path | None = None  # It is needed unless the key is in the certificate's file.
+    admin_key: bytes | None = None  # With this, the routes that control engines need the key.
+    control_routes: bool = False
+    access_log: bool = True

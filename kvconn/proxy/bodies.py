@@ -4,6 +4,7 @@ Only the top level of the JSON is parsed. Each value passes on as the bytes that
 number is rounded, and a long prompt costs little time.
 """
 
+import itertools
 from typing import NamedTuple
 
 import msgspec
@@ -77,13 +78,11 @@ class RequestBody:
 
     def __init__(self, path: str, data: bytes) -> None:
         try:
-            self._fields = _split_fields(data)
+            self._fields = _split_client_fields(data)
         except RecursionError:
             raise ProxyError(400, "The body is nested too deeply.") from None
         except ValueError as error:
             raise ProxyError(400, f"The body must be a JSON object: {error}") from None
-        if len(self._fields) > MAX_FIELDS:
-            raise ProxyError(400, f"The body has more than {MAX_FIELDS} fields.")
         self.path = path
         self._drop_transfer_params()
 
@@ -162,7 +161,7 @@ class RequestBody:
         """Remove the client's own transfer parameters from both places where vLLM reads them."""
         self._fields.pop(PARAMS, None)
         try:
-            extra_args = _split_fields(self._fields["vllm_xargs"])
+            extra_args = _split_client_fields(self._fields["vllm_xargs"])
         except (KeyError, ValueError, RecursionError):
             return
         if extra_args.pop(PARAMS, None) is not None:
@@ -200,6 +199,29 @@ def rejected_completion(params: Raw) -> bytes:
     then releases the ticket or the call that `params` name.
     """
     return _encode({"prompt": [0], "stream": True, "use_beam_search": True, PARAMS: params})
+
+
+class _FieldName:
+    """Stands for a field's name, because msgspec calls a hook only for a type that it lacks."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+_CountedFields = dict[_FieldName, Raw]
+
+
+def _split_client_fields(data: bytes | Raw) -> dict[str, Raw]:
+    """Split a JSON object, and stop at MAX_FIELDS. Millions would hold up every stream."""
+    count = itertools.count(1)
+
+    def count_name(kind: type, text: str) -> _FieldName:
+        if next(count) > MAX_FIELDS:
+            raise ProxyError(400, f"An object in the body has more than {MAX_FIELDS} fields.")
+        return _FieldName(text)
+
+    fields = msgspec.json.decode(data, type=_CountedFields, dec_hook=count_name)
+    return {name.text: value for name, value in fields.items()}
 
 
 def _transfer_params_in(reply: bytes) -> dict[str, Raw]:

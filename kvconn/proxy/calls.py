@@ -1,5 +1,7 @@
 """What the two legs of one request share: the way to call an engine, and the blame for failures."""
 
+import asyncio
+import os
 import time
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -11,11 +13,22 @@ from kvconn.proxy import ProxySettings
 from kvconn.proxy.background import Background
 from kvconn.proxy.balancer import Balancer
 from kvconn.proxy.client import UpstreamClient, describe_error
-from kvconn.proxy.metrics import ProxyMetrics, RequestRecord, UpstreamFailure
+from kvconn.proxy.errors import ProxyError
+from kvconn.proxy.metrics import ProxyMetrics, UpstreamFailure
 from kvconn.proxy.questions import Questioner
+from kvconn.proxy.record import RequestRecord
 from kvconn.proxy.release import Releaser
 from kvconn.proxy.upstream import Upstream
 
+FORWARDED_HEADERS = (
+    "Authorization",
+    "X-Session-ID",
+    "X-Vllm-Priority",
+    "traceparent",
+    "tracestate",
+)
+# Calls to engines carry this in the header Via, so the proxy knows one that comes back to it.
+VIA = f"1.1 kvconn-{os.urandom(6).hex()}"
 RETURNED_HEADERS = ("Content-Type", "Cache-Control", "Retry-After", "WWW-Authenticate")
 AVOID_SECONDS = 5.0
 MAX_ERRORS = 2  # The request itself may be what crashes engines, so it must not reach them all.
@@ -31,6 +44,30 @@ class Services(NamedTuple):
     releaser: Releaser
     questioner: Questioner
     metrics: ProxyMetrics
+    stopping: asyncio.Event  # It is set once the proxy has been told to stop.
+
+    @classmethod
+    def start(cls, settings: ProxySettings) -> "Services":
+        client = UpstreamClient()
+        balancer = Balancer(client, settings)
+        background = Background()
+        return cls(
+            settings=settings,
+            client=client,
+            balancer=balancer,
+            background=background,
+            releaser=Releaser(client, background),
+            questioner=Questioner(client, background),
+            metrics=ProxyMetrics(balancer, settings),
+            stopping=asyncio.Event(),
+        )
+
+    async def close(self) -> None:
+        # Requests that were just cancelled need a moment to start releasing their tickets.
+        await asyncio.sleep(0.05)
+        self.balancer.close()
+        await self.background.close()
+        await self.client.close()
 
 
 class EngineCalls:
@@ -70,6 +107,21 @@ class EngineCalls:
         cause = UpstreamFailure.FROZEN if isinstance(error, TimeoutError) else UpstreamFailure.LOST
         self.services.metrics.count_failure(upstream.role, cause)
         upstream.set_fault(describe_error(error))
+
+
+def upstream_headers(request: web.Request, request_id: str) -> dict[str, str]:
+    """Return the headers for every call to an engine that is made for this request."""
+    if request.headers.get("Via") == VIA:
+        raise ProxyError(508, "The proxy was given its own address as an engine's.")
+    headers = {"Content-Type": "application/json", "Via": VIA, "X-Request-Id": request_id}
+    for name in FORWARDED_HEADERS:
+        value = request.headers.get(name)
+        if value is None:
+            continue
+        if not (value.isascii() and value.isprintable()):
+            raise ProxyError(400, f"The header {name} must be printable ASCII.")
+        headers[name] = value
+    return headers
 
 
 def returned_headers(reply: aiohttp.ClientResponse) -> dict[str, str]:

@@ -18,7 +18,7 @@ from kvconn.proxy.events import (
     error_event,
     error_event_as_response,
 )
-from kvconn.proxy.metrics import RequestOutcome
+from kvconn.proxy.record import RequestOutcome
 from kvconn.proxy.upstream import Upstream
 
 _DECODER_LOST_EVENT = error_event(ProxyError(502, "The decoder was lost before the answer's end."))

@@ -50,8 +50,8 @@ from kvconn.proxy.bodies import AtOnceCall, RequestBody
 from kvconn.proxy.calls import EngineCalls
 from kvconn.proxy.client import new_request_id
 from kvconn.proxy.decode import DecodeLeg
-from kvconn.proxy.metrics import HandOff
 from kvconn.proxy.prefill import PrefillLeg, PrefillResult
+from kvconn.proxy.record import HandOff
 
 
 class Exchange:

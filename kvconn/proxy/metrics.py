@@ -11,51 +11,14 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from kvconn.proxy import AT_ONCE, IN_TURN
+from kvconn.proxy import ProxySettings
 from kvconn.proxy.balancer import Balancer
-from kvconn.proxy.errors import is_client_error
+from kvconn.proxy.record import RequestOutcome, RequestRecord
 
 PREFIX = "kvconn_proxy_"
-HAND_OFF_HEADER = "X-Kvconn-Hand-Off"
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # The histograms' bounds run from 1 ms to 500 s.
 BUCKETS = [round(step * 10**power, 3) for power in range(-3, 3) for step in (1, 2.5, 5)]
-
-
-class RequestRoute(enum.StrEnum):
-    """The label `route`: how a request was last sent to a decoder."""
-
-    NONE = "none"  # It ended before that step.
-    HANDED_OFF = "handed_off"  # With a ticket.
-    ALONE = "alone"  # Without a ticket.
-
-
-class HandOff(enum.StrEnum):
-    """The label `way`, and the header HAND_OFF_HEADER: how a request was last sent to a decoder."""
-
-    AT_ONCE = AT_ONCE  # Along with the prefiller's leg.
-    IN_TURN = IN_TURN  # After the prefiller's leg, with its ticket.
-    SKIPPED = "skipped"  # Straight, since a prefiller would not have helped.
-    FAILED = "failed"  # Alone, since there was no ticket or no decoder could use it.
-
-
-class RequestOutcome(enum.StrEnum):
-    """The label `outcome`: how a request ended for the client."""
-
-    OK = "ok"
-    REJECTED = "rejected"
-    ERROR = "error"
-    BROKEN = "broken"  # The decoder was lost in mid-stream.
-    NO_DECODER = "no_decoder"
-    HUNG_UP = "hung_up"
-
-    @classmethod
-    def of_status(cls, status: int) -> "RequestOutcome":
-        if status < 300:
-            return cls.OK
-        if is_client_error(status):
-            return cls.REJECTED
-        return cls.ERROR
 
 
 class UpstreamFailure(enum.StrEnum):
@@ -66,40 +29,10 @@ class UpstreamFailure(enum.StrEnum):
     ERROR = "error"  # The engine answered with an error of its own.
 
 
-class RequestRecord:
-    """What has become of one request so far. The task that serves the request owns it."""
-
-    def __init__(self, request_id: str) -> None:
-        self.id = request_id
-        self.began = time.monotonic()
-        self.hand_off: HandOff | None = None  # None until a decoder is called.
-        # A hang-up cancels the request's task at any point, so this holds until another is set.
-        self.outcome = RequestOutcome.HUNG_UP
-        self.first_event_seconds: float | None = None
-
-    @property
-    def route(self) -> RequestRoute:
-        if self.hand_off is None:
-            return RequestRoute.NONE
-        if self.hand_off in (HandOff.AT_ONCE, HandOff.IN_TURN):
-            return RequestRoute.HANDED_OFF
-        return RequestRoute.ALONE
-
-    def response_headers(self) -> dict[str, str]:
-        """Return the headers that tell the client the request's id and the way that it went."""
-        headers = {"X-Request-Id": self.id}
-        if self.hand_off:
-            headers[HAND_OFF_HEADER] = self.hand_off.value
-        return headers
-
-    def note_first_event(self) -> None:
-        self.first_event_seconds = time.monotonic() - self.began
-
-
 class ProxyMetrics(Collector):
     """All of the proxy's metrics, in a registry of their own. The event loop owns them."""
 
-    def __init__(self, balancer: Balancer) -> None:
+    def __init__(self, balancer: Balancer, settings: ProxySettings) -> None:
         self._balancer = balancer
         self._registry = CollectorRegistry()
         self._registry.register(self)

@@ -15,6 +15,7 @@ from aiohttp.http import HttpProcessingError
 
 from kvconn.config.urls import join_host_port
 from kvconn.proxy import ProxySettings
+from kvconn.proxy.calls import Services
 from kvconn.proxy.routes import Routes
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,8 @@ def run_loop(main: Coroutine[object, object, T]) -> T:
 async def running(settings: ProxySettings) -> AsyncIterator[str]:
     """Run a proxy on the current event loop for the body of the `async with`. Yield its URL."""
     with _listen(settings.host, settings.port) as listener:
-        routes = Routes(settings)
+        services = Services.start(settings)
+        routes = Routes(services)
         runner = web.AppRunner(
             routes.application(),
             access_log=None,
@@ -65,7 +67,7 @@ async def running(settings: ProxySettings) -> AsyncIterator[str]:
             yield f"http://{join_host_port(host, port)}"
         finally:
             await runner.cleanup()
-            await routes.close()
+            await services.close()
 
 
 async def _serve_until_signal(settings: ProxySettings) -> None:

@@ -4,7 +4,7 @@ import gzip
 import io
 import json
 
-from kvconn.proxy import routes
+from kvconn.proxy import admission
 from tests.helpers.proxy import JSON, answers
 
 
@@ -48,7 +48,7 @@ async def test_bad_requests_reach_no_engine(rig):
 
 
 async def test_a_body_that_never_arrives_times_out(rig, monkeypatch):
-    monkeypatch.setattr(routes, "BODY_SECONDS", 0.1)
+    monkeypatch.setattr(admission, "BODY_SECONDS", 0.1)
     await rig.start()
     reader, writer = await rig.post_by_socket(b"{", length=9)
     assert b" 408 " in await reader.readline()

@@ -28,7 +28,7 @@ from kvconn.cli.bench.client.settings import (
 )
 from kvconn.cli.bench.client.timing import REQUEST_SECONDS, Counts, Reply, request_body, time_stream
 from kvconn.executor import Executor
-from kvconn.proxy.metrics import HandOff
+from kvconn.proxy.record import HandOff
 
 # A server that fails, or whose reply lacks a field, causes one of these.
 ERRORS = (OSError, ValueError, LookupError, TypeError, http.client.HTTPException)

@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvconn.cli.vllm_process import MODEL_NAME, Client
 from kvconn.proxy.bodies import COMPLETIONS
-from kvconn.proxy.metrics import HAND_OFF_HEADER
+from kvconn.proxy.record import HAND_OFF_HEADER
 
 OUTPUT_TOKENS = 4
 REQUEST_SECONDS = 30
