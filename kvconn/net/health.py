@@ -3,6 +3,11 @@
 import json
 from http import HTTPStatus
 
+# The proxy puts this header on the calls that it makes for itself, with one of the two values.
+PURPOSE_HEADER = "X-Kvconn-Purpose"
+PROBE = "probe"  # A health check or a scrape, which the engine logs only if it fails.
+RELEASE = "release"  # A request that frees a prefiller's blocks, so it is served during a drain.
+
 DRAINING = "EngineDraining"
 # A draining engine gives this answer to /health, and to each request that it will not start.
 DRAINING_STATUS = HTTPStatus.SERVICE_UNAVAILABLE

@@ -7,8 +7,12 @@ from typing import NamedTuple
 
 import aiohttp
 
+from kvconn.net.health import PROBE, PURPOSE_HEADER
+
 # All that a failed call raises. TimeoutError is an OSError.
 CALL_ERRORS = (aiohttp.ClientError, OSError)
+# With these headers, an engine that has kvconn logs a check or a scrape only if it fails.
+PROBE_HEADERS = {PURPOSE_HEADER: PROBE}
 IDLE_SECONDS = 3.0  # vLLM closes a connection that has been idle for 5 s, so the proxy goes first.
 
 
@@ -42,9 +46,12 @@ class UpstreamClient:
             return await _request(self._pooled, url, headers, body)
         except aiohttp.ClientConnectorError:
             raise  # A new connection failed, so a second one would fail too.
-        except (aiohttp.ClientConnectionError, ConnectionError):
+        except (aiohttp.ClientConnectionError, ConnectionError) as first_error:
             # The engine may have closed a pooled connection just as the proxy took it.
-            return await _request(self._unpooled, url, headers, body)
+            try:
+                return await _request(self._unpooled, url, headers, body)
+            except aiohttp.ClientConnectorError:
+                raise first_error from None  # The first try may have reached it, and killed it.
 
     async def fetch(
         self,

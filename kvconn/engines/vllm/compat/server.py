@@ -1,0 +1,73 @@
+"""kvconn's way into vLLM's HTTP server, which has no hook for its requests or its shutdown."""
+
+import functools
+import sys
+from collections.abc import Awaitable, Callable, MutableMapping
+from typing import Any, NamedTuple, Protocol
+
+from kvconn.engines.vllm.compat.version import installed, log
+
+# The types of ASGI, the interface between an HTTP server and its application.
+AsgiScope = MutableMapping[str, Any]
+AsgiMessage = MutableMapping[str, Any]
+AsgiReceive = Callable[[], Awaitable[AsgiMessage]]
+AsgiSend = Callable[[AsgiMessage], Awaitable[None]]
+AsgiApp = Callable[[AsgiScope, AsgiReceive, AsgiSend], Awaitable[None]]
+
+
+class StopEngine(Protocol):
+    """Stops the engine's cores, which get `timeout` seconds to finish their work."""
+
+    def __call__(self, timeout: float | None = None) -> None: ...
+
+
+class HttpServer(NamedTuple):
+    """The parts of an API server that kvconn replaces.
+
+    On SIGTERM, vLLM calls `stop_engine` on a thread of its own, with the `--shutdown-timeout`. It
+    serves HTTP until that returns. It calls it again on the event loop as the process ends.
+    """
+
+    app: AsgiApp
+    stop_engine: StopEngine
+
+
+@functools.cache
+def wrap_http_server(wrap: Callable[[HttpServer], HttpServer]) -> None:
+    """Have `wrap` replace those parts, on the event loop, if this process comes to serve HTTP."""
+    if "uvicorn" not in sys.modules:  # Other processes need not import the server.
+        return
+    try:
+        from vllm.entrypoints.launchers.launcher import NoSignalServer
+
+        start = NoSignalServer.startup
+    except (AttributeError, ImportError) as error:
+        _warn_of_no_hook(error)
+        return
+
+    async def wrap_and_start(server: Any, *args: Any, **kwargs: Any) -> None:
+        try:
+            _replace_parts(server.config, wrap)
+        except AttributeError as error:
+            _warn_of_no_hook(error)
+        await start(server, *args, **kwargs)
+
+    NoSignalServer.startup = wrap_and_start
+
+
+def _replace_parts(config: Any, wrap: Callable[[HttpServer], HttpServer]) -> None:
+    engine = config.app.state.engine_client
+    if engine is None:  # This server only renders prompts.
+        return
+    wrapped = wrap(HttpServer(config.loaded_app, engine.shutdown))
+    engine.shutdown = wrapped.stop_engine
+    config.loaded_app = wrapped.app
+
+
+def _warn_of_no_hook(error: Exception) -> None:
+    log.warning(
+        "kvconn: draining is off, because the HTTP server of vLLM %s is not as expected (%s). "
+        "After SIGTERM this engine may fail requests, and it logs the proxy's health checks.",
+        installed(),
+        error,
+    )

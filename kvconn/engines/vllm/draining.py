@@ -1,0 +1,132 @@
+"""Letting an API server finish its requests after SIGTERM, while it refuses new ones.
+
+By itself, vLLM drains only the requests that have reached an engine core. It goes on answering 200
+to /health, fails the requests that it is still reading or tokenizing, and accepts new ones only to
+abort them. With several API servers, each ends at once and cuts its streams. So kvconn holds vLLM's
+own shutdown back until this API server has no open request.
+
+    Phase      Begins when                           /health and new requests   Open requests
+    serving    the server starts                     are served                 run
+    draining   SIGTERM comes, if there is a          get DRAINING_REPLY         run
+               `--shutdown-timeout`
+    stopping   no request is open and NOTICE_SECONDS get DRAINING_REPLY         are ended once the
+               have passed, or the time is up                                   cores have stopped
+
+While it stops, vLLM gives its cores what is left of the time. A prefiller's core uses that to serve
+its leases, since it keeps stepping for as long as it holds blocks.
+"""
+
+import asyncio
+import contextlib
+import logging
+import threading
+import time
+
+from kvconn.engines.vllm import probes
+from kvconn.engines.vllm.compat.server import (
+    AsgiReceive,
+    AsgiScope,
+    AsgiSend,
+    HttpServer,
+)
+from kvconn.net.health import DRAINING_REPLY, DRAINING_STATUS, RELEASE
+
+log = logging.getLogger(__name__)
+
+# Even an idle server says for this long that it is draining. A proxy checks it every second, and
+# so learns of the drain before the port closes.
+NOTICE_SECONDS = 2.0
+HEALTH_PATHS = ("/health", "/ping")
+ENDING_PATHS = ("/cancel", "/abort_requests", "/stop_profile")
+READING_METHODS = ("GET", "HEAD", "OPTIONS")
+
+
+class Drain:
+    """An ASGI application around vLLM's, with the requests that are open.
+
+    The event loop owns it, except that vLLM calls `stop_engine` on another thread.
+    """
+
+    def __init__(self, server: HttpServer) -> None:
+        self._server = server
+        self._loop = asyncio.get_running_loop()
+        self._loop_thread = threading.current_thread()
+        self._draining = False
+        self._open: set[asyncio.Timeout] = set()  # Each can end its request.
+        self._idle = asyncio.Event()
+        self._idle.set()
+
+    async def __call__(self, scope: AsgiScope, receive: AsgiReceive, send: AsgiSend) -> None:
+        if scope["type"] != "http":
+            await self._server.app(scope, receive, send)
+        elif self._draining and _is_refused_in_drain(scope):
+            await _refuse(send)
+        elif scope["method"] in READING_METHODS:
+            await self._server.app(scope, receive, send)
+        else:
+            await self._serve_as_open(scope, receive, send)
+
+    def stop_engine(self, timeout: float | None = None) -> None:
+        """Wait for the open requests and then stop the engine, all within `timeout`."""
+        if threading.current_thread() is self._loop_thread:  # No request can go on meanwhile.
+            self._server.stop_engine(timeout=timeout)
+            return
+        self._draining = True
+        if timeout:
+            deadline = time.monotonic() + timeout
+            asyncio.run_coroutine_threadsafe(self._drain(timeout), self._loop).result()
+            timeout = max(deadline - time.monotonic(), 0)
+        self._server.stop_engine(timeout=timeout)
+        self._loop.call_soon_threadsafe(self._end_open_requests)
+
+    async def _drain(self, seconds: float) -> None:
+        log.info("kvconn: draining %d open requests, for up to %g s", len(self._open), seconds)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await asyncio.sleep(min(NOTICE_SECONDS, seconds / 2))
+                await self._idle.wait()
+
+    def _end_open_requests(self) -> None:
+        """End the requests that have lost their engine. vLLM would wait for them for ever."""
+        if self._open:
+            log.warning(
+                "kvconn: ending %d requests that did not finish within --shutdown-timeout",
+                len(self._open),
+            )
+        for deadline in self._open:
+            deadline.reschedule(0)
+
+    async def _serve_as_open(self, scope: AsgiScope, receive: AsgiReceive, send: AsgiSend) -> None:
+        """Serve a request that a drain waits for.
+
+        If it is ended early, uvicorn answers 500, or closes the connection if a stream has begun.
+        """
+        try:
+            async with asyncio.timeout(None) as deadline:
+                self._open.add(deadline)
+                self._idle.clear()
+                await self._server.app(scope, receive, send)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+        finally:
+            self._open.remove(deadline)
+            if not self._open:
+                self._idle.set()
+
+
+def _is_refused_in_drain(scope: AsgiScope) -> bool:
+    if scope["method"] in READING_METHODS:
+        return bool(scope["path"].endswith(HEALTH_PATHS))  # It may begin with `--root-path`.
+    ends_work = scope["path"].endswith(ENDING_PATHS) or probes.purpose(scope) == RELEASE
+    return not ends_work
+
+
+async def _refuse(send: AsgiSend) -> None:
+    headers = [
+        (b"content-type", b"application/json"),
+        (b"content-length", b"%d" % len(DRAINING_REPLY)),
+        (b"retry-after", b"1"),
+    ]
+    await send({"type": "http.response.start", "status": int(DRAINING_STATUS), "headers": headers})
+    await send({"type": "http.response.body", "body": DRAINING_REPLY})
