@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kvconn.cli.arguments import count, read_port, typed
-from kvconn.cli.proxy import add_routing_arguments, require_extra, routing_flags
+from kvconn.cli.proxy import add_shared_arguments, require_extra, shared_flags
 from kvconn.cli.serve import plan
 from kvconn.cli.serve.supervisor import supervise
 from kvconn.config.options import Options, read_host
@@ -65,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--port", type=typed(read_port), default=8000, help="default: %(default)s; 0 is any"
     )
-    add_routing_arguments(parser)
+    add_shared_arguments(parser)
     parser.add_argument(
         "--logs", type=typed(_read_folder), metavar="DIR", help="default: a new temporary folder"
     )
@@ -102,7 +102,7 @@ def run(args: argparse.Namespace, vllm_flags: Sequence[str], argv: Sequence[str]
         port=args.port,
         secret_file=options.secret_file,
         trace_folder=trace_folder,
-        proxy_flags=routing_flags(args),
+        proxy_flags=shared_flags(args),
     )
     engines = plan.plan_engines(deployment, plan.visible_gpus())
     proxy = plan.plan_proxy(deployment, engines)
