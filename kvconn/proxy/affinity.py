@@ -18,7 +18,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kvconn.proxy.bodies import CHAT, RequestBody
+from kvconn.proxy.bodies import RequestBody
 
 BYTES_PER_TOKEN = 4  # That is usual for English and for code.
 MIN_PIECE_BYTES = 64
@@ -26,9 +26,8 @@ MAX_PIECE_BYTES = 512
 MAX_PIECES = 4096  # What lies beyond them, which is past 2 MiB at most, is never recognised.
 MAX_RECENT_PREFIXES = 1 << 15  # For each engine.
 
-# Neither of these can occur inside a JSON string, where a quote is escaped.
+# This cannot occur inside a JSON string, where a quote is escaped.
 _BETWEEN_MESSAGES = re.compile(rb'\}\s*,\s*\{\s*"')
-_MEDIA_KEY_END = b'_url"'  # As in "image_url".
 _TOKEN_IDS_START = re.compile(rb"[\[\s]+\d")
 
 
@@ -69,7 +68,8 @@ class Prompt:
         return self.tokens * size / len(self._data)
 
     def has_media_after(self, position: int) -> bool:
-        return self._body.has_embeddings() or self._data.find(_MEDIA_KEY_END, position) >= 0
+        media_key = self._body.api.media_key
+        return self._body.has_embeddings() or self._data.find(media_key, position) >= 0
 
     @functools.cached_property
     def _data(self) -> bytes:
@@ -79,7 +79,7 @@ class Prompt:
     def _cuts(self) -> Iterator[int]:
         """Yield the ends of the pieces. None depends on what the prompt's next turn appends."""
         start = 0
-        if self._body.path != CHAT:
+        if not self._body.api.has_messages:
             yield from _cuts_between(start, len(self._data))
             return
         ends = (match.start() + 1 for match in _BETWEEN_MESSAGES.finditer(self._data))

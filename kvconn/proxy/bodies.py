@@ -5,17 +5,22 @@ number is rounded, and a long prompt costs little time.
 """
 
 import itertools
+import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import msgspec
 from msgspec import Raw
 
+from kvconn.proxy.answers import AnswerFormat, StoredResponseAnswers
+from kvconn.proxy.apis import APIS
 from kvconn.proxy.errors import ProxyError
 
-COMPLETIONS = "/v1/completions"
-CHAT = "/v1/chat/completions"
 PARAMS = "kv_transfer_params"  # The field that carries a ticket.
 MAX_FIELDS = 1024
+MAX_ID_CHARACTERS = 8192  # A header can be about as long.
+
+_PARAMS_PATHS = (PARAMS,), ("vllm_xargs", PARAMS), ("sampling_params", "extra_args", PARAMS)
 
 _NULL = Raw(b"null")
 _TRUE = Raw(b"true")
@@ -39,7 +44,8 @@ _PREFILL_PARAMS: dict[str, object] = {
     "remote_host": None,
     "remote_port": None,
 }
-_PREFILL_FIELDS = {"max_tokens": 1, "stream": False}
+# vLLM runs tools of these types itself, and then generates again under the same parameters.
+_SERVER_TOOL = re.compile(rb'"type"\s*:\s*"(?:web_search_preview|code_interpreter|container|mcp)"')
 
 # kvconn's own transfer parameters.
 _SAMPLING_KEPT = "kvconn_sampling_kept"  # The prefill samples as the client's request would.
@@ -71,27 +77,50 @@ class AtOnceCall(NamedTuple):
 
 
 class RequestBody:
-    """The top-level fields of one completion or chat request, without any ticket of the client's.
+    """The top-level fields of one request to generate, without any ticket of the client's.
 
     A body that is not an acceptable JSON object raises ProxyError.
     """
 
     def __init__(self, path: str, data: bytes) -> None:
-        try:
-            self._fields = _split_client_fields(data)
-        except RecursionError:
-            raise ProxyError(400, "The body is nested too deeply.") from None
-        except ValueError as error:
-            raise ProxyError(400, f"The body must be a JSON object: {error}") from None
         self.path = path
-        self._drop_transfer_params()
+        self.api = APIS[path]
+        self._fields = _split_body(data)
+        _drop_transfer_params(self._fields)
+        self._id_field = self._take_id_field() if self.api.has_id_field else None
+
+    @property
+    def answers(self) -> AnswerFormat:
+        return StoredResponseAnswers() if self.is_background() else self.api.answers
+
+    def id_for_answer(self, header: str | None) -> str | None:
+        """Return the client's id that one engine would put in its answer, given the header's."""
+        if self.api.stores_answers:  # The decoder gets the field as it is.
+            return None
+        return self._id_field if header is None else header
+
+    def model(self) -> str | None:
+        return self._get_text("model")
+
+    def previous_response(self) -> str | None:
+        """Return the id of the stored response that this request continues, if any."""
+        return self._get_text("previous_response_id") if self.api.stores_answers else None
+
+    def is_background(self) -> bool:
+        """Return whether the decoder answers at once, and then generates without the call."""
+        return self.api.stores_answers and self._get("background") not in _OFF
 
     def can_hand_off(self) -> bool:
         """Return whether a decoder could use a prefiller's KV for this request.
 
         Scoring or echoing a prompt needs the prompt's logits, which no KV cache holds. vLLM never
-        loads KV for a beam search.
+        loads KV for a beam search. Only a decoder knows the prompt that continues a stored
+        response. After a tool that it runs itself, it would wait for a prefill that never comes.
         """
+        if self.previous_response() is not None:
+            return False
+        if self.api.stores_answers and _SERVER_TOOL.search(self._get("tools")):
+            return False
         return (
             self._get("prompt_logprobs") == _NULL
             and self._get("echo") in _OFF
@@ -103,15 +132,13 @@ class RequestBody:
 
     def prompt(self) -> bytes:
         """Return bytes that share a prefix whenever two requests' tokens are likely to."""
-        name = "messages" if self.path == CHAT else "prompt"
-        # The tools come first, since chat templates put them before the messages.
-        return b"".join(self._fields.get(field, b"") for field in ("tools", name))
+        return b"".join(self._fields.get(field, b"") for field in self.api.prompt_fields)
 
     def cache_scope(self) -> tuple[bytes, bytes]:
         """Return the model and the cache salt. Two prompts share KV only if both are equal."""
         return bytes(self._get("model")), bytes(self._get("cache_salt"))
 
-    def for_prefiller(self, at_once: AtOnceCall | None) -> bytes:
+    def for_prefiller(self, request_id: str, at_once: AtOnceCall | None) -> bytes:
         """Return the client's request as a prefill.
 
         The prefiller's token can become the client's first, so all that affects it is kept.
@@ -122,7 +149,7 @@ class RequestBody:
         params = _PREFILL_PARAMS | {_SAMPLING_KEPT: True}
         if at_once:
             params[_CALL] = at_once.name
-        return _encode(kept | _PREFILL_FIELDS | {PARAMS: params})
+        return self._as_prefill(kept, request_id, params)
 
     def for_decoder(self, params: Raw | None) -> bytes:
         """Return the client's request, with these transfer parameters if there are any."""
@@ -130,7 +157,7 @@ class RequestBody:
             return _encode(self._fields)
         return _encode(self._fields | {PARAMS: params})
 
-    def smallest_prefill(self) -> bytes:
+    def smallest_prefill(self, request_id: str) -> bytes:
         """Return a prefill for the same model that costs next to nothing. See release.py.
 
         Its prompt has more than one token. vLLM reports a rejected request to the connector with
@@ -139,16 +166,36 @@ class RequestBody:
 
         `kvconn_same_call` makes the prefiller count it as part of the latest call under that id.
         """
-        fields: dict[str, object] = {"model": self._get("model")}
-        if self.path == CHAT:
-            fields["messages"] = [{"role": "user", "content": "a b"}]
-        else:
-            fields["prompt"] = [1, 1]
-        params = _PREFILL_PARAMS | {_SAME_CALL: True}
-        return _encode(fields | _PREFILL_FIELDS | {PARAMS: params})
+        fields = {"model": self._get("model"), **self.api.tiny_prompt}
+        return self._as_prefill(fields, request_id, _PREFILL_PARAMS | {_SAME_CALL: True})
+
+    def _as_prefill(
+        self, fields: Mapping[str, object], request_id: str, params: Mapping[str, object]
+    ) -> bytes:
+        prefill = {**fields, **self.api.prefill_fields, PARAMS: params}
+        if self.api.stores_answers:  # Prefills that shared the client's id could free each other.
+            prefill["request_id"] = f"resp_{request_id}"
+        return _encode(prefill)
 
     def _get(self, name: str) -> Raw:
         return self._fields.get(name, _NULL)
+
+    def _get_text(self, name: str) -> str | None:
+        """Return a field if it is a string. The engine will reject any other value but null."""
+        try:
+            return msgspec.json.decode(self._fields[name], type=str)
+        except (KeyError, ValueError):
+            return None
+
+    def _take_id_field(self) -> str | None:
+        """Remove the field `request_id`, under which vLLM would report a rejected request."""
+        request_id = self._get_text("request_id")
+        if request_id is None:
+            return None
+        if len(request_id) > MAX_ID_CHARACTERS:
+            raise ProxyError(400, f"request_id has more than {MAX_ID_CHARACTERS} characters.")
+        del self._fields["request_id"]
+        return request_id
 
     def _forbids_empty_answer(self) -> bool:
         """Return whether `min_tokens` keeps the first token from ending the answer."""
@@ -157,15 +204,15 @@ class RequestBody:
         except (ValueError, RecursionError):
             return False
 
-    def _drop_transfer_params(self) -> None:
-        """Remove the client's own transfer parameters from both places where vLLM reads them."""
-        self._fields.pop(PARAMS, None)
-        try:
-            extra_args = _split_client_fields(self._fields["vllm_xargs"])
-        except (KeyError, ValueError, RecursionError):
-            return
-        if extra_args.pop(PARAMS, None) is not None:
-            self._fields["vllm_xargs"] = Raw(_encode(extra_args))
+
+def without_transfer_params(data: bytes) -> bytes:
+    """Return the JSON body of any other route, without any ticket of the client's.
+
+    A body that is not an acceptable JSON object raises ProxyError.
+    """
+    fields = _split_body(data)
+    _drop_transfer_params(fields)
+    return _encode(fields)
 
 
 class PrefillReply(NamedTuple):
@@ -209,6 +256,39 @@ class _FieldName:
 
 
 _CountedFields = dict[_FieldName, Raw]
+
+
+def _split_body(data: bytes) -> dict[str, Raw]:
+    try:
+        return _split_client_fields(data)
+    except RecursionError:
+        raise ProxyError(400, "The body is nested too deeply.") from None
+    except ValueError as error:
+        raise ProxyError(400, f"The body must be a JSON object: {error}") from None
+
+
+def _drop_transfer_params(fields: dict[str, Raw]) -> None:
+    """Remove the client's own transfer parameters from every place where vLLM reads them."""
+    for path in _PARAMS_PATHS:
+        _drop_field(fields, path)
+
+
+def _drop_field(fields: dict[str, Raw], path: tuple[str, ...]) -> bool:
+    """Remove the field to which these names lead, and return whether there was one."""
+    name = path[0]
+    if name not in fields:
+        return False
+    if len(path) == 1:
+        del fields[name]
+        return True
+    try:
+        inner_fields = _split_client_fields(fields[name])
+    except (ValueError, RecursionError):
+        return False
+    dropped = _drop_field(inner_fields, path[1:])
+    if dropped:
+        fields[name] = Raw(_encode(inner_fields))
+    return dropped
 
 
 def _split_client_fields(data: bytes | Raw) -> dict[str, Raw]:

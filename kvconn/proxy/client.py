@@ -35,7 +35,11 @@ class UpstreamClient:
         self._unpooled = _session(aiohttp.TCPConnector(limit=0, force_close=True))
 
     async def open(
-        self, url: str, headers: Mapping[str, str] | None = None, body: bytes | None = None
+        self,
+        url: str,
+        headers: Mapping[str, str] | None = None,
+        body: bytes | None = None,
+        method: str | None = None,
     ) -> aiohttp.ClientResponse:
         """Send a POST, or a GET if there is no body, and return once the headers have arrived.
 
@@ -43,13 +47,13 @@ class UpstreamClient:
         work on the request.
         """
         try:
-            return await _request(self._pooled, url, headers, body)
+            return await _request(self._pooled, url, headers, body, method)
         except aiohttp.ClientConnectorError:
             raise  # A new connection failed, so a second one would fail too.
         except (aiohttp.ClientConnectionError, ConnectionError) as first_error:
             # The engine may have closed a pooled connection just as the proxy took it.
             try:
-                return await _request(self._unpooled, url, headers, body)
+                return await _request(self._unpooled, url, headers, body, method)
             except aiohttp.ClientConnectorError:
                 raise first_error from None  # The first try may have reached it, and killed it.
 
@@ -117,7 +121,11 @@ def _session(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
 
 
 async def _request(
-    session: aiohttp.ClientSession, url: str, headers: Mapping[str, str] | None, body: bytes | None
+    session: aiohttp.ClientSession,
+    url: str,
+    headers: Mapping[str, str] | None,
+    body: bytes | None,
+    method: str | None,
 ) -> aiohttp.ClientResponse:
-    method = "GET" if body is None else "POST"
+    method = method or ("GET" if body is None else "POST")
     return await session.request(method, url, headers=headers, data=body, allow_redirects=False)

@@ -7,21 +7,25 @@ import time
 import aiohttp
 from aiohttp import web
 
+from kvconn.net.registration import DECODE
 from kvconn.proxy.affinity import Prompt
-from kvconn.proxy.calls import MAX_ERRORS, EngineCalls, copy_response, returned_headers
-from kvconn.proxy.client import CALL_ERRORS, check_not_aborted
-from kvconn.proxy.errors import ProxyError, is_client_error
-from kvconn.proxy.events import (
-    EVENT_STREAM,
-    EventReader,
-    ReplyMeter,
-    error_event,
-    error_event_as_response,
+from kvconn.proxy.answers import AnswerFormat, first_payload
+from kvconn.proxy.calls import (
+    EngineCalls,
+    Refusal,
+    copy_response,
+    engines_response,
+    returned_headers,
 )
+from kvconn.proxy.client import CALL_ERRORS
+from kvconn.proxy.errors import RETRY_SECONDS, ProxyError, is_overload
+from kvconn.proxy.events import EVENT_STREAM, EventReader, ReplyMeter, StreamError
 from kvconn.proxy.record import RequestOutcome
 from kvconn.proxy.upstream import Upstream
 
-_DECODER_LOST_EVENT = error_event(ProxyError(502, "The decoder was lost before the answer's end."))
+_DECODER_LOST = ProxyError(502, "The decoder was lost before the answer's end.")
+_NO_OUTPUT = ProxyError(502, "The decoder ended its stream before any output. Its log says why.")
+_NO_DECODER = ProxyError(503, "No decoder is available.", retry_after=RETRY_SECONDS)
 
 
 class _ClientGone(Exception):
@@ -35,28 +39,39 @@ class DecodeLeg:
     which decoder holds it afterwards.
     """
 
-    def __init__(self, calls: EngineCalls, request: web.Request, prompt: Prompt | None) -> None:
+    def __init__(
+        self,
+        calls: EngineCalls,
+        request: web.Request,
+        answers: AnswerFormat,
+        prompt: Prompt | None = None,
+    ) -> None:
         self._calls = calls
         self._record = calls.record
+        self._tries = calls.tries[DECODE]
         self._request = request
+        self._answers = answers
         self._prompt = prompt
-        self._failed: list[Upstream] = []
-        self._errors = 0
         self._withdrawal: asyncio.Timeout | None = None  # Set while a call can be withdrawn.
-        self.last_error: web.Response | None = None  # The latest 5xx of a decoder.
+        self._last_refusal: web.Response | None = None  # The latest 429 or 5xx of a decoder.
+        self.only_decoder: Upstream | None = None  # If set, no other can serve the request.
+        self.answered_error: list[Upstream] = []
+        self.overloaded = False  # Whether a decoder had no room for the request.
         self.served_at: float | None = None  # When a decoder first had output.
         self.asks_about_legs = False  # Whether to ask that decoder if it takes legs at once.
 
     def choose(self) -> Upstream | None:
         """Return the decoder to try next, if any is left."""
-        if self._errors >= MAX_ERRORS:
-            return None
-        return self._calls.services.balancer.choose_decoder(self._prompt, self._failed)
+        excluded = self._tries.excluded()
+        decoder = self.only_decoder
+        if decoder is None:
+            return self._calls.services.balancer.choose_decoder(self._prompt, excluded)
+        return None if decoder in excluded or decoder.silent else decoder
 
-    def start_over(self) -> None:
-        """Let the decoders that have failed be tried again."""
-        self._failed.clear()
-        self._errors = 0
+    def forgive_errors(self) -> None:
+        """Let the decoders that answered with errors of their own be tried again."""
+        while self.answered_error:
+            self._tries.allow_again(self.answered_error.pop())
 
     async def try_decoders(self, data: bytes | None) -> web.StreamResponse | None:
         """Try decoders until one gives the client a response. Return None if none does."""
@@ -70,14 +85,11 @@ class DecodeLeg:
         """Return the client's response, or None if the call failed or was withdrawn before that."""
         try:
             async with asyncio.timeout(None) as self._withdrawal:
-                response = await self._call(decoder, data)
+                return await self._call(decoder, data)
         except TimeoutError:  # `_call` catches the decoder's own, so this one is from `withdraw`.
             return None
         finally:
             self._withdrawal = None
-        if response is None:
-            self._failed.append(decoder)
-        return response
 
     def withdraw(self) -> None:
         """Hang up on the decoder, unless the client has begun to get its answer."""
@@ -86,15 +98,16 @@ class DecodeLeg:
 
     def give_up(self) -> web.Response:
         """Return the response to a request that no decoder has served."""
-        if self.last_error is not None:
-            return self.last_error
+        if self._last_refusal is not None:
+            return self._last_refusal
         self._record.outcome = RequestOutcome.NO_DECODER
-        return ProxyError(503, "No decoder is available.").response()
+        return _NO_DECODER.response(self._request.path)
 
     async def _call(self, decoder: Upstream, data: bytes | None) -> web.StreamResponse | None:
+        method = self._request.method
         stream = web.StreamResponse(headers=self._record.response_headers())
         try:
-            async with decoder.call(), await self._calls.open(decoder, data) as reply:
+            async with decoder.call(), await self._calls.open(decoder, data, method) as reply:
                 if reply.status == 200 and reply.content_type == EVENT_STREAM:
                     return await self._relay(decoder, reply, stream)
                 return await self._read_whole(decoder, reply)
@@ -110,22 +123,23 @@ class DecodeLeg:
     async def _read_whole(
         self, decoder: Upstream, reply: aiohttp.ClientResponse
     ) -> web.Response | None:
-        """Read a reply that is not a stream. Return None if it is the decoder's own error."""
+        """Read a reply that is not a stream. Return None if another decoder might do better."""
         content = await reply.read()
-        check_not_aborted(content)
-        response = copy_response(reply, content)
-        if reply.status != 200 and not is_client_error(reply.status):
-            self._note_error(decoder, reply.status, response)
-            return None
+        response = copy_response(reply, self._record.with_clients_id(content))
+        if reply.status not in self._answers.successes:
+            if self._note_refusal(decoder, reply.status, content, response) is not Refusal.REJECTED:
+                return None
+            self._commit()
+            return response
 
+        self._answers.check_whole(content)
         self._commit()
-        if reply.status == 200:
-            decoder.note_output()
-            self._note_served(decoder)
-            if self._prompt:
-                meter = ReplyMeter()
-                meter.add_answer(content)
-                decoder.known.prefixes.add(self._prompt, meter.tokens)
+        decoder.note_output()
+        self._note_served(decoder, content)
+        if self._prompt:
+            meter = ReplyMeter(self._answers)
+            meter.add_answer(content)
+            decoder.known.prefixes.add(self._prompt, meter.tokens)
         return response
 
     async def _relay(
@@ -136,29 +150,52 @@ class DecodeLeg:
         The client gets nothing before the first event, not even headers, so that until then
         another decoder can take over.
         """
-        reader = EventReader(decoder, reply)
-        events = await reader.read()
-        if reader.error_status and reader.error_status >= 500 and not reader.has_output:
-            self._note_error(decoder, reader.error_status, error_event_as_response(events))
+        reader = EventReader(decoder, reply, self._answers)
+        events = await self._read_first_events(decoder, reply, reader)
+        if events is None:
             return None
 
         self._commit()
         stream.headers.update(returned_headers(reply))
         self._record.note_first_event()
-        meter = ReplyMeter()
+        meter = ReplyMeter(self._answers)
         while events:
             is_first_output = reader.has_output and self.served_at is None
             if is_first_output:
-                self._note_served(decoder)
-            if reader.done:  # Set the outcome first: the client may hang up once it reads [DONE].
-                self._record.outcome = RequestOutcome.of_status(reader.error_status or 200)
-            await self._write(stream, events)
+                self._note_served(decoder, first_payload(events))
+            if reader.done:  # Set the outcome first: the client may hang up on the last event.
+                self._note_outcome(reader)
+            await self._write(stream, self._record.with_clients_id(events))
             if self._prompt and reader.has_output:
                 meter.add_events(events)
                 if is_first_output or reader.done:
                     decoder.known.prefixes.add(self._prompt, meter.tokens)
             events = await reader.read()
+        self._note_outcome(reader)
         return stream
+
+    async def _read_first_events(
+        self, decoder: Upstream, reply: aiohttp.ClientResponse, reader: EventReader
+    ) -> bytes | None:
+        """Return a stream's first events, or None if the decoder failed before any output."""
+        events = b""
+        try:
+            events = await reader.read()
+            error = reader.error
+        except aiohttp.ClientPayloadError:
+            if not self._answers.fails_by_closing:
+                raise
+            error = StreamError(_NO_OUTPUT.status, _NO_OUTPUT.body(self._request.path))
+        if error is None or reader.has_output:
+            return events
+        if error.status < 500 and not is_overload(error.status):
+            return events
+
+        status = error.status if is_overload(error.status) else 502
+        headers = returned_headers(reply) | {"Content-Type": "application/json"}
+        response = engines_response(status, self._record.with_clients_id(error.payload), headers)
+        self._note_refusal(decoder, error.status, error.payload, response)
+        return None
 
     async def _write(self, stream: web.StreamResponse, events: bytes) -> None:
         try:
@@ -176,9 +213,13 @@ class DecodeLeg:
         """
         self._record.outcome = RequestOutcome.BROKEN
         with contextlib.suppress(ConnectionError):
-            await stream.write(_DECODER_LOST_EVENT)
+            await stream.write(self._answers.error_event(_DECODER_LOST))
         if self._request.transport:
             self._request.transport.close()
+
+    def _note_outcome(self, reader: EventReader) -> None:
+        status = reader.error.status if reader.error else 200
+        self._record.outcome = RequestOutcome.of_status(status)
 
     def _commit(self) -> None:
         """Settle on this decoder's answer, even if `withdraw` was called a moment ago."""
@@ -186,16 +227,27 @@ class DecodeLeg:
             self._withdrawal.reschedule(None)
         self._withdrawal = None
 
-    def _note_served(self, decoder: Upstream) -> None:
+    def _note_served(self, decoder: Upstream, content: bytes) -> None:
+        """Note a decoder's first output, given its whole answer or its first event's data."""
         self.served_at = time.monotonic()
         self._calls.note_served(decoder)
+        if stored_id := self._answers.stored_id(content):
+            self._calls.services.finder.note_response(stored_id, decoder)
         questioner = self._calls.services.questioner
         if self.asks_about_legs:
             questioner.ask_about_legs(decoder, self._calls.headers)
         if self._prompt:
             questioner.ask_about_cache(decoder)
 
-    def _note_error(self, decoder: Upstream, status: int, response: web.Response) -> None:
-        self._calls.note_error(decoder, status)
-        self._errors += 1
-        self.last_error = response
+    def _note_refusal(
+        self, decoder: Upstream, status: int, content: bytes, response: web.Response
+    ) -> Refusal:
+        """Note a failed answer. The client gets `response` if no decoder does better."""
+        refusal = self._calls.note_refusal(decoder, status, content)
+        if refusal is Refusal.ERROR:
+            self.answered_error.append(decoder)
+            self._last_refusal = response
+        elif refusal is Refusal.OVERLOADED:
+            self.overloaded = True
+            self._last_refusal = response
+        return refusal

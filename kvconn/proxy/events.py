@@ -1,43 +1,45 @@
 """Reading a decoder's answer: its server-sent events, and the size of the text that it holds."""
 
 import contextlib
-import json
+from typing import NamedTuple
 
 import aiohttp
-import msgspec
-from aiohttp import web
-from msgspec import Raw
 
 from kvconn.proxy.affinity import estimate_tokens
-from kvconn.proxy.client import check_not_aborted
-from kvconn.proxy.errors import ProxyError
+from kvconn.proxy.answers import DATA_FIELD, EVENT_END, AnswerFormat, first_payload
 from kvconn.proxy.upstream import Upstream
 
 EVENT_STREAM = "text/event-stream"
 
-_EVENT_END = b"\n\n"
-_DATA_FIELD = b"data:"
-_ERROR_EVENT_START = b'data: {"error"'
-_DONE_EVENT = b"data: [DONE]\n\n"
-_NO_TEXT = Raw(b"null")
+
+class StreamError(NamedTuple):
+    """An error event of the decoder's."""
+
+    status: int  # The HTTP status that it stands for.
+    payload: bytes
 
 
 class EventReader:
     """A decoder's stream of server-sent events, and what it has shown so far. One task owns it."""
 
-    def __init__(self, decoder: Upstream, reply: aiohttp.ClientResponse) -> None:
+    def __init__(
+        self, decoder: Upstream, reply: aiohttp.ClientResponse, answers: AnswerFormat
+    ) -> None:
         self._decoder = decoder
         self._content = reply.content
-        self._partial_event = b""
-        self.done = False  # The event [DONE] has been read.
+        self._answers = answers
+        self._held = b""
+        self.done = False  # The stream's last event has been read.
         self.has_output = False  # An event with output came before any error event.
-        self.error_status: int | None = None  # The HTTP status that an error event carried.
+        self.error: StreamError | None = None
 
     async def read(self) -> bytes:
-        """Return one or more whole events, or no bytes after [DONE].
+        """Return one or more whole events, or no bytes after the last.
 
         Part of an event is held back, so that the proxy can always add an error event of its own.
-        A stream that ends without [DONE] raises one of CALL_ERRORS.
+        A preamble is held back until another event follows, so that the client has seen nothing
+        of a decoder that fails before its first token. A stream that ends without its last event
+        raises one of CALL_ERRORS.
         """
         if self.done:
             # aiohttp reuses a connection only if its reply was read to the end.
@@ -45,82 +47,51 @@ class EventReader:
                 await self._content.read()
             return b""
         while received := await self._content.readany():
-            buffered = self._partial_event + received
-            events, end, self._partial_event = buffered.rpartition(_EVENT_END)
-            if end:
-                events += end
-                check_not_aborted(events)
+            self._held += received
+            events, end, partial_event = self._held.rpartition(EVENT_END)
+            events += end
+            if events and (self.has_output or not self._is_preamble(events)):
+                self._held = partial_event
+                self._answers.check_events(events)
                 self._inspect(events)
                 return events
-        raise aiohttp.ClientPayloadError("the stream has no end")
+        if self._answers.last_events:
+            raise aiohttp.ClientPayloadError("the stream has no end")
+        self.done = True
+        return self._held
 
     def _inspect(self, events: bytes) -> None:
-        self.done = events.endswith(_DONE_EVENT)
-        error_start = events.find(_ERROR_EVENT_START)
+        self.done = _ends_with(events, self._answers.last_events)
+        error_start = events.find(self._answers.error_start)
         if error_start >= 0:
-            if _DATA_FIELD in events[:error_start]:
-                self.has_output = True
-            self.error_status = _status_of_error_event(events[error_start:])
-        elif not self.error_status and _DATA_FIELD in events:  # A keep-alive comment has no data.
+            self._note_any_output(events[:error_start])
+            payload = first_payload(events[error_start:])
+            self.error = StreamError(self._answers.error_status(payload), payload)
+        elif not self.error:
+            self._note_any_output(events)
+
+    def _note_any_output(self, events: bytes) -> None:
+        # A keep-alive comment has no data.
+        if DATA_FIELD in events and (self.has_output or not self._is_preamble(events)):
             self.has_output = True
             self._decoder.note_output()
 
-
-def _status_of_error_event(events: bytes) -> int:
-    """Return the status in the error event that `events` begins with, or 500 if it has none."""
-    event, _, _ = events.partition(_EVENT_END)
-    try:
-        payload = json.loads(event.removeprefix(_DATA_FIELD))
-        return int(payload["error"]["code"])
-    except (LookupError, TypeError, ValueError):
-        return 500
+    def _is_preamble(self, events: bytes) -> bool:
+        return _ends_with(events, self._answers.preamble)
 
 
-def error_event_as_response(events: bytes) -> web.Response:
-    """Turn the error event that `events` begins with into a response of status 502."""
-    event, _, _ = events.partition(_EVENT_END)
-    _, _, payload = event.partition(b"data: ")
-    return web.Response(status=502, body=payload, content_type="application/json")
-
-
-def error_event(error: ProxyError) -> bytes:
-    return b"data: " + error.body() + _EVENT_END
-
-
-class _Function(msgspec.Struct):
-    arguments: Raw = _NO_TEXT
-
-
-class _ToolCall(msgspec.Struct):
-    function: _Function | None = None
-
-
-class _Message(msgspec.Struct):
-    content: Raw = _NO_TEXT
-    reasoning: str | None = None
-    tool_calls: list[_ToolCall] | None = None
-
-
-class _Choice(msgspec.Struct):
-    index: int = 0
-    text: Raw = _NO_TEXT
-    message: _Message | None = None
-    delta: _Message | None = None
-
-
-class _Answer(msgspec.Struct):
-    """The fields that hold generated text, in a whole answer or in one event."""
-
-    choices: list[_Choice]
-
-
-_decode_answer = msgspec.json.Decoder(_Answer).decode
+def _ends_with(events: bytes, starts: tuple[bytes, ...]) -> bool:
+    """Return whether the last of these whole events begins with one of `starts`."""
+    previous_end = events.rfind(EVENT_END, 0, -len(EVENT_END))
+    last_start = previous_end + len(EVENT_END) if previous_end >= 0 else 0
+    return events.startswith(starts, last_start)
 
 
 class ReplyMeter:
     """Estimates how much of a decoder's reply the next turn will find in that decoder's cache."""
 
-    def __init__(self) -> None:
+    def __init__(self, answers: AnswerFormat) -> None:
+        self._answers = answers
         self._tokens = 0.0
         self._reasoned = False
 
@@ -130,34 +101,16 @@ class ReplyMeter:
         return 0 if self._reasoned else self._tokens
 
     def add_events(self, events: bytes) -> None:
-        for event in events.split(_EVENT_END):
-            if event.startswith(_DATA_FIELD):
-                self.add_answer(event.removeprefix(_DATA_FIELD))
+        for event in events.split(EVENT_END):
+            if payload := first_payload(event):
+                self.add_answer(payload)
 
     def add_answer(self, content: bytes) -> None:
         """Count the first choice's text. Anything that is not an answer counts for nothing."""
-        try:
-            answer = _decode_answer(content)
-        except (ValueError, RecursionError):
-            return
-        for choice in answer.choices:
-            if choice.index == 0:
-                self._add_choice(choice)
-
-    def _add_choice(self, choice: _Choice) -> None:
-        self._add_text(choice.text)
-        message = choice.delta or choice.message
-        if message is None:
-            return
-        if message.reasoning:
-            self._reasoned = True
-        self._add_text(message.content)
-        for call in message.tool_calls or ():
-            if call.function:
-                self._add_text(call.function.arguments)
-
-    def _add_text(self, value: Raw) -> None:
-        # The text is measured as JSON, because the next prompt will be.
-        text = bytes(value)
-        if text.startswith(b'"'):
-            self._tokens += estimate_tokens(text[1:-1])
+        generated = self._answers.generated(content)
+        self._reasoned |= generated.reasoned
+        for value in generated.texts:
+            # The text is measured as JSON, because the next prompt will be.
+            text = bytes(value)
+            if text.startswith((b'"', b"{")):
+                self._tokens += estimate_tokens(text[1:-1])

@@ -5,26 +5,27 @@
                     `auto` finds little of it new to a decoder,
                     or no decoder is healthy.
                     The engines chosen can take legs at once.     at once
-                    Otherwise.                                    prefill
+                    Otherwise, or if it runs in the background.   prefill
     at once         The decoder sends a stream's first event.     relay
-                    Either answers 4xx, which the client gets.    end
-                    The decoder answers 200.                      end
+                    The decoder answers 200 or 4xx.               answer
                     The prefiller fails, gives no ticket or has   prefill, with that outcome
                     a new address. The decoder's call is ended.
-                    The decoder answers 5xx, or its call fails.   prefill, which is under way, or
+                    The decoder is overloaded.                    decode alone, on another decoder
+                    The decoder fails in another way.             prefill, which is under way, or
                                                                   decode, if no decoder is left
     prefill         A prefiller returns a ticket.                 decode
-                    It returns 200 without a ticket.              decode alone
-                    It answers 4xx, which the client gets.        end
-                    It answers 5xx, or its call fails.            prefill, on another prefiller
+                    It returns 200 without a ticket, or 4xx.      decode alone
+                    It fails.                                     prefill, on another prefiller
                     The decoder that failed gave the lease up.    prefill, once more
-                    No prefiller is left to try.                  decode alone
+                    None is left, and one was overloaded.         end, with that one's answer
+                    None is left otherwise.                       decode alone
     decode, or      A decoder sends a stream's first event.       relay
-    decode alone    It answers 200 or 4xx, which the client gets. end
-                    It answers 5xx, or its call fails.            the same, on another decoder
-    decode          No decoder is left, and one answered 5xx.     decode alone
-                    No decoder is left, and none answered: 503.   end
-    decode alone    No decoder is left: the last 5xx, or 503.     end
+    decode alone    It answers 200 or 4xx.                        answer
+                    It fails.                                     the same, on another decoder
+                    None is left: the last 429 or 5xx, or 503.    end
+    decode          None is left, and one answered with an error. decode alone, on those
+    answer          It is 404, and another decoder has the model. decode alone, on that one
+                    Otherwise, the client gets it.                end
     relay           The stream ends.                              end
                     The decoder is lost: an error event.          end
     any             The client hangs up.                          end
@@ -32,9 +33,9 @@
 
 "At once" calls both engines together, and tells the decoder where to find the prefill. "Decode"
 sends the ticket with the request. "Decode alone" does neither, so the decoder computes the prompt
-itself. Each of the three steps that try engines stops after MAX_ERRORS answers of 5xx, and a call
-that went at once counts as its step's first. When the client hangs up, aiohttp cancels the task
-that runs the exchange.
+itself. An engine fails if it is draining, is overloaded (429 or 503), answers with an error
+(another 5xx), or loses the call. All steps together stay within the limit of tries.py. When the
+client hangs up, aiohttp cancels the task that runs the exchange.
 
 prefill.py and decode.py make the calls.
 """
@@ -46,29 +47,46 @@ from aiohttp import web
 from kvconn.net.registration import DECODE
 from kvconn.proxy import AT_ONCE, AUTO
 from kvconn.proxy.affinity import Prompt
+from kvconn.proxy.answers import AnswerFormat
 from kvconn.proxy.bodies import AtOnceCall, RequestBody
 from kvconn.proxy.calls import EngineCalls
 from kvconn.proxy.client import new_request_id
 from kvconn.proxy.decode import DecodeLeg
+from kvconn.proxy.errors import is_client_error
 from kvconn.proxy.prefill import PrefillLeg, PrefillResult
 from kvconn.proxy.record import HandOff
+from kvconn.proxy.upstream import Upstream
 
 
 class Exchange:
-    """The two legs of one completion or chat. The request's task owns it."""
+    """The two legs of one request to generate. The request's task owns it."""
 
     def __init__(self, calls: EngineCalls, request: web.Request, body: RequestBody) -> None:
         self._settings = calls.services.settings
         self._balancer = calls.services.balancer
+        self._finder = calls.services.finder
+        self._calls = calls
         self._record = calls.record
         self._body = body
         self._prompt = Prompt(body)
         self._auto = self._settings.hand_off == AUTO
         self._prefill = PrefillLeg(calls, body, self._prompt)
-        self._decode = DecodeLeg(calls, request, self._prompt if self._auto else None)
+        self._decode = DecodeLeg(calls, request, body.answers, self._prompt if self._auto else None)
 
     async def complete(self) -> web.StreamResponse:
         """Serve the request, from the step "start" to the end."""
+        previous_id = self._body.previous_response()
+        if previous_id is not None:
+            decoder = await self._finder.find_response(previous_id, self._calls.headers)
+            self._decode.only_decoder = decoder
+        response = await self._serve()
+        if response.status == 404 and previous_id is None and await self._find_model():
+            response = await self._decode_alone(HandOff.FAILED)
+        if self._prefill.rejection:
+            self._note_rejected_prefill(*self._prefill.rejection, response.status)
+        return response
+
+    async def _serve(self) -> web.StreamResponse:
         if not self._body.can_hand_off() or self._is_mostly_cached():
             return await self._decode_alone(HandOff.SKIPPED)
         if self._balancer.count_healthy(DECODE):
@@ -80,6 +98,26 @@ class Exchange:
                 return response
         return await self._decode_alone(HandOff.FAILED)
 
+    async def _find_model(self) -> bool:
+        """Look for another decoder with the request's model, as only some may have an adapter."""
+        model = self._body.model()
+        if model is None:
+            return False
+        excluded = self._calls.tries[DECODE].excluded()
+        decoder = await self._finder.find_model(model, self._calls.headers, excluded)
+        self._decode.only_decoder = decoder
+        return decoder is not None
+
+    def _note_rejected_prefill(self, prefiller: Upstream, status: int, final_status: int) -> None:
+        """Tell the operator of a prefiller that rejects what a decoder serves."""
+        if is_client_error(final_status):  # The request is at fault, and no hand-off has failed.
+            self._record.hand_off = HandOff.SKIPPED
+        elif final_status == 200:
+            prefiller.warn_rarely(
+                f"answered {status} to request {self._record.id}, which a decoder then served; "
+                "do both have the same adapters, --max-model-len and --api-key?"
+            )
+
     def _is_mostly_cached(self) -> bool:
         """Return whether `auto` finds too little of the prompt new to its decoder to hand off."""
         decoder = self._decode.choose() if self._auto else None
@@ -90,20 +128,25 @@ class Exchange:
 
     async def _hand_off(self) -> web.StreamResponse | None:
         """Return the client's response, or None if a decoder should compute the prompt itself."""
-        if self._settings.legs == AT_ONCE:
+        # A decoder answers a background request before it has any KV, so that answer could not be
+        # taken back if the prefiller failed.
+        if self._settings.legs == AT_ONCE and not self._body.is_background():
             response = await self._try_at_once()
             if response is not None:
                 return response
+            # That decoder has released the call, and overload is no time for a second prefill.
+            if self._decode.overloaded:
+                return None if self._decode.choose() else self._decode.give_up()
         if self._decode.choose():
             await self._prefill.finish()
-            if self._prefill.rejection is not None:
-                return self._prefill.rejection
+            if self._prefill.overload is not None:
+                return self._prefill.overload
             if self._prefill.params is None:
                 return None
             response = await self._decode_in_turn()
             if response is not None:
                 return response
-        if self._decode.last_error is None:
+        if not self._decode.answered_error:
             return self._decode.give_up()
         # Under vLLM's default policy, a sound decoder answers 5xx when its load fails. So the same
         # decoders may well succeed without the ticket.
@@ -111,7 +154,7 @@ class Exchange:
 
     async def _try_at_once(self) -> web.StreamResponse | None:
         """Call both engines together, if they can take that. Return None to go on in turn."""
-        prefiller = self._balancer.choose_prefiller(self._prompt, failed=())
+        prefiller = self._prefill.choose()
         address = prefiller.known.address if prefiller else None
         decoder = self._decode.choose()
         if not (prefiller and address and decoder and decoder.known.takes_legs_at_once):
@@ -147,13 +190,15 @@ class Exchange:
 
     async def _decode_alone(self, hand_off: HandOff) -> web.StreamResponse:
         self._record.hand_off = hand_off
-        self._decode.start_over()
+        self._decode.forgive_errors()
         response = await self._decode.try_decoders(self._body.for_decoder(None))
         return self._decode.give_up() if response is None else response
 
 
-async def pass_get(calls: EngineCalls, request: web.Request) -> web.StreamResponse:
-    """Pass a GET on to a decoder that works."""
-    leg = DecodeLeg(calls, request, prompt=None)
-    response = await leg.try_decoders(None)
+async def pass_on(
+    calls: EngineCalls, request: web.Request, body: bytes | None
+) -> web.StreamResponse:
+    """Pass a request that has no part in a hand-off on to a decoder that works."""
+    leg = DecodeLeg(calls, request, AnswerFormat())
+    response = await leg.try_decoders(body)
     return leg.give_up() if response is None else response

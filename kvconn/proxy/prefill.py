@@ -12,11 +12,11 @@ from typing import NamedTuple
 from aiohttp import web
 from msgspec import Raw
 
+from kvconn.net.registration import PREFILL
 from kvconn.proxy.affinity import Prompt
 from kvconn.proxy.bodies import AtOnceCall, RequestBody, read_prefill_reply
-from kvconn.proxy.calls import MAX_ERRORS, EngineCalls, copy_response
-from kvconn.proxy.client import CALL_ERRORS, check_not_aborted
-from kvconn.proxy.errors import is_client_error
+from kvconn.proxy.calls import EngineCalls, Refusal, copy_response
+from kvconn.proxy.client import CALL_ERRORS
 from kvconn.proxy.upstream import Upstream
 
 # A decoder that waits for a prefill has its first output at about the time of the prefiller's
@@ -31,8 +31,8 @@ class PrefillResult(enum.Enum):
     STALE = enum.auto()  # There is a ticket, but the decoder was sent an outdated address.
     RELEASED = enum.auto()  # There is no ticket, since the decoder has given the lease up already.
     NO_TICKET = enum.auto()
-    REJECTED = enum.auto()  # It answered 4xx.
-    FAILED = enum.auto()  # It answered 5xx, or the call failed.
+    REJECTED = enum.auto()  # It answered 4xx, though a decoder may yet accept the request.
+    FAILED = enum.auto()  # It was overloaded or draining, answered 5xx, or the call failed.
 
 
 class _Held(NamedTuple):
@@ -51,15 +51,20 @@ class PrefillLeg:
         self._releaser = calls.services.releaser
         self._body = body
         self._prompt = prompt
-        self._failed: list[Upstream] = []
-        self._errors = 0
+        self._tries = calls.tries[PREFILL]
+        self._headers = calls.prefiller_headers
         self._task: asyncio.Task[PrefillResult] | None = None  # The call that went at once.
         self._stale = False
         self._replied_at = 0.0
         self._held: _Held | None = None
         self.gave_address = False  # The prefiller that answered can take legs at once.
         self.params: Raw | None = None  # The transfer parameters that hold its ticket.
-        self.rejection: web.Response | None = None
+        self.rejection: tuple[Upstream, int] | None = None  # A prefiller, and its status of 4xx.
+        self.overload: web.Response | None = None  # If set, no prefiller had room for the request.
+
+    def choose(self) -> Upstream | None:
+        """Return the prefiller to try next, if any is left."""
+        return self._balancer.choose_prefiller(self._prompt, self._tries.excluded())
 
     def start(self, prefiller: Upstream, at_once: AtOnceCall) -> asyncio.Task[PrefillResult]:
         """Start a call that goes at once with the decoder's."""
@@ -72,11 +77,12 @@ class PrefillLeg:
         if result is PrefillResult.RELEASED:  # The decoder that gave the lease up has failed since.
             self._release()  # The call may have other prompts.
             result = PrefillResult.FAILED
-        while result is PrefillResult.FAILED and self._errors < MAX_ERRORS:
-            prefiller = self._balancer.choose_prefiller(self._prompt, self._failed)
+        while result is PrefillResult.FAILED:
+            prefiller = self.choose()
             if prefiller is None:
                 return
             result = await self._call(prefiller)
+        self.overload = None
 
     def close(self, served_at: float | None) -> None:
         """Make the prefiller free whatever no decoder has taken.
@@ -109,27 +115,26 @@ class PrefillLeg:
 
     def _release(self) -> None:
         if self._held:
-            self._releaser.release(self._held.prefiller, self._calls.headers, self._held.params)
+            self._releaser.release(self._held.prefiller, self._headers, self._held.params)
             self._held = None
 
     def _release_unanswered(self, prefiller: Upstream, at_once: AtOnceCall | None) -> None:
         """Release a prefill that may finish, or may have finished, with nobody to get its reply."""
         if at_once:
-            self._releaser.release(prefiller, self._calls.headers, at_once.params())
+            self._releaser.release(prefiller, self._headers, at_once.params())
         else:
-            self._releaser.release_lost_ticket(prefiller, self._calls.headers, self._body)
+            self._releaser.release_lost_ticket(prefiller, self._headers, self._body)
 
     async def _call(self, prefiller: Upstream, at_once: AtOnceCall | None = None) -> PrefillResult:
         self._balancer.note_prefill(prefiller, self._prompt)
-        data = self._body.for_prefiller(at_once)
+        data = self._body.for_prefiller(self._calls.record.id, at_once)
         began = time.monotonic()
         try:
             async with prefiller.call(), await self._calls.open(prefiller, data) as reply:
                 content = await reply.read()
-                check_not_aborted(content)
+                self._body.api.answers.check_whole(content)
         except CALL_ERRORS as error:
             self._calls.note_lost(prefiller, error)
-            self._failed.append(prefiller)
             if isinstance(error, TimeoutError):  # It may wake up and finish the prefill.
                 self._release_unanswered(prefiller, at_once)
             return PrefillResult.FAILED
@@ -137,13 +142,13 @@ class PrefillLeg:
             self._release_unanswered(prefiller, at_once)
             raise
 
-        if is_client_error(reply.status):
-            self.rejection = copy_response(reply, content)
-            return PrefillResult.REJECTED
         if reply.status != 200:
-            self._calls.note_error(prefiller, reply.status)
-            self._failed.append(prefiller)
-            self._errors += 1
+            refusal = self._calls.note_refusal(prefiller, reply.status, content)
+            if refusal is Refusal.REJECTED:
+                self.rejection = prefiller, reply.status
+                return PrefillResult.REJECTED
+            if refusal is Refusal.OVERLOADED:
+                self.overload = copy_response(reply, content)
             return PrefillResult.FAILED
         prefiller.note_output()
         self._replied_at = prefiller.last_output

@@ -8,9 +8,11 @@ import re
 import time
 from collections.abc import Mapping
 
+from kvconn.proxy.apis import COMPLETIONS
 from kvconn.proxy.background import Background
-from kvconn.proxy.bodies import COMPLETIONS, DESCRIBE_REQUEST, takes_legs_at_once
-from kvconn.proxy.client import CALL_ERRORS, UpstreamClient, new_request_id
+from kvconn.proxy.bodies import DESCRIBE_REQUEST, takes_legs_at_once
+from kvconn.proxy.client import CALL_ERRORS, PROBE_HEADERS, UpstreamClient, new_request_id
+from kvconn.proxy.record import ID_HEADER
 from kvconn.proxy.upstream import Knowledge, Upstream
 
 CALL_SECONDS = 30.0
@@ -44,7 +46,7 @@ class Questioner:
         self, decoder: Upstream, known: Knowledge, client_headers: Mapping[str, str]
     ) -> None:
         """Send a completion of one token, whose reply says what the decoder's connector can do."""
-        headers = {**client_headers, "X-Request-Id": new_request_id()}
+        headers = {**client_headers, ID_HEADER: new_request_id()}
         url = decoder.url + COMPLETIONS
         try:
             reply = await self._client.fetch(url, CALL_SECONDS, headers, DESCRIBE_REQUEST)
@@ -61,7 +63,7 @@ class Questioner:
         Otherwise a long conversation that has been evicted would be prefilled on the decoder.
         """
         try:
-            reply = await self._client.fetch(f"{decoder.url}/metrics", CALL_SECONDS)
+            reply = await self._client.fetch(f"{decoder.url}/metrics", CALL_SECONDS, PROBE_HEADERS)
         except CALL_ERRORS:
             known.asked_about_cache = False
             return

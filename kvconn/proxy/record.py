@@ -1,6 +1,7 @@
 """What has become of one request, as its response's headers, the metrics and the log tell it."""
 
 import enum
+import json
 import time
 
 from aiohttp import web
@@ -9,6 +10,7 @@ from kvconn.proxy import AT_ONCE, IN_TURN
 from kvconn.proxy.errors import is_client_error
 
 HAND_OFF_HEADER = "X-Kvconn-Hand-Off"
+ID_HEADER = "X-Request-Id"
 
 
 class RequestRoute(enum.StrEnum):
@@ -51,7 +53,9 @@ class RequestRecord:
     """What has become of one request so far. The task that serves the request owns it."""
 
     def __init__(self, request_id: str) -> None:
-        self.id = request_id
+        self.id = request_id  # The engines know the request by this, which the proxy has made.
+        self.client_id: str | None = None  # The client's own header ID_HEADER.
+        self.id_in_answer: str | None = None  # What one engine would have put in place of `id`.
         self.began = time.monotonic()
         self.hand_off: HandOff | None = None  # None until a decoder is called.
         # A hang-up cancels the request's task at any point, so this holds until another is set.
@@ -68,10 +72,17 @@ class RequestRecord:
 
     def response_headers(self) -> dict[str, str]:
         """Return the headers that tell the client the request's id and the way that it went."""
-        headers = {"X-Request-Id": self.id}
+        headers = {ID_HEADER: self.id if self.client_id is None else self.client_id}
         if self.hand_off:
             headers[HAND_OFF_HEADER] = self.hand_off.value
         return headers
+
+    def with_clients_id(self, answer: bytes) -> bytes:
+        """Put the client's id in a decoder's JSON. No text holds the random `id` by chance."""
+        if self.id_in_answer is None:
+            return answer
+        escaped = json.dumps(self.id_in_answer)[1:-1]
+        return answer.replace(self.id.encode(), escaped.encode())
 
     def note_first_event(self) -> None:
         self.first_event_seconds = time.monotonic() - self.began

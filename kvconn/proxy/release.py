@@ -13,9 +13,12 @@ from collections.abc import Mapping
 
 from msgspec import Raw
 
+from kvconn.net.health import PURPOSE_HEADER, RELEASE
+from kvconn.proxy.apis import COMPLETIONS
 from kvconn.proxy.background import Background
-from kvconn.proxy.bodies import COMPLETIONS, RequestBody, read_prefill_reply, rejected_completion
-from kvconn.proxy.client import CALL_ERRORS, UpstreamClient
+from kvconn.proxy.bodies import RequestBody, read_prefill_reply, rejected_completion
+from kvconn.proxy.client import CALL_ERRORS, UpstreamClient, UpstreamReply
+from kvconn.proxy.record import ID_HEADER
 from kvconn.proxy.upstream import Upstream
 
 CALL_SECONDS = 30.0  # After this long, a lease of the default length has expired anyway.
@@ -44,7 +47,7 @@ class Releaser:
         prefills under one request id form a group, and rejecting any ticket of a group frees all
         of it. So a tiny prefill with the same headers gets a ticket that can be released instead.
         """
-        tiny_prefill = body.smallest_prefill()
+        tiny_prefill = body.smallest_prefill(headers[ID_HEADER])
         self._background.start(self._release_group(prefiller, headers, body.path, tiny_prefill))
 
     async def _release_group(
@@ -52,7 +55,7 @@ class Releaser:
     ) -> None:
         url = prefiller.url + path
         try:
-            reply = await self._client.fetch(url, CALL_SECONDS, headers, tiny_prefill)
+            reply = await self._post(url, headers, tiny_prefill)
         except CALL_ERRORS:
             return
         params = read_prefill_reply(reply.content).params
@@ -64,4 +67,10 @@ class Releaser:
     ) -> None:
         url = prefiller.url + COMPLETIONS
         with contextlib.suppress(*CALL_ERRORS):
-            await self._client.fetch(url, CALL_SECONDS, headers, rejected_completion(params))
+            await self._post(url, headers, rejected_completion(params))
+
+    async def _post(self, url: str, headers: Mapping[str, str], body: bytes) -> UpstreamReply:
+        # The header gets the request past a prefiller that is draining.
+        return await self._client.fetch(
+            url, CALL_SECONDS, {**headers, PURPOSE_HEADER: RELEASE}, body
+        )

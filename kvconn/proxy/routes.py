@@ -5,11 +5,11 @@ from aiohttp.typedefs import Handler
 
 from kvconn.proxy import metrics, profiling
 from kvconn.proxy.admission import read_body
-from kvconn.proxy.bodies import CHAT, COMPLETIONS
+from kvconn.proxy.apis import CHAT, COMPLETIONS
 from kvconn.proxy.calls import EngineCalls, Services, upstream_headers
 from kvconn.proxy.client import new_request_id
 from kvconn.proxy.errors import ProxyError
-from kvconn.proxy.exchange import pass_get
+from kvconn.proxy.exchange import pass_on
 from kvconn.proxy.fleet import Fleet
 from kvconn.proxy.generation import Generation
 from kvconn.proxy.record import RequestRecord
@@ -41,7 +41,7 @@ class Routes:
     async def _models(self, request: web.Request) -> web.StreamResponse:
         record = RequestRecord(new_request_id())
         headers = upstream_headers(request, record.id)
-        return await pass_get(EngineCalls(self._services, MODELS, headers, record), request)
+        return await pass_on(EngineCalls(self._services, MODELS, headers, record), request, None)
 
     async def _scrape(self, request: web.Request) -> web.Response:
         headers = {"Content-Type": metrics.CONTENT_TYPE}

@@ -15,6 +15,7 @@ import aiohttp
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvconn.config.urls import join_host_port
 from kvconn.proxy import ProxySettings
 from kvconn.proxy.server import running
 
@@ -81,13 +82,13 @@ class FakeEngine:
         self.health_checks = 0
         self.step_checks = 0
 
-    async def start(self, port=0):
+    async def start(self, port=0, host="127.0.0.1"):
         server = web.Server(self._handle, handler_cancellation=True)
         self._runner = web.ServerRunner(server, shutdown_timeout=0.01)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", port, backlog=1024).start()
+        await web.TCPSite(self._runner, host, port, backlog=1024).start()
         self.port = self._runner.addresses[0][1]
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"http://{join_host_port(host, self.port)}"
 
     async def stop(self):
         await self._runner.cleanup()

@@ -9,6 +9,7 @@ from aiohttp import web
 
 from kvconn.proxy import affinity
 from kvconn.proxy.affinity import Prompt, RecentPrefixes
+from kvconn.proxy.apis import APIS
 from kvconn.proxy.bodies import RequestBody
 from kvconn.proxy.events import ReplyMeter
 from tests.helpers.proxy import (
@@ -204,6 +205,6 @@ def test_old_prefixes_are_forgotten(monkeypatch):
     ],
 )
 def test_a_replys_size_is_that_of_the_text_which_the_next_turn_repeats(events, tokens):
-    meter = ReplyMeter()
+    meter = ReplyMeter(APIS[CHAT].answers)
     meter.add_events(events)
     assert meter.tokens == tokens

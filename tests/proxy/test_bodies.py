@@ -10,7 +10,7 @@ async def test_a_request_goes_to_a_prefiller_and_then_to_a_decoder(rig, monkeypa
     monkeypatch.setenv("HTTP_PROXY", http_proxy.url)
     prefiller, decoder = await rig.start()
     limits = {"max_completion_tokens": 9, "min_tokens": 5, "n": 2, "stream_options": {"a": 1}}
-    headers = {"Authorization": "Bearer key", "X-Request-Id": "mine", "Cookie": "private"}
+    headers = {"Authorization": "Bearer key", "Cookie": "private"}
     request_ids = []
     for _ in range(2):
         async with rig.post(CHAT, headers, stream=True, **limits) as reply:
@@ -27,7 +27,6 @@ async def test_a_request_goes_to_a_prefiller_and_then_to_a_decoder(rig, monkeypa
     assert decode == {"model": "m", "prompt": "Hello", "stream": True, **limits}
 
     assert request_ids[0] != request_ids[1]
-    assert "mine" not in request_ids
     for engine in prefiller, decoder:
         assert [call.headers["X-Request-Id"] for call in engine.calls] == request_ids
         assert engine.calls[0].path == CHAT

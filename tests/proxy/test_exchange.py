@@ -51,25 +51,19 @@ async def test_a_failed_decoder_is_passed_over(rig, fault):
     assert await rig.metric("engine_failures_total", role="decode") == 1
 
 
-@pytest.mark.parametrize("role", ["prefiller", "decoder"])
-async def test_a_4xx_passes_unchanged_and_is_not_retried(rig, role):
+async def test_a_decoders_4xx_passes_unchanged_and_is_not_retried(rig):
     engines = await rig.start(prefillers=2, decoders=2)
-    refusing = engines[:2] if role == "prefiller" else engines[2:]
-    for engine in refusing:
-        engine.handler = answers(429, **{"Retry-After": "7"})
+    for decoder in engines[2:]:
+        decoder.handler = answers(401, **{"WWW-Authenticate": "Bearer"})
     async with rig.post(stream=True) as reply:
-        assert reply.status == 429
+        assert reply.status == 401
         assert await reply.text() == "its own words"
         assert reply.content_type == "text/plain"
-        assert reply.headers["Retry-After"] == "7"
+        assert reply.headers["WWW-Authenticate"] == "Bearer"
         assert reply.headers["X-Request-Id"] == engines[0].calls[0].headers["X-Request-Id"]
 
-    calls = [len(engine.calls) for engine in engines]
-    if role == "prefiller":
-        assert calls == [1, 0, 0, 0]
-    else:
-        assert calls == [1, 0, 1, 0]
-        await until(lambda: engines[0].released)
+    assert [len(engine.calls) for engine in engines] == [1, 0, 1, 0]
+    await until(lambda: engines[0].released)
 
 
 async def test_a_request_that_fails_wherever_it_goes_spares_most_engines(rig):

@@ -26,7 +26,7 @@ from kvconn.cli.bench.report import MIB, Output, resident_bytes
 from kvconn.cli.child import Child
 from kvconn.cli.vllm_process import free_port
 from kvconn.net.sockets import LOOPBACK
-from kvconn.proxy.bodies import CHAT, COMPLETIONS
+from kvconn.proxy.apis import CHAT, COMPLETIONS
 from kvconn.proxy.server import BACKLOG, run_loop
 
 WARM_UP_CALLS = 100

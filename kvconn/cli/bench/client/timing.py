@@ -11,7 +11,7 @@ from typing import NamedTuple
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvconn.cli.vllm_process import MODEL_NAME, Client
-from kvconn.proxy.bodies import COMPLETIONS
+from kvconn.proxy.apis import COMPLETIONS
 from kvconn.proxy.record import HAND_OFF_HEADER
 
 OUTPUT_TOKENS = 4
