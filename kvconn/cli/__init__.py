@@ -7,9 +7,10 @@ its `run` needs to, which keeps `--help` quick and the proxy small.
 import argparse
 import sys
 from collections.abc import Sequence
+from importlib import metadata
 from typing import NoReturn
 
-from kvconn.cli import demo, proxy, serve, store
+from kvconn.cli import demo, fleet, proxy, serve, store
 from kvconn.cli.arguments import add_device, count, pick_device
 from kvconn.cli.bench import command as bench
 from kvconn.cli.child import ChildError
@@ -25,6 +26,17 @@ class _Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         super().error(without_passwords(message))
+
+
+class _PrintVersion(argparse.Action):
+    """Reads the version only when it is asked for, since a bare checkout has none."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
+        try:
+            print(f"kvconn {metadata.version('kvconn')}")
+        except metadata.PackageNotFoundError:
+            parser.exit(1, "kvconn has no version, because it is not installed\n")
+        parser.exit()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -49,6 +61,8 @@ def _run(args: argparse.Namespace, unknown_flags: Sequence[str], argv: Sequence[
         return serve.run(args, unknown_flags, argv)
     if args.command == "proxy":
         return proxy.run(args)
+    if args.command == "fleet":
+        return fleet.run(args)
     if args.command == "doctor":
         return doctor.run(args)
     if args.command == "bench":
@@ -61,6 +75,7 @@ def _run(args: argparse.Namespace, unknown_flags: Sequence[str], argv: Sequence[
 
 def _build_parser() -> argparse.ArgumentParser:
     parser = _Parser("kvconn", description="Move an LLM's KV cache between engines")
+    parser.add_argument("--version", action=_PrintVersion, nargs=0, help="print the version")
     commands = parser.add_subparsers(dest="command", required=True)
 
     def add_command(name: str, summary: str) -> argparse.ArgumentParser:
@@ -78,6 +93,7 @@ def _build_parser() -> argparse.ArgumentParser:
     proxy.add_arguments(
         add_command("proxy", "serve one OpenAI address in front of prefillers and decoders")
     )
+    fleet.add_arguments(add_command("fleet", "list a running proxy's engines and their states"))
     doctor.add_arguments(add_command("doctor", "check this host, a store, and the path to a peer"))
     _add_store_arguments(commands.add_parser("store", help="count, check or empty a store"))
     return parser

@@ -1,15 +1,15 @@
 """Which upstreams the proxy has, and which of them gets a request.
 
 An upstream gets into the pool in one of two ways. An operator names it, with a flag or with
-`kvconn proxy join`, and then it stays until `kvconn proxy leave`. Or the engine announces itself
-every few seconds. Each of its processes that does so is a "member", and the upstream stays for as
-long as any member does.
+`kvconn proxy join`, and then it stays until `kvconn proxy leave`. Or it has "members", and stays
+for as long as any of them does. Each process of the engine that announces itself every few seconds
+is a member. So is each DNS name that has the engine's address, until a lookup says otherwise.
 
     Notice   Sent by    Effect
     join     member     The member is added, or renewed for FORGET_SECONDS.
     leave    member     The member is removed.
     leave    operator   The upstream is no longer named, and its present members are dismissed:
-                        their announcements no longer count.
+                        they no longer count, for as long as they stay.
     join     operator   Dismissed members count again. If there are none, the upstream is named.
 
 A request goes to the upstream with the fewest open calls. One that probably has the start of the
@@ -18,6 +18,7 @@ prompt in its prefix cache is preferred, up to a point.
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ from kvconn.net.registration import DECODE, JOIN, PREFILL, ROLES, Notice
 from kvconn.proxy import ProxySettings
 from kvconn.proxy.affinity import Prompt
 from kvconn.proxy.client import UpstreamClient
+from kvconn.proxy.dns import DnsName
 from kvconn.proxy.errors import ProxyError
 from kvconn.proxy.upstream import HealthMonitor, Upstream
 
@@ -44,6 +46,20 @@ MIN_MATCH = 0.25
 DECODER_AFFINITY_FACTOR = 1.5
 
 
+# The ways in which an upstream joins, as `kvconn fleet` shows them.
+BY_FLAG = "flag"
+BY_COMMAND = "command"
+BY_ANNOUNCEMENT = "announcement"
+BY_DNS = "dns"
+
+
+class Membership(NamedTuple):
+    """An upstream, and the ways in which it has joined. With none, it has left."""
+
+    upstream: Upstream
+    joined_by: list[str]
+
+
 class _PoolKey(NamedTuple):
     """An engine that has both roles is two upstreams."""
 
@@ -57,14 +73,28 @@ class _PoolEntry:
 
     upstream: Upstream
     monitor: HealthMonitor
-    named: bool = False
-    members: dict[str, float] = field(default_factory=dict)  # When each last announced itself.
-    dismissed: set[str] = field(default_factory=set)
+    named_by: str | None = None  # BY_FLAG or BY_COMMAND, if an operator has named it.
+    # When each last announced itself. A DNS name does not expire, so its time is infinite.
+    members: dict[str | DnsName, float] = field(default_factory=dict)
+    dismissed: set[str | DnsName] = field(default_factory=set)
 
     @property
     def joined(self) -> bool:
         """Whether the upstream may be given new requests."""
-        return self.named or bool(self.members.keys() - self.dismissed)
+        return bool(self.named_by or self.members.keys() - self.dismissed)
+
+    @property
+    def joined_by(self) -> list[str]:
+        members = self.members.keys() - self.dismissed
+        ways = {BY_DNS if isinstance(member, DnsName) else BY_ANNOUNCEMENT for member in members}
+        if self.named_by:
+            ways.add(self.named_by)
+        return sorted(ways)
+
+    @property
+    def in_use(self) -> bool:
+        """Whether anything still refers to the upstream."""
+        return bool(self.named_by or self.members or self.upstream.load)
 
 
 class Balancer:
@@ -76,10 +106,15 @@ class Balancer:
         self._pool: dict[_PoolKey, _PoolEntry] = {}
         self._joined: dict[str, list[_PoolEntry]] = {role: [] for role in ROLES}
         for url in settings.prefill:
-            self._find_or_add(_PoolKey(PREFILL, url)).named = True
+            self._find_or_add(_PoolKey(PREFILL, url)).named_by = BY_FLAG
         for url in settings.decode:
-            self._find_or_add(_PoolKey(DECODE, url)).named = True
+            self._find_or_add(_PoolKey(DECODE, url)).named_by = BY_FLAG
         self._refresh_joined()
+        self.dns_names = [
+            DnsName(role, url, self._follow_dns)
+            for role, urls in ((PREFILL, settings.prefill_dns), (DECODE, settings.decode_dns))
+            for url in dict.fromkeys(urls)
+        ]
         self._expiry_task = asyncio.create_task(self._expire_members())
 
     @property
@@ -87,6 +122,11 @@ class Balancer:
         """The upstreams that have joined, and those that have left but still have open calls."""
         entries = self._pool.values()
         return [entry.upstream for entry in entries if entry.joined or entry.upstream.calls]
+
+    def memberships(self) -> list[Membership]:
+        """Describe those upstreams, and also those whose members an operator has dismissed."""
+        entries = self._pool.values()
+        return [Membership(entry.upstream, entry.joined_by) for entry in entries if entry.in_use]
 
     def count_joined(self, role: str) -> int:
         return len(self._joined[role])
@@ -117,13 +157,13 @@ class Balancer:
         """Choose a decoder that is not in `failed`, and favour one that holds `prompt`, if given.
 
         A request can do without a prefiller but not without a decoder. So a decoder that failed
-        its last check is still a last resort, since it may be back. A silent one is not, since
-        the request would only hang there.
+        its last check is still a last resort, since it may be back. A silent or a draining one is
+        not, since the request would only hang there or be refused.
         """
         loads: dict[Upstream, float] = {
             upstream: upstream.load
             for upstream in self._candidates(DECODE, failed)
-            if upstream.healthy or not upstream.silent
+            if upstream.healthy or upstream.last_resort
         }
         if prompt and len(loads) > 1:
             # A conversation's turns may differ only a little from a prefix that all decoders have.
@@ -149,14 +189,33 @@ class Balancer:
 
     def close(self) -> None:
         self._expiry_task.cancel()
+        for name in self.dns_names:
+            name.stop()
         for entry in self._pool.values():
             entry.monitor.stop()
 
     def _candidates(self, role: str, failed: Collection[Upstream]) -> list[Upstream]:
         return [entry.upstream for entry in self._joined[role] if entry.upstream not in failed]
 
+    def _follow_dns(self, name: DnsName) -> None:
+        """Make the name a member of exactly those upstreams whose addresses it has."""
+        urls = name.engine_urls
+        for key, entry in self._pool.items():
+            if key.url not in urls:
+                entry.members.pop(name, None)
+                entry.dismissed.discard(name)  # Another engine may get the address later.
+        keys = [_PoolKey(name.role, url) for url in sorted(urls)]
+        for key in keys:
+            if self._has_room_for(key):
+                self._find_or_add(key).members[name] = math.inf
+        name.left_out = sum(key not in self._pool for key in keys)
+        self._refresh_joined()
+
+    def _has_room_for(self, key: _PoolKey) -> bool:
+        return key in self._pool or len(self._pool) < MAX_UPSTREAMS
+
     def _join(self, key: _PoolKey, member: str) -> None:
-        if key not in self._pool and len(self._pool) >= MAX_UPSTREAMS:
+        if not self._has_room_for(key):
             raise ProxyError(409, f"it has {MAX_UPSTREAMS} engines, which is the most")
         entry = self._find_or_add(key)
         if member:
@@ -164,7 +223,7 @@ class Balancer:
         elif entry.dismissed & entry.members.keys():
             entry.dismissed.clear()
         else:
-            entry.named = True
+            entry.named_by = entry.named_by or BY_COMMAND
 
     def _leave(self, key: _PoolKey, member: str) -> None:
         entry = self._pool.get(key)
@@ -174,7 +233,7 @@ class Balancer:
             return
         if not (entry and entry.joined):
             raise ProxyError(404, f"it has no {key.role} engine {key.url}")
-        entry.named = False
+        entry.named_by = None
         entry.dismissed = set(entry.members)
 
     def _find_or_add(self, key: _PoolKey) -> _PoolEntry:
@@ -203,7 +262,7 @@ class Balancer:
                 entry.members = {
                     member: heard for member, heard in entry.members.items() if heard > cutoff
                 }
-                if not (entry.named or entry.members or entry.upstream.calls):
+                if not entry.in_use:
                     del self._pool[key]
                     entry.monitor.stop()
             self._refresh_joined()
