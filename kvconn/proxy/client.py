@@ -27,11 +27,24 @@ class UpstreamReply(NamedTuple):
     content: bytes
 
 
+class _Request(NamedTuple):
+    method: str
+    url: str
+    headers: Mapping[str, str] | None
+    body: bytes | None
+
+    async def send(self, session: aiohttp.ClientSession) -> aiohttp.ClientResponse:
+        return await session.request(
+            self.method, self.url, headers=self.headers, data=self.body, allow_redirects=False
+        )
+
+
 class UpstreamClient:
     """The connections to all upstreams. Their number has no limit. The event loop owns them."""
 
     def __init__(self) -> None:
         self._pooled = _session(aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS))
+        self._for_checks = _session(aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS))
         self._unpooled = _session(aiohttp.TCPConnector(limit=0, force_close=True))
 
     async def open(
@@ -41,21 +54,13 @@ class UpstreamClient:
         body: bytes | None = None,
         method: str | None = None,
     ) -> aiohttp.ClientResponse:
-        """Send a POST, or a GET if there is no body, and return once the headers have arrived.
+        """Send a request, and return once the headers have arrived.
 
-        Releasing the reply before its end closes the connection, and the engine then stops its
-        work on the request.
+        The method is by default POST, or GET if there is no body. Releasing the reply before its
+        end closes the connection, and the engine then stops its work on the request.
         """
-        try:
-            return await _request(self._pooled, url, headers, body, method)
-        except aiohttp.ClientConnectorError:
-            raise  # A new connection failed, so a second one would fail too.
-        except (aiohttp.ClientConnectionError, ConnectionError) as first_error:
-            # The engine may have closed a pooled connection just as the proxy took it.
-            try:
-                return await _request(self._unpooled, url, headers, body, method)
-            except aiohttp.ClientConnectorError:
-                raise first_error from None  # The first try may have reached it, and killed it.
+        method = method or ("GET" if body is None else "POST")
+        return await self._send(self._pooled, _Request(method, url, headers, body))
 
     async def fetch(
         self,
@@ -63,16 +68,33 @@ class UpstreamClient:
         seconds: float,
         headers: Mapping[str, str] | None = None,
         body: bytes | None = None,
+        method: str | None = None,
     ) -> UpstreamReply:
         """Send a request as `open` does, and read its whole reply within `seconds`."""
         async with asyncio.timeout(seconds):
-            reply = await self.open(url, headers, body)
-            async with reply:
-                return UpstreamReply(reply.status, await reply.read())
+            return await _read(await self.open(url, headers, body, method))
+
+    async def check(self, url: str) -> UpstreamReply:
+        """Send a health check, on a connection that no other call can take. It has no deadline."""
+        request = _Request("GET", url, PROBE_HEADERS, body=None)
+        return await _read(await self._send(self._for_checks, request))
 
     async def close(self) -> None:
         await self._pooled.close()
+        await self._for_checks.close()
         await self._unpooled.close()
+
+    async def _send(self, pool: aiohttp.ClientSession, request: _Request) -> aiohttp.ClientResponse:
+        try:
+            return await request.send(pool)
+        except aiohttp.ClientConnectorError:
+            raise  # A new connection failed, so a second one would fail too.
+        except (aiohttp.ClientConnectionError, ConnectionError) as first_error:
+            # The engine may have closed a pooled connection just as the proxy took it.
+            try:
+                return await request.send(self._unpooled)
+            except aiohttp.ClientConnectorError:
+                raise first_error from None  # The first try may have reached it, and killed it.
 
 
 def new_request_id() -> str:
@@ -120,12 +142,6 @@ def _session(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
     )
 
 
-async def _request(
-    session: aiohttp.ClientSession,
-    url: str,
-    headers: Mapping[str, str] | None,
-    body: bytes | None,
-    method: str | None,
-) -> aiohttp.ClientResponse:
-    method = method or ("GET" if body is None else "POST")
-    return await session.request(method, url, headers=headers, data=body, allow_redirects=False)
+async def _read(reply: aiohttp.ClientResponse) -> UpstreamReply:
+    async with reply:
+        return UpstreamReply(reply.status, await reply.read())

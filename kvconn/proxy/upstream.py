@@ -1,49 +1,41 @@
-"""One engine behind the proxy: its open calls, and the checks that tell dead from busy.
+"""One engine behind the proxy: its state, and its open calls. monitor.py has the checks.
 
-A call to an engine has no deadline, because a long prefill or generation may take any time.
-Instead, a HealthMonitor watches the engine, and gives up all of its calls once it has shown no sign
-of life for too long. There are two checks, because vLLM's HTTP server and its model run in
-different processes, and /health still answers 200 while the model's process is frozen.
+    State     Field     Begins when                      Ends when                New requests
+    healthy   -         no other field is set            one is set               yes
+    stalled   stalled   /health_generate reports no      it reports a step        a decoder, as a
+                        step within `timeout`                                     last resort
+    down      fault     the proxy learns of the engine,  /health answers 200, or  as when stalled
+                        a call or /health fails, or      that it is draining
+                        /health is late by half of
+                        `timeout`, with no output
+    draining  draining  a reply says so                  /health says otherwise,  no
+                                                         or is refused
+    silent    silent    /health fails or is late for     /health is answered or   no
+                        `timeout` with no output, or     refused, and it is not
+                        stalled for `step_timeout`       stalled
 
-    State     Field     Begins when                       Ends when              New requests
-    healthy   -         no fault, and not stalled         either is set          yes
-    down      fault     the proxy learns of the engine,   /health answers 200    a decoder, as a
-                        /health fails, or a call fails                           last resort
-    stalled   stalled   /health_generate reports no       it reports a step      as when down
-                        step within `timeout`
-    silent    silent    down for `timeout` with no        /health is answered    no
-                        output, or stalled for            or refused, and it
-                        `step_timeout`                    is not stalled
-
-An engine can be down and stalled at once. Its open calls go on in both states, and fail with
-TimeoutError when it becomes silent. No engine becomes silent while it starts or stops a profile.
+If several fields are set, the engine's state is the last of them in the table. Its open calls fail
+with TimeoutError when it becomes silent, and go on in every other state. No engine becomes silent
+while it starts or stops a profile.
 """
 
 import asyncio
 import contextlib
 import enum
-import errno
-import json
 import logging
 import time
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from kvconn.net.health import says_draining
 from kvconn.net.registration import PREFILL
-from kvconn.proxy import ProxySettings
 from kvconn.proxy.affinity import RecentPrefixes
-from kvconn.proxy.client import CALL_ERRORS, UpstreamClient, describe_error
+from kvconn.proxy.pacing import WINDOW, Pacer
 
 log = logging.getLogger(__name__)
 
 WARNING_INTERVAL_SECONDS = 10.0
-
-# With these, nothing came back from the engine's host, not even a refusal.
-_NO_ANSWER_ERRNOS = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)
-# With these, the proxy itself ran out of something, which says nothing about the engine.
-_LOCAL_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+LONG_QUEUE = 2 * WINDOW
 
 
 class EngineState(enum.StrEnum):
@@ -68,6 +60,7 @@ class Knowledge:
     takes_legs_at_once: bool | None = None  # None until this decoder has said.
     ask_about_legs_at: float = 0.0  # It is not asked again before then.
     asked_about_cache: bool = False
+    has_step_check: bool = True  # False once /health_generate has answered 404.
 
 
 class Upstream:
@@ -89,6 +82,7 @@ class Upstream:
         self.calls: dict[asyncio.Timeout, float] = {}  # When each open call began, oldest first.
         self.last_chosen = 0.0
         self.known = Knowledge()
+        self.pacer = Pacer()
         self._reserved_calls = 0
         self._next_warning = 0.0
 
@@ -117,6 +111,11 @@ class Upstream:
         return self.state not in (EngineState.DRAINING, EngineState.SILENT)
 
     @property
+    def has_long_queue(self) -> bool:
+        """Whether a new call would wait in the proxy for some time, behind a burst."""
+        return self.pacer.waiting + self._reserved_calls >= LONG_QUEUE
+
+    @property
     def load(self) -> int:
         return len(self.calls) + self._reserved_calls
 
@@ -132,11 +131,15 @@ class Upstream:
 
     @contextlib.asynccontextmanager
     async def call(self) -> AsyncIterator[None]:
-        """Count the body of the `async with` as an open call, which `give_up_calls` can end."""
+        """Count the body of the `async with` as an open call, which `give_up_calls` can end.
+
+        In a burst, the call first waits for its turn.
+        """
         async with asyncio.timeout(None) as deadline:
             self.last_chosen = time.monotonic()
             self.calls[deadline] = self.last_chosen
             try:
+                await self.pacer.wait_for_turn()
                 yield
             finally:
                 del self.calls[deadline]
@@ -170,6 +173,8 @@ class Upstream:
     def set_draining(self, draining: bool) -> None:
         if draining and not self.draining:
             log.info("%s is draining", self)
+        elif self.draining and not draining:
+            self.known = Knowledge()
         self.draining = draining
 
     def set_fault(self, fault: str | None) -> None:
@@ -195,123 +200,10 @@ class Upstream:
             log.warning("%s %s", self, text)
 
 
-class _ServerCheck(NamedTuple):
-    """The result of one call to /health."""
+def __getattr__(name: str) -> type:
+    """Serve the balancer's import of HealthMonitor, until that names monitor.py."""
+    if name != "HealthMonitor":
+        raise AttributeError(name)
+    from kvconn.proxy.monitor import HealthMonitor
 
-    fault: str | None = None
-    error_number: int | None = None
-
-
-class HealthMonitor:
-    """The two tasks that check one upstream until `stop`. The event loop owns them."""
-
-    def __init__(self, upstream: Upstream, client: UpstreamClient, settings: ProxySettings) -> None:
-        self._upstream = upstream
-        self._client = client
-        self._timeout = settings.timeout
-        self._step_timeout = settings.step_timeout
-        self._interval = min(settings.timeout / 5, 1)
-        self._tasks = [
-            asyncio.create_task(self._watch_server()),
-            asyncio.create_task(self._watch_steps()),
-        ]
-
-    def stop(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-
-    async def _watch_server(self) -> None:
-        """Poll /health, and give up the engine's calls once it has been down for `timeout`.
-
-        That holds even if the engine refuses connections, because vLLM closes its port after
-        SIGTERM and leaves its open requests hanging.
-        """
-        upstream = self._upstream
-        misses = 0
-        last_passed = time.monotonic()
-        while True:
-            asked = time.monotonic()
-            check = await self._check_server()
-            unanswered = check.error_number in _NO_ANSWER_ERRNOS
-            # An engine that sent output during the check is alive, and only too busy to answer.
-            overloaded = unanswered and upstream.last_output > asked
-            if not check.fault:
-                misses = 0
-                last_passed = time.monotonic()
-                upstream.set_fault(None)
-                upstream.set_draining(False)
-            elif check.error_number not in _LOCAL_ERRNOS and not overloaded:
-                misses += 1
-                upstream.set_fault(check.fault)
-
-            # One miss is not enough, because a pause of the proxy itself would cause one.
-            quiet_seconds = time.monotonic() - max(last_passed, upstream.last_output)
-            if misses > 1 and quiet_seconds >= self._timeout:
-                upstream.give_up_calls()
-            if not (unanswered or upstream.stalled):
-                upstream.silent = False
-
-            if unanswered and misses == 1:
-                continue  # The first miss took half of `timeout`, so confirm it at once.
-            await asyncio.sleep(self._interval / 2 if check.fault else self._interval)
-
-    async def _check_server(self) -> _ServerCheck:
-        try:
-            reply = await self._client.fetch(f"{self._upstream.url}/health", self._timeout / 2)
-        except TimeoutError as error:
-            return _ServerCheck(describe_error(error), errno.ETIMEDOUT)
-        except CALL_ERRORS as error:
-            return _ServerCheck(describe_error(error), getattr(error, "errno", None))
-        if reply.status != 200:
-            return _ServerCheck(f"its /health answers {reply.status}")
-        return _ServerCheck()
-
-    async def _watch_steps(self) -> None:
-        """Check that the model steps while a call waits, and give up after `step_timeout`."""
-        upstream = self._upstream
-        last_stepping = time.monotonic()
-        while True:
-            await asyncio.sleep(self._interval)
-            if not upstream.stalled:
-                last_stepping = time.monotonic()
-                # An idle engine is not asked, because it would run its model just to answer.
-                if upstream.fault or upstream.waiting_seconds(last_stepping) < self._interval:
-                    continue
-
-            stepped = await self._check_step()
-            upstream.set_stalled(not stepped)
-            if upstream.profile_calls:
-                last_stepping = time.monotonic()
-            elif upstream.stalled and time.monotonic() - last_stepping >= self._step_timeout:
-                upstream.give_up_calls()
-
-    async def _check_step(self) -> bool:
-        """Return whether the model ends a step within `step_timeout`.
-
-        vLLM answers /health_generate between two steps. If that takes longer than `timeout`, the
-        upstream counts as stalled from then on, so that new requests go elsewhere.
-        """
-        url = f"{self._upstream.url}/health_generate?timeout_s={self._step_timeout}"
-        timer = asyncio.get_running_loop().call_later(self._timeout, self._step_is_late)
-        try:
-            reply = await self._client.fetch(url, self._step_timeout + self._timeout)
-        except CALL_ERRORS:
-            return True  # The HTTP server has failed, and `_watch_server` deals with that.
-        finally:
-            timer.cancel()
-        if reply.status != 503:
-            return True
-        # An idle vLLM tries a dummy batch, which fails on some devices. It has still answered.
-        return _reason_in(reply.content) == "probe_failed"
-
-    def _step_is_late(self) -> None:
-        if not self._upstream.fault:
-            self._upstream.set_stalled(True)
-
-
-def _reason_in(content: bytes) -> object:
-    """Return the code by which a reply of /health_generate says why the engine is not ready."""
-    try:
-        return json.loads(content)["reason"]
-    except (LookupError, TypeError, ValueError, RecursionError):
-        return None
+    return HealthMonitor

@@ -1,0 +1,53 @@
+"""Feeding a burst of calls to an engine no faster than its HTTP server takes them in.
+
+vLLM's HTTP server has one event loop. Given thousands of requests at once, it answers nothing for
+many seconds, not even /health, and cannot be told from a frozen one. So the proxy sends only WINDOW
+calls ahead of a marker. That is a call to /health which takes the same connections as they do, so
+its answer shows that the server has got that far. The other calls wait their turn, with no socket.
+
+This limits how fast calls begin, and not how many are open.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+
+from kvconn.proxy.client import CALL_ERRORS
+
+WINDOW = 128
+
+
+class Pacer:
+    """The calls to one engine that wait, or that no marker has followed. The event loop owns it."""
+
+    def __init__(self) -> None:
+        self.waiting = 0
+        self._places = asyncio.Semaphore(WINDOW)
+        self._unmarked = 0
+        self._needs_marker = asyncio.Event()
+
+    async def wait_for_turn(self) -> None:
+        """Return when a call may begin, which is at once unless there is a burst."""
+        self.waiting += 1
+        try:
+            await self._places.acquire()
+        finally:
+            self.waiting -= 1
+        self._unmarked += 1
+        if self._unmarked >= WINDOW // 2:  # With half of the places left, steady calls never wait.
+            self._needs_marker.set()
+
+    async def run(self, send_marker: Callable[[], Awaitable[object]]) -> None:
+        """Send markers when they are needed, until cancelled.
+
+        A marker that fails frees its places too. The health checks decide what becomes of the calls.
+        """
+        while True:
+            await self._needs_marker.wait()
+            self._needs_marker.clear()
+            marked = self._unmarked
+            self._unmarked = 0
+            with contextlib.suppress(*CALL_ERRORS):
+                await send_marker()
+            for _ in range(marked):
+                self._places.release()
