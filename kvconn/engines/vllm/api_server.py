@@ -3,6 +3,7 @@
 from kvconn.engines.vllm import log_through_vllm
 from kvconn.engines.vllm.compat.server import HttpServer, wrap_http_server
 from kvconn.engines.vllm.draining import Drain
+from kvconn.engines.vllm.intake import with_paced_intake
 from kvconn.engines.vllm.probes import without_logged_probes
 
 
@@ -13,6 +14,6 @@ def install() -> None:
 
 def _wrap(server: HttpServer) -> HttpServer:
     log_through_vllm()
-    # A drain's refusals do not pass through the inner application, so they are all logged.
-    drain = Drain(server._replace(app=without_logged_probes(server.app)))
+    app = with_paced_intake(without_logged_probes(server.app))
+    drain = Drain(server._replace(app=app))  # It is outermost, to count the requests that wait.
     return HttpServer(drain, drain.stop_engine)

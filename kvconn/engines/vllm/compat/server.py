@@ -1,5 +1,6 @@
 """kvconn's way into vLLM's HTTP server, which has no hook for its requests or its shutdown."""
 
+import asyncio
 import functools
 import sys
 from collections.abc import Awaitable, Callable, MutableMapping
@@ -62,6 +63,30 @@ def _replace_parts(config: Any, wrap: Callable[[HttpServer], HttpServer]) -> Non
     wrapped = wrap(HttpServer(config.loaded_app, engine.shutdown))
     engine.shutdown = wrapped.stop_engine
     config.loaded_app = wrapped.app
+    if not hasattr(engine, "check_health_generate"):
+        _add_step_check(config.app, engine)
+
+
+def _add_step_check(app: Any, engine: Any) -> None:
+    """Give a vLLM before 0.35 the route by which a proxy finds a frozen model.
+
+    A core answers any question between two steps, so asking whether it sleeps shows that it steps.
+    """
+    from fastapi.responses import JSONResponse, Response
+
+    async def health_generate(timeout_s: float = 20.0) -> Response:
+        try:
+            async with asyncio.timeout(timeout_s):
+                reason = "sleeping" if await engine.is_sleeping() else None
+        except TimeoutError:
+            reason = "probe_timeout"
+        except Exception:  # vLLM raises a plain Exception for a core that is shutting down.
+            reason = "probe_failed"
+        if reason is None:
+            return Response()
+        return JSONResponse({"status": "not_ready", "reason": reason}, status_code=503)
+
+    app.add_api_route("/health_generate", health_generate, include_in_schema=False)
 
 
 def _warn_of_no_hook(error: Exception) -> None:
