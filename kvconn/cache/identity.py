@@ -67,8 +67,12 @@ def _as_json(value: object) -> object:
 
 
 def difference(theirs: Mapping[str, str], ours: Mapping[str, str]) -> str:
-    """Name the first few fields in which two identities differ."""
+    """Name the first few fields in which two identities differ.
+
+    A model's config has many fields, so they come last, where they hide no other difference.
+    """
     keys = [key for key in {**ours, **theirs} if theirs.get(key) != ours.get(key)]
+    keys.sort(key=lambda key: key.startswith("config."))
     return "; ".join(
         f"{key} is {shown(theirs.get(key))} there and {shown(ours.get(key))} here"
         for key in keys[:MAX_DIFFERENCES]

@@ -70,6 +70,7 @@ def __getattr__(name: str) -> type:
     register()  # With `kv_connector_module_path`, vLLM comes here even if plugins are off.
     connector = compat.load_connector()
     compat.warn_if_untested()
+    compat.call_first_hook(connector)
     with suppress(ImportError, AttributeError):  # Without the marks, media are never shared.
         compat.mark_hashed_media()
 

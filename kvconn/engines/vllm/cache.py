@@ -12,9 +12,8 @@ from typing import cast
 import torch
 from vllm.distributed.parallel_state import get_tensor_model_parallel_rank
 from vllm.platforms import current_platform
-from vllm.utils.vmm_driver import MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR, vmm_unavailable_reason
 from vllm.v1.core import single_type_kv_cache_manager as managers
-from vllm.v1.kv_cache_interface import AttentionSpec, KVQuantMode, MambaSpec, MLAAttentionSpec
+from vllm.v1.kv_cache_interface import KVQuantMode, MambaSpec
 
 from kvconn.cache.groups import NULL_BLOCK, BlockTables
 from kvconn.cache.spec import Group, ceil_div
@@ -43,7 +42,7 @@ def check_parallelism(config: compat.VllmConfig) -> None:
 
 def is_exportable(settings: compat.CacheConfig) -> bool:
     """Return whether vLLM will allocate a VMM cache, in a layout and on a GPU that can export."""
-    if not (settings.enable_extensible_kv_cache and settings.kv_cache_layout):
+    if not (compat.has_vmm_cache(settings) and settings.kv_cache_layout):
         return False
     layout = settings.get_resolved_kv_cache_layout()
     if not (layout.is_block_compact or layout.is_block_outermost):
@@ -55,7 +54,7 @@ def is_exportable(settings: compat.CacheConfig) -> bool:
 @functools.cache
 def _gpu_can_export() -> bool:
     """Probe the GPU, since vLLM's own probe came before kvconn asked for export."""
-    reason = vmm_unavailable_reason(MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR)
+    reason = compat.why_gpu_cannot_export()
     if reason:
         log.warning(
             "kvconn: this GPU cannot export a VMM cache (%s), so decoders on this host will copy "
@@ -74,26 +73,26 @@ def _unsupported(what: str) -> ValueError:
 
 def describe_groups(cache_config: compat.KVCacheConfig) -> list[Group]:
     """Say for each of vLLM's cache groups which KV it needs in order to continue a prompt."""
-    return [_describe_group(group) for group in cache_config.kv_cache_groups]
+    return [_describe_group(group) for group in compat.cache_groups(cache_config)]
 
 
 def _describe_group(vllm_group: compat.CacheGroup) -> Group:
     # Classes are compared exactly, because a subclass could keep its blocks by other rules.
-    manager = vllm_group.manager_cls
+    manager = vllm_group.manager
     group = Group(vllm_group.block_size, stored=vllm_group.prefix_cacheable)
-    if manager in (managers.SlidingWindowManager, managers.DFlashSlidingWindowManager):
-        group = group._replace(window=max(vllm_group.sliding_window_reach, 1))
+    if manager in compat.window_managers():
+        group = group._replace(window=max(vllm_group.window_reach, 1))
     elif manager is managers.ChunkedLocalAttentionManager:
-        group = group._replace(chunk=vllm_group.manager_config.params.attention_chunk_size)
+        group = group._replace(chunk=vllm_group.params.attention_chunk_size)
     elif manager in (managers.MambaManager, managers.CircularBufferManager):
         group = group._replace(state=True)
     elif manager not in (managers.FullAttentionManager, managers.RSWAManager):
         kind = manager.__name__.strip("_").removesuffix("Manager")
         raise _unsupported(f"a {kind} cache")
-    if vllm_group.host_resident or not vllm_group.enable_kv_transfer:
+    if not vllm_group.is_transferable:
         raise _unsupported("a HiSparse cache")
-    for name, spec in vllm_group.kv_cache_specs.items():
-        if type(spec) not in (AttentionSpec, MLAAttentionSpec, MambaSpec):
+    for name, spec in vllm_group.specs.items():
+        if not compat.is_known_spec(spec):
             raise _unsupported(f"a {type(spec).__name__} cache (layer {name})")
     return group
 
@@ -109,11 +108,11 @@ def describe_cache(
     """Describe this rank's cache. vLLM gives each layer as a view [page, head, row, content]."""
     describer = _LayerDescriber(config, cache_config)
     described = []
-    for vllm_group in cache_config.kv_cache_groups:
+    for vllm_group in compat.cache_groups(cache_config):
         group = _describe_group(vllm_group)
         layers = {}
         # Layers that share another's KV are in `tensors`, but own no memory and have no spec.
-        for name, spec in vllm_group.kv_cache_specs.items():
+        for name, spec in vllm_group.specs.items():
             layers[name] = describer.describe(name, spec, tensors[name], group)
         if group.state:  # A state is one page, however many tokens it stands for.
             group = group._replace(block_size=1)
@@ -131,7 +130,7 @@ def signalling_layers(
     if config.parallel_config.use_ubatching:
         return frozenset()
     modules = config.compilation_config.static_forward_context
-    names = [name for group in cache_config.kv_cache_groups for name in group.kv_cache_specs]
+    names = [name for group in compat.cache_groups(cache_config) for name in group.specs]
     return frozenset(name for name in names if not getattr(modules[name], "is_draft_layer", False))
 
 
@@ -162,7 +161,8 @@ class _LayerDescriber:
 
     def _recurrent_state(self, spec: compat.MambaSpec, tensor: torch.Tensor) -> Pages:
         shards = 1 if spec.tp_replicated else self._tp_size
-        form = f"{spec.mamba_type.name} state {spec.shapes} {spec.dtypes} {spec.state_alignment}"
+        alignment = compat.state_alignment(spec)
+        form = f"{spec.mamba_type.name} state {spec.shapes} {spec.dtypes} {alignment}"
         return Pages(
             tensor[: self._num_blocks],
             tokens=1,
@@ -195,7 +195,7 @@ class _LayerDescriber:
                 shards=shards,
                 size=spec.page_size_bytes // pages_per_block,  # A kernel may use the padding too.
             )
-        if isinstance(spec, MLAAttentionSpec):
+        if compat.is_latent(spec):
             return Layer.mla(tensor, scales=scales)
         return Layer.packed_kv(
             tensor,
@@ -207,7 +207,7 @@ class _LayerDescriber:
 
     def _total_heads(self, spec: compat.AttentionSpec) -> int:
         """Return how many different KV heads a layer has over all ranks."""
-        if isinstance(spec, MLAAttentionSpec):
+        if compat.is_latent(spec):
             return 1
         if spec.num_kv_heads == 1:  # Other ranks may hold copies of this head.
             return min(self._tp_size, spec.max_tp_shards or self._max_heads)
@@ -264,7 +264,7 @@ class SchedulerBlocks:
             1 / group.block_size for group in self.groups if group.full_attention
         )
         self.capacity_tokens = len(pool.blocks) / blocks_per_token if blocks_per_token else 0
-        self._scratch = [compat.scratch_blocks(group) for group in cache_config.kv_cache_groups]
+        self._scratch = [group.scratch_blocks for group in compat.cache_groups(cache_config)]
 
     def tables(self, block_ids: compat.BlockIds, stop: int) -> BlockTables:
         """Convert vLLM's tables for a request's first `stop` tokens.

@@ -17,7 +17,6 @@ from typing import Any
 
 import torch
 from vllm.config import get_current_vllm_config_or_none
-from vllm.config.kv_transfer import KVCacheAccess
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorBase_V1,
     KVConnectorHandshakeMetadata,
@@ -88,6 +87,7 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         log_through_vllm()
+        compat.check_settings(vllm_config)
         cache.check_parallelism(vllm_config)
         self._config = vllm_config
         self._cache_config = kv_cache_config
@@ -108,7 +108,7 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
     # Hooks of both roles, and of vLLM's front end.
 
     @classmethod
-    def kv_cache_access(cls, kv_transfer_config: compat.KVTransferConfig) -> KVCacheAccess:
+    def kv_cache_access(cls, kv_transfer_config: compat.KVTransferConfig) -> object:
         """Ask for a cache that decoders can map, if this engine serves them and vLLM can make one.
 
         This is the first hook that vLLM calls, so bad settings fail here, before the model loads.
@@ -125,10 +125,14 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         if config is None:
             if serves:
                 sockets.check_prefiller(options)
-            return KVCacheAccess.IN_PROCESS
-        if cache.is_exportable(config.cache_config) and options.map_gpu and serves:
-            return KVCacheAccess.EXPORTS_FD
-        return KVCacheAccess.IN_PROCESS
+            return compat.cache_access(exports=False)
+        exports = cache.is_exportable(config.cache_config) and options.map_gpu and serves
+        return compat.cache_access(exports)
+
+    @classmethod
+    def supports_lookahead_block_hashes(cls, kv_transfer_config: compat.KVTransferConfig) -> bool:
+        """kvconn makes its own keys, so vLLM may hash a drafter's blocks as it likes."""
+        return True
 
     @property
     def supports_transfer_polling(self) -> bool:

@@ -272,7 +272,7 @@ def _num_logprobs(request: compat.Request) -> int | None:
 
 def _is_stop_token(request: compat.Request, token: int) -> bool:
     params = request.sampling_params
-    return params is not None and token in (params.eos_token_id, *params.stop_token_ids_set)
+    return params is not None and token in (params.eos_token_id, *compat.stop_token_ids(params))
 
 
 def _skip(decode: _Decode, reason: Skip) -> None:

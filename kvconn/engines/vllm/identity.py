@@ -1,4 +1,4 @@
-"""What a vLLM engine's KV depends on: its weights, its model's files and its settings.
+"""What a vLLM engine's KV depends on: its version, its weights, its model's files and its settings.
 
 Two engines share KV only if their identities are equal. Store keys are made from the identity, so
 its fields must not change. A field that is None is left out. settings.toml says which settings
@@ -26,7 +26,8 @@ CATALOG = Catalog.read(Path(__file__).with_name("settings.toml"))
 
 def engine_identity(config: compat.VllmConfig) -> dict[str, str]:
     """Return the fields that a prefiller and a decoder must have in common, and log them."""
-    identity = _model_fields(config)
+    identity = compat.version_fields()
+    identity |= _model_fields(config)
     identity |= _setting_fields(config)
     identity |= _variable_fields()
     identity |= _file_fields(config)
@@ -129,14 +130,12 @@ def store_identity(
             "kvconn cannot fingerprint these weights, so a store could serve another version's "
             "KV. Set the option store_namespace to a name for exactly these weights."
         )
-    # A new minor version of vLLM may change what a page holds.
-    minor_version = ".".join(compat.installed().split(".")[:2])
-    return identity | {"vllm": minor_version}
+    return identity | {"vllm": compat.minor_version()}  # Keys have always had this field.
 
 
 def lookahead(config: compat.VllmConfig) -> int:
     """Return how many of the following tokens a drafter's KV at a position depends on."""
-    return int(max(config.num_prefill_lookahead_tokens, config.num_hash_lookahead_tokens))
+    return int(max(config.num_prefill_lookahead_tokens, compat.hash_lookahead(config)))
 
 
 def has_drafter(config: compat.VllmConfig) -> bool:

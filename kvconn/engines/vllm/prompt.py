@@ -106,10 +106,10 @@ class Prompt:
             if item.mm_position.offset + item.mm_position.length > self.limit:
                 return False  # An image cannot be cut.
         # Prompt logprobs and pooling need the whole prompt.
-        if request.skip_reading_external_kv or not request.sampling_params:
+        if compat.skips_external_kv(request) or not request.sampling_params:
             return False
         self.original = copy.copy(request)
-        hash_lookahead = config.num_hash_lookahead_tokens
+        hash_lookahead = compat.hash_lookahead(config)
         compat.truncate_prompt(request, self.limit, hash_block_size, hash_lookahead)
         return True
 

@@ -37,7 +37,7 @@ def sampling_digest(config: compat.VllmConfig, request: compat.Request) -> bytes
     model = config.model_config
     inputs: dict[str, object] = {
         "place": compat.place_in_call(request.request_id),
-        "engine": [model.logprobs_mode, model.masked_token_ids],
+        "engine": [model.logprobs_mode, compat.masked_token_ids(model)],
     }
     for name in params.__struct_fields__:
         if name not in _IRRELEVANT:

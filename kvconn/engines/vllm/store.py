@@ -100,7 +100,7 @@ class StoreSide:
         """Return whether a request could load anything after `computed`, if the store had it."""
         store = state.store
         request = state.prompt.request
-        if store is None or request.skip_reading_external_kv:
+        if store is None or compat.skips_external_kv(request):
             return False
         if store.load_attempts >= MAX_FAILED_LOADS + request.num_preemptions:
             return False

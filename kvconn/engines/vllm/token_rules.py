@@ -64,7 +64,7 @@ class TokenRules:
         if self.engine_skip:
             return self.engine_skip
         params = request.sampling_params
-        if params is None or request.skip_reading_external_kv or params.trace_decode_token_ids:
+        if params is None or compat.skips_external_kv(request) or params.trace_decode_token_ids:
             return Skip.REQUEST
         if not 0 <= (params.num_logprobs or 0) <= MAX_LOGPROBS:
             return Skip.REQUEST
@@ -108,6 +108,7 @@ def _engine_skip(
         "a ticket carries no watermark": config.watermark_config,
         "a ticket carries no sampling mask": model.return_sampling_mask,
         "a ticket carries no routed experts": hooks.returns_worker_data,
+        compat.RUNNER_V1: compat.uses_runner_v1(config),
     }
     for reason, applies in obstacles.items():
         if applies:

@@ -19,13 +19,15 @@ from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.attention.backend import AttentionBackend
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.executor.abstract import Executor
-from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.structured_output.request import StructuredOutputRequest
 from vllm.v1.worker.gpu_worker import Worker
 
 from kvconn.engines.vllm import compat
 from kvconn.engines.vllm.connector import StoreResults
 from tests.helpers import ROOT
+from tests.helpers.vllm.layers import spec_of
+from tests.helpers.vllm.rig import model_output
 from tests.helpers.vllm.rig_kinds import KINDS
 
 ADAPTER_FILES = [
@@ -116,20 +118,14 @@ print(*sys.modules)
 def test_an_engine_that_does_not_use_kvconn_loads_only_the_plugin():
     output = subprocess.check_output([sys.executable, "-c", LOAD_PLUGIN], text=True, cwd=ROOT)
     modules = set(output.split())
-    assert {name for name in modules if name.partition(".")[0] == "kvconn"} == {
+    ours = {name for name in modules if name.partition(".")[0] == "kvconn"}
+    assert {name for name in ours if not name.startswith(compat.__name__)} == {
         "kvconn",
         "kvconn.config",
         "kvconn.config.retired",
         "kvconn.config.urls",
         "kvconn.engines",
         "kvconn.engines.vllm",
-        "kvconn.engines.vllm.compat",
-        "kvconn.engines.vllm.compat.hooks",
-        "kvconn.engines.vllm.compat.outputs",
-        "kvconn.engines.vllm.compat.private",
-        "kvconn.engines.vllm.compat.protocols",
-        "kvconn.engines.vllm.compat.steps",
-        "kvconn.engines.vllm.compat.version",
     }
     assert modules.isdisjoint({"torch", "numpy", "zmq", "msgpack"})
 
@@ -154,7 +150,6 @@ def examples_of_protocols(engine):
     """Return one of vLLM's objects or classes for each protocol, by the protocol's name."""
     config = engine.core.vllm_config
     cache_config = engine.scheduler.kv_cache_config
-    group = cache_config.kv_cache_groups[0]
     layers = KINDS["eagle-linear"].layers
     pool = engine.scheduler.kv_cache_manager.block_pool
     request = engine.submit([1, 2, 3])
@@ -191,11 +186,9 @@ def examples_of_protocols(engine):
         "Scheduler": engine.scheduler,
         "EncoderCache": engine.scheduler.encoder_cache_manager,
         "KVCacheConfig": cache_config,
-        "CacheGroup": group,
-        "ManagerConfig": group.manager_config,
-        "AttentionSpec": layers["full"].spec,
-        "QuantMode": layers["full"].spec.kv_quant_mode,
-        "MambaSpec": layers["linear.0"].spec,
+        "AttentionSpec": spec_of(layers["full"]),
+        "QuantMode": spec_of(layers["full"]).kv_quant_mode,
+        "MambaSpec": spec_of(layers["linear.0"]),
         "AttentionLayer": Attention,
         "AttentionBackend": AttentionBackend,
         "Block": pool.null_block,
@@ -213,7 +206,7 @@ def examples_of_protocols(engine):
         "SchedulerOutput": output,
         "NewRequest": output.scheduled_new_reqs[0],
         "StepBlocks": seen.step_blocks,
-        "ModelOutput": ModelRunnerOutput([], []),
+        "ModelOutput": model_output([], []),
         "ConnectorOutput": KVConnectorOutput(),
         "WorkerReport": StoreResults([]),
     }

@@ -8,10 +8,13 @@ import torch
 
 pytest.importorskip("vllm")
 
-from vllm.config.kv_transfer import KVCacheAccess, KVTransferConfig
+from vllm.config import KVTransferConfig, kv_transfer
 
 from kvconn.engines import vllm as plugin
 from kvconn.engines.vllm import cache, connector
+from tests.helpers.vllm.versions import since
+
+pytestmark = since("0.34")
 
 PREFILLER = {"kv_connector": "kvconn", "kv_role": "kv_producer"}
 
@@ -50,12 +53,12 @@ def allocating_vmm_cache(monkeypatch):
 
 def test_export_is_not_asked_of_a_gpu_that_cannot(allocating_vmm_cache, monkeypatch):
     reasons = {0: None, 1: "operation not supported"}  # By the kinds of handle that are asked for.
-    monkeypatch.setattr(cache, "vmm_unavailable_reason", reasons.get)
-    assert ask_as_vllm_first_does() == KVCacheAccess.IN_PROCESS
+    monkeypatch.setattr("vllm.utils.vmm_driver.vmm_unavailable_reason", reasons.get)
+    assert ask_as_vllm_first_does() == kv_transfer.KVCacheAccess.IN_PROCESS
 
 
 @pytest.mark.gpu
 def test_export_is_asked_of_a_gpu_that_can(request):
     torch.zeros(1, device="cuda")
     request.getfixturevalue("allocating_vmm_cache")
-    assert ask_as_vllm_first_does() == KVCacheAccess.EXPORTS_FD
+    assert ask_as_vllm_first_does() == kv_transfer.KVCacheAccess.EXPORTS_FD

@@ -8,10 +8,9 @@ import pytest
 
 pytest.importorskip("vllm")
 
-from vllm.v1.core.single_type_kv_cache_manager import SinkFullAttentionManager
-
 from kvconn.engines.vllm.cache import describe_cache
 from tests.helpers.models import random_prompt
+from tests.helpers.vllm.layers import full_layer, sink_layer
 from tests.helpers.vllm.rig import STEP_TOKENS, CacheKind, tensor_parallel_rank
 from tests.helpers.vllm.rig_kinds import KINDS, PLAIN, kv_spec, sliding_windows
 
@@ -114,7 +113,7 @@ def test_windows_of_other_block_sizes_load_or_miss(rig):
 
 def test_pages_of_another_size_are_a_miss(rig):
     kind = KINDS["cpu-pages"]
-    layers = {name: replace(layer, spec=kv_spec(64)) for name, layer in kind.layers.items()}
+    layers = {name: full_layer(kv_spec(64)) for name in kind.layers}
     prefiller = rig(kind)
     decoder = rig(replace(kind, layers=layers, block_size=64))
     assert hand_off(prefiller, decoder, random_prompt(200, "pages")) == 0
@@ -141,7 +140,7 @@ def test_a_hybrids_ranks_are_not_taken_for_copies_by_the_configs_heads(rig, monk
 
 
 def test_an_unknown_cache_is_refused_by_name(rig):
-    layer = SinkFullAttentionManager.layer_config(kv_spec(), sink_len=16)
+    layer = sink_layer(kv_spec(), sink_len=16)
     with pytest.raises(ValueError, match="cannot move a SinkFullAttention cache"):
         rig(CacheKind({"a": layer}))
 

@@ -9,9 +9,9 @@ import pytest
 pytest.importorskip("vllm")
 
 import vllm
-from vllm.config import KVTransferConfig, kv_transfer
+from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
-from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1
+from vllm.distributed.kv_transfer.kv_connector.v1 import base
 
 from kvconn.cli.doctor.engine import check_vllm
 from kvconn.cli.doctor.settings import Settings
@@ -62,16 +62,16 @@ def test_an_untested_version_gets_one_warning_and_only_when_kvconn_is_used(
 
 
 def test_a_hook_that_vllm_would_never_call_is_named(monkeypatch):
-    monkeypatch.delattr(KVConnectorBase_V1, "has_pending_push_work")
-    with pytest.raises(RuntimeError, match=r"vLLM 0\.35.* no has_pending_push_work\. .*pip inst"):
+    monkeypatch.delattr(base.KVConnectorBase_V1, "has_pending_push_work")
+    with pytest.raises(RuntimeError, match=r"vLLM 0\.3.* no has_pending_push_work\. .*pip inst"):
         load()
     assert diagnose()["vllm"].level == "fail"
 
 
 def test_an_import_that_vllm_lacks_is_named(monkeypatch):
     monkeypatch.delitem(sys.modules, KVConnConnector.__module__)
-    monkeypatch.delattr(kv_transfer, "KVCacheAccess")
-    with pytest.raises(RuntimeError, match=r"vLLM 0\.35.*'KVCacheAccess'.*\. Run: pip install"):
+    monkeypatch.delattr(base, "SupportsHMA")
+    with pytest.raises(RuntimeError, match=r"vLLM 0\.3.*'SupportsHMA'.*\. Run: pip install"):
         load()
 
 

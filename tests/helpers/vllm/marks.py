@@ -23,7 +23,7 @@ class MarkedLayer:
     def __init__(self, name, group, tensor, scrambled, lookahead):
         self._name = name
         self._group = group
-        self._spec = group.kv_cache_specs[name]
+        self._spec = group.specs[name]
         self._lookahead = lookahead
         self._bytes = tensor.view(torch.uint8)
         _, heads, self._rows_per_page, width = self._bytes.shape
@@ -36,7 +36,7 @@ class MarkedLayer:
     def run(self, request, table, start, stop):
         """Compute positions `start` to `stop`: check what they read, and write their marks."""
         self._hashes = self._prefix_hashes(request)
-        manager = self._group.manager_cls
+        manager = self._group.manager
         if manager is managers.MambaManager:
             self._run_mamba(table, start, stop)
         elif manager is managers.CircularBufferManager:
@@ -80,14 +80,14 @@ class MarkedLayer:
         self._write(blocks[allocated], rows[allocated], positions[allocated])
 
     def _first_attended(self, request, start):
-        manager = self._group.manager_cls
-        params = self._group.manager_config.params
+        manager = self._group.manager
+        params = self._group.params
         first = 0
         if manager is managers.ChunkedLocalAttentionManager:
             first = start - start % params.attention_chunk_size
         elif issubclass(manager, managers.SlidingWindowManager):
             first = max(start - params.sliding_window + 1, 0)
-        if manager is managers.DFlashSlidingWindowManager:  # It reads only at the prompt's end.
+        if manager.__name__ == "DFlashSlidingWindowManager":  # It reads only at the prompt's end.
             first = max(first, request.num_tokens - params.sliding_window + 1)
         if not self._group.prefix_cacheable:  # vLLM rebuilds this group from `replay_start`.
             first = max(first, request.replay_start)

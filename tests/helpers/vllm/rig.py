@@ -56,7 +56,7 @@ ARGUMENTS = {
 class CacheKind:
     """What a model would tell vLLM about its cache."""
 
-    layers: dict  # vLLM's layer configs by name. "own..." is a model's own attention class.
+    layers: dict  # By name. "own..." is a model's own attention class, and "draft" a drafter's.
     block_size: int = 16
     scrambled: tuple = ()  # Layers whose names begin with one of these have scrambled pages.
     backend: str = "FLASH_ATTN"
@@ -138,7 +138,7 @@ class RigWorker(Executor):
         results = self.connector.get_transfer_results(step.finished_req_ids)
         self.failed_loads += results.failed_recving
         self.good_loads += len(results.finished_recving - results.failed_recving)
-        output = ModelRunnerOutput(list(step.num_scheduled_tokens), sampled)
+        output = model_output(list(step.num_scheduled_tokens), sampled)
         output.kv_connector_output = KVConnectorOutput(
             finished_recving=results.finished_recving,
             failed_recving=results.failed_recving,
@@ -191,6 +191,8 @@ class RigWorker(Executor):
     def _get_kv_cache_layer_configs(self):
         return dict(self.kind.layers)
 
+    _get_kv_cache_spec = _get_kv_cache_layer_configs  # This is its name before vLLM 0.35.
+
     def _get_supported_kv_cache_layouts(self):
         return [self.kind.layout]
 
@@ -203,15 +205,13 @@ class RigWorker(Executor):
     def _initialize_from_config(self, cache_configs):
         (cache_config,) = cache_configs
         config = self.vllm_config
-        self.tensors = allocate_kv_cache(
-            cache_config,
-            torch.device("cpu"),
-            config.cache_config.get_resolved_kv_cache_layout(),
-            allocate=lambda size: torch.randint(-128, 128, [size], dtype=torch.int8),
-        )
+        layout = config.cache_config.get_resolved_kv_cache_layout()
+        self.tensors = allocate_kv_cache(cache_config, torch.device("cpu"), layout)
+        memory = next(iter(self.tensors.values())).untyped_storage()  # All layers share it.
+        torch.empty(0, dtype=torch.uint8).set_(memory).random_()
         self._layers_by_group = []
-        for group in cache_config.kv_cache_groups:
-            layers = [self._make_layer(name, group) for name in group.kv_cache_specs]
+        for group in compat.cache_groups(cache_config):
+            layers = [self._make_layer(name, group) for name in group.specs]
             self._layers_by_group.append(layers)
         role = KVConnectorRole.WORKER
         self.connector = KVConnectorFactory.create_connector(config, role, cache_config)
@@ -225,8 +225,15 @@ class RigWorker(Executor):
         module = module_class(get_attn_backend=lambda: backend)
         config.compilation_config.static_forward_context[name] = module
         scrambled = name.startswith(self.kind.scrambled)
-        lookahead = config.num_prefill_lookahead_tokens if self.kind.layers[name].is_draft else 0
+        lookahead = config.num_prefill_lookahead_tokens if name == "draft" else 0
         return VersionedLayer(name, group, self.tensors[name], scrambled, lookahead)
+
+
+def model_output(request_ids, sampled):
+    output = {"req_ids": request_ids, "sampled_token_ids": sampled}
+    if compat.older_than("0.34"):
+        output["req_id_to_index"] = {name: index for index, name in enumerate(request_ids)}
+    return ModelRunnerOutput(**output)
 
 
 def tensor_parallel_rank(rank):
@@ -250,7 +257,7 @@ class Rig:
         options = {"ring_size": "1MiB", "tcp_sockets": 2, "first_token": False} | options
         config = _make_config(kind, folder, policy, options)
         worker_class = type("RigWorker", (RigWorker,), {"kind": kind})
-        self.core = EngineCore(config, worker_class, collect_stats=False)
+        self.core = EngineCore(config, worker_class, False)  # It collects no statistics.
         self.scheduler = self.core.scheduler
         self.worker = self.core.model_executor
         self.worker.scheduler = self.scheduler
@@ -377,4 +384,8 @@ def _make_config(kind, folder, policy, options):
         support_hybrid_kv_cache=lambda: True,
     ):
         engine_args = EngineArgs(str(folder), kv_transfer_config=transfer, **arguments)
-        return engine_args.create_engine_config()
+        config = engine_args.create_engine_config()
+    # Before vLLM 0.35, a recurrent model sets this mode, and the rig's model passes for a Llama.
+    if any(getattr(layer, "mamba_cache_mode", "") == "align" for layer in kind.layers.values()):
+        config.cache_config.mamba_cache_mode = "align"
+    return config

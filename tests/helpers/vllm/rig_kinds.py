@@ -1,16 +1,9 @@
-"""Caches for the rig, with the specs and managers of vLLM 0.35's models, at small sizes."""
+"""Caches for the rig, with the specs and managers of vLLM's models, at small sizes."""
 
 from dataclasses import replace
 
 import torch
-from vllm.v1.core.single_type_kv_cache_manager import (
-    ChunkedLocalAttentionManager,
-    CircularBufferManager,
-    DFlashSlidingWindowManager,
-    FullAttentionManager,
-    MambaManager,
-    SlidingWindowManager,
-)
+from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_interface import (
     AttentionSpec,
     KVQuantMode,
@@ -20,10 +13,16 @@ from vllm.v1.kv_cache_interface import (
     get_kv_quant_mode,
 )
 
+from kvconn.engines.vllm import compat
+from tests.helpers.vllm.layers import (
+    chunked_layer,
+    draft_layer,
+    full_layer,
+    ring_layer,
+    state_layer,
+    window_layer,
+)
 from tests.helpers.vllm.rig import CacheKind
-
-full_layer = FullAttentionManager.layer_config
-window_layer = SlidingWindowManager.layer_config
 
 EAGLE = {"speculative_config": {"method": "eagle", "num_speculative_tokens": 3}}
 FP8_DS_MLA = {"cache_dtype_str": "fp8_ds_mla", "kv_quant_mode": get_kv_quant_mode("fp8_ds_mla")}
@@ -58,7 +57,7 @@ def sliding_windows(block_size, **fields):
 
 
 def chunked_attention():
-    chunked = ChunkedLocalAttentionManager.layer_config(kv_spec(), attention_chunk_size=96)
+    chunked = chunked_layer(kv_spec(), attention_chunk_size=96)
     return CacheKind({"chunked": chunked, "full": full_layer(kv_spec())})
 
 
@@ -71,7 +70,7 @@ def linear_attention(caching, **fields):
         dtypes=(torch.bfloat16, torch.float32),
         page_size_padded=attention.page_size_bytes,
     )
-    state = MambaManager.layer_config(spec, enable_prefix_caching=caching, **fields)
+    state = state_layer(spec, caching, **fields)
     layers = {"linear.0": state, "linear.1": state, "full": full_layer(attention)}
     return CacheKind(layers, 48, arguments={"enable_prefix_caching": caching})
 
@@ -108,17 +107,17 @@ def deepseek_v4(replay, ring=False):
     }
     if ring:
         spec = kv_spec(8, num_kv_heads=1, head_size=512, head_size_v=0, dtype=torch.float32)
-        layers["own.ring"] = CircularBufferManager.layer_config(spec)
+        layers["own.ring"] = ring_layer(spec)
     return CacheKind(layers, 256, scrambled=("own.c", "own.i", "own.s"), layout="BLHNC")
 
 
 def with_eagle(kind):
-    draft = replace(full_layer(kv_spec()), is_draft=True)
+    draft = draft_layer(full_layer(kv_spec()))
     return replace(kind, layers=kind.layers | {"draft": draft}, arguments=kind.arguments | EAGLE)
 
 
 def with_dflash(kind):
-    draft = DFlashSlidingWindowManager.layer_config(
+    draft = managers.DFlashSlidingWindowManager.layer_config(
         kv_spec(), sliding_window=40, num_speculative_tokens=3
     )
     return replace(kind, layers=kind.layers | {"dflash": draft})
@@ -148,5 +147,6 @@ KINDS = {
     "eagle-linear": replace(
         linear_attention(caching=True, num_speculative_blocks=3), arguments=EAGLE
     ),
-    "dflash": with_dflash(PLAIN),
 }
+if not compat.older_than("0.35"):
+    KINDS["dflash"] = with_dflash(PLAIN)

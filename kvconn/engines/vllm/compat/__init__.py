@@ -1,6 +1,9 @@
 """Everything that depends on vLLM's version or on its private names. Start here to port kvconn.
 
-    version     the check that the installed vLLM suits kvconn
+    version     which vLLM is installed, and the check that it suits kvconn
+    features    what is turned off or refused on an older vLLM
+    fields      fields that some version lacks, or has under another name
+    groups      the cache's groups in one form
     private     functions that use a private name of vLLM's, or behaviour that it does not document
     hooks       the methods of vLLM's that kvconn wraps, where vLLM offers no hook
     outputs     seeing the outputs of vLLM's steps and adding to them, for the first token
@@ -8,12 +11,16 @@
     protocols   what kvconn uses of each object that vLLM hands it
 
 The adapter reaches all of their names as `compat.NAME`. It imports vLLM's public names where it
-uses them. `load_connector` imports the whole adapter, and so reports a name that is gone.
+uses them. `load_connector` imports the whole adapter, and so reports a name that is gone. Each
+difference between versions is a call of `older_than`, so search for that when dropping a version.
 
 The plugin and `kvconn doctor` import this package, and must work with any vLLM or with none. So it
 imports neither vLLM nor torch until a function is called.
 """
 
+from kvconn.engines.vllm.compat.features import *  # noqa: F403
+from kvconn.engines.vllm.compat.fields import *  # noqa: F403
+from kvconn.engines.vllm.compat.groups import *  # noqa: F403
 from kvconn.engines.vllm.compat.hooks import *  # noqa: F403
 from kvconn.engines.vllm.compat.outputs import *  # noqa: F403
 from kvconn.engines.vllm.compat.private import *  # noqa: F403

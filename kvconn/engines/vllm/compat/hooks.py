@@ -1,17 +1,53 @@
 """The methods of vLLM's that kvconn wraps, where vLLM offers no hook."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from kvconn.engines.vllm.compat.features import THREAD_PROFILES, check_settings
 from kvconn.engines.vllm.compat.protocols import FrontEndRequest
-from kvconn.engines.vllm.compat.version import log
+from kvconn.engines.vllm.compat.version import log, older_than
 
 ChooseRank = Callable[[int | None], int]  # vLLM's own choice, given the rank that is preferred.
 
 # The front end sets this key in a rendered prompt, and then in the request's trace headers. Those
 # reach the scheduler with every kind of request, and a client can set only the standard ones.
 MEDIA_HASHED = "kvconn-media-hashed"
+
+
+@functools.cache
+def call_first_hook(connector: Any) -> None:
+    """Make an older vLLM call `kv_cache_access` while it reads its settings, as a newer one does.
+
+    The connector checks its options there, so that a bad one fails before the model loads.
+    """
+    if not older_than("0.34"):
+        return
+    from vllm.config import VllmConfig
+
+    verify = VllmConfig._verify_kv_transfer_compat
+
+    def verify_with_hook(config: Any) -> None:
+        verify(config)
+        for transfer in _configs_of(connector, config.kv_transfer_config):
+            check_settings(config)
+            connector.kv_cache_access(transfer)
+
+    VllmConfig._verify_kv_transfer_compat = verify_with_hook
+
+
+def _configs_of(connector: type, transfer: Any) -> Iterator[object]:
+    """Yield the transfer config if it is for `connector`, or a MultiConnector's that are."""
+    from vllm.config import KVTransferConfig
+    from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
+
+    if transfer is None or transfer.kv_connector is None:
+        return
+    if transfer.kv_connector == "MultiConnector":
+        for child in transfer.kv_connector_extra_config.get("connectors", ()):
+            yield from _configs_of(connector, KVTransferConfig(**child))
+    elif KVConnectorFactory.get_connector_class(transfer) is connector:
+        yield transfer
 
 
 def steer_data_parallel_requests(steer: Callable[[FrontEndRequest, ChooseRank], int]) -> None:
@@ -84,6 +120,8 @@ def profile_all_threads() -> None:
 
     By default torch records only the thread that started it, and vLLM has no flag to change that.
     """
+    if older_than(THREAD_PROFILES.since):
+        return
     try:
         from torch._C._profiler import _ExperimentalConfig
         from vllm.profiler.wrapper import TorchProfilerWrapper

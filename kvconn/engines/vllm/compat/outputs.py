@@ -11,25 +11,33 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from kvconn.engines.vllm.compat.private import discard_load
+from kvconn.engines.vllm.compat.fields import collects_stats
+from kvconn.engines.vllm.compat.private import discard_load, recount_queued
 from kvconn.engines.vllm.compat.protocols import EngineCore, ModelOutput, Request
-from kvconn.engines.vllm.compat.version import UnsupportedVllm
+from kvconn.engines.vllm.compat.version import UnsupportedVllm, older_than
 
 _UPDATE_PARAMETERS = ["scheduler_output", "model_runner_output"]
-# These are the attributes of vLLM's scheduler that this module uses.
-_SCHEDULER_NAMES = """
-aux_output_connector collect_stats failed_recving_kv_req_ids finish_requests
-structured_output_manager.accept_tokens structured_output_manager._get_constraint_bounds
-_inflight_prefill_reserved_blocks _refresh_queued_workload _reserve_parked
-_inflight_prefills _unreserve_parked
-"""
+# These are the attributes of vLLM's scheduler that this module uses, by the first version with them.
+_SCHEDULER_NAMES = {
+    "0.32": """
+        aux_output_connector failed_recving_kv_req_ids finish_requests
+        structured_output_manager.accept_tokens structured_output_manager._get_constraint_bounds
+        _inflight_prefill_reserved_blocks _inflight_prefills
+    """,
+    "0.34": "_reserve_parked _unreserve_parked",
+    "0.35": "collect_stats _refresh_queued_workload",
+}
 # An output with any other field could hold something that `emit` would leave out of a reply.
-_OUTPUT_FIELDS = """
-request_id new_token_ids new_logprobs new_prompt_logprobs_tensors pooling_output finish_reason
-stop_reason events kv_transfer_params ec_transfer_params trace_headers prefill_stats routed_experts
-num_nans_in_logits mm_cache_miss_hashes new_sampling_mask spec_decode_metrics
-prompt_token_id_logprobs error watermarking
-"""
+_OUTPUT_FIELDS = {
+    "0.32": """
+        request_id new_token_ids new_logprobs new_prompt_logprobs_tensors pooling_output
+        finish_reason stop_reason events kv_transfer_params ec_transfer_params trace_headers
+        prefill_stats routed_experts num_nans_in_logits mm_cache_miss_hashes new_sampling_mask
+        spec_decode_metrics prompt_token_id_logprobs
+    """,
+    "0.33": "error",
+    "0.34": "watermarking",
+}
 
 
 class Sample(NamedTuple):
@@ -96,7 +104,8 @@ class OutputHooks:
 
     def cancel_reservation(self, request: Request) -> None:
         """Stop reserving blocks for a request whose load has failed, and which now holds none."""
-        self._scheduler._unreserve_parked(request)
+        if _reserves_for_parked():
+            self._scheduler._unreserve_parked(request)
         self._scheduler._inflight_prefills.discard(request)
 
     def unreserved_blocks(self) -> int:
@@ -128,9 +137,10 @@ class OutputHooks:
         scheduler = self._scheduler
         request.append_output_token_ids(sample.token)
         scheduler.structured_output_manager.accept_tokens(request, [sample.token])
-        scheduler._refresh_queued_workload(request)
-        scheduler._reserve_parked(request)  # The token may need another block.
-        if scheduler.collect_stats:  # Without this event, the prefill's time would be negative.
+        recount_queued(scheduler, request)
+        if _reserves_for_parked():
+            scheduler._reserve_parked(request)  # The token may need another block.
+        if collects_stats(scheduler):  # Without this event, the prefill's time would be negative.
             request.record_event(EngineCoreEventType.SCHEDULED)
         if check_stop(request, scheduler.max_model_len):
             # vLLM keeps the blocks from reuse during the load only if it sees the earlier status.
@@ -198,19 +208,32 @@ def _logprobs_of(sample: Sample) -> object:
     )
 
 
+def _reserves_for_parked() -> bool:
+    """Return whether vLLM remembers how many more blocks a loading request needs.
+
+    An older version works that out whenever it is asked, for all of `_inflight_prefills`.
+    """
+    return not older_than("0.34")
+
+
+def _in_this_version(names_since: dict[str, str]) -> list[str]:
+    lists = [names for since, names in names_since.items() if not older_than(since)]
+    return " ".join(lists).split()
+
+
 def _check_internals(scheduler: Any) -> None:
     """Raise UnsupportedVllm, with the first difference, unless vLLM is as this module expects."""
     try:
         from vllm.v1.core.sched.utils import check_stop
         from vllm.v1.engine import EngineCoreOutput
 
-        operator.attrgetter(*_SCHEDULER_NAMES.split())(scheduler)
+        operator.attrgetter(*_in_this_version(_SCHEDULER_NAMES))(scheduler)
         inspect.signature(check_stop).bind("request", "max_model_len")
         parameters = list(inspect.signature(scheduler.update_from_output).parameters)
     except (AttributeError, ImportError, TypeError) as error:
         raise UnsupportedVllm(str(error).partition(" (/")[0]) from None
     if parameters != _UPDATE_PARAMETERS:
         raise UnsupportedVllm(f"its update_from_output takes {', '.join(parameters)}")
-    changed = set(EngineCoreOutput.__struct_fields__) ^ set(_OUTPUT_FIELDS.split())
+    changed = set(EngineCoreOutput.__struct_fields__) ^ set(_in_this_version(_OUTPUT_FIELDS))
     if changed:
         raise UnsupportedVllm(f"its EngineCoreOutput differs in {', '.join(sorted(changed))}")

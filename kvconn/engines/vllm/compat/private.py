@@ -5,14 +5,13 @@ from __future__ import annotations
 import inspect
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from kvconn.engines.vllm.compat.protocols import (
     AttentionLayer,
     BlockPool,
     BlockStored,
-    CacheGroup,
     EngineCore,
     EventHash,
     FrontEndRequest,
@@ -21,7 +20,7 @@ from kvconn.engines.vllm.compat.protocols import (
     Scheduler,
     Worker,
 )
-from kvconn.engines.vllm.compat.version import unsupported
+from kvconn.engines.vllm.compat.version import older_than, unsupported
 
 if TYPE_CHECKING:
     import torch
@@ -113,7 +112,8 @@ def truncate_prompt(request: Request, tokens: int, hash_block_size: int, lookahe
     del request._all_token_ids[tokens:]
     request.num_prompt_tokens = tokens
     request.max_tokens = 1
-    request.truncate_block_hashes(hash_block_size, lookahead)
+    del request.block_hashes[max(tokens - lookahead, 0) // hash_block_size :]
+    request._prompt_embeds_per_block_hashes.clear()
 
 
 def change_salt(request: Request, salt: str) -> None:
@@ -123,10 +123,16 @@ def change_salt(request: Request, salt: str) -> None:
     request.update_block_hashes()
 
 
+def recount_queued(scheduler: Any, request: Request) -> None:
+    """Bring vLLM's statistics of its queues up to date, after a change to a waiting request."""
+    if not older_than("0.35"):
+        scheduler._refresh_queued_workload(request)
+
+
 def discard_load(scheduler: Scheduler, request: Request) -> None:
     """Make vLLM start a prompt anew once its load has ended, whatever the policy for failures."""
     request.num_computed_tokens = 0
-    scheduler._refresh_queued_workload(request)
+    recount_queued(scheduler, request)
     scheduler.failed_recving_kv_req_ids.add(request.request_id)
 
 
@@ -227,9 +233,20 @@ def page_format(layer: AttentionLayer) -> str:
     return f"{backend} {getattr(layer, 'isa', 'pages')}"
 
 
-def scratch_blocks(group: CacheGroup) -> int:
-    """Return how many blocks at the end of a state's table hold states of draft tokens."""
-    return getattr(group.manager_config.params, "num_speculative_blocks", 0)
+def cache_access(exports: bool) -> object:
+    """Return the answer of the hook `kv_cache_access`. Only a VMM cache can be exported."""
+    if older_than("0.34"):
+        return None
+    from vllm.config.kv_transfer import KVCacheAccess
+
+    return KVCacheAccess.EXPORTS_FD if exports else KVCacheAccess.IN_PROCESS
+
+
+def why_gpu_cannot_export() -> str | None:
+    """Probe whether this GPU can export a VMM cache. Call this only if the engine has one."""
+    from vllm.utils import vmm_driver
+
+    return vmm_driver.vmm_unavailable_reason(vmm_driver.MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR)
 
 
 def block_stored_event(
@@ -244,13 +261,13 @@ def block_stored_event(
     """Build the event that vLLM itself would publish for these blocks of its first group."""
     start = first_block * block_size
     stop = start + len(hashes) * block_size
+    extra_keys_of = _event_extra_keys(pool)
     extra_keys = []
     next_image = 0
     for position in range(start, stop, block_size):
-        keys, next_image = pool.generate_event_extra_keys(
-            request, position, position + block_size, next_image
-        )
+        keys, next_image = extra_keys_of(request, position, position + block_size, next_image)
         extra_keys.append(keys)
+    lookahead = {} if older_than("0.33") else {"lookahead_token_ids": None}
     return pool._build_block_stored_event(
         request,
         block_hashes=hashes,
@@ -260,5 +277,14 @@ def block_stored_event(
         block_size=block_size,
         kv_cache_group_id=0,
         extra_keys_list=extra_keys,
-        lookahead_token_ids=None,
+        **lookahead,
     )
+
+
+def _event_extra_keys(pool: Any) -> Callable[[Request, int, int, int], tuple[object, int]]:
+    """Return vLLM's function for what a block's hash covers beside its tokens."""
+    if older_than("0.34"):
+        from vllm.v1.core.kv_cache_utils import generate_block_hash_extra_keys
+
+        return generate_block_hash_extra_keys
+    return pool.generate_event_extra_keys

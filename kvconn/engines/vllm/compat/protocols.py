@@ -1,7 +1,7 @@
 """What kvconn uses of each object that vLLM hands it.
 
 mypy does not read vLLM, so it checks the adapter against these protocols, and a test checks these
-against vLLM.
+against vLLM. They list only what every supported version has, and fields.py reads the rest.
 """
 
 from __future__ import annotations
@@ -35,7 +35,6 @@ class VllmConfig(Protocol):
     reasoning_config: object | None
     watermark_config: object | None
     num_prefill_lookahead_tokens: int
-    num_hash_lookahead_tokens: int
 
 
 class ModelConfig(Protocol):
@@ -55,6 +54,8 @@ class ModelConfig(Protocol):
     seed: int
     runner_type: str
     max_model_len: int
+    enable_sleep_mode: bool
+    enable_cumem_allocator: bool
     disable_sliding_window: bool
     is_prefix_caching_supported: bool
     is_mm_prefix_lm: bool
@@ -64,7 +65,6 @@ class ModelConfig(Protocol):
     multimodal_config: MultiModalConfig | None
     logprobs_mode: str
     use_fp64_gumbel: bool
-    masked_token_ids: list[int] | None
     logits_processors: Sequence[object] | None
     return_sampling_mask: bool
     _hf_config_revision: str | None
@@ -86,7 +86,6 @@ class MultiModalConfig(Protocol):
 class CacheConfig(Protocol):
     cache_dtype: str
     enable_prefix_caching: bool
-    enable_extensible_kv_cache: bool | None
     kv_cache_layout: object | None
 
     def get_resolved_kv_cache_layout(self) -> CacheLayout: ...
@@ -179,7 +178,6 @@ class Scheduler(Protocol):
 
     def schedule(self) -> SchedulerOutput: ...
     def reset_prefix_cache(self) -> bool: ...
-    def _refresh_queued_workload(self, request: Request) -> None: ...
 
 
 class EncoderCache(Protocol):
@@ -191,24 +189,7 @@ class EncoderCache(Protocol):
 
 class KVCacheConfig(Protocol):
     num_blocks: int
-    kv_cache_groups: Sequence[CacheGroup]
-
-
-class CacheGroup(Protocol):
-    """The layers that share a block table. The manager's class says which blocks they keep."""
-
-    block_size: int
-    kv_cache_specs: Mapping[str, object]  # By layer. Each is an AttentionSpec or a MambaSpec.
-    manager_cls: type
-    manager_config: ManagerConfig
-    sliding_window_reach: int
-    prefix_cacheable: bool
-    host_resident: bool
-    enable_kv_transfer: bool
-
-
-class ManagerConfig(Protocol):
-    params: Any  # Each class of manager has its own fields.
+    kv_cache_groups: Sequence[object]  # groups.py reads these.
 
 
 class AttentionSpec(Protocol):
@@ -240,7 +221,6 @@ class MambaSpec(Protocol):
     mamba_type: enum.Enum
     shapes: tuple[tuple[int, ...], ...]
     dtypes: tuple[torch.dtype, ...]
-    state_alignment: object
     tp_replicated: bool
 
 
@@ -270,9 +250,6 @@ class BlockPool(Protocol):
     def free_blocks(self, ordered_blocks: Iterable[Block]) -> None: ...
     def evict_blocks(self, block_ids: set[int]) -> None: ...
     def get_usage(self) -> float: ...
-    def generate_event_extra_keys(
-        self, request: Request, start: int, end: int, start_mm_idx: int
-    ) -> tuple[object, int]: ...
     def _build_block_stored_event(self, request: Request, **fields: object) -> BlockStored: ...
 
 
@@ -314,7 +291,6 @@ class Request(Protocol):
     max_tokens: int
     resumable: bool  # Its prompt is streamed in, and grows while it runs.
     abort_immediately: bool  # It stands for a call that the front end has rejected.
-    skip_reading_external_kv: bool
     num_prompt_tokens: int
     num_computed_tokens: int
     num_in_flight_tokens: int
@@ -322,9 +298,9 @@ class Request(Protocol):
     num_output_tokens: int
     block_hashes: list[bytes]
     _all_token_ids: list[int]
+    _prompt_embeds_per_block_hashes: dict[tuple[int, int], bytes]
 
     def update_block_hashes(self) -> None: ...
-    def truncate_block_hashes(self, hash_block_size: int, lookahead: int, /) -> None: ...
 
 
 class SamplingParams(Protocol):
@@ -336,7 +312,6 @@ class SamplingParams(Protocol):
     min_tokens: int
     num_logprobs: int | None
     eos_token_id: int | None
-    stop_token_ids_set: Collection[int]
     all_stop_token_ids: Collection[int]  # These are the tokens that `min_tokens` forbids.
     thinking_token_budget: int | None
     trace_decode_token_ids: list[int] | None

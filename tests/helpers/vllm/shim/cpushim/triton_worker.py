@@ -1,0 +1,13 @@
+"""The worker for vLLM 0.32 and 0.33, whose model runners need Triton even on a CPU.
+
+With TRITON_INTERPRET=1, Triton runs their kernels in Python. So these are the runners of a GPU.
+"""
+
+from vllm.v1.worker.cpu_worker import CPUWorker  # isort: skip (patches torch first)
+import torch
+
+torch.ops._C.init_cpu_memory_env = lambda nodes: None  # NUMA binding: not needed
+
+
+class ShimWorker(CPUWorker):
+    """Naming this class makes every worker process import this module."""
