@@ -30,7 +30,8 @@ from kvconn.proxy.affinity import Prompt
 from kvconn.proxy.client import UpstreamClient
 from kvconn.proxy.dns import DnsName
 from kvconn.proxy.errors import ProxyError
-from kvconn.proxy.upstream import HealthMonitor, Upstream
+from kvconn.proxy.monitor import HealthMonitor
+from kvconn.proxy.upstream import Upstream
 
 log = logging.getLogger(__name__)
 
