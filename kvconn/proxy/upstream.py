@@ -198,12 +198,3 @@ class Upstream:
         if now >= self._next_warning:
             self._next_warning = now + WARNING_INTERVAL_SECONDS
             log.warning("%s %s", self, text)
-
-
-def __getattr__(name: str) -> type:
-    """Serve the balancer's import of HealthMonitor, until that names monitor.py."""
-    if name != "HealthMonitor":
-        raise AttributeError(name)
-    from kvconn.proxy.monitor import HealthMonitor
-
-    return HealthMonitor

@@ -1,11 +1,70 @@
-"""Telling an engine that is dead or frozen from one that is busy."""
+"""Telling an engine that is dead or frozen from one that is busy or draining."""
 
 import asyncio
+import time
 
 import aiohttp
 import pytest
+from aiohttp import web
 
-from tests.helpers.proxy import EVENT, SHORT_TIMEOUTS, start_stream, until, waits_for
+from kvconn.net.health import DRAINING_REPLY, DRAINING_STATUS
+from kvconn.proxy.pacing import WINDOW
+from tests.helpers.proxy import (
+    COMPLETIONS,
+    DONE,
+    EVENT,
+    SHORT_TIMEOUTS,
+    FakeEngine,
+    never_finishes,
+    start_stream,
+    until,
+    waits_for,
+)
+
+
+class DrainingEngine(FakeEngine):
+    """While `draining` is set, it refuses the `paths` as an engine does after SIGTERM."""
+
+    def __init__(self, paths=("/health", COMPLETIONS)):
+        super().__init__()
+        self.draining = False
+        self.refused = []
+        self._paths = paths
+
+    async def _handle(self, request):
+        await self.awake.wait()
+        if self.draining and request.path in self._paths:
+            self.refused.append(request.path)
+            return web.Response(status=DRAINING_STATUS, body=DRAINING_REPLY)
+        return await super()._handle(request)
+
+
+class EngineWithoutStepCheck(FakeEngine):
+    async def _check_step(self, seconds):
+        return web.Response(status=404)
+
+
+async def start_engine(rig, engine, **settings):
+    """Start `engine`, and a proxy whose only engine is that decoder."""
+    await engine.start()
+    rig.push_async_callback(engine.stop)
+    await rig.start(prefillers=0, decoders=0)
+    await rig.restart(decode=[engine.url], **settings)
+    await rig.wait_healthy(decoders=1)
+    return engine
+
+
+async def has_state(rig, state):
+    async with rig.session.get(f"{rig.url}/kvconn/engines") as reply:
+        (engine,) = (await reply.json())["engines"]
+    return engine["state"] == state
+
+
+async def wait_for_calls(rig, count):
+    async def reached():
+        return await rig.metric("engine_calls") == count
+
+    await until(reached)
 
 
 @pytest.mark.parametrize("fault", ["frozen", pytest.param("frozen core", marks=pytest.mark.slow)])
@@ -85,3 +144,118 @@ async def test_an_engine_that_fails_its_checks_keeps_its_calls_while_it_sends_ou
         await until(lambda: decoder.hang_ups)
         with pytest.raises(aiohttp.ClientPayloadError):
             await reply.read()
+
+
+async def test_a_proxy_whose_own_loop_is_behind_gives_up_no_call(rig):
+    (decoder,) = await rig.start(prefillers=0, timeout=0.2)
+    finish = asyncio.Event()
+    decoder.handler = waits_for(finish)
+    request = asyncio.create_task(rig.ask())
+    await until(lambda: decoder.running)
+    checks_before = decoder.health_checks
+    while decoder.health_checks < checks_before + 2:
+        time.sleep(0.11)  # Every turn of the loop takes over half of the timeout.
+        await asyncio.sleep(0)
+    finish.set()
+    await request
+    assert await rig.metric("engine_failures_total") == 0
+
+
+async def test_an_engine_that_answers_its_checks_late_keeps_its_calls(rig):
+    (decoder,) = await rig.start(prefillers=0, timeout=1)
+    finish = asyncio.Event()
+    decoder.handler = waits_for(finish)
+    request = asyncio.create_task(rig.ask())
+    await until(lambda: decoder.running)
+    for _ in range(2):
+        decoder.awake.clear()
+        await rig.wait_healthy(decoders=0)  # Its check is late by half of the timeout.
+        decoder.awake.set()
+        await rig.wait_healthy(decoders=1)
+    finish.set()
+    await request
+
+
+async def test_a_burst_waits_for_an_engine_that_is_behind_and_is_then_served(rig):
+    (decoder,) = await rig.start(prefillers=0, timeout=60)
+    finish = asyncio.Event()
+    decoder.handler = waits_for(finish)
+    decoder.awake.clear()
+    count = 3 * WINDOW
+    requests = asyncio.gather(*(rig.ask() for _ in range(count)))
+    await wait_for_calls(rig, count)
+    await until(lambda: len(decoder.connections) >= WINDOW)
+    await asyncio.sleep(0.1)
+    assert len(decoder.connections) <= WINDOW + 3  # The others are the checks' and the marker's.
+
+    decoder.awake.set()
+    await until(lambda: decoder.running == count)  # Pacing does not limit the open calls.
+    finish.set()
+    assert len(await requests) == count
+
+
+async def test_a_burst_that_waits_for_a_frozen_engine_moves_to_another(rig):
+    frozen, other = await rig.start(prefillers=0, decoders=2, timeout=2)
+    await frozen.inject("frozen")
+    replies = await asyncio.gather(*(rig.ask() for _ in range(3 * WINDOW)))
+    assert {reply["by"] for reply in replies} == {other.url}
+    assert await rig.metric("engine_failures_total", cause="frozen") > WINDOW
+
+
+async def test_an_engine_without_a_step_check_is_asked_only_once(rig):
+    decoder = await start_engine(rig, EngineWithoutStepCheck(), timeout=0.5)
+    decoder.handler = never_finishes()
+    request = asyncio.create_task(rig.ask())
+    await until(lambda: decoder.step_checks)
+    checks_before = decoder.health_checks
+    await until(lambda: decoder.health_checks > checks_before + 5)
+    assert decoder.step_checks == 1
+    request.cancel()
+
+
+async def test_a_draining_engine_keeps_its_calls_and_gets_no_new_one(rig):
+    decoder = await start_engine(rig, DrainingEngine(), timeout=0.5)
+    finish = asyncio.Event()
+    decoder.handler = waits_for(finish, EVENT)
+    stream = asyncio.create_task(rig.ask(stream=True))
+    await until(lambda: decoder.running)
+    decoder.draining = True
+    await until(lambda: decoder.refused.count("/health") > 12)  # That is twice the timeout.
+    assert await has_state(rig, "draining")
+    async with rig.post() as reply:
+        assert reply.status == 503
+    assert COMPLETIONS not in decoder.refused
+    finish.set()
+    assert await stream == EVENT + DONE
+
+    await decoder.stop()
+    await until(lambda: has_state(rig, "down"))
+    decoder.draining = False
+    await decoder.start(decoder.port)
+    await rig.wait_healthy(decoders=1)
+
+
+async def test_a_draining_engine_that_freezes_is_given_up(rig):
+    decoder = await start_engine(rig, DrainingEngine(), timeout=0.5)
+    decoder.handler = never_finishes(EVENT)
+    async with rig.post(stream=True) as reply:
+        decoder.draining = True
+        await until(lambda: has_state(rig, "draining"))
+        await decoder.inject("frozen")
+        with pytest.raises(aiohttp.ClientPayloadError):
+            await reply.read()
+
+
+async def test_a_request_that_races_with_a_drain_is_served_by_any_engine_that_is_left(rig):
+    (other,) = await rig.start(prefillers=0)
+    engines = [DrainingEngine(paths=[COMPLETIONS]) for _ in range(3)]
+    for engine in engines:
+        await engine.start()
+        rig.push_async_callback(engine.stop)
+        engine.draining = True
+    await rig.restart(decode=[engine.url for engine in [*engines, other]])
+    await rig.wait_healthy(decoders=4)
+    reply = await rig.ask()
+    assert reply["by"] == other.url
+    assert [engine.refused for engine in engines] == [[COMPLETIONS]] * 3
+    assert await rig.metric("engine_failures_total") == 0
