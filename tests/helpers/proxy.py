@@ -22,6 +22,8 @@ from kvconn.proxy.server import running
 SECRET = b"a secret for the tests"
 COMPLETIONS = "/v1/completions"
 CHAT = "/v1/chat/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 PARAMS = "kv_transfer_params"
 HAND_OFF = "X-Kvconn-Hand-Off"
 JSON = {"Content-Type": "application/json"}
@@ -93,6 +95,10 @@ class FakeEngine:
     async def stop(self):
         await self._runner.cleanup()
 
+    async def stop_listening(self):
+        for site in self._runner.sites:
+            await site.stop()
+
     @property
     def connections(self):
         return self._runner.server.connections
@@ -113,6 +119,7 @@ class FakeEngine:
         else:
             handlers = {
                 "500": answers(500),
+                "503": answers(503),
                 "redirect": answers(307, Location=self.url),
                 "drops": drops_connection,
                 "headers only": _drops_in_first_event,
@@ -179,6 +186,12 @@ class FakeEngine:
 
 def error_event(status):
     return b'data: {"error": {"message": "the core died", "code": %d}}\n\n' % status
+
+
+def named_event(name, **fields):
+    """Return an event as vLLM sends them for responses and messages."""
+    data = json.dumps({"type": name, **fields}, separators=(",", ":"))
+    return f"event: {name}\ndata: {data}\n\n".encode()
 
 
 async def start_stream(request, *writes):

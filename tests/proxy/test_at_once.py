@@ -189,7 +189,7 @@ async def test_a_prefiller_that_fails_after_the_first_event_leaves_the_stream_al
 
 
 @pytest.mark.parametrize("role", ["prefiller", "decoder"])
-async def test_a_4xx_of_either_engine_reaches_the_client_and_stops_the_other(rig, role):
+async def test_a_429_of_either_engine_reaches_the_client_and_stops_the_other(rig, role):
     engines = await rig.start_at_once()
     refusing, other = engines if role == "prefiller" else reversed(engines)
     refusing.handler = after_call_to(other, answers(429))

@@ -1,8 +1,11 @@
 """What each engine is sent for a client's request."""
 
+import json
+
 import pytest
 
-from tests.helpers.proxy import CHAT, DONE, EVENT, PARAMS
+from kvconn.proxy.bodies import without_transfer_params
+from tests.helpers.proxy import CHAT, DONE, EVENT, MESSAGES, PARAMS, RESPONSES
 
 
 async def test_a_request_goes_to_a_prefiller_and_then_to_a_decoder(rig, monkeypatch):
@@ -96,3 +99,50 @@ async def test_requests_that_cannot_use_a_cache_skip_the_prefiller(rig):
     reply = await rig.ask(prompt_logprobs=None, echo=False, logprobs=2)
     assert reply["ticket"]
     assert await rig.metric("requests_total", route="alone", outcome="ok") == 3
+
+
+async def test_a_responses_prefill_stores_nothing_and_has_no_id_of_the_clients(rig):
+    prefiller, decoder = await rig.start()
+    fields = {"max_output_tokens": 9, "store": True, "background": True, "request_id": "mine"}
+    await rig.ask(RESPONSES, **fields)
+    assert fields.items() <= decoder.calls[0].body.items()
+    (call,) = prefiller.calls
+    changed = {"max_output_tokens": 1, "store": False, "background": False}
+    changed["request_id"] = f"resp_{call.headers['X-Request-Id']}"
+    assert changed.items() <= call.body.items()
+
+
+@pytest.mark.parametrize(("kind", "way"), [("function", "in-turn"), ("mcp", "skipped")])
+async def test_a_response_with_a_tool_that_vllm_runs_skips_the_prefiller(rig, kind, way):
+    await rig.start()
+    assert await rig.way(RESPONSES, tools=[{"type": kind}]) == way
+
+
+async def test_no_engine_sees_a_chats_own_id(rig):
+    engines = await rig.start()
+    async with rig.post(CHAT, {"X-Request-Id": "mine"}, request_id="mine") as reply:
+        assert reply.headers["X-Request-Id"] == "mine"
+    for engine in engines:
+        assert b"mine" not in engine.calls[0].raw
+        assert "mine" not in engine.calls[0].headers.values()
+
+    async with rig.post(CHAT, request_id="x" * 8193) as reply:
+        assert reply.status == 400
+
+
+async def test_a_clients_rank_is_for_the_decoder_and_its_key_for_both(rig):
+    prefiller, decoder = await rig.start()
+    await rig.ask(MESSAGES, {"x-api-key": "key", "x-data-parallel-rank": "3"})
+    assert decoder.calls[0].headers["X-data-parallel-rank"] == "3"
+    assert "X-data-parallel-rank" not in prefiller.calls[0].headers
+    for engine in prefiller, decoder:
+        assert engine.calls[0].headers["x-api-key"] == "key"
+
+
+def test_transfer_parameters_are_dropped_from_other_routes_bodies():
+    extra_args = {PARAMS: 1, "kept": 1}
+    body = {PARAMS: 1, "vllm_xargs": extra_args, "sampling_params": {"extra_args": extra_args}}
+    assert json.loads(without_transfer_params(json.dumps(body).encode())) == {
+        "vllm_xargs": {"kept": 1},
+        "sampling_params": {"extra_args": {"kept": 1}},
+    }

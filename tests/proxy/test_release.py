@@ -6,8 +6,11 @@ import aiohttp
 import pytest
 
 from tests.helpers.proxy import (
+    COMPLETIONS,
     DONE,
     EVENT,
+    MESSAGES,
+    RESPONSES,
     SHORT_TIMEOUTS,
     error_event,
     never_finishes,
@@ -64,10 +67,11 @@ async def test_an_error_event_passes_and_releases_a_ticket_that_was_not_taken(ri
     assert await rig.metric("requests_total", outcome="error") == 1
 
 
-async def test_a_hang_up_during_the_prefill_releases_it_through_a_tiny_one(rig):
+@pytest.mark.parametrize("path", [COMPLETIONS, RESPONSES, MESSAGES])
+async def test_a_hang_up_during_the_prefill_releases_it_through_a_tiny_one(rig, path):
     prefiller, decoder = await rig.start()
     prefiller.handler = never_finishes()
-    request = asyncio.create_task(rig.ask(headers={"Authorization": "k"}))
+    request = asyncio.create_task(rig.ask(path, headers={"Authorization": "k"}))
     await until(lambda: prefiller.running)
     prefiller.handler = None
     request.cancel()
@@ -75,6 +79,8 @@ async def test_a_hang_up_during_the_prefill_releases_it_through_a_tiny_one(rig):
 
     whole, tiny = prefiller.calls
     assert tiny.headers["X-Request-Id"] == whole.headers["X-Request-Id"]
+    assert tiny.body.get("request_id") == whole.body.get("request_id")
+    assert tiny.path == path
     assert tiny.headers["Authorization"] == "k"
     assert not decoder.calls
     assert await rig.metric("requests_total", outcome="hung_up") == 1

@@ -14,6 +14,7 @@ from kvconn.engines.vllm.cache import SchedulerBlocks
 from kvconn.engines.vllm.decode import DecodeSide
 from kvconn.engines.vllm.params import (
     AT_ONCE_KEY,
+    CACHED_KEY,
     DESCRIBE_KEY,
     RELEASED_KEY,
     AtOnceParams,
@@ -87,6 +88,20 @@ class Legs:
             return self._accept_ticket(state, TicketParams.read(params))
         self._claim_early(state, at_once)
         return None
+
+    def count_prefillers_hits(self, state: State) -> None:
+        """Act on a request that has got its blocks, so that the counts in its `usage` agree.
+
+        vLLM reports the prefiller's cache hits if a ticket has them, but takes its own hits and
+        the load from the prompt to count the tokens that were newly cached.
+        """
+        request = state.prompt.request
+        params = transfer_params(request)
+        hits = params.get(CACHED_KEY)
+        if not (params.get("do_remote_prefill") and request.prefill_stats):
+            return
+        if type(hits) is int and 0 <= hits <= request.num_prompt_tokens:
+            request.prefill_stats.num_cached_tokens = hits
 
     def reply(self, state: State, outcome: PrefillOutcome) -> dict[str, Any]:
         """Return the `kv_transfer_params` for the reply to a request that has finished."""

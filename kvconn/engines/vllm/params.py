@@ -21,6 +21,7 @@ CALL_KEY = "kvconn_call"
 RELEASED_KEY = "kvconn_released"  # The prefiller holds nothing, as no decoder wants its KV.
 DESCRIBE_KEY = "kvconn_describe"  # A router asks whether a decoder can take the legs at once.
 AT_ONCE_KEY = "kvconn_at_once"  # The decoder's answer.
+CACHED_KEY = "remote_prefill_cached_tokens"  # vLLM adds the prefiller's cache hits to a ticket.
 
 # vllm-router sends the legs at once only as it would for NIXL's push mode. It then passes on no key
 # of kvconn's, so the address travels as the engine's id, behind this prefix.

@@ -25,14 +25,14 @@ class Proxy(Client):
         command += [f"--decode={engine.url}" for engine in decoders]
         with log.open("w") as output:
             env = os.environ | released.environment(version)
-            self._process = subprocess.Popen(command, stderr=output, env=env)
+            self.process = subprocess.Popen(command, stderr=output, env=env)
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self._process.kill()
-        self._process.wait()
+        self.process.kill()
+        self.process.wait()
         assert "Traceback" not in self.log.read_text()
 
     @contextlib.contextmanager
