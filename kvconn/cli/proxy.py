@@ -215,10 +215,10 @@ def require_extra() -> None:
 
 def _serve(args: argparse.Namespace) -> None:
     require_extra()
+    from kvconn.proxy.logs import start_logging
     from kvconn.proxy.server import serve
 
-    logging.basicConfig(format="%(asctime)s kvconn proxy: %(message)s", datefmt="%F %T")
-    logging.getLogger("kvconn").setLevel(logging.INFO)
+    start_logging()
     settings = ProxySettings(
         host=args.host,
         port=args.port,
@@ -227,7 +227,7 @@ def _serve(args: argparse.Namespace) -> None:
         prefill_dns=args.prefill_dns,
         decode_dns=args.decode_dns,
         secret=_optional_secret(args.secret_file),
-        max_body=args.max_body,
+        max_body=min(args.max_body, args.max_total_body),
         timeout=args.timeout,
         step_timeout=args.step_timeout,
         legs=args.legs,

@@ -4,6 +4,7 @@ No label takes its value from a client, so no client can make the number of seri
 """
 
 import enum
+import itertools
 import time
 from collections.abc import Iterator, Sequence
 
@@ -11,9 +12,11 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from kvconn.net.registration import ROLES
 from kvconn.proxy import ProxySettings
 from kvconn.proxy.balancer import Balancer
 from kvconn.proxy.record import RequestOutcome, RequestRecord
+from kvconn.proxy.upstream import EngineState
 
 PREFIX = "kvconn_proxy_"
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -29,6 +32,14 @@ class UpstreamFailure(enum.StrEnum):
     ERROR = "error"  # The engine answered with an error of its own.
 
 
+class Refusal(enum.StrEnum):
+    """The label `cause`: the limit for which the proxy turned a client away."""
+
+    REQUESTS = "requests"
+    BODIES = "bodies"
+    CONNECTIONS = "connections"
+
+
 class ProxyMetrics(Collector):
     """All of the proxy's metrics, in a registry of their own. The event loop owns them."""
 
@@ -36,7 +47,15 @@ class ProxyMetrics(Collector):
         self._balancer = balancer
         self._registry = CollectorRegistry()
         self._registry.register(self)
-        self.in_flight = Gauge(f"{PREFIX}in_flight", "Requests under way", registry=self._registry)
+        self.in_flight = self._gauge("in_flight", "Requests under way")
+        self._gauge("max_requests", "The most requests at once").set(settings.max_requests)
+        self.body_bytes = self._gauge("body_bytes", "The size of the bodies under way")
+        self._refusals = self._counter("refused", "Clients turned away", labels=("cause",))
+        for cause in Refusal:  # Prometheus sees no increase in a series that begins at 1.
+            self._refusals.labels(cause)
+        self._passed = self._counter(
+            "passed_requests", "Requests that were only passed on", labels=("outcome",)
+        )
         self._failures = self._counter(
             "engine_failures", "Calls that an engine failed", labels=("role", "cause")
         )
@@ -59,6 +78,12 @@ class ProxyMetrics(Collector):
     def count_failure(self, role: str, cause: UpstreamFailure) -> None:
         self._failures.labels(role, cause).inc()
 
+    def count_refusal(self, cause: Refusal) -> None:
+        self._refusals.labels(cause).inc()
+
+    def count_passed(self, record: RequestRecord) -> None:
+        self._passed.labels(record.outcome).inc()
+
     def count_request(self, record: RequestRecord) -> None:
         """Count a request that has just ended."""
         self._requests.labels(record.route, record.outcome).inc()
@@ -80,9 +105,23 @@ class ProxyMetrics(Collector):
             calls.add_metric(values, len(upstream.calls))
         yield healthy
         yield calls
+        yield self._count_engines()
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
+
+    def _count_engines(self) -> GaugeMetricFamily:
+        """Give each role and state a series, so that an alert can see the last engine go."""
+        counts = dict.fromkeys(itertools.product(ROLES, EngineState), 0)
+        for upstream in self._balancer.upstreams:
+            counts[upstream.role, upstream.state] += 1
+        gauge = GaugeMetricFamily(f"{PREFIX}engines", "Engines", labels=("role", "state"))
+        for labels, count in counts.items():
+            gauge.add_metric(labels, count)
+        return gauge
+
+    def _gauge(self, name: str, text: str) -> Gauge:
+        return Gauge(PREFIX + name, text, registry=self._registry)
 
     def _counter(self, name: str, text: str, labels: Sequence[str]) -> Counter:
         return Counter(PREFIX + name, text, labels, registry=self._registry)

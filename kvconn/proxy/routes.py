@@ -1,76 +1,96 @@
-"""The proxy's HTTP interface."""
+"""The proxy's HTTP interface: all of its routes, and what happens around each request."""
+
+import contextlib
+import time
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from kvconn.proxy import metrics, profiling
-from kvconn.proxy.admission import read_body
-from kvconn.proxy.apis import CHAT, COMPLETIONS
-from kvconn.proxy.calls import EngineCalls, Services, upstream_headers
-from kvconn.proxy.client import new_request_id
+from kvconn.proxy import logs, metrics
+from kvconn.proxy.admission import Admission
+from kvconn.proxy.calls import Services
+from kvconn.proxy.control import Control
 from kvconn.proxy.errors import ProxyError
-from kvconn.proxy.exchange import pass_on
 from kvconn.proxy.fleet import Fleet
 from kvconn.proxy.generation import Generation
-from kvconn.proxy.record import RequestRecord
-
-MODELS = "/v1/models"
-MAX_PROFILE_BYTES = 1 << 16
+from kvconn.proxy.passthrough import Passthrough
 
 
 class Routes:
-    """The request handlers. The event loop owns it."""
+    """The application, and the count of its open requests. The event loop owns it.
+
+    Operators' routes are not subject to the limits on clients, so they work under overload.
+    """
 
     def __init__(self, services: Services) -> None:
         self._services = services
-        self._settings = services.settings
-        self._client = services.client
-        self._balancer = services.balancer
-        self._metrics = services.metrics
+        self._admission = Admission(services.settings, services.metrics)
+        self.open_requests = 0
 
-    def application(self) -> web.Application:
-        app = web.Application(middlewares=[_answer_errors_as_openai])
-        app.add_routes(Generation(self._services).routes())
-        app.add_routes(Fleet(self._services).routes())
-        for path in profiling.PATHS:
-            app.router.add_post(path, self._profile)
-        app.router.add_get(MODELS, self._models)
-        app.router.add_get("/metrics", self._scrape)
-        return app
+        self.application = web.Application(middlewares=[self._serve])
+        self.application.on_response_prepare.append(self._before_headers)
+        add = self.application.add_routes
+        passthrough = Passthrough(services)
+        routes = [*Generation(services).routes(), *passthrough.routes()]
+        client_routes = add([*routes, *passthrough.preflights(routes)])
+        polled_routes = add([*Fleet(services).routes(), web.get("/metrics", self._scrape)])
+        add(Control(services).routes())
+        # The route for HEAD comes with the one for GET, and shares its resource.
+        self._for_clients = {route.resource for route in client_routes}
+        self._polled = {route.resource for route in polled_routes}
 
-    async def _models(self, request: web.Request) -> web.StreamResponse:
-        record = RequestRecord(new_request_id())
-        headers = upstream_headers(request, record.id)
-        return await pass_on(EngineCalls(self._services, MODELS, headers, record), request, None)
+    @web.middleware
+    async def _serve(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Answer a request and log it. It counts as open until its response has been sent."""
+        began = time.monotonic()
+        resource = request.match_info.route.resource
+        self.open_requests += 1
+        try:
+            with contextlib.ExitStack() as admitted:
+                try:
+                    if resource in self._for_clients:
+                        admitted.enter_context(self._admission.admit(request))
+                    response = await handler(request)
+                except ProxyError as error:
+                    response = error.response(request.path)
+                except web.HTTPClientError as error:
+                    response = _response_to_unknown_route(request, error)
+                await _send(request, response)
+                return response
+        finally:
+            self.open_requests -= 1
+            status = request.get(_STATUS, logs.HUNG_UP_STATUS)
+            # Probes, scrapes and announcements come every few seconds, and would bury the rest.
+            is_routine = resource in self._polled and status in (200, 503)
+            if self._services.settings.access_log and not is_routine:
+                logs.log_request(request, status, time.monotonic() - began)
+
+    async def _before_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        """Note a response's status, and send its client elsewhere if the proxy is stopping."""
+        request[_STATUS] = response.status
+        if self._services.stopping.is_set():
+            response.force_close()
+            response.headers["Connection"] = "close"
 
     async def _scrape(self, request: web.Request) -> web.Response:
         headers = {"Content-Type": metrics.CONTENT_TYPE}
-        return web.Response(body=self._metrics.render(), headers=headers)
-
-    async def _profile(self, request: web.Request) -> web.Response:
-        headers = upstream_headers(request, new_request_id())
-        body = await read_body(request, MAX_PROFILE_BYTES)
-        return await profiling.broadcast(
-            self._client,
-            self._balancer.upstreams,
-            path=request.path,
-            headers=headers,
-            body=body,
-            seconds_if_down=self._settings.timeout,
-        )
+        return web.Response(body=self._services.metrics.render(), headers=headers)
 
 
-@web.middleware
-async def _answer_errors_as_openai(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Give a ProxyError, and aiohttp's own 404 and 405, the format that OpenAI clients parse."""
-    try:
-        return await handler(request)
-    except ProxyError as error:
-        return error.response()
-    except web.HTTPClientError as error:
-        served = f"POST {COMPLETIONS}, POST {CHAT} and GET {MODELS}"
-        message = f"{error.reason}. The proxy serves {served}."
-        response = ProxyError(error.status, message).response()
-        if "Allow" in error.headers:
-            response.headers["Allow"] = error.headers["Allow"]
-        return response
+_STATUS = web.RequestKey("status", int)  # It is set once the response's headers are sent.
+
+
+async def _send(request: web.Request, response: web.StreamResponse) -> None:
+    """Send what is left of a response. aiohttp would do that too, but after the middleware."""
+    with contextlib.suppress(ConnectionError):
+        await response.prepare(request)
+        await response.write_eof()
+
+
+def _response_to_unknown_route(request: web.Request, error: web.HTTPClientError) -> web.Response:
+    """Give aiohttp's own 404 and 405 the format that clients parse."""
+    message = f"{error.reason}. The proxy does not serve this route."
+    response = ProxyError(error.status, message).response(request.path)
+    if "Allow" in error.headers:
+        response.headers["Allow"] = error.headers["Allow"]
+    return response

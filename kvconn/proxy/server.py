@@ -1,4 +1,15 @@
-"""The proxy as a process: its event loop, its listening socket and its shutdown."""
+"""The proxy as a process: its event loop, its signals and its shutdown.
+
+    Phase      Lasts                                What a client gets
+    serving    until SIGINT or SIGTERM              Its answer.
+    leaving    for `shutdown_delay`                 Its answer, and its connection is then closed.
+                                                    /health answers 503, for load balancers to see.
+    draining   until no request is open, or for     The same, but no new connection.
+               `shutdown_timeout`
+    stopping   a moment                             An answer that is still open is cut.
+
+A second signal goes straight to the last phase.
+"""
 
 import asyncio
 import contextlib
@@ -6,33 +17,30 @@ import gc
 import logging
 import resource
 import signal
-import socket
 from collections.abc import AsyncIterator, Coroutine
 from typing import TypeVar
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
-from kvconn.config.urls import join_host_port
 from kvconn.proxy import ProxySettings
 from kvconn.proxy.calls import Services
+from kvconn.proxy.connections import Listener, fit_to_open_files
 from kvconn.proxy.routes import Routes
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-BACKLOG = 4096
-DRAIN_SECONDS = 4.0  # How long running requests may go on after a signal.
-UNREAD_SECONDS = 300  # How long a client may leave what the proxy sends unread.
+POLL_SECONDS = 0.02
+CUT_SECONDS = 0.05  # aiohttp waits twice this long before it cancels the requests that are left.
 
 
 def serve(settings: ProxySettings) -> None:
     """Run the proxy until SIGINT or SIGTERM."""
-    logging.getLogger("aiohttp.server").addFilter(_is_worth_logging)
     # Otherwise each full garbage collection walks every imported module while all streams wait.
     gc.freeze()
-    run_loop(_serve_until_signal(settings))
+    with contextlib.suppress(asyncio.CancelledError):
+        run_loop(_serve_until_signal(settings))
 
 
 def run_loop(main: Coroutine[object, object, T]) -> T:
@@ -49,52 +57,57 @@ def run_loop(main: Coroutine[object, object, T]) -> T:
 
 @contextlib.asynccontextmanager
 async def running(settings: ProxySettings) -> AsyncIterator[str]:
-    """Run a proxy on the current event loop for the body of the `async with`. Yield its URL."""
-    with _listen(settings.host, settings.port) as listener:
+    """Run a proxy for the body of the `async with`, and drain it at the end. Yield its URL."""
+    settings = fit_to_open_files(settings)
+    async with contextlib.AsyncExitStack() as stack:
+        listener = stack.enter_context(contextlib.closing(Listener(settings)))
         services = Services.start(settings)
+        stack.push_async_callback(services.close)
         routes = Routes(services)
         runner = web.AppRunner(
-            routes.application(),
-            access_log=None,
-            auto_decompress=False,
+            routes.application,
             handler_cancellation=True,  # A client's hang-up cancels the task of its request.
-            shutdown_timeout=DRAIN_SECONDS / 2,  # aiohttp waits this long twice.
+            shutdown_timeout=CUT_SECONDS,
         )
         await runner.setup()
-        try:
-            host, port = listener.getsockname()[:2]
-            await web.SockSite(runner, listener, backlog=BACKLOG).start()
-            yield f"http://{join_host_port(host, port)}"
-        finally:
-            await runner.cleanup()
-            await services.close()
+        stack.push_async_callback(runner.cleanup)
+        assert runner.server is not None
+        await listener.start(runner.server, services.metrics)
+        yield listener.url
+
+        services.stopping.set()
+        await asyncio.sleep(settings.shutdown_delay)
+        listener.close()
+        await _drain(routes, settings.shutdown_timeout)
+
+
+async def _drain(routes: Routes, seconds: float) -> None:
+    """Wait for the open requests. aiohttp's own shutdown would not read the rest of a body."""
+    loop = asyncio.get_running_loop()
+    deadline = loop.time() + seconds
+    await asyncio.sleep(POLL_SECONDS)  # A request may be on its way over a new connection.
+    while routes.open_requests and loop.time() < deadline:
+        await asyncio.sleep(POLL_SECONDS)
+    if routes.open_requests:
+        log.warning("cutting the requests that are still open (%d)", routes.open_requests)
 
 
 async def _serve_until_signal(settings: ProxySettings) -> None:
+    task = asyncio.current_task()
     stop = asyncio.Event()
+
+    def on_signal() -> None:
+        if task and stop.is_set():
+            task.cancel()
+        stop.set()
+
     loop = asyncio.get_running_loop()
-    loop.add_signal_handler(signal.SIGINT, stop.set)
-    loop.add_signal_handler(signal.SIGTERM, stop.set)
+    loop.add_signal_handler(signal.SIGINT, on_signal)
+    loop.add_signal_handler(signal.SIGTERM, on_signal)
     async with running(settings) as url:
         log.info("listening on %s", url)
+        if settings.control_routes and settings.admin_key is None:
+            log.warning("any client can control the engines; --admin-key-file prevents that")
         await stop.wait()
-        log.info("stopping; running requests have %g s", DRAIN_SECONDS)
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    try:
-        listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
-    except (OSError, TypeError) as error:  # A host name that cannot be encoded is a TypeError.
-        # Python appends the address in parentheses, and the message below has it already.
-        reason, _, _ = str(error).partition(" (while")
-        raise ValueError(f"cannot listen on {host}, port {port}: {reason}") from None
-    # Accepted connections inherit this option. It drops a client that vanishes or stops reading.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_SECONDS * 1000)
-    return listener
-
-
-def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """Drop the traceback, with the client's bytes, that aiohttp logs for each malformed request."""
-    error = record.exc_info[1] if record.exc_info else None
-    return not isinstance(error, HttpProcessingError)
+        seconds = settings.shutdown_delay + settings.shutdown_timeout
+        log.info("stopping; open requests have %g s, or until a second signal", seconds)

@@ -38,7 +38,7 @@ async def test_bad_requests_reach_no_engine(rig):
         assert reply.status == status
         assert answer["error"]["code"] == status
 
-    for path, status in ("/v1/embeddings", 404), ("/v1/models", 405):
+    for path, status in ("/v1/unknown", 404), ("/v1/models", 405):
         async with rig.post(path) as reply:
             answer = await reply.json()
         assert answer["error"]["code"] == status

@@ -27,7 +27,8 @@ from kvconn.cli.child import Child
 from kvconn.cli.vllm_process import free_port
 from kvconn.net.sockets import LOOPBACK
 from kvconn.proxy.apis import CHAT, COMPLETIONS
-from kvconn.proxy.server import BACKLOG, run_loop
+from kvconn.proxy.connections import BACKLOG
+from kvconn.proxy.server import run_loop
 
 WARM_UP_CALLS = 100
 CALLS_PER_REPEAT = 100

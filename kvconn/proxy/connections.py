@@ -1,0 +1,153 @@
+"""The proxy's listening socket, its TLS, and the limits on the connections that it accepts."""
+
+import asyncio
+import logging
+import resource
+import socket
+import ssl
+import weakref
+from pathlib import Path
+from typing import cast
+
+from aiohttp import web
+
+from kvconn.config.urls import join_host_port
+from kvconn.proxy import ProxySettings
+from kvconn.proxy.errors import RETRY_SECONDS, ProxyError
+from kvconn.proxy.metrics import ProxyMetrics, Refusal
+
+log = logging.getLogger(__name__)
+
+BACKLOG = 4096
+UNREAD_SECONDS = 300  # How long a client may leave what the proxy sends unread.
+# How long a connection may take to send a request's header. A load balancer must be the one to
+# close an idle connection, and most do so after 60 s.
+IDLE_SECONDS = 75
+REFUSAL_SECONDS = 1.0
+MAX_CONNECTIONS = 1 << 16
+# A request has a connection from its client and one to each of two engines. A fourth file is left
+# for a client that is idle or is being refused.
+FILES_PER_REQUEST = 4
+ENGINE_FILES_PER_REQUEST = 2
+
+
+def fit_to_open_files(settings: ProxySettings) -> ProxySettings:
+    """Lower `max_requests` so far that no admitted request can run out of open files."""
+    most = max(_usable_files() // FILES_PER_REQUEST, 1)
+    if settings.max_requests <= most:
+        return settings
+    log.warning("serving at most %d requests at once; for more, raise `ulimit -Hn`", most)
+    return settings._replace(max_requests=most)
+
+
+class Listener:
+    """Accepts clients for aiohttp's server, up to a limit. The event loop owns it."""
+
+    def __init__(self, settings: ProxySettings) -> None:
+        self._tls = _tls_context(settings.ssl_certfile, settings.ssl_keyfile)
+        self._socket = _listen(settings.host, settings.port)
+        self._server: asyncio.Server | None = None
+        # A connection whose TLS handshake fails is never reported as lost, hence the weak set.
+        self._open: weakref.WeakSet[_Connection] = weakref.WeakSet()
+        spare_files = _usable_files() - ENGINE_FILES_PER_REQUEST * settings.max_requests
+        self._limit = min(spare_files, max(MAX_CONNECTIONS, 2 * settings.max_requests))
+        host, port = self._socket.getsockname()[:2]
+        self.url = f"{'https' if self._tls else 'http'}://{join_host_port(host, port)}"
+
+    async def start(self, http_server: web.Server, metrics: ProxyMetrics) -> None:
+        def accept() -> asyncio.Protocol:
+            if len(self._open) >= self._limit:
+                metrics.count_refusal(Refusal.CONNECTIONS)
+                return _RefusedConnection()
+            return _Connection(http_server, self._open)
+
+        self._server = await asyncio.get_running_loop().create_server(
+            accept, sock=self._socket, ssl=self._tls, backlog=BACKLOG
+        )
+
+    def close(self) -> None:
+        """Refuse new connections. The open ones stay."""
+        if self._server:
+            self._server.close()
+        self._socket.close()
+
+
+class _Connection(web.RequestHandler):
+    """aiohttp's protocol for one client, which is in `open_connections` until it is lost."""
+
+    def __init__(self, server: web.Server, open_connections: "weakref.WeakSet[_Connection]"):
+        super().__init__(
+            server,
+            loop=asyncio.get_running_loop(),
+            keepalive_timeout=IDLE_SECONDS,
+            access_log=None,  # type: ignore[arg-type]  # It would miss a client that hangs up.
+            auto_decompress=False,
+        )
+        self._open_connections = open_connections
+        open_connections.add(self)
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        self._open_connections.discard(self)
+        super().connection_lost(exc)
+
+
+class _RefusedConnection(asyncio.Protocol):
+    """Answers 503 and closes. It waits for the request, or the client would only see a reset."""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        asyncio.get_running_loop().call_later(REFUSAL_SECONDS, self._transport.abort)
+
+    def data_received(self, data: bytes) -> None:
+        body = ProxyError(503, "The proxy has too many connections. Try again later.").body()
+        header = (
+            "HTTP/1.1 503 Service Unavailable\r\n"
+            "Connection: close\r\n"
+            "Content-Type: application/json\r\n"
+            f"Content-Length: {len(body)}\r\n"
+            f"Retry-After: {RETRY_SECONDS}\r\n\r\n"
+        )
+        self._transport.write(header.encode() + body)
+        self._transport.close()
+
+
+def _usable_files() -> int:
+    """Return the limit on open files, less an eighth for health checks and the like."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return limit - limit // 8
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
+    except (OSError, TypeError) as error:  # A host name that cannot be encoded is a TypeError.
+        # Python appends the address in parentheses, and the message below has it already.
+        reason, _, _ = str(error).partition(" (while")
+        raise ValueError(f"cannot listen on {host}, port {port}: {reason}") from None
+    # Accepted connections inherit this option. It drops a client that vanishes or stops reading.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, UNREAD_SECONDS * 1000)
+    return listener
+
+
+def _tls_context(certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:
+    if certificate is None:
+        if key is not None:
+            raise ValueError("--ssl-keyfile needs --ssl-certfile")
+        return None
+
+    def refuse_password() -> str:  # OpenSSL would otherwise wait for it at the terminal.
+        raise ValueError("the TLS key has a password; remove that with `openssl pkey`")
+
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    files = f"{certificate} and {key}" if key else str(certificate)
+    try:
+        context.load_cert_chain(certificate, key, refuse_password)
+    except ssl.SSLError:
+        raise ValueError(
+            f"cannot serve TLS with {files}: give a certificate in --ssl-certfile and its own key "
+            "in --ssl-keyfile, both as PEM"
+        ) from None
+    except OSError as error:
+        raise ValueError(f"cannot read {files}: {error.strerror}") from None
+    return context

@@ -1,0 +1,114 @@
+"""vLLM's other routes for clients. A request to one of them goes to a decoder, as it is.
+
+The routes are listed, because one that the proxy does not know might control the engine.
+"""
+
+from aiohttp import web
+
+from kvconn.proxy.admission import read_body
+from kvconn.proxy.bodies import RequestBody
+from kvconn.proxy.calls import EngineCalls, Services, upstream_headers
+from kvconn.proxy.client import new_request_id
+from kvconn.proxy.decode import DecodeLeg
+from kvconn.proxy.errors import ProxyError
+from kvconn.proxy.record import RECORD, RequestOutcome, RequestRecord
+
+GET_PATHS = (
+    "/v1/models",
+    "/version",
+    "/tokenizer_info",
+    "/load",
+    "/ping",
+    "/health_generate",
+    "/docs",
+    "/openapi.json",
+)
+POST_PATHS = (
+    "/ping",
+    "/tokenize",
+    "/detokenize",
+    "/v1/messages/count_tokens",
+    "/v1/embeddings",
+    "/v2/embed",
+    "/pooling",
+    "/classify",
+    "/score",
+    "/v1/score",
+    "/rerank",
+    "/v1/rerank",
+    "/v2/rerank",
+    "/generative_scoring",
+    "/v1/decisions",
+    "/v1/systemone",
+    "/v1/audio/transcriptions",
+    "/v1/audio/translations",
+    "/v1/completions/render",
+    "/v1/chat/completions/render",
+    "/v1/responses/render",
+    "/v1/messages/render",
+    "/cohere/v2/chat/render",
+    "/v1/completions/derender",
+    "/v1/chat/completions/derender",
+)
+# These generate without a hand-off. vLLM would take a client's transfer parameters from them.
+GENERATING_PATHS = (
+    "/v1/chat/completions/batch",
+    "/inference/v1/generate",
+    "/cohere/v2/chat",
+    "/invocations",
+)
+
+
+class Passthrough:
+    """The handler of those routes. The event loop owns it."""
+
+    def __init__(self, services: Services) -> None:
+        self._services = services
+
+    def routes(self) -> list[web.RouteDef]:
+        routes = [web.get(path, self._handle) for path in GET_PATHS]
+        routes += [web.post(path, self._handle) for path in (*POST_PATHS, *GENERATING_PATHS)]
+        return routes
+
+    def preflights(self, routes: list[web.RouteDef]) -> list[web.RouteDef]:
+        """Return the routes by which a browser asks whether a page may call these `routes`.
+
+        The engines decide that, by their flag --allowed-origins.
+        """
+        paths = dict.fromkeys(route.path for route in routes)
+        return [web.options(path, self._handle) for path in paths]
+
+    async def _handle(self, request: web.Request) -> web.StreamResponse:
+        record = RequestRecord(new_request_id())
+        request[RECORD] = record
+        try:
+            response = await self._pass_on(request, record)
+            if record.outcome is RequestOutcome.HUNG_UP and isinstance(response, web.Response):
+                record.outcome = RequestOutcome.of_status(response.status)
+            return response
+        except ProxyError as error:
+            record.outcome = RequestOutcome.of_status(error.status)
+            raise
+        finally:
+            self._services.metrics.count_passed(record)
+
+    async def _pass_on(self, request: web.Request, record: RequestRecord) -> web.StreamResponse:
+        headers = upstream_headers(request, record.id)
+        body = None
+        if request.method == "POST":
+            headers["Content-Type"] = _content_type(request)
+            body = await read_body(request, self._services.settings.max_body)
+            if request.path in GENERATING_PATHS:
+                body = RequestBody(request.path, body).for_decoder(None)
+        calls = EngineCalls(self._services, request.rel_url.raw_path_qs, headers, record)
+        leg = DecodeLeg(calls, request, prompt=None)
+        response = await leg.try_decoders(body)
+        return leg.give_up() if response is None else response
+
+
+def _content_type(request: web.Request) -> str:
+    """Return the whole header, since that of a form with a file names the form's boundary."""
+    value = request.headers.get("Content-Type", request.content_type)
+    if not (value.isascii() and value.isprintable()):
+        raise ProxyError(400, "The header Content-Type must be printable ASCII.")
+    return value
