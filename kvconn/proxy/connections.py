@@ -1,7 +1,6 @@
 """The proxy's listening socket, its TLS, and the limits on the connections that it accepts."""
 
 import asyncio
-import logging
 import resource
 import socket
 import ssl
@@ -16,8 +15,6 @@ from kvconn.proxy import ProxySettings
 from kvconn.proxy.errors import RETRY_SECONDS, ProxyError
 from kvconn.proxy.metrics import ProxyMetrics, Refusal
 
-log = logging.getLogger(__name__)
-
 BACKLOG = 4096
 UNREAD_SECONDS = 300  # How long a client may leave what the proxy sends unread.
 # How long a connection may take to send a request's header. A load balancer must be the one to
@@ -31,13 +28,9 @@ FILES_PER_REQUEST = 4
 ENGINE_FILES_PER_REQUEST = 2
 
 
-def fit_to_open_files(settings: ProxySettings) -> ProxySettings:
-    """Lower `max_requests` so far that no admitted request can run out of open files."""
-    most = max(_usable_files() // FILES_PER_REQUEST, 1)
-    if settings.max_requests <= most:
-        return settings
-    log.warning("serving at most %d requests at once; for more, raise `ulimit -Hn`", most)
-    return settings._replace(max_requests=most)
+def most_requests() -> int:
+    """Return how many requests can be under way before one might run out of open files."""
+    return max(_usable_files() // FILES_PER_REQUEST, 1)
 
 
 class Listener:

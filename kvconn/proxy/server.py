@@ -24,7 +24,7 @@ from aiohttp import web
 
 from kvconn.proxy import ProxySettings
 from kvconn.proxy.calls import Services
-from kvconn.proxy.connections import Listener, fit_to_open_files
+from kvconn.proxy.connections import Listener, most_requests
 from kvconn.proxy.routes import Routes
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ def run_loop(main: Coroutine[object, object, T]) -> T:
 @contextlib.asynccontextmanager
 async def running(settings: ProxySettings) -> AsyncIterator[str]:
     """Run a proxy for the body of the `async with`, and drain it at the end. Yield its URL."""
-    settings = fit_to_open_files(settings)
+    settings = settings._replace(max_requests=min(settings.max_requests, most_requests()))
     async with contextlib.AsyncExitStack() as stack:
         listener = stack.enter_context(contextlib.closing(Listener(settings)))
         services = Services.start(settings)
@@ -106,6 +106,8 @@ async def _serve_until_signal(settings: ProxySettings) -> None:
     loop.add_signal_handler(signal.SIGTERM, on_signal)
     async with running(settings) as url:
         log.info("listening on %s", url)
+        if settings.max_requests > most_requests():
+            log.warning("at most %d requests at once; raise `ulimit -Hn` for more", most_requests())
         if settings.control_routes and settings.admin_key is None:
             log.warning("any client can control the engines; --admin-key-file prevents that")
         await stop.wait()

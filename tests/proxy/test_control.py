@@ -1,10 +1,13 @@
-"""Starting and stopping the profilers of all engines."""
+"""The routes that control all engines: profilers, adapters and the rest, and their key."""
 
 import asyncio
 
 import pytest
+from aiohttp import web
 
 from tests.helpers.proxy import answers, until, waits_for
+
+KEY = "X-Kvconn-Admin-Key"
 
 
 @pytest.mark.slow
@@ -45,3 +48,54 @@ async def test_each_engines_failure_is_reported(rig):
     assert [report["status"] for report in reports] == [404, 200, 200, None]
     assert "--profiler-config" in reports[0]["error"]
     assert "refused" in reports[3]["error"]
+
+
+async def test_control_routes_are_served_only_on_request(rig):
+    engines = await rig.start()
+    for method, path in ("POST", "/v1/load_lora_adapter"), ("GET", "/server_info"):
+        async with rig.session.request(method, rig.url + path) as reply:
+            assert reply.status == 404
+            assert "--control-routes" in await reply.text()
+    assert not any(engine.calls for engine in engines)
+
+
+async def test_engines_that_agree_answer_as_one(rig):
+    engines = await rig.start(prefillers=2, decoders=2, control_routes=True)
+    for status in 200, 400:
+        for engine in engines:
+            engine.handler = answers(status, "the same words")
+        async with rig.post("/v1/load_lora_adapter", lora_name="a") as reply:
+            assert reply.status == status
+            assert await reply.text() == "the same words"
+    for engine in engines:
+        assert [call.body["lora_name"] for call in engine.calls] == ["a", "a"]
+
+
+async def test_engines_that_differ_are_listed(rig):
+    prefiller, decoder = await rig.start(control_routes=True)
+
+    async def echo_query(request):
+        return web.Response(text=request.query["level"])
+
+    prefiller.handler = echo_query
+    decoder.handler = answers(400, "no")
+    async with rig.post("/sleep?level=2%263") as reply:
+        first, second = (await reply.json())["engines"]
+    assert reply.status == 502
+    assert first["reply"] == "2&3"
+    assert second["error"] == "no"
+
+
+@pytest.mark.parametrize("path", ["/start_profile", "/v1/unload_lora_adapter"])
+async def test_the_admin_key_guards_control_and_not_clients(rig, path):
+    engines = await rig.start(control_routes=True, admin_key=b"the admin's key!")
+    for headers in {}, {KEY: "the admin's key"}, {KEY: "é"}, {"Authorization": "Bearer other"}:
+        async with rig.post(path, headers) as reply:
+            assert reply.status == 401
+    assert not any(engine.calls for engine in engines)
+
+    await rig.ask(path, {KEY: "the admin's key!", "Authorization": "Bearer the engines' key"})
+    assert engines[0].calls[0].headers["Authorization"] == "Bearer the engines' key"
+    assert KEY not in engines[0].calls[0].headers
+    await rig.ask(path, {"Authorization": "Bearer the admin's key!"})
+    await rig.ask()

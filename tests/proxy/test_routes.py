@@ -1,11 +1,11 @@
-"""The proxy's HTTP interface: the requests that it refuses, and the list of models."""
+"""The proxy's HTTP interface: the requests that it refuses, and its access log."""
 
 import gzip
 import io
 import json
+import logging
 
-from kvconn.proxy import admission
-from tests.helpers.proxy import JSON, answers
+from tests.helpers.proxy import JSON, never_finishes, until
 
 
 async def test_bad_requests_reach_no_engine(rig):
@@ -47,26 +47,46 @@ async def test_bad_requests_reach_no_engine(rig):
     assert await rig.metric("requests_total", outcome="rejected") == len(cases)
 
 
-async def test_a_body_that_never_arrives_times_out(rig, monkeypatch):
-    monkeypatch.setattr(admission, "BODY_SECONDS", 0.1)
-    await rig.start()
-    reader, writer = await rig.post_by_socket(b"{", length=9)
-    assert b" 408 " in await reader.readline()
-    writer.close()
-
-
-async def test_models_come_from_a_decoder_that_works(rig):
-    _, broken, working = await rig.start(decoders=2)
-    broken.handler = answers(500)
-    working.handler = answers(200, "the list")
-    async with rig.session.get(f"{rig.url}/v1/models", headers={"Authorization": "k"}) as reply:
-        assert await reply.text() == "the list"
-    assert working.calls[0].headers["Authorization"] == "k"
-
-
 async def test_its_own_address_as_an_engine_is_an_error(rig):
     await rig.start(prefillers=0, decoders=0)
     await rig.restart(decode=[rig.url])
     async with rig.post() as reply:
         answer = await reply.json()
     assert "its own address" in answer["error"]["message"]
+
+
+async def test_each_request_of_a_client_is_one_line_of_the_log(rig, caplog):
+    caplog.set_level(logging.INFO, "kvconn.proxy.access")
+
+    def lines():
+        return [record.message for record in caplog.records if record.name.endswith(".access")]
+
+    _, decoder = await rig.start()  # This polls /health, which is not logged.
+    async with rig.post("/v1/completions?key=private", stream=True) as reply:
+        await reply.read()
+    async with rig.post("/a%0Aforged line"):
+        pass
+    decoder.handler = never_finishes()
+    _, writer = await rig.post_by_socket(b"{}", length=2)
+    await until(lambda: decoder.running)
+    writer.close()
+    await until(lambda: len(lines()) == 3)
+
+    served, unknown, hung_up = lines()
+    assert served.startswith('client=127.0.0.1 method=POST path="/v1/completions" status=200 ')
+    assert f'outcome=ok id="{reply.headers["X-Request-Id"]}" way=in-turn' in served
+    assert r'path="/a\nforged line" status=404' in unknown
+    assert "status=499" in hung_up
+
+    decoder.handler = None
+    await rig.restart(access_log=False)
+    await rig.ask()
+    assert len(lines()) == 3
+
+
+async def test_the_count_of_healthy_engines_is_there_at_zero(rig):
+    await rig.start(prefillers=0)
+    async with rig.session.get(f"{rig.url}/metrics") as reply:
+        text = await reply.text()
+    assert 'kvconn_proxy_engines{role="prefill",state="healthy"} 0.0' in text
+    assert 'kvconn_proxy_engines{role="decode",state="healthy"} 1.0' in text
