@@ -98,10 +98,6 @@ def shared_flags(args: argparse.Namespace) -> list[str]:
     return flags
 
 
-add_routing_arguments = add_shared_arguments
-routing_flags = shared_flags
-
-
 def _add_routing_arguments(parser: argparse.ArgumentParser) -> None:
     defaults = ProxySettings()
     parser.add_argument(

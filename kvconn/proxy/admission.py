@@ -1,7 +1,8 @@
 """The limits on what the proxy takes on: clients' requests, and the memory of their bodies.
 
 A request that is past a limit is refused at once, before any engine hears of it. One that has been
-admitted, and whose body has arrived, is never dropped to make room.
+admitted, and whose body has arrived, is never dropped to make room. If the proxy has too few open
+files to call engines for all admitted requests at once, they take turns in the order of arrival.
 """
 
 import asyncio
@@ -23,7 +24,8 @@ MIN_BODY_RATE = 1024  # After BODY_SECONDS, a body must have come at this many b
 class Admission:
     """The clients' requests that are under way, and their bodies' size. The event loop owns it."""
 
-    def __init__(self, settings: ProxySettings, metrics: ProxyMetrics) -> None:
+    def __init__(self, settings: ProxySettings, metrics: ProxyMetrics, running: int) -> None:
+        self.turns = asyncio.Semaphore(running)
         self._settings = settings
         self._metrics = metrics
         self._requests = 0
@@ -39,12 +41,15 @@ class Admission:
             raise ProxyError(429, message, RETRY_SECONDS)
         request[_ADMISSION] = self
         request[_BODY_BYTES] = 0
+        request[_HAS_TURN] = False
         self._requests += 1
         try:
             yield
         finally:
             self._requests -= 1
             self._body_bytes -= request[_BODY_BYTES]
+            if request[_HAS_TURN]:
+                self.turns.release()
 
     def check_room(self, size: int) -> None:
         """Raise ProxyError unless the bodies under way can grow by `size` bytes."""
@@ -63,6 +68,13 @@ class Admission:
 # Only an admitted request has these. Operators' requests are not subject to the limits.
 _ADMISSION = web.RequestKey("admission", Admission)
 _BODY_BYTES = web.RequestKey("body_bytes", int)
+_HAS_TURN = web.RequestKey("has_turn", bool)
+
+
+async def wait_for_turn(request: web.Request) -> None:
+    """Wait until an admitted request may call engines. Read its body first, so that it counts."""
+    await request[_ADMISSION].turns.acquire()
+    request[_HAS_TURN] = True
 
 
 async def read_body(request: web.Request, limit: int) -> bytes:

@@ -6,7 +6,7 @@ import socket
 import ssl
 import weakref
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
 from aiohttp import web
 
@@ -22,28 +22,42 @@ UNREAD_SECONDS = 300  # How long a client may leave what the proxy sends unread.
 IDLE_SECONDS = 75
 REFUSAL_SECONDS = 1.0
 MAX_CONNECTIONS = 1 << 16
-# A request has a connection from its client and one to each of two engines. A fourth file is left
-# for a client that is idle or is being refused.
-FILES_PER_REQUEST = 4
-ENGINE_FILES_PER_REQUEST = 2
+ENGINE_FILES_PER_REQUEST = 2  # A request that is running has a connection for each leg.
+MIN_RUNNING = 2048  # If open files are short, this many requests run before any may wait.
+ADMITTED_SHARE = 15 / 16  # The other connections are for operators, and for answering 429.
 
 
-def most_requests() -> int:
-    """Return how many requests can be under way before one might run out of open files."""
-    return max(_usable_files() // FILES_PER_REQUEST, 1)
+class Capacity(NamedTuple):
+    """How much the proxy can take on before an admitted request might run out of open files."""
+
+    requests: int  # Admitted at once.
+    running: int  # Those of them that may be calling engines.
+    connections: int  # From clients.
+
+    @classmethod
+    def within_open_files(cls, max_requests: int) -> "Capacity":
+        limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        files = limit - limit // 8  # An eighth is for health checks and the like.
+        least_running = min(max_requests, MIN_RUNNING, files // 4)
+        client_files = files - ENGINE_FILES_PER_REQUEST * least_running
+        requests = min(max_requests, int(client_files * ADMITTED_SHARE))
+        engine_files = files - int(requests / ADMITTED_SHARE)
+        running = min(requests, engine_files // ENGINE_FILES_PER_REQUEST)
+        client_files = files - ENGINE_FILES_PER_REQUEST * running
+        connections = min(client_files, max(MAX_CONNECTIONS, 2 * requests))
+        return cls(requests, running, connections)
 
 
 class Listener:
     """Accepts clients for aiohttp's server, up to a limit. The event loop owns it."""
 
-    def __init__(self, settings: ProxySettings) -> None:
+    def __init__(self, settings: ProxySettings, limit: int) -> None:
         self._tls = _tls_context(settings.ssl_certfile, settings.ssl_keyfile)
         self._socket = _listen(settings.host, settings.port)
         self._server: asyncio.Server | None = None
         # A connection whose TLS handshake fails is never reported as lost, hence the weak set.
         self._open: weakref.WeakSet[_Connection] = weakref.WeakSet()
-        spare_files = _usable_files() - ENGINE_FILES_PER_REQUEST * settings.max_requests
-        self._limit = min(spare_files, max(MAX_CONNECTIONS, 2 * settings.max_requests))
+        self._limit = limit
         host, port = self._socket.getsockname()[:2]
         self.url = f"{'https' if self._tls else 'http'}://{join_host_port(host, port)}"
 
@@ -102,12 +116,6 @@ class _RefusedConnection(asyncio.Protocol):
         )
         self._transport.write(header.encode() + body)
         self._transport.close()
-
-
-def _usable_files() -> int:
-    """Return the limit on open files, less an eighth for health checks and the like."""
-    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return limit - limit // 8
 
 
 def _listen(host: str, port: int) -> socket.socket:

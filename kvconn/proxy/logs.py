@@ -43,6 +43,8 @@ def log_request(request: web.Request, status: int, seconds: float) -> None:
     record = request.get(RECORD)
     if record:
         fields += [f"outcome={record.outcome}", f"id={_quoted(record.id)}"]
+        if record.client_id is not None:
+            fields.append(f"client_id={_quoted(record.client_id)}")
         if record.hand_off:
             fields.append(f"way={record.hand_off}")
         if record.first_event_seconds is not None:

@@ -3,6 +3,7 @@
 No label takes its value from a client, so no client can make the number of series grow.
 """
 
+import contextlib
 import enum
 import itertools
 import time
@@ -47,7 +48,7 @@ class ProxyMetrics(Collector):
         self._balancer = balancer
         self._registry = CollectorRegistry()
         self._registry.register(self)
-        self.in_flight = self._gauge("in_flight", "Requests under way")
+        self._in_flight = self._gauge("in_flight", "Requests under way")
         self._gauge("max_requests", "The most requests at once").set(settings.max_requests)
         self.body_bytes = self._gauge("body_bytes", "The size of the bodies under way")
         self._refusals = self._counter("refused", "Clients turned away", labels=("cause",))
@@ -81,11 +82,20 @@ class ProxyMetrics(Collector):
     def count_refusal(self, cause: Refusal) -> None:
         self._refusals.labels(cause).inc()
 
-    def count_passed(self, record: RequestRecord) -> None:
-        self._passed.labels(record.outcome).inc()
+    @contextlib.contextmanager
+    def counting(self, record: RequestRecord, is_generation: bool) -> Iterator[None]:
+        """Count a client's request as under way for the body of the `with`, and then as ended."""
+        self._in_flight.inc()
+        try:
+            yield
+        finally:
+            self._in_flight.dec()
+            if is_generation:
+                self._count_generation(record)
+            else:
+                self._passed.labels(record.outcome).inc()
 
-    def count_request(self, record: RequestRecord) -> None:
-        """Count a request that has just ended."""
+    def _count_generation(self, record: RequestRecord) -> None:
         self._requests.labels(record.route, record.outcome).inc()
         if record.hand_off:
             self._hand_offs.labels(record.hand_off).inc()

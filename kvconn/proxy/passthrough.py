@@ -5,13 +5,11 @@ The routes are listed, because one that the proxy does not know might control th
 
 from aiohttp import web
 
-from kvconn.proxy.admission import read_body
-from kvconn.proxy.bodies import RequestBody
-from kvconn.proxy.calls import EngineCalls, Services, upstream_headers
-from kvconn.proxy.client import new_request_id
-from kvconn.proxy.decode import DecodeLeg
-from kvconn.proxy.errors import ProxyError
-from kvconn.proxy.record import RECORD, RequestOutcome, RequestRecord
+from kvconn.proxy.admission import read_body, wait_for_turn
+from kvconn.proxy.bodies import without_transfer_params
+from kvconn.proxy.calls import EngineCalls, Services, checked_header, upstream_headers
+from kvconn.proxy.exchange import pass_on
+from kvconn.proxy.record import RECORD
 
 GET_PATHS = (
     "/v1/models",
@@ -79,36 +77,16 @@ class Passthrough:
         return [web.options(path, self._handle) for path in paths]
 
     async def _handle(self, request: web.Request) -> web.StreamResponse:
-        record = RequestRecord(new_request_id())
-        request[RECORD] = record
-        try:
-            response = await self._pass_on(request, record)
-            if record.outcome is RequestOutcome.HUNG_UP and isinstance(response, web.Response):
-                record.outcome = RequestOutcome.of_status(response.status)
-            return response
-        except ProxyError as error:
-            record.outcome = RequestOutcome.of_status(error.status)
-            raise
-        finally:
-            self._services.metrics.count_passed(record)
-
-    async def _pass_on(self, request: web.Request, record: RequestRecord) -> web.StreamResponse:
+        record = request[RECORD]
+        record.id_in_answer = record.client_id
         headers = upstream_headers(request, record.id)
         body = None
         if request.method == "POST":
-            headers["Content-Type"] = _content_type(request)
+            # The whole header passes, since that of a form with a file names the form's boundary.
+            headers["Content-Type"] = checked_header(request, "Content-Type") or ""
             body = await read_body(request, self._services.settings.max_body)
             if request.path in GENERATING_PATHS:
-                body = RequestBody(request.path, body).for_decoder(None)
+                body = without_transfer_params(body)
         calls = EngineCalls(self._services, request.rel_url.raw_path_qs, headers, record)
-        leg = DecodeLeg(calls, request, prompt=None)
-        response = await leg.try_decoders(body)
-        return leg.give_up() if response is None else response
-
-
-def _content_type(request: web.Request) -> str:
-    """Return the whole header, since that of a form with a file names the form's boundary."""
-    value = request.headers.get("Content-Type", request.content_type)
-    if not (value.isascii() and value.isprintable()):
-        raise ProxyError(400, "The header Content-Type must be printable ASCII.")
-    return value
+        await wait_for_turn(request)
+        return await pass_on(calls, request, body)

@@ -8,12 +8,15 @@ from aiohttp.typedefs import Handler
 
 from kvconn.proxy import logs, metrics
 from kvconn.proxy.admission import Admission
-from kvconn.proxy.calls import Services
+from kvconn.proxy.apis import APIS
+from kvconn.proxy.calls import Services, checked_header
+from kvconn.proxy.client import new_request_id
 from kvconn.proxy.control import Control
 from kvconn.proxy.errors import ProxyError
 from kvconn.proxy.fleet import Fleet
 from kvconn.proxy.generation import Generation
 from kvconn.proxy.passthrough import Passthrough
+from kvconn.proxy.record import ID_HEADER, RECORD, RequestOutcome, RequestRecord
 
 
 class Routes:
@@ -22,9 +25,9 @@ class Routes:
     Operators' routes are not subject to the limits on clients, so they work under overload.
     """
 
-    def __init__(self, services: Services) -> None:
+    def __init__(self, services: Services, admission: Admission) -> None:
         self._services = services
-        self._admission = Admission(services.settings, services.metrics)
+        self._admission = admission
         self.open_requests = 0
 
         self.application = web.Application(middlewares=[self._serve])
@@ -46,17 +49,9 @@ class Routes:
         resource = request.match_info.route.resource
         self.open_requests += 1
         try:
-            with contextlib.ExitStack() as admitted:
-                try:
-                    if resource in self._for_clients:
-                        admitted.enter_context(self._admission.admit(request))
-                    response = await handler(request)
-                except ProxyError as error:
-                    response = error.response(request.path)
-                except web.HTTPClientError as error:
-                    response = _response_to_unknown_route(request, error)
-                await _send(request, response)
-                return response
+            if resource in self._for_clients:
+                return await self._serve_client(request, handler)
+            return await _serve_operator(request, handler)
         finally:
             self.open_requests -= 1
             status = request.get(_STATUS, logs.HUNG_UP_STATUS)
@@ -64,6 +59,26 @@ class Routes:
             is_routine = resource in self._polled and status in (200, 503)
             if self._services.settings.access_log and not is_routine:
                 logs.log_request(request, status, time.monotonic() - began)
+
+    async def _serve_client(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Serve a request within the limits, and keep its record."""
+        record = RequestRecord(new_request_id())
+        request[RECORD] = record
+        is_generation = request.method == "POST" and request.path in APIS
+        with contextlib.ExitStack() as until_sent:
+            until_sent.enter_context(self._services.metrics.counting(record, is_generation))
+            try:
+                record.client_id = checked_header(request, ID_HEADER)
+                until_sent.enter_context(self._admission.admit(request))
+                response = await handler(request)
+            except ProxyError as error:
+                response = error.response(request.path)
+            # A stream has been sent by now, and its leg has set its headers and its outcome.
+            if isinstance(response, web.Response):
+                response.headers.update(record.response_headers())
+                if record.outcome is RequestOutcome.HUNG_UP:
+                    record.outcome = RequestOutcome.of_status(response.status)
+            return await _send(request, response)
 
     async def _before_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         """Note a response's status, and send its client elsewhere if the proxy is stopping."""
@@ -80,11 +95,23 @@ class Routes:
 _STATUS = web.RequestKey("status", int)  # It is set once the response's headers are sent.
 
 
-async def _send(request: web.Request, response: web.StreamResponse) -> None:
+async def _serve_operator(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Serve a request for any route that is not for clients, or for none."""
+    try:
+        response = await handler(request)
+    except ProxyError as error:
+        response = error.response(request.path)
+    except web.HTTPClientError as error:
+        response = _response_to_unknown_route(request, error)
+    return await _send(request, response)
+
+
+async def _send(request: web.Request, response: web.StreamResponse) -> web.StreamResponse:
     """Send what is left of a response. aiohttp would do that too, but after the middleware."""
     with contextlib.suppress(ConnectionError):
         await response.prepare(request)
         await response.write_eof()
+    return response
 
 
 def _response_to_unknown_route(request: web.Request, error: web.HTTPClientError) -> web.Response:

@@ -23,8 +23,9 @@ from typing import TypeVar
 from aiohttp import web
 
 from kvconn.proxy import ProxySettings
+from kvconn.proxy.admission import Admission
 from kvconn.proxy.calls import Services
-from kvconn.proxy.connections import Listener, most_requests
+from kvconn.proxy.connections import Capacity, Listener
 from kvconn.proxy.routes import Routes
 
 log = logging.getLogger(__name__)
@@ -58,12 +59,14 @@ def run_loop(main: Coroutine[object, object, T]) -> T:
 @contextlib.asynccontextmanager
 async def running(settings: ProxySettings) -> AsyncIterator[str]:
     """Run a proxy for the body of the `async with`, and drain it at the end. Yield its URL."""
-    settings = settings._replace(max_requests=min(settings.max_requests, most_requests()))
+    capacity = Capacity.within_open_files(settings.max_requests)
+    settings = settings._replace(max_requests=capacity.requests)
     async with contextlib.AsyncExitStack() as stack:
-        listener = stack.enter_context(contextlib.closing(Listener(settings)))
+        listener = Listener(settings, capacity.connections)
+        stack.callback(listener.close)
         services = Services.start(settings)
         stack.push_async_callback(services.close)
-        routes = Routes(services)
+        routes = Routes(services, Admission(settings, services.metrics, capacity.running))
         runner = web.AppRunner(
             routes.application,
             handler_cancellation=True,  # A client's hang-up cancels the task of its request.
@@ -71,6 +74,7 @@ async def running(settings: ProxySettings) -> AsyncIterator[str]:
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
+        stack.callback(listener.close)  # No connection may arrive during that clean-up.
         assert runner.server is not None
         await listener.start(runner.server, services.metrics)
         yield listener.url
@@ -106,10 +110,19 @@ async def _serve_until_signal(settings: ProxySettings) -> None:
     loop.add_signal_handler(signal.SIGTERM, on_signal)
     async with running(settings) as url:
         log.info("listening on %s", url)
-        if settings.max_requests > most_requests():
-            log.warning("at most %d requests at once; raise `ulimit -Hn` for more", most_requests())
-        if settings.control_routes and settings.admin_key is None:
-            log.warning("any client can control the engines; --admin-key-file prevents that")
+        _warn_of_settings(settings)
         await stop.wait()
         seconds = settings.shutdown_delay + settings.shutdown_timeout
         log.info("stopping; open requests have %g s, or until a second signal", seconds)
+
+
+def _warn_of_settings(settings: ProxySettings) -> None:
+    capacity = Capacity.within_open_files(settings.max_requests)
+    if capacity.running < settings.max_requests:
+        log.warning(
+            "open files suffice for %d requests, of which %d run at once; raise `ulimit -Hn`",
+            capacity.requests,
+            capacity.running,
+        )
+    if settings.control_routes and settings.admin_key is None:
+        log.warning("any client can control the engines; --admin-key-file prevents that")

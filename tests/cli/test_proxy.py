@@ -95,7 +95,7 @@ def test_a_log_that_nobody_reads_holds_nothing_up():
 
 def test_few_open_files_lower_the_limits_on_requests_and_connections():
     with proxy_process(open_files=128) as (proxy, port), contextlib.ExitStack() as idle:
-        assert "at most 28 requests" in proxy.stderr.readline()
+        assert "52 requests, of which 28 run" in proxy.stderr.readline()
         for _ in range(56):
             idle.enter_context(socket.create_connection(("127.0.0.1", port)))
         with pytest.raises(urllib.error.HTTPError) as refused:

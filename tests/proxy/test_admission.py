@@ -6,8 +6,7 @@ import tracemalloc
 import pytest
 
 from kvconn.proxy import admission, connections
-from kvconn.proxy.bodies import COMPLETIONS
-from tests.helpers.proxy import never_finishes, until, waits_for
+from tests.helpers.proxy import COMPLETIONS, never_finishes, until, waits_for
 
 
 def body_of(size):
@@ -38,6 +37,35 @@ async def test_past_the_limit_requests_are_refused_and_the_admitted_ones_finish(
     finish.set()
     await admitted
     await rig.ask()
+
+
+async def test_with_few_open_files_admitted_requests_take_turns(rig, monkeypatch):
+    few = connections.Capacity(requests=5, running=2, connections=99)
+    monkeypatch.setattr(connections.Capacity, "within_open_files", lambda max_requests: few)
+    prefiller, decoder = await rig.start()
+    finish = asyncio.Event()
+    decoder.handler = waits_for(finish)
+    requests = [asyncio.create_task(rig.ask()) for _ in range(5)]
+
+    async def all_admitted():
+        return await rig.metric("in_flight") == 5 and decoder.running == 2
+
+    await until(all_admitted)
+    assert len(prefiller.calls) == 2
+    requests.pop().cancel()
+    finish.set()
+    await asyncio.gather(*requests)
+
+
+@pytest.mark.parametrize("files", [64, 1024, 4096, 20_000, 65_536, 1 << 20])
+@pytest.mark.parametrize("max_requests", [1, 500, 16_384, 1 << 20])
+def test_the_limits_fit_the_open_files(monkeypatch, files, max_requests):
+    monkeypatch.setattr(connections.resource, "getrlimit", lambda kind: (files, files))
+    capacity = connections.Capacity.within_open_files(max_requests)
+    assert 1 <= capacity.running <= capacity.requests < capacity.connections
+    assert capacity.connections + 2 * capacity.running < files
+    if files >= 4 * max_requests:
+        assert capacity.running == max_requests
 
 
 @pytest.mark.parametrize("declared", [True, False])

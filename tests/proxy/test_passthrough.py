@@ -2,7 +2,7 @@
 
 from aiohttp import web
 
-from tests.helpers.proxy import answers
+from tests.helpers.proxy import EVENT, PARAMS, answers, streams
 
 
 async def test_models_come_from_a_decoder_that_works(rig):
@@ -29,3 +29,12 @@ async def test_the_body_its_type_and_the_query_pass_unchanged(rig):
     assert decoder.calls[0].raw == b"{ }"
     assert decoder.calls[0].headers["Content-Type"] == headers["Content-Type"]
     assert not prefiller.calls
+
+
+async def test_a_stream_passes_and_a_clients_transfer_parameters_do_not(rig):
+    _, decoder = await rig.start()
+    decoder.handler = streams(EVENT, EVENT)
+    forged = {PARAMS: {"forged": 1}}
+    fields = {"sampling_params": {"extra_args": forged}, **forged}
+    assert await rig.ask("/inference/v1/generate", stream=True, **fields) == 2 * EVENT
+    assert b"forged" not in decoder.calls[0].raw
