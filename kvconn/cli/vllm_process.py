@@ -18,6 +18,7 @@ import os
 import random
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import time
@@ -52,7 +53,9 @@ START_SECONDS = 900
 CALL_SECONDS = 90
 
 _LOG_TAIL_CHARACTERS = 12000
-_PR_SET_PDEATHSIG = 1  # From <linux/prctl.h>.
+# These two are from <linux/prctl.h>.
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 
 
 def free_port() -> int:
@@ -75,8 +78,9 @@ def launch(
     *,
     cwd: Path | None = None,
     ends_with_caller: bool = False,
+    append: bool = False,
 ) -> subprocess.Popen[bytes]:
-    """Start `command`, with all of its output going to `log`.
+    """Start `command`, with all of its output going to `log`, or with `append` to its end.
 
     The process leads a new session. So the terminal's Ctrl-C does not reach it, and one signal to
     its process group reaches all the workers that it starts.
@@ -88,7 +92,7 @@ def launch(
     if ends_with_caller:
         prctl = ctypes.CDLL(None).prctl
         before_exec = functools.partial(prctl, _PR_SET_PDEATHSIG, signal.SIGTERM)
-    with log.open("w") as output:
+    with log.open("a" if append else "w") as output:
         return subprocess.Popen(
             command,
             env=env,
@@ -101,6 +105,11 @@ def launch(
         )
 
 
+def adopt_orphans() -> None:
+    """Become the parent of each descendant whose own parent ends, so as to wait for it."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
 class HttpReply(NamedTuple):
     """The result of `Client.try_call`."""
 
@@ -111,11 +120,13 @@ class HttpReply(NamedTuple):
 class Client:
     """The URL of vLLM, or of a proxy in front of it, and headers to send. Any thread may use it."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, tls: ssl.SSLContext | None = None) -> None:
         self.url = url
         self.headers: dict[str, str] = {}
         # The empty ProxyHandler keeps HTTP_PROXY from diverting calls to loopback.
-        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        self._opener = urllib.request.build_opener(
+            urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=tls)
+        )
 
     def call(
         self,
@@ -193,9 +204,14 @@ class ServerProcess(Client, abc.ABC):
     """
 
     def __init__(
-        self, url: str, log: Path, arguments: Sequence[str], env: Mapping[str, str]
+        self,
+        url: str,
+        log: Path,
+        arguments: Sequence[str],
+        env: Mapping[str, str],
+        tls: ssl.SSLContext | None = None,
     ) -> None:
-        super().__init__(url)
+        super().__init__(url, tls)
         self.log = log
         self._stopped = False
         self.process = self._launch(arguments, {**os.environ, **env})
@@ -210,6 +226,18 @@ class ServerProcess(Client, abc.ABC):
         except (OSError, http.client.HTTPException):
             return False
         return True
+
+    def wait_ready(self) -> Self:
+        """Wait until the server answers. If it never does, raise ValueError with its log."""
+        deadline = time.monotonic() + START_SECONDS
+        while self.process.poll() is None and time.monotonic() < deadline:
+            if self.is_healthy():
+                return self
+            time.sleep(0.2)
+        raise ValueError(f"the server at {self.url} did not start:\n{self.log_tail()}")
+
+    def log_tail(self) -> str:
+        return self.log.read_text(errors="replace")[-_LOG_TAIL_CHARACTERS:]
 
     def stop(self) -> None:
         """Kill the server and all that it has started, and wait for the server to end."""
@@ -241,13 +269,3 @@ class Server(ServerProcess):
 
     def _launch(self, arguments: Sequence[str], env: Mapping[str, str]) -> subprocess.Popen[bytes]:
         return launch([*COMMAND, *arguments], self.log, env, cwd=self.log.parent)
-
-    def wait_ready(self) -> Self:
-        """Wait until the server answers. If it never does, raise ValueError with its log."""
-        deadline = time.monotonic() + START_SECONDS
-        while self.process.poll() is None and time.monotonic() < deadline:
-            if self.is_healthy():
-                return self
-            time.sleep(0.2)
-        log_tail = self.log.read_text()[-_LOG_TAIL_CHARACTERS:]
-        raise ValueError(f"vLLM did not start:\n{log_tail}")

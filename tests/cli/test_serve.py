@@ -1,5 +1,7 @@
 """`kvconn serve` up to the start of its engines. tests/engines/vllm/test_serve.py has the rest."""
 
+import argparse
+import functools
 import gzip
 import importlib.util
 import itertools
@@ -15,7 +17,9 @@ import psutil
 import pytest
 
 from kvconn import cli
-from kvconn.cli.serve import logs, plan, traces
+from kvconn.cli.serve import add_arguments, command_line, logs, plan, traces
+from kvconn.cli.serve.flags import flag_of
+from kvconn.engines.vllm.compat.flags import installed_flags
 from tests.helpers.peers import until
 
 GPUS = "CUDA_VISIBLE_DEVICES="
@@ -45,14 +49,52 @@ class Script:
         return values
 
 
+vllm_flags = functools.cache(installed_flags)
+
+
+@pytest.fixture(params=[pytest.param("with vLLM", marks=needs_vllm), "without vLLM"])
+def any_install(request, monkeypatch):
+    """Run the test twice, since the command knows fewer of vLLM's flags where it is missing."""
+    if request.param == "without vLLM":
+        monkeypatch.setattr(command_line, "installed_flags", lambda: None)
+
+
+@pytest.fixture(autouse=True)
+def flags_are_read_once(monkeypatch):
+    monkeypatch.setattr(command_line, "installed_flags", vllm_flags)
+
+
 @pytest.fixture
 def dry_run(capsys, monkeypatch):
-    def run(*flags, gpus=()):
+    def run(*flags, gpus=(), model=("my model",)):
         monkeypatch.setattr(plan, "visible_gpus", lambda: [str(gpu) for gpu in gpus])
-        assert cli.main(["serve", "my model", "--dry-run", *flags]) == 0
-        return Script(capsys.readouterr().out)
+        status = cli.main(["serve", *model, "--dry-run", *flags])
+        output = capsys.readouterr()
+        assert status == 0, output.err
+        return Script(output.out)
 
     return run
+
+
+@pytest.fixture
+def refusal(capsys, monkeypatch):
+    """Return the message with which the command refuses a line."""
+
+    def run(line):
+        monkeypatch.setattr(plan, "visible_gpus", lambda: ["0"])
+        assert cli.main(["serve", *shlex.split(line), "--dry-run"]) == 1
+        output = capsys.readouterr()
+        assert not output.out
+        return output.err
+
+    return run
+
+
+@pytest.fixture
+def write(tmp_path, monkeypatch):
+    """Write a file into the current folder, which is the test's own."""
+    monkeypatch.chdir(tmp_path)
+    return lambda name, text: (tmp_path / name).write_text(text)
 
 
 def test_each_rank_gets_a_gpu_of_its_own(dry_run):
@@ -80,7 +122,7 @@ def test_only_the_engines_that_share_a_gpu_divide_the_users_fraction(dry_run):
 
 
 @pytest.mark.parametrize("flag", ["--device-memory-utilization", "--gpu-memory-util"])
-def test_the_fraction_may_be_spelled_as_vllm_allows(dry_run, flag):
+def test_the_fraction_may_be_spelled_as_vllm_allows(dry_run, any_install, flag):
     assert dry_run(flag, "0.4", gpus=[0]).values(MEMORY) == ["0.2", "0.2"]
 
 
@@ -97,12 +139,12 @@ def test_engines_whose_caches_have_a_fixed_size_start_at_once(dry_run):
     assert dry_run("--kv-cache-memory-bytes", "1G", gpus=[0]).waits == 0
 
 
-def test_other_flags_and_options_reach_the_engines(dry_run):
+def test_other_flags_and_options_reach_the_engines(dry_run, any_install):
     flags = ["--chat-template", "it's $(a) b", "--dtype=half", "-O1", "--seed", "-1"]
     script = dry_run(*flags, "--store", "file:///kv", "--option", "lease=5s")
     words = script.commands["decoder-0"]
     command = words[words.index("vllm") :]
-    assert command[:10] == ["vllm", "serve", "my model", plan.SHUTDOWN, *flags]
+    assert command[:10] == ["vllm", "serve", "my model", "--shutdown-timeout=30", *flags]
     config = words[words.index("--kv-transfer-config") + 1]
     assert json.loads(config) == {
         "kv_connector": "kvconn",
@@ -119,8 +161,172 @@ def test_the_routing_flags_reach_only_the_proxy(dry_run):
     assert not set(flags) & set(commands["decoder-0"])
 
 
-def test_a_flag_of_vllm_is_not_taken_for_an_abbreviation(dry_run):
-    assert "--dry" in dry_run("--dry").commands["decoder-0"]
+def test_the_front_doors_flags_reach_only_the_proxy(dry_run):
+    flags = ["--ssl_certfile", "/c", "--ssl-keyfile=/k", "--admin-key-file=/a", "--max-requests=9"]
+    commands = dry_run(*flags, "--shutdown-delay=2").commands
+    expected = {"--ssl-certfile=/c", *flags[2:], "--shutdown-delay=2.0"}
+    assert expected <= set(commands["proxy"])
+    names = {flag.partition("=")[0] for flag in expected}
+    assert not names & {word.partition("=")[0].replace("_", "-") for word in commands["decoder-0"]}
+
+
+def test_the_shutdown_timeout_reaches_the_proxy_and_the_engines(dry_run):
+    script = dry_run("--shutdown-timeout=1.5s", "--decode-flags=--shutdown-timeout=9")
+    assert script.values("--shutdown-timeout=") == ["2", "9", "1.5"]
+
+
+def test_a_file_is_seen_as_flags_are(dry_run, any_install, write):
+    write(
+        "c.yaml",
+        """
+        model: from/file
+        host: 0.0.0.0
+        port: 9000
+        ssl_certfile: /c.pem
+        tensor_parallel_size: 2
+        gpu-memory-utilization: 0.8
+        decoders: 2
+        option: {lease: 5s}
+        """,
+    )
+    script = dry_run("--config", "c.yaml", gpus=[0, 1, 2, 3], model=())
+    assert script.values(GPUS) == ["0,1", "2,3", "0,1"]
+    assert script.values(MEMORY) == ["0.4", "0.8", "0.4"]
+    assert script.values("--host=") == ["127.0.0.1"] * 3 + ["0.0.0.0"]
+    assert script.values("--port=")[-1] == "9000"
+    assert script.values("--ssl") == ["-certfile=/c.pem"]
+    assert script.values("from/") == ["file"] * 3
+    assert '"lease":"5s"' in script.commands["decoder-1"][-2]
+
+
+def test_the_command_line_wins_over_files_and_a_role_over_both_roles(dry_run, write):
+    write("all.yaml", "{model: all, port: 1, seed: 1, max-num-seqs: 1, max-model-len: 1}")
+    write("d.yaml", "{model: d, seed: 2, max-num-seqs: 2, max-model-len: 2}")
+    flags = ["--port=8000", "--max-num-seqs=3", "--max-model-len=3", "--config=all.yaml"]
+    flags.append("--decode-flags=--max-model-len=4 --config d.yaml")
+
+    script = dry_run(*flags)
+    assert script.values("--seed=") == ["1", "2"]
+    assert script.values("--max-num-seqs=") == ["3", "3"]
+    assert script.values("--max-model-len=") == ["3", "4"]
+    assert script.values("--port=")[-1] == "8000"
+    assert script.values("my ") == ["model", "model"]
+    assert not script.values("--model")
+
+    commands = dry_run(*flags, model=()).commands
+    models = [words[words.index("serve") + 1] for words in list(commands.values())[:2]]
+    assert models == ["all", "d"]
+
+
+@needs_vllm
+def test_each_kind_of_value_in_a_file(dry_run, write):
+    write(
+        "c.yaml",
+        """
+        enforce-eager: true
+        enable_prefix_caching: false
+        disable-log-stats: false
+        headless: false
+        kv-offloading-size: null
+        lora-modules: []
+        served-model-name: [a, b]
+        seed: -1
+        hf-overrides: {a: [true]}
+        """,
+    )
+    words = dry_run("--config=c.yaml").commands["decoder-0"]
+    assert words[words.index("--shutdown-timeout=30") + 1 : words.index(f"{MEMORY}0.25")] == [
+        "--enforce-eager",
+        "--no-enable-prefix-caching",
+        *["--served-model-name", "a", "b"],
+        "--seed=-1",
+        '--hf-overrides={"a": [true]}',
+    ]
+
+
+def test_a_key_from_a_file_stays_off_the_command_line(dry_run, write):
+    write("c.yaml", "api-key: sesame")
+    words = dry_run("--config=c.yaml").commands["decoder-0"]
+    assert [word for word in words if "sesame" in word] == ["VLLM_API_KEY=sesame"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("kv_offloading_size: 4", "c.yaml: --kv-offloading-size cannot be passed on"),
+        ("kv-transfer-config: {kv_connector: x}", "--option KEY=VALUE"),
+        ("tensor-parallel-size: 2", "needs as many GPUs"),
+        ("port: http", "c.yaml: argument --port: use 0 to"),
+        ("prefiller: 2", "c.yaml: there is no flag --prefiller; did you mean --prefillers?"),
+        ("headless: 'false'", "without quotes"),
+        ("--seed: 1", "without the dashes"),
+        ("config: c.yaml", "cannot name another"),
+        ("seed=1", "must have a line such as"),
+        ("seed: 1\n\tport: 2", "c.yaml, line 2: "),
+        ("seed: \0", "not text"),
+    ],
+)
+def test_a_bad_file_names_the_fix(refusal, any_install, write, text, message):
+    write("c.yaml", text)
+    assert message in refusal("m --config c.yaml")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--kv-offloading-size 10",
+        "--kv_offloading_size=10",
+        "--kv-offloading-s 10",
+        "--decode-flags='--kv-offloading-size 1.5'",
+        "--prefill-flags='--config c.yaml'",
+        "--kv-transfer {}",
+        "--kv_transfer_config.kv_connector NixlConnector",
+        "--kv-transfer-c.kv_role=kv_both",
+        "--ec-transfer-config.ec_role ec_producer",
+        "--mm-encoder-only",
+        "--headless",
+        "-asc 0",
+        "--grpc",
+        "--uds /s",
+        "--root-path /llm",
+        "--allowed-origins '[\"*\"]'",
+        "--ssl-cert-reqs 2",
+        "--decode-flags=--ssl-certfile=c",
+    ],
+)
+def test_a_flag_that_cannot_work_is_refused_in_any_spelling(refusal, any_install, write, flags):
+    write("c.yaml", "kv-offloading-size: 10")
+    assert "cannot be passed on" in refusal(f"m {flags}")
+
+
+@pytest.mark.parametrize(
+    ("line", "right_name"),
+    [
+        ("m --prefiller 2", "--prefillers"),
+        ("m --dry", "--dry-run"),
+        ("m --restrat", "--restart"),
+        ("m --decode 2", "--decoders"),  # vLLM would take it for a flag of its own.
+        ("--confg c.yaml", "--config"),
+        pytest.param("m --max-model-length 9", "--max-model-len", marks=needs_vllm),
+        pytest.param("m --decode-flags=--enforce_egaer", "--enforce-eager", marks=needs_vllm),
+        pytest.param("m --tp 2", "--tensor-parallel-size", marks=needs_vllm),
+        pytest.param("m -max-num-seqs 2", "--max-num-seqs", marks=needs_vllm),
+        pytest.param("m --compilaton-config.mode=3", "--compilation-config", marks=needs_vllm),
+    ],
+)
+def test_a_mistyped_flag_gets_the_right_name(refusal, line, right_name):
+    assert f"did you mean {right_name}" in refusal(line)
+
+
+@needs_vllm
+def test_no_flag_of_vllm_is_taken_for_a_typo(dry_run, any_install):
+    parser = argparse.ArgumentParser()
+    add_arguments(parser)
+    names = command_line.CommandLine(parser, words=[], unknown_words=[], files=[]).names
+    for spelling in vllm_flags().keys() - set(names.own):
+        assert names.resolve(flag_of([spelling])).words == [spelling]
+    flags = ["-cc.mode=3", "-qfp8", "-O", "2", "--no-enforce-eager", "--max-model-l", "9"]
+    assert set(flags) < set(dry_run(*flags).commands["decoder-0"])
 
 
 def test_the_script_does_not_depend_on_how_a_program_is_run(dry_run, monkeypatch):
@@ -138,12 +344,22 @@ def test_the_script_does_not_depend_on_how_a_program_is_run(dry_run, monkeypatch
         ("m --decode-flags=--port=1", "picked for them"),
         ("m --profile p --profiler-config={}", "one or the other"),
         ("--max-model-len 99 m", "name the model first"),
+        ("m --model n", "named twice"),
+        ("m --config absent.yaml", "cannot read absent.yaml"),
+        ("m --config a --config b", "only one file"),
+        ("m --decode-flags=--restart", "not of one role's engines"),
+        ("m --decode-flags=eager", "neither a flag nor"),
     ],
 )
-def test_bad_flags_name_the_fix(line, message, capsys, monkeypatch):
-    monkeypatch.setattr(plan, "visible_gpus", lambda: ["0"])
-    assert cli.main(["serve", *line.split(), "--dry-run"]) == 1
-    assert message in capsys.readouterr().err
+def test_bad_flags_name_the_fix(refusal, any_install, line, message):
+    assert message in refusal(line)
+
+
+@needs_vllm
+def test_a_list_of_plugins_that_leaves_kvconn_out_is_refused(capsys, monkeypatch):
+    monkeypatch.setenv("VLLM_PLUGINS", "other")
+    assert cli.main(["serve", "m"]) == 1
+    assert "add kvconn to that list" in capsys.readouterr().err
 
 
 def start_serve(folder, port):

@@ -1,16 +1,23 @@
 """`kvconn serve`: start prefillers, decoders and the proxy on one host.
 
-This module reads the command line, and checks all that can be checked before anything starts.
+This module declares the command's flags, and checks all that can be checked before anything starts.
 
-    plan.py         which commands to run, on which GPUs and ports
-    supervisor.py   starting those commands, watching them and stopping them
-    logs.py         reading a child's progress, or its error, from its log
-    traces.py       merging the engines' profiles into one trace
+    command_line.py   sorting flags and files into the command's own flags and each role's
+    flags.py          vLLM's ways to spell a flag, and the right name for a mistyped one
+    config_file.py    reading a --config file
+    refusals.py       the flags that the engines must not get
+    plan.py           which commands to run, on which GPUs and ports
+    supervisor.py     starting those commands, watching them and stopping them
+    children.py       one of those commands: its process, its workers and its restarts
+    logs.py           reading a child's progress, or its error, from its log
+    traces.py         merging the engines' profiles into one trace
 """
 
 import argparse
 import importlib.util
+import os
 import shlex
+import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -19,18 +26,26 @@ from pathlib import Path
 from kvconn.cli.arguments import count, read_port, typed
 from kvconn.cli.proxy import add_shared_arguments, require_extra, shared_flags
 from kvconn.cli.serve import plan
-from kvconn.cli.serve.supervisor import supervise
+from kvconn.cli.serve.command_line import CommandLine
+from kvconn.cli.serve.supervisor import Supervision, supervise
 from kvconn.config.options import Options, read_host
-from kvconn.net.registration import DECODE, PREFILL
+from kvconn.config.secret import load_admin_key
+from kvconn.proxy import ProxySettings
 
 MAX_COUNT = 64
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s MODEL [flags] [vLLM's flags]"
-    parser.epilog = "Any other flag goes to every `vllm serve`."
+    parser.epilog = "MODEL is a hub name or a folder. Any other flag goes to every `vllm serve`."
     parser.allow_abbrev = False  # One of vLLM's flags must not be taken for the start of one here.
-    parser.add_argument("model", help="a hub name or a folder")
+    parser.add_argument(
+        "--config",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="vLLM's YAML file of flags, which may also name the model",
+    )
     for role, name in plan.ENGINE_NAMES.items():
         parser.add_argument(
             f"--{name}s", type=count(MAX_COUNT), default=1, metavar="N", help="default: 1"
@@ -67,6 +82,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_shared_arguments(parser)
     parser.add_argument(
+        "--restart", action="store_true", help="start an engine or the proxy again if it dies"
+    )
+    parser.add_argument(
         "--logs", type=typed(_read_folder), metavar="DIR", help="default: a new temporary folder"
     )
     parser.add_argument(
@@ -77,11 +95,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace, vllm_flags: Sequence[str], argv: Sequence[str]) -> int:
-    """Run the command. `vllm_flags` are the words of `argv` that the parser did not know."""
-    # argparse cannot know that an unknown flag takes a value, and would take that for the model.
-    if vllm_flags and argv.index(vllm_flags[0]) < argv.index(args.model):
-        raise ValueError("name the model first: kvconn serve MODEL [flags]")
+def run(args: argparse.Namespace, unknown_words: Sequence[str], argv: Sequence[str]) -> int:
+    """Run the command. `unknown_words` are the words of `argv` that the parser did not know.
+
+    The model is among them. argparse cannot tell it from the value of a flag that it does not know.
+    """
+    # The flags are parsed again, because those in a --config file must come before them.
+    parser = argparse.ArgumentParser(exit_on_error=False)
+    add_arguments(parser)
+    words = argv[argv.index(args.command) + 1 :]
+    command_line = CommandLine(parser, words, unknown_words, files=args.config)
+    args = command_line.args
+    groups = [command_line.engine_group(role) for role in plan.ENGINE_NAMES]
+    if not command_line.names.complete and any(group.flags for group in groups):
+        print("vLLM's flags are not checked, as no supported vLLM is installed.", file=sys.stderr)
 
     raw_options = dict(args.option)
     if args.store:
@@ -93,16 +120,20 @@ def run(args: argparse.Namespace, vllm_flags: Sequence[str], argv: Sequence[str]
     trace_folder = None
     if args.profile:
         trace_folder = args.profile / time.strftime("%Y%m%d-%H%M%S")
+    shutdown_timeout = args.shutdown_timeout
+    if shutdown_timeout is None:
+        shutdown_timeout = ProxySettings().shutdown_timeout
     deployment = plan.Deployment(
-        model=args.model,
-        groups=_engine_groups(args),
-        shared_flags=vllm_flags,
+        groups=groups,
         raw_options=raw_options,
         host=args.host,
         port=args.port,
         secret_file=options.secret_file,
         trace_folder=trace_folder,
         proxy_flags=shared_flags(args),
+        tls=args.ssl_certfile is not None,
+        shutdown_delay=args.shutdown_delay,
+        shutdown_timeout=shutdown_timeout,
     )
     engines = plan.plan_engines(deployment, plan.visible_gpus())
     proxy = plan.plan_proxy(deployment, engines)
@@ -111,22 +142,16 @@ def run(args: argparse.Namespace, vllm_flags: Sequence[str], argv: Sequence[str]
         return 0
 
     _check_requirements(options)
+    admin_key = load_admin_key(args.admin_key_file)
     log_folder = args.logs or Path(tempfile.mkdtemp(prefix="kvconn-"))
     _make_writable_folder(log_folder)
     if trace_folder:
         _make_writable_folder(trace_folder)
-    supervise(engines, proxy, log_folder, trace_folder)
+    supervision = Supervision(
+        log_folder=log_folder, trace_folder=trace_folder, restart=args.restart, admin_key=admin_key
+    )
+    supervise(engines, proxy, supervision)
     return 0
-
-
-def _engine_groups(args: argparse.Namespace) -> list[plan.EngineGroup]:
-    prefillers = plan.EngineGroup(
-        role=PREFILL, engines=args.prefillers, tp=args.prefill_tp, flags=args.prefill_flags
-    )
-    decoders = plan.EngineGroup(
-        role=DECODE, engines=args.decoders, tp=args.decode_tp, flags=args.decode_flags
-    )
-    return [prefillers, decoders]
 
 
 def _check_requirements(options: Options) -> None:
@@ -137,6 +162,9 @@ def _check_requirements(options: Options) -> None:
     require_extra()
     if not importlib.util.find_spec("vllm"):
         raise ImportError(f"vLLM is not installed. {FIX}")
+    plugins = os.environ.get("VLLM_PLUGINS")
+    if plugins is not None and "kvconn" not in plugins.split(","):
+        raise ValueError("VLLM_PLUGINS keeps vLLM from loading kvconn; add kvconn to that list")
     _ = options.secret  # Reading the secret checks it, and creates the default one.
     check_store(options)
 

@@ -41,9 +41,9 @@ _HARMLESS_ERROR = re.compile("No module named 'torchcodec'")
 _PYDANTIC_ERROR_LINES = 3  # pydantic counts its errors in one line, and names the first below it.
 
 
-def startup_stage(log: Path) -> str | None:
-    """Return the last of STAGES that the log shows, if any."""
-    text = _read_tail(log)
+def startup_stage(log: Path, start: int = 0) -> str | None:
+    """Return the last of STAGES that the log shows past byte `start`, if any."""
+    text = _read_tail(log, start)
     for stage in reversed(STAGES):
         if re.search(STAGES[stage], text):
             return stage
@@ -71,6 +71,13 @@ def last_error(log: Path, start: int = 0) -> str:
     return "it logged no cause"
 
 
+def size(log: Path) -> int:
+    try:
+        return log.stat().st_size
+    except OSError:
+        return 0
+
+
 def _message_lines(text: str) -> list[str]:
     """Return the lines that could report an error, without their colours and prefixes."""
     messages = []
@@ -95,8 +102,8 @@ def _as_one_line(lines: Sequence[str]) -> str:
 def _read_tail(log: Path, start: int = 0) -> str:
     try:
         with log.open("rb") as file:
-            size = file.seek(0, os.SEEK_END)
-            file.seek(max(size - TAIL_BYTES, start))
+            end = file.seek(0, os.SEEK_END)
+            file.seek(max(end - TAIL_BYTES, start))
             return file.read().decode(errors="replace")
     except OSError:
         return ""

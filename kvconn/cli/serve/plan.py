@@ -5,6 +5,7 @@ memory, and start one after another.
 """
 
 import json
+import math
 import os
 import shlex
 import sys
@@ -14,6 +15,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from kvconn.cli.serve.flags import Flag, last
 from kvconn.cli.vllm_process import COMMAND, ON_LOOPBACK, free_port
 from kvconn.config.urls import join_host_port
 from kvconn.net.registration import DECODE, PREFILL
@@ -29,32 +31,29 @@ EXECUTABLES = {"vllm": COMMAND, "kvconn": (sys.executable, "-P", "-m", "kvconn")
 GPU_MEMORY_FRACTION = 0.9
 CPU_MEMORY_FRACTION = 0.5
 
-# With no time to shut down, vLLM kills its workers, which leaves their files in /dev/shm.
-SHUTDOWN = "--shutdown-timeout=5"
-
 # The plan depends on these flags of vLLM.
 MEMORY_FLAG = "--gpu-memory-utilization"
 FIXED_CACHE_FLAG = "--kv-cache-memory-bytes"
-PARALLEL_FLAGS = ("--tensor-parallel-size", "--pipeline-parallel-size", "--data-parallel-size")
-FLAG_ALIASES = {
-    "-tp": "--tensor-parallel-size",
-    "-pp": "--pipeline-parallel-size",
-    "-dp": "--data-parallel-size",
-    "--device-memory-utilization": MEMORY_FLAG,
-}
-KNOWN_FLAGS = (*PARALLEL_FLAGS, *FLAG_ALIASES, MEMORY_FLAG, FIXED_CACHE_FLAG)
+PROFILER_FLAG = "--profiler-config"
+SHUTDOWN_FLAG = "--shutdown-timeout"
+TP_FLAG = "--tensor-parallel-size"
+PARALLEL_FLAGS = (
+    TP_FLAG,
+    "--pipeline-parallel-size",
+    "--data-parallel-size",
+    "--prefill-context-parallel-size",
+)
+# Every user of the host can read a command line. So a key from a file goes into these variables.
+SECRET_VARIABLES = {"--api-key": "VLLM_API_KEY", "--hf-token": "HF_TOKEN"}
+FLAGS_READ = (
+    MEMORY_FLAG,
+    FIXED_CACHE_FLAG,
+    PROFILER_FLAG,
+    SHUTDOWN_FLAG,
+    *PARALLEL_FLAGS,
+    *SECRET_VARIABLES,
+)
 MAX_FLAG_VALUE = 4096
-
-# The user cannot pass these flags on to vLLM, for these reasons.
-REFUSED_FLAGS = {
-    "--kv-transfer-config": "give kvconn's options with --option KEY=VALUE",
-    "--config": "the GPUs are assigned by the flags, so give its settings as flags",
-    "--host": "the engines listen on loopback",
-    "--port": "the engines' ports are picked for them",
-    "--uds": "the engines' ports are picked for them",
-    "--headless": "the proxy needs each engine's HTTP server",
-    "--ssl-certfile": "the proxy does not serve TLS, so put a server that does in front",
-}
 
 _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -65,21 +64,25 @@ class EngineGroup(NamedTuple):
     role: str
     engines: int
     tp: int | None
-    flags: Sequence[str]  # vLLM's flags for this role alone.
+    model: str
+    flags: Sequence[
+        Flag
+    ]  # All of the user's flags for vLLM. Of two with one name, the last counts.
 
 
 class Deployment(NamedTuple):
     """All that the user asked for."""
 
-    model: str
     groups: Sequence[EngineGroup]
-    shared_flags: Sequence[str]  # vLLM's flags for every engine.
     raw_options: Mapping[str, str]  # kvconn's options as they were typed. The engines parse them.
     host: str  # Where the proxy listens.
     port: int
     secret_file: Path | None
     trace_folder: Path | None  # Set if the engines are to be profiled.
-    proxy_flags: Sequence[str] = ()
+    proxy_flags: Sequence[str]
+    tls: bool
+    shutdown_delay: float
+    shutdown_timeout: float
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,7 @@ class Program:
     url: str
     executable: str  # A key of EXECUTABLES.
     arguments: Sequence[str]
+    drain_seconds: float  # How long it may go on serving after SIGTERM.
     env: Mapping[str, str] = field(default_factory=dict)
     gpus: Sequence[str] = ()
     after: Sequence[str] = ()  # The names of the engines that must be ready before it starts.
@@ -105,7 +109,6 @@ class _Placement(NamedTuple):
 
     name: str
     group: EngineGroup
-    flags: Sequence[str]  # All of the user's flags that apply to it.
     ranks: int
     gpus: Sequence[str]  # Empty on a host without GPUs.
 
@@ -130,18 +133,22 @@ def plan_engines(deployment: Deployment, gpus: Sequence[str]) -> list[Program]:
     for placement in placements:
         port = _unused_port(used_ports)
         used_ports.add(port)
-        arguments = ["serve", deployment.model, SHUTDOWN, *placement.flags]
+        group = placement.group
+        shutdown_timeout = math.ceil(deployment.shutdown_timeout)  # vLLM takes whole seconds.
+        arguments = ["serve", group.model, f"{SHUTDOWN_FLAG}={shutdown_timeout}"]
+        arguments += _user_flags(group)
         arguments += _memory_flags(placement, placements)
         arguments += ["--host=127.0.0.1", f"--port={port}"]
-        arguments += _connector_flags(placement.group.role, deployment.raw_options)
+        arguments += _connector_flags(group.role, deployment.raw_options)
         if deployment.trace_folder:
             arguments += _profiler_flags(deployment.trace_folder / placement.name)
         program = Program(
             name=placement.name,
-            role=placement.group.role,
+            role=group.role,
             url=f"http://127.0.0.1:{port}",
             executable="vllm",
             arguments=arguments,
+            drain_seconds=_drain_seconds(group.flags, shutdown_timeout),
             env=_environment(placement),
             gpus=placement.gpus,
             after=_must_start_after(placement, programs),
@@ -158,8 +165,15 @@ def plan_proxy(deployment: Deployment, engines: Sequence[Program]) -> Program:
     if deployment.secret_file:
         arguments.append(f"--secret-file={deployment.secret_file}")
     reachable_host = _LOOPBACK_OF_WILDCARD.get(deployment.host, deployment.host)
-    url = f"http://{join_host_port(reachable_host, port)}"
-    return Program(name=PROXY, role=PROXY, url=url, executable="kvconn", arguments=arguments)
+    scheme = "https" if deployment.tls else "http"
+    return Program(
+        name=PROXY,
+        role=PROXY,
+        url=f"{scheme}://{join_host_port(reachable_host, port)}",
+        executable="kvconn",
+        arguments=arguments,
+        drain_seconds=deployment.shutdown_delay + deployment.shutdown_timeout,
+    )
 
 
 def script(engines: Sequence[Program], proxy: Program) -> str:
@@ -187,13 +201,9 @@ def _place(deployment: Deployment, gpus: Sequence[str]) -> list[_Placement]:
     next_rank = 0
     for group in deployment.groups:
         kind = ENGINE_NAMES[group.role]
-        flags = [*deployment.shared_flags, *group.flags]
-        if group.tp:
-            flags.append(f"--tensor-parallel-size={group.tp}")
-        values = _flag_values(flags)
-        if deployment.trace_folder and "--profiler-config" in values:
-            raise ValueError("--profile sets --profiler-config; use one or the other")
-        ranks = _count_ranks(values)
+        if deployment.trace_folder and last(group.flags, PROFILER_FLAG):
+            raise ValueError(f"--profile sets {PROFILER_FLAG}; use one or the other")
+        ranks = _count_ranks(group)
         if gpus and ranks > len(gpus):
             raise ValueError(f"a {kind} of {ranks} ranks needs as many GPUs; {len(gpus)} found")
 
@@ -202,11 +212,37 @@ def _place(deployment: Deployment, gpus: Sequence[str]) -> list[_Placement]:
             if gpus:
                 assigned = [gpus[(next_rank + rank) % len(gpus)] for rank in range(ranks)]
             next_rank += ranks
-            placement = _Placement(
-                name=f"{kind}-{number}", group=group, flags=flags, ranks=ranks, gpus=assigned
-            )
+            placement = _Placement(name=f"{kind}-{number}", group=group, ranks=ranks, gpus=assigned)
             placements.append(placement)
     return placements
+
+
+def _user_flags(group: EngineGroup) -> list[str]:
+    secrets = _secrets(group.flags)
+    words = [word for flag in group.flags if flag.name not in secrets for word in flag.words]
+    if group.tp:
+        words.append(f"{TP_FLAG}={group.tp}")
+    return words
+
+
+def _secrets(flags: Sequence[Flag]) -> dict[str, str]:
+    """Return the values that go into SECRET_VARIABLES, by flag. A variable holds only one key."""
+    secrets = {}
+    for name in SECRET_VARIABLES:
+        flag = last(flags, name)
+        if flag and flag.file and len(flag.values) == 1 and not flag.is_null:
+            secrets[name] = flag.values[0]
+    return secrets
+
+
+def _drain_seconds(flags: Sequence[Flag], default: int) -> int:
+    flag = last(flags, SHUTDOWN_FLAG)
+    if flag is None:
+        return default
+    value = " ".join(flag.values)
+    if not value.isdecimal():
+        raise flag.error(f"an engine's {SHUTDOWN_FLAG} takes whole seconds, not {value!r}")
+    return int(value)
 
 
 def _memory_flags(placement: _Placement, placements: Sequence[_Placement]) -> list[str]:
@@ -219,9 +255,10 @@ def _memory_flags(placement: _Placement, placements: Sequence[_Placement]) -> li
         sharers = sum(other.ranks for other in placements)
         default = CPU_MEMORY_FRACTION  # On a CPU, vLLM applies the same flag to host memory.
     # A fraction in the flags of one role is meant for each of its engines, and is not divided.
-    if sharers == 1 or MEMORY_FLAG in _flag_values(placement.group.flags):
+    fraction = last(placement.group.flags, MEMORY_FLAG)
+    if sharers == 1 or (fraction and fraction.for_one_role):
         return []
-    total = _positive_number(_flag_values(placement.flags), MEMORY_FLAG, default)
+    total = _positive_number(fraction, default)
     thousandths = max(int(total / sharers * 1000), 1)
     return [f"{MEMORY_FLAG}={thousandths / 1000}"]
 
@@ -232,7 +269,8 @@ def _must_start_after(placement: _Placement, earlier: Sequence[Program]) -> list
     Unless its cache has a fixed size, vLLM measures how much GPU memory it uses while it starts.
     It would count what a neighbour allocates during that time as its own.
     """
-    if FIXED_CACHE_FLAG in _flag_values(placement.flags):
+    cache_size = last(placement.group.flags, FIXED_CACHE_FLAG)
+    if cache_size and not cache_size.is_null:
         return []
     return [other.name for other in earlier if set(other.gpus) & set(placement.gpus)]
 
@@ -248,6 +286,8 @@ def _environment(placement: _Placement) -> dict[str, str]:
     env = {name: value for name, value in ON_LOOPBACK.items() if name not in os.environ}
     if placement.gpus:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(placement.gpus)
+    for flag_name, secret in _secrets(placement.group.flags).items():
+        env[SECRET_VARIABLES[flag_name]] = secret
     return env
 
 
@@ -270,51 +310,24 @@ def _profiler_flags(folder: Path) -> list[str]:
         "torch_profiler_dump_cuda_time_total": False,
         "ignore_frontend": True,
     }
-    return ["--profiler-config", json.dumps(config, separators=(",", ":"))]
+    return [PROFILER_FLAG, json.dumps(config, separators=(",", ":"))]
 
 
-def _flag_values(words: Sequence[str]) -> dict[str, str]:
-    """Return the value of each flag in `words`, and raise ValueError for one of REFUSED_FLAGS.
-
-    The flags are read as vLLM reads them: underscores count as dashes, `--flag.key` sets part of
-    `--flag`, and the last value counts. A flag without a value gets the word that follows it.
-    """
-    values = {}
-    for index, word in enumerate(words):
-        if not word.startswith("-"):
-            continue
-        spelled, equals, value = word.partition("=")
-        if not equals and index + 1 < len(words):
-            value = words[index + 1]
-        name = spelled.partition(".")[0].replace("_", "-")
-        if name in REFUSED_FLAGS:
-            raise ValueError(f"{name} cannot be passed on: {REFUSED_FLAGS[name]}")
-        values[_long_name(name)] = value
-    return values
-
-
-def _long_name(flag: str) -> str:
-    """Resolve an alias of one of KNOWN_FLAGS, or a prefix of one, since vLLM accepts both."""
-    completions = [known for known in KNOWN_FLAGS if known.startswith(flag)]
-    if len(completions) == 1:
-        flag = completions[0]
-    return FLAG_ALIASES.get(flag, flag)
-
-
-def _positive_number(values: Mapping[str, str], flag: str, default: float) -> float:
-    if flag not in values:
+def _positive_number(flag: Flag | None, default: float) -> float:
+    if flag is None:
         return default
+    value = " ".join(flag.values)
     try:
-        number = float(values[flag])
+        number = float(value)
     except ValueError:
         number = 0
     if not 0 < number <= MAX_FLAG_VALUE:
-        raise ValueError(f"{flag} takes a positive number, not {values[flag]!r}")
+        raise flag.error(f"{flag.name} takes a positive number, not {value!r}")
     return number
 
 
-def _count_ranks(values: Mapping[str, str]) -> int:
-    ranks = 1.0
-    for flag in PARALLEL_FLAGS:
-        ranks *= _positive_number(values, flag, default=1)
-    return max(int(ranks), 1)
+def _count_ranks(group: EngineGroup) -> int:
+    sizes = {name: _positive_number(last(group.flags, name), default=1) for name in PARALLEL_FLAGS}
+    if group.tp:
+        sizes[TP_FLAG] = group.tp
+    return max(int(math.prod(sizes.values())), 1)

@@ -1,0 +1,65 @@
+"""The flags of vLLM that `kvconn serve` does not pass on to its engines, and the reasons."""
+
+from kvconn.cli.serve.flags import Flag
+
+_NO_HTTP = "the proxy needs one HTTP server for each engine"
+_NO_KV = "an engine that only encodes media has no KV to hand off"
+_FOR_THE_PROXY = "it is for the proxy, so give it to kvconn serve and not to one role"
+_PUT_A_SERVER_IN_FRONT = "so put a server such as nginx in front of it"
+_ONLY_PLAIN_TLS = (
+    f"the proxy's TLS has only --ssl-certfile and --ssl-keyfile, {_PUT_A_SERVER_IN_FRONT}"
+)
+_NO_CORS = f"browsers talk to the proxy, which sends no CORS headers, {_PUT_A_SERVER_IN_FRONT}"
+
+# Each of these takes a value.
+REFUSED_OPTIONS = {
+    # These would replace the connector.
+    "--kv-transfer-config": "give kvconn's options with --option KEY=VALUE",
+    "--kv-offloading-size": (
+        "vLLM would replace kvconn with its offloading connector. To keep KV in host memory, use "
+        "--store file:///dev/shm/kv --option store_size=SIZE"
+    ),
+    # These concern the address that clients use, which is the proxy's.
+    "--host": _FOR_THE_PROXY,
+    "--port": f"the engines' ports are picked for them; {_FOR_THE_PROXY}",
+    "--ssl-certfile": _FOR_THE_PROXY,
+    "--ssl-keyfile": _FOR_THE_PROXY,
+    "--ssl-ca-certs": _ONLY_PLAIN_TLS,
+    "--ssl-cert-reqs": _ONLY_PLAIN_TLS,
+    "--ssl-ciphers": _ONLY_PLAIN_TLS,
+    "--allowed-origins": _NO_CORS,
+    "--allowed-methods": _NO_CORS,
+    "--allowed-headers": _NO_CORS,
+    "--root-path": "the proxy serves its routes at /, so have the server in front strip the prefix",
+    "--uds": "the proxy listens only on TCP; use --host and --port",
+    "--grpc-port": "the proxy serves only HTTP",
+}
+REFUSED_SWITCHES = {
+    "--enable-ssl-refresh": "the proxy reads its certificate only when it starts",
+    "--allow-credentials": _NO_CORS,
+    "--headless": _NO_HTTP,
+    "--grpc": _NO_HTTP,
+    "--data-parallel-multi-port-external-lb": _NO_HTTP,
+    "--mm-encoder-only": _NO_KV,
+}
+# Only some values of these are refused.
+API_SERVERS_FLAG = "--api-server-count"
+ENCODER_CACHE_FLAG = "--ec-transfer-config"
+
+
+def check_not_refused(flag: Flag) -> None:
+    """Raise ValueError if the engines must not get this flag, which has its full name."""
+    reason = _reason(flag)
+    if reason:
+        raise flag.error(f"{flag.name} cannot be passed on: {reason}")
+
+
+def _reason(flag: Flag) -> str | None:
+    value = " ".join(flag.values)
+    if flag.name == API_SERVERS_FLAG and value == "0":
+        return _NO_HTTP
+    if flag.name == ENCODER_CACHE_FLAG and "ec_producer" in value:
+        return _NO_KV
+    if flag.is_null:
+        return None
+    return REFUSED_OPTIONS.get(flag.name) or REFUSED_SWITCHES.get(flag.name)
