@@ -27,8 +27,18 @@ def check_vllm(settings: Settings) -> Iterator[Finding]:
     if warning:
         yield Finding("vllm", WARN, warning, compat.FIX)
     else:
-        yield Finding("vllm", OK, f"vLLM {compat.installed()} has every hook that kvconn uses")
+        yield Finding("vllm", OK, f"vLLM {compat.installed()} has every hook that kvconn needs")
+    yield from _features_off()
     yield _check_plugin(settings)
+
+
+def _features_off() -> Iterator[Finding]:
+    for feature in compat.features_off():
+        fix = f"To have it, install vLLM {feature.since} or later."
+        yield Finding("feature", NOTE, str(feature), fix, facts={"off": feature.name})
+    if compat.has_runner_v1():
+        fix = "vLLM's log says if it has chosen that runner, and for which setting."
+        yield Finding("feature", NOTE, compat.RUNNER_V1, fix)
 
 
 def _check_plugin(settings: Settings) -> Finding:

@@ -17,6 +17,7 @@ keeps passwords out of the log. The rest is imported when vLLM looks that name u
     calls       which requests belong to one HTTP call
     legs        what a router asks of a request, and the reply to it
     params      the `kv_transfer_params` that a router carries
+    api_server  additions to the HTTP server: draining on SIGTERM, and no log of a proxy's probes
     compat      everything that depends on vLLM's version or on its private names
     metrics, kv_events, profiling
 """
@@ -74,9 +75,11 @@ def __getattr__(name: str) -> type:
     with suppress(ImportError, AttributeError):  # Without the marks, media are never shared.
         compat.mark_hashed_media()
 
+    from kvconn.engines.vllm import api_server
     from kvconn.engines.vllm.cache import check_platform
 
     check_platform()  # vLLM comes here while it reads its settings, before the model loads.
+    api_server.install()
     return connector
 
 

@@ -127,7 +127,7 @@ def signalling_layers(
 
     A drafter's layers run several times in a step. With micro-batches, every layer does.
     """
-    if config.parallel_config.use_ubatching:
+    if config.parallel_config.use_ubatching or compat.uses_runner_v1(config):
         return frozenset()
     modules = config.compilation_config.static_forward_context
     names = [name for group in compat.cache_groups(cache_config) for name in group.specs]

@@ -236,6 +236,7 @@ class Scheduler:
         state.planned_load = None
         source = LoadSource.PEER if state.claim else LoadSource.STORE
         self._decode.blocks_allocated(state, planned)
+        self._legs.count_prefillers_hits(state)
         if self._store and not (planned and source is LoadSource.PEER):
             self._store.blocks_allocated(state, loads=planned is not None)
 

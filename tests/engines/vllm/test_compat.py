@@ -49,7 +49,7 @@ def own_attributes(tree):
     """Return the names that a module's classes assign on `self`, or define as methods."""
     names = set()
     for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             names.add(node.name)
         elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and on_self(node):
             names.add(node.attr)

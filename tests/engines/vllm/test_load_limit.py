@@ -10,6 +10,9 @@ from kvconn.engines.requests import Phase
 from tests.helpers.models import random_prompt
 from tests.helpers.peers import until
 from tests.helpers.vllm.rig_kinds import PLAIN
+from tests.helpers.vllm.versions import since
+
+pytestmark = since("0.34")
 
 ONE_RUNS_TWO_LOAD = replace(PLAIN, arguments={"max_num_seqs": 1, "max_num_inflight_kv_loads": 2})
 

@@ -13,6 +13,7 @@ from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
 from vllm.v1.request import Request
 
+from kvconn.engines.vllm import compat
 from kvconn.engines.vllm.inputs import CATALOG, input_defaults
 from kvconn.engines.vllm.prompt import Prompt, PromptRules
 from kvconn.handoff.protocol.tickets import prompt_digest
@@ -70,7 +71,8 @@ def digests(rules, request):
 def test_every_input_of_vllm_is_listed_and_no_other():
     inputs = {f"{cls.__name__}.{field}" for cls in CLASSES for field in input_defaults(cls)}
     assert CATALOG.unlisted(inputs) == [], "say in inputs.toml whether each can change the KV"
-    assert {name for name in CATALOG.kinds if not name.startswith("extra_args.")} == inputs
+    if not compat.older_than(compat.NEWEST):
+        assert {name for name in CATALOG.kinds if not name.startswith("extra_args.")} == inputs
 
 
 def test_tickets_and_keys_stay_as_they_were_released(rules, tmp_path):

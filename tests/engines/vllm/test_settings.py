@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+import re
 import typing
 
 import pytest
@@ -13,8 +14,9 @@ from vllm import envs
 from vllm.config import CacheConfig, VllmConfig
 
 from kvconn.cache.identity import media_digest, model_digest
-from kvconn.engines.vllm import identity
+from kvconn.engines.vllm import compat, identity
 from tests.helpers.models import random_prompt
+from tests.helpers.vllm import versions
 from tests.helpers.vllm.configs import LLAMA, LLAVA, engine_config, write_model
 from tests.helpers.vllm.rig_kinds import PLAIN
 
@@ -60,13 +62,27 @@ def field_names(cls, prefix=""):
                 yield from field_names(section, f"{name}.")
 
 
+def installed_names():
+    return {*field_names(VllmConfig), *envs.environment_variables}
+
+
+@pytest.mark.quick
 def test_every_field_and_variable_of_the_installed_vllm_is_listed():
     """If this fails, read what each new name does, and put it in settings.toml."""
-    names = {*field_names(VllmConfig), *envs.environment_variables}
-    assert identity.CATALOG.unlisted(names) == []
+    assert identity.CATALOG.unlisted(installed_names()) == []
+
+
+@versions.since(compat.NEWEST)
+def test_every_listed_name_is_one_of_a_supported_vllm():
+    older_words = set()
+    for version in compat.SUPPORTED[:-1]:
+        package = versions.folder(version) / "vllm"
+        for file in [package / "envs.py", *package.glob("config/*.py")]:
+            older_words.update(re.findall(r"\w+", file.read_text()))
     in_dicts = ("additional_config.", "load_config.model_loader_extra_config.")
     listed = {name.partition("=")[0] for name in identity.CATALOG.kinds}
-    assert {name for name in listed - names if not name.startswith(in_dicts)} == set()
+    others = {name for name in listed - installed_names() if not name.startswith(in_dicts)}
+    assert {name for name in others if name.split(".")[-1] not in older_words} == set()
 
 
 @pytest.mark.parametrize(

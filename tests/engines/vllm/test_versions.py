@@ -3,6 +3,7 @@
 import logging
 import sys
 from importlib.metadata import EntryPoint
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,6 +13,8 @@ import vllm
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
+from vllm.lora.request import LoRARequest
+from vllm.v1.engine.input_processor import InputProcessor
 
 from kvconn.cli.doctor.engine import check_vllm
 from kvconn.cli.doctor.settings import Settings
@@ -19,6 +22,8 @@ from kvconn.config.options import Options
 from kvconn.engines import vllm as plugin
 from kvconn.engines.vllm import compat
 from kvconn.engines.vllm.connector import KVConnConnector
+from tests.helpers.vllm.configs import engine_config, write_model
+from tests.helpers.vllm.versions import before, since
 
 
 @pytest.fixture(autouse=True)
@@ -45,8 +50,16 @@ def diagnose(**settings):
 
 @pytest.mark.parametrize(
     ("version", "tested"),
-    [("0.35.2.dev1+gabc", True), ("0.36.0", False), ("0.350.0", False), ("dev", False)],
+    [
+        ("0.35.2.dev1+gabc", True),
+        ("0.32.1", True),
+        ("0.36.0", False),
+        ("0.350.0", False),
+        ("dev", False),
+        ("0.1.dev20+gabc", False),  # This is a build from a checkout with no tags.
+    ],
 )
+@since(compat.NEWEST)
 def test_an_untested_version_gets_one_warning_and_only_when_kvconn_is_used(
     version, tested, monkeypatch, caplog
 ):
@@ -59,6 +72,69 @@ def test_an_untested_version_gets_one_warning_and_only_when_kvconn_is_used(
         assert version in warning
         assert "0.35" in warning
     assert diagnose()["vllm"].level == ("ok" if tested else "warn")
+
+
+@pytest.mark.parametrize("version", ["0.31.1", "0.9.2"])
+def test_a_version_that_is_too_old_is_refused(version, monkeypatch):
+    monkeypatch.setattr(vllm, "__version__", version)
+    with pytest.raises(RuntimeError, match=rf"vLLM {version}: it supports 0.32 to 0.35. Run: pip"):
+        load()
+    assert diagnose()["vllm"].level == "fail"
+
+
+def test_doctor_names_the_features_that_are_off():
+    expected = {
+        "0.32": ["sleep mode", "profiling", "loading while", "polling", "the first token"],
+        "0.33": ["loading while", "polling", "the first token"],
+        "0.34": ["polling"],
+        "0.35": [],
+    }[compat.minor_version()]
+    notes = [found for found in check_vllm(Settings(Options())) if found.check == "feature"]
+    for note, name in zip(notes, expected, strict=True):
+        assert note.text.startswith(name)
+        assert note.level == "note"
+
+
+def read_settings(folder, options, in_multi_connector=False, **arguments):
+    """Do what `vllm serve` does before it starts any process."""
+    plugin.register()
+    transfer = {"kv_connector": "kvconn", "kv_role": "kv_both"}
+    transfer["kv_connector_extra_config"] = options
+    if in_multi_connector:
+        children = {"connectors": [transfer]}
+        transfer = transfer | {"kv_connector": "MultiConnector"}
+        transfer["kv_connector_extra_config"] = children
+    transfer_config = KVTransferConfig(**transfer)
+    return engine_config(write_model(folder), kv_transfer_config=transfer_config, **arguments)
+
+
+@before("0.34")
+@pytest.mark.parametrize("in_multi_connector", [False, True])
+def test_a_bad_option_fails_before_the_model_loads(tmp_path, in_multi_connector):
+    with pytest.raises(ValueError, match="timeout"):
+        read_settings(tmp_path, {"timeuot": 5}, in_multi_connector)
+
+
+@pytest.mark.parametrize("setting", ["enable_sleep_mode", "enable_cumem_allocator"])
+def test_sleep_mode_is_refused_where_vllm_would_not_announce_a_sleep(
+    tmp_path, setting, monkeypatch
+):
+    for check in "is_sleep_mode_available", "is_cumem_allocator_available":
+        monkeypatch.setattr(f"vllm.platforms.current_platform.{check}", lambda: True)
+    if hasattr(base.KVConnectorBase_V1, "unregister_kv_caches"):
+        compat.check_settings(read_settings(tmp_path, {}, **{setting: True}))
+        return
+    with pytest.raises(ValueError, match=r"sleep mode .* Remove --enable-sleep-mode .* vLLM 0\.33"):
+        read_settings(tmp_path, {}, **{setting: True})
+
+
+def test_two_adapters_of_one_name_give_an_image_different_names():
+    load()
+    processor = SimpleNamespace(lora_config=SimpleNamespace(enable_tower_connector_lora=True))
+    adapters = LoRARequest("same", 1, "first"), LoRARequest("same", 2, "second")
+    names = {InputProcessor._get_mm_identifier(processor, "hash", each) for each in adapters}
+    assert len(names) == 2
+    assert InputProcessor._get_mm_identifier(processor, "hash", None) == "hash"
 
 
 def test_a_hook_that_vllm_would_never_call_is_named(monkeypatch):

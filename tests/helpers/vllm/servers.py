@@ -32,6 +32,7 @@ else:
     ENVIRONMENT |= {
         "CPUSHIM": "1",
         "TORCH_COMPILE_DISABLE": "1",  # TP would spend many seconds compiling a small function.
+        "TRITON_INTERPRET": "1",  # Only vLLM 0.32 and 0.33 are given Triton.
         "VLLM_CPU_SIM_MULTI_NUMA": "0",  # Any value lets data-parallel ranks share a node.
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # Spawned workers would import everything again.

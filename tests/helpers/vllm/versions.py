@@ -20,7 +20,9 @@ def folder(version):
 def environment(version):
     """Return the variables under which a new process imports an older version."""
     inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder(version)), *inherited]))}
+    path = os.pathsep.join(filter(None, [str(folder(version)), *inherited]))
+    # vLLM uses Triton with no GPU driver only if it is told that there is no GPU.
+    return {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}
 
 
 def since(version):

@@ -8,6 +8,7 @@
     hooks       the methods of vLLM's that kvconn wraps, where vLLM offers no hook
     outputs     seeing the outputs of vLLM's steps and adding to them, for the first token
     steps       shortcuts in a decoder's steps: fewer sleeps, and fewer searches of the cache
+    server      the way into the HTTP server's requests and shutdown
     protocols   what kvconn uses of each object that vLLM hands it
 
 The adapter reaches all of their names as `compat.NAME`. It imports vLLM's public names where it

@@ -30,8 +30,9 @@ FEATURES = (
     Feature("polling between steps", "0.35", "vLLM notices a load's end only when a step ends"),
 )
 
-# Runner V1 gives a worker only the prompt of a request that it has not run before.
-RUNNER_V1 = "vLLM's model runner V1 would lose the prefiller's token"
+# Runner V1 takes only the prompt of a request that it has not run before, so it would lose a first
+# token. It also does not mark a drafter's layers, whose hooks come before their KV is final.
+RUNNER_V1 = "the first token and streaming by layer are off under vLLM's model runner V1"
 
 
 def features_off() -> list[Feature]:

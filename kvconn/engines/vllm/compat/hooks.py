@@ -101,8 +101,27 @@ def mark_hashed_media() -> None:
             request.trace_headers = {**(request.trace_headers or {}), MEDIA_HASHED: "1"}
         return request
 
+    if older_than("0.35"):
+        _name_media_by_adapter_path(InputProcessor)
     BaseRenderer._process_multimodal = render_marked_media
     InputProcessor.process_inputs = make_marked_request
+
+
+def _name_media_by_adapter_path(processor_class: Any) -> None:
+    """Put an adapter's path into the names of the media that it encodes, as vLLM 0.35 does.
+
+    An older vLLM uses only the adapter's name. Its encoder cache would give an adapter the images
+    of an earlier one with that name, and kvconn would share that KV as the new adapter's.
+    """
+    name_media = processor_class._get_mm_identifier
+
+    def name_with_path(processor: object, mm_hash: str, lora_request: Any) -> str:
+        name = name_media(processor, mm_hash, lora_request)
+        if name == mm_hash:  # No adapter applies to the encoder.
+            return name
+        return f"{lora_request.lora_path!a}:{name}"
+
+    processor_class._get_mm_identifier = name_with_path
 
 
 def _has_hashed_media(prompt: object) -> bool:

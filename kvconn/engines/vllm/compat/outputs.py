@@ -17,7 +17,7 @@ from kvconn.engines.vllm.compat.protocols import EngineCore, ModelOutput, Reques
 from kvconn.engines.vllm.compat.version import UnsupportedVllm, older_than
 
 _UPDATE_PARAMETERS = ["scheduler_output", "model_runner_output"]
-# These are the attributes of vLLM's scheduler that this module uses, by the first version with them.
+# The attributes of vLLM's scheduler that this module uses, by the first version that has them.
 _SCHEDULER_NAMES = {
     "0.32": """
         aux_output_connector failed_recving_kv_req_ids finish_requests
