@@ -179,12 +179,17 @@ class _Item(msgspec.Struct):
     arguments: Raw = _NO_TEXT
 
 
+class _Usage(msgspec.Struct):
+    output_tokens: int
+
+
 class _Response(msgspec.Struct):
     """A whole response, or an event. A stream's first and last events hold the response."""
 
     id: str | None = None
     status: str | None = None
     output: list[_Item] = []
+    usage: _Usage | None = None
     response: "_Response | None" = None
 
 
@@ -226,7 +231,10 @@ class ResponseAnswers(StoredResponseAnswers):
     preamble = (b"event: response.created\n", b"event: response.in_progress\n")
 
     def check_whole(self, content: bytes) -> None:
-        if _read_response(content).status == "cancelled":
+        # For most models vLLM calls an aborted response "completed". One that has no token at all,
+        # not even a stop token, still shows what it is.
+        response = _read_response(content)
+        if response.status == "cancelled" or response.usage == _Usage(output_tokens=0):
             raise RequestAborted
 
     def check_events(self, events: bytes) -> None:

@@ -4,7 +4,8 @@
     start           The request cannot use a prefiller's KV,      decode alone
                     `auto` finds little of it new to a decoder,
                     or no decoder is healthy.
-                    The engines chosen can take legs at once.     at once
+                    The engines chosen can take legs at once,     at once
+                    and have no long queue.
                     Otherwise, or if it runs in the background.   prefill
     at once         The decoder sends a stream's first event.     relay
                     The decoder answers 200 or 4xx.               answer
@@ -158,6 +159,9 @@ class Exchange:
         address = prefiller.known.address if prefiller else None
         decoder = self._decode.choose()
         if not (prefiller and address and decoder and decoder.known.takes_legs_at_once):
+            return None
+        # A decoder waits only a few seconds for a prefiller to get the request.
+        if prefiller.has_long_queue or decoder.has_long_queue:
             return None
 
         self._record.hand_off = HandOff.AT_ONCE

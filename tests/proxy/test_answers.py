@@ -31,7 +31,10 @@ ABORTED_END = {
     RESPONSES: named_event("response.completed", response={"status": "cancelled"}),
     MESSAGES: named_event("message_delta", delta={"stop_reason": None}) + END[MESSAGES],
 }
-ABORTED = {RESPONSES: {"status": "cancelled"}, MESSAGES: {"type": "message", "content": []}}
+ABORTED = {
+    RESPONSES: {"status": "completed", "usage": {"output_tokens": 0}},
+    MESSAGES: {"type": "message", "content": []},
+}
 
 both_apis = pytest.mark.parametrize("path", [RESPONSES, MESSAGES])
 

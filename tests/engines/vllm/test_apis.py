@@ -3,6 +3,8 @@
 import contextlib
 import itertools
 import json
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
@@ -375,3 +377,19 @@ def test_a_router_may_append_the_prefillers_token_to_the_prompt(site):
         model="m", prompt=prompt, max_tokens=12, temperature=0
     )
     assert words(first + rest["choices"][0]["token_ids"]) == expected.choices[0].text.strip()
+
+
+def test_the_clients_raise_when_their_decoders_stop_in_mid_stream(running):
+    """This comes last, since it leaves no decoder."""
+    extra = {"ignore_eos": True, "min_tokens": 1900}
+    streams = {}
+    for api in "responses", "messages":
+        text = text_of(("stopped", api))
+        raw = running.clients["at-once"].ask(api, text, tokens=1900, stream=True, extra_body=extra)
+        streams[api] = raw.parse()
+    for decoder in running.decoders:
+        os.kill(decoder.process.pid, signal.SIGTERM)
+    with pytest.raises(openai.APIError, match="lost before the answer's end"):
+        list(streams["responses"])
+    with pytest.raises(anthropic.APIStatusError, match="api_error"):
+        list(streams["messages"])
