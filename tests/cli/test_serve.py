@@ -358,6 +358,7 @@ def test_bad_flags_name_the_fix(refusal, any_install, line, message):
 @needs_vllm
 def test_a_list_of_plugins_that_leaves_kvconn_out_is_refused(capsys, monkeypatch):
     monkeypatch.setenv("VLLM_PLUGINS", "other")
+    monkeypatch.setattr(cli.serve, "supervise", lambda *_: pytest.fail("it started the engines"))
     assert cli.main(["serve", "m"]) == 1
     assert "add kvconn to that list" in capsys.readouterr().err
 

@@ -29,7 +29,6 @@ from kvconn.net.registration import DECODE
 POLL_SECONDS = 0.25
 EXIT_SECONDS = 10  # How long a child may take to exit, beyond the time that it has to drain.
 PROFILE_SECONDS = 1800
-ADMIN_KEY_HEADER = "X-Kvconn-Admin-Key"
 
 
 class Supervision(NamedTuple):
@@ -154,10 +153,12 @@ class Supervisor:
                     child.start()
 
     def _call_profiler(self, child: Child, path: str) -> HttpReply:
+        from kvconn.proxy.control import KEY_HEADER  # It needs the extra [proxy].
+
         if child.process is None or child.state is not State.READY:
             return HttpReply(None, b"")
         if child is self._proxy and self._supervision.admin_key:
-            child.process.headers[ADMIN_KEY_HEADER] = self._supervision.admin_key.decode()
+            child.process.headers[KEY_HEADER] = self._supervision.admin_key.decode()
         return child.process.try_call(path, PROFILE_SECONDS, data=b"")
 
     def _all_ready(self) -> bool:
