@@ -31,6 +31,7 @@ from typing import Any
 from kvconn.config import retired
 from kvconn.config.urls import without_passwords
 from kvconn.engines.vllm import compat
+from kvconn.engines.vllm.compat.offloading import warn_when_replaced
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +57,7 @@ def register() -> bool:
         for name in names:
             if not compat.is_registered(name):
                 compat.register_connector(name, __name__)
+        warn_when_replaced((NAME, CLASS_NAME))
     except Exception:
         log.debug("kvconn: cannot register with this vLLM; run `kvconn doctor`", exc_info=True)
         return False

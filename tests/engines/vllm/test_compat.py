@@ -100,7 +100,7 @@ def test_the_check_finds_a_private_name(source):
     assert foreign_private_names(source) == {"_hidden"}
 
 
-# vLLM is replaced by the one class that the plugin uses, so all other imports are kvconn's doing.
+# vLLM is replaced by the two classes that the plugin uses, so other imports are kvconn's doing.
 LOAD_PLUGIN = """
 import sys, types
 registry = {}
@@ -109,6 +109,7 @@ factory = types.SimpleNamespace(
 )
 module = types.SimpleNamespace(KVConnectorFactory=factory)
 sys.modules["vllm.distributed.kv_transfer.kv_connector.factory"] = module
+sys.modules["vllm.config"] = types.SimpleNamespace(VllmConfig=object)
 from kvconn.engines.vllm import register
 assert register() and "kvconn" in registry
 print(*sys.modules)

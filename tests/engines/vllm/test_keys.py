@@ -8,6 +8,7 @@ pytest.importorskip("vllm")
 from kvconn.config.options import Options
 from kvconn.engines.vllm.identity import engine_identity, store_identity
 from tests.helpers.vllm.configs import engine_config, write_model
+from tests.helpers.vllm.versions import since
 
 
 def identity(config, **options):
@@ -44,6 +45,7 @@ def test_the_identity_follows_the_users_flags_and_not_what_a_model_edits_as_it_l
         assert identity(make_config(tmp_path, **flags)) != ours
 
 
+@since("0.35")
 def test_stored_keys_stay_as_they_were_released(tmp_path):
     fields = identity(make_config(tmp_path))
     assert {key: value for key, value in fields.items() if not key.startswith("config.")} == {

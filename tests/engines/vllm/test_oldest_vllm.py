@@ -56,7 +56,7 @@ def test_a_hand_off_loads_the_whole_prompt_and_begins_with_the_prefillers_token(
 def test_a_load_streams_behind_the_proxy(fleet, decoder):
     pair = fleet.pair(fleet.old, getattr(fleet, decoder))
     engines = [pair.prefiller], [pair.decoder]
-    with Proxy(fleet.folder / "proxy.log", *engines, "--hand-off=at-once") as proxy:
+    with Proxy(fleet.folder / "proxy.log", *engines) as proxy:
         proxy.wait_healthy(1, 1)
         for attempt in range(10):  # The first goes in turn, and a busy host may delay a claim.
             prompt = random_prompt(12 * CHUNK, ("streamed", decoder, attempt))

@@ -41,8 +41,9 @@ def identity_of(folder, **arguments):
 
 
 def new_fields(fields):
-    """Return the names of the fields that the first release did not have."""
-    return {name for name in fields if not name.startswith("config.")} - RELEASED_FIELDS
+    """Return the names of the fields that the first release did not have, but for the version."""
+    names = {name for name in fields if not name.startswith("config.")}
+    return names - RELEASED_FIELDS - compat.version_fields().keys()
 
 
 def dataclasses_in(annotation):
@@ -88,7 +89,7 @@ def test_every_listed_name_is_one_of_a_supported_vllm():
 @pytest.mark.parametrize(
     ("common", "ours", "theirs"),
     [
-        ({"enable_lora": True}, {}, {"enable_lora_embedding_modules": True}),
+        ({"enable_lora": True}, {}, {"enable_mixed_moe_lora_format": True}),
         ({"enable_lora": True}, {}, {"lora_dtype": "float16"}),
         (
             {"quantization": "online"},
@@ -230,15 +231,15 @@ def test_the_media_processors_files_count_for_media_and_leave_the_keys_of_text(l
 def test_a_decoder_with_another_setting_loads_nothing_and_says_why(rig, caplog):
     caplog.set_level(logging.INFO)
     lora = {"enable_lora": True}
-    embeddings = lora | {"enable_lora_embedding_modules": True}
+    mixed_format = lora | {"enable_mixed_moe_lora_format": True}
     prefiller = rig(dataclasses.replace(PLAIN, arguments=lora))
     alike = rig(PLAIN)
-    unlike = rig(dataclasses.replace(PLAIN, arguments=embeddings))
+    unlike = rig(dataclasses.replace(PLAIN, arguments=mixed_format))
     prompt = random_prompt(100, 0)
     assert alike.decode(prompt, prefiller.prefill(prompt)) == 99
     assert unlike.decode(prompt, prefiller.prefill(prompt)) == 0
 
-    setting = "settings.lora_config.enable_embedding_modules"
+    setting = "settings.lora_config.enable_mixed_moe_lora_format"
     assert f"{setting} is unset there and true here" in caplog.text
     assert "'kvconn: identity'" in caplog.text
     lines = [line for line in caplog.messages if line.startswith("kvconn: identity")]

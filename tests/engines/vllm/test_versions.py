@@ -14,6 +14,7 @@ from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.lora.request import LoRARequest
+from vllm.plugins import load_general_plugins
 from vllm.v1.engine.input_processor import InputProcessor
 
 from kvconn.cli.doctor.engine import check_vllm
@@ -29,6 +30,7 @@ from tests.helpers.vllm.versions import before, since
 @pytest.fixture(autouse=True)
 def unregistered(monkeypatch, caplog):
     """Start each test as a process does that has not loaded the plugin."""
+    load_general_plugins()  # vLLM does this only once, and later tests need the real registry.
     monkeypatch.setattr(KVConnectorFactory, "_registry", {})
     monkeypatch.setattr(plugin, "hide_passwords", lambda: None)
     monkeypatch.setattr(compat.log, "handlers", [caplog.handler])

@@ -7,6 +7,8 @@ import torch
 from safetensors.torch import save_file
 from vllm.engine.arg_utils import EngineArgs
 
+from tests.helpers.vllm.forks import inspect_models_here
+
 LLAMA = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "num_hidden_layers": 2}
 LLAVA = {"architectures": ["LlavaForConditionalGeneration"], "model_type": "llava"}
 
@@ -23,6 +25,7 @@ def write_model(folder, config=LLAMA, weights=1.0):
 def engine_config(folder, **arguments):
     """Return the VllmConfig for the model in `folder`. `arguments` are vLLM's EngineArgs."""
     arguments = {"dtype": "bfloat16", "skip_tokenizer_init": True} | arguments
+    inspect_models_here()
     with mock.patch.multiple(
         "vllm.platforms.current_platform",
         device_type="cpu",

@@ -51,11 +51,17 @@ def _serve(arguments, log, env):
         for fd in 1, 2:
             os.dup2(output.fileno(), fd)
     from vllm.entrypoints.cli.main import main
+
+    inspect_models_here()
+    sys.argv = ["vllm", *arguments]
+    main()
+
+
+def inspect_models_here():
+    """Make vLLM look at a model's class in this process, and with no need of torchvision."""
     from vllm.model_executor.models import registry
 
     registry._run_in_subprocess = lambda inspect: inspect()  # which would import all anew
     # vLLM's LLaVA imports a helper from this module, which needs torchvision. Its twin does not.
     pixtral = "transformers.models.pixtral.image_processing_"
     sys.modules[pixtral + "pixtral"] = importlib.import_module(pixtral + "pil_pixtral")
-    sys.argv = ["vllm", *arguments]
-    main()

@@ -22,7 +22,6 @@ def full_layer(spec):
 def window_layer(spec, **params):
     if not SPECS_ONLY:
         return managers.SlidingWindowManager.layer_config(spec, **params)
-    params.pop("rebuilt_by_replay", None)
     if not _is_mla(spec):
         return specs.replace_as(spec, specs.SlidingWindowSpec, **params)
     others = vars(spec).keys() - specs.SlidingWindowMLASpec.__dataclass_fields__.keys()

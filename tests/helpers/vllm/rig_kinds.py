@@ -100,11 +100,11 @@ def deepseek_v4(replay, ring=False):
         "own.c128": full_layer(latent_spec(256, 512, tokens_per_state=128, **v4)),
         "own.indexer": full_layer(latent_spec(256, 132, tokens_per_state=4, alignment=576)),
         "own.swa": window_layer(window, sliding_window=128, bounded_replay=replay),
-        "own.compressor4": window_layer(compressor4, sliding_window=8, rebuilt_by_replay=replay),
-        "own.compressor128": window_layer(
-            compressor128, sliding_window=128, rebuilt_by_replay=replay
-        ),
     }
+    if not (replay and compat.older_than("0.35")):  # There, a model that replays has only rings.
+        rebuilt = {"rebuilt_by_replay": True} if replay else {}
+        layers["own.compressor4"] = window_layer(compressor4, sliding_window=8, **rebuilt)
+        layers["own.compressor128"] = window_layer(compressor128, sliding_window=128, **rebuilt)
     if ring:
         spec = kv_spec(8, num_kv_heads=1, head_size=512, head_size_v=0, dtype=torch.float32)
         layers["own.ring"] = ring_layer(spec)

@@ -9,11 +9,13 @@
     outputs     seeing the outputs of vLLM's steps and adding to them, for the first token
     steps       shortcuts in a decoder's steps: fewer sleeps, and fewer searches of the cache
     server      the way into the HTTP server's requests and shutdown
+    flags       the flags of the installed `vllm serve`
+    offloading  the warning that vLLM has replaced kvconn with its offloading connector
     protocols   what kvconn uses of each object that vLLM hands it
 
-The adapter reaches all of their names as `compat.NAME`. It imports vLLM's public names where it
-uses them. `load_connector` imports the whole adapter, and so reports a name that is gone. Each
-difference between versions is a call of `older_than`, so search for that when dropping a version.
+The adapter reaches the names of most as `compat.NAME`. It imports vLLM's public names where it
+uses them. `load_connector` imports the whole adapter, and so reports a name that is gone. To drop
+a version, search for the calls of `older_than`.
 
 The plugin and `kvconn doctor` import this package, and must work with any vLLM or with none. So it
 imports neither vLLM nor torch until a function is called.

@@ -7,6 +7,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker  # isort: skip (patches torch fi
 import torch
 
 torch.ops._C.init_cpu_memory_env = lambda nodes: None  # NUMA binding: not needed
+torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)  # Runner V1 calls this.
 
 
 class ShimWorker(CPUWorker):
