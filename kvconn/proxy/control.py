@@ -32,6 +32,7 @@ POST_PATHS = (
     "/pause",
     "/resume",
     "/abort_requests",
+    "/inference/v1/abort_requests",
     "/collective_rpc",
 )
 GET_PATHS = ("/is_sleeping", "/is_paused", "/server_info", "/weight_info")

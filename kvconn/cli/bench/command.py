@@ -58,6 +58,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     benchmark.add_argument("--proxy", action="store_true", help="time `kvconn proxy`")
     benchmark.add_argument(
+        "--overload", action="store_true", help="measure goodput at ten times vLLM's capacity"
+    )
+    benchmark.add_argument(
         "--sglang", action="store_true", help="time the store against SGLang's own"
     )
     client_settings.add_arguments(parser)
@@ -77,6 +80,8 @@ def run(args: argparse.Namespace) -> int:
         device = pick_device(args.device)
         if args.engines:
             return _run_in_vllm(args, device, output)
+        if args.overload:
+            return _run_overload(args, device, output)
         if args.fleet:
             return _run_fleet(device, output)
         if args.compression is not None:
@@ -85,7 +90,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _refuse_unused_flags(args: argparse.Namespace) -> None:
-    has_own_sizes = args.client or args.engines or args.fleet or args.proxy or args.sglang
+    in_vllm = args.client or args.engines or args.overload
+    has_own_sizes = in_vllm or args.fleet or args.proxy or args.sglang
     has_own_shapes = has_own_sizes or args.compression is not None
     if has_own_shapes and (args.shape or args.backend):
         raise ValueError("this benchmark has its own shapes; leave out --shape and --backend")
@@ -143,6 +149,15 @@ def _run_proxy(args: argparse.Namespace, output: Output) -> int:
     from kvconn.cli.bench import proxy
 
     return proxy.run(args.repeat, output)
+
+
+def _run_overload(args: argparse.Namespace, device: str, output: Output) -> int:
+    if not importlib.util.find_spec("vllm"):
+        raise ValueError("--overload needs vLLM")
+    require_extra()
+    from kvconn.cli.bench import overload
+
+    return overload.run(device, args.repeat, output)
 
 
 def _run_sglang(args: argparse.Namespace, output: Output) -> int:

@@ -54,6 +54,17 @@ LLAMA_8B = {
     "max_position_embeddings": 33792,
     "torch_dtype": "bfloat16",
 }
+# This one is small enough for a CPU.
+TINY_LLAMA = LLAMA_8B | {
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "vocab_size": 512,
+    "max_position_embeddings": 2048,
+    "torch_dtype": "float32",
+}
 # DeepSeek-V2-Lite's layers and MLA. One dense MLP stands for a token's eight active experts.
 DEEPSEEK_V2_LITE = {
     "architectures": ["DeepseekV3ForCausalLM"],

@@ -1,7 +1,9 @@
-"""The vLLM servers that `kvconn bench` runs, on a model with random weights."""
+"""The vLLM servers that `kvconn bench` runs on a model with random weights, and their routers."""
 
 import json
 import random
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kvconn.cli.bench.store import TMPFS
-from kvconn.cli.vllm_process import Server, ServerProcess, free_port
+from kvconn.cli.vllm_process import Server, ServerProcess, free_port, launch
 from kvconn.net.sockets import LOOPBACK
 
 STOP_SECONDS = 15
@@ -41,6 +43,19 @@ def nixl_environment() -> dict[str, str]:
         "VLLM_NIXL_SIDE_CHANNEL_HOST": LOOPBACK,
         "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port()),
     }
+
+
+class Router(ServerProcess):
+    """`kvconn proxy` or vllm-router, on a free port."""
+
+    def __init__(self, arguments: Sequence[str], log: Path, env: Mapping[str, str]) -> None:
+        port = free_port()
+        arguments = [*arguments, f"--host={LOOPBACK}", f"--port={port}"]
+        super().__init__(f"http://{LOOPBACK}:{port}", log, arguments, env)
+
+    def _launch(self, arguments: Sequence[str], env: Mapping[str, str]) -> subprocess.Popen[bytes]:
+        command = [sys.executable, "-P", "-m", *arguments]
+        return launch(command, self.log, env, ends_with_caller=True)
 
 
 class RandomModel(ExitStack):

@@ -6,11 +6,9 @@ does not start takes only its own paths out of the run.
 
 import os
 import shutil
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
@@ -20,8 +18,14 @@ from kvconn.cli.bench.client import paths, shared_weights
 from kvconn.cli.bench.client.settings import MODELS, Link, Settings
 from kvconn.cli.bench.client.timing import Meter
 from kvconn.cli.bench.shapes import kv_bytes_per_token
-from kvconn.cli.bench.vllm_servers import RandomModel, ServerSpec, nixl_environment, stop_servers
-from kvconn.cli.vllm_process import START_SECONDS, Client, ServerProcess, free_port, launch
+from kvconn.cli.bench.vllm_servers import (
+    RandomModel,
+    Router,
+    ServerSpec,
+    nixl_environment,
+    stop_servers,
+)
+from kvconn.cli.vllm_process import START_SECONDS, Client, ServerProcess, free_port
 from kvconn.net.sockets import LOOPBACK
 
 STEP_TOKENS = 8192  # This is vLLM's default on an H100.
@@ -47,19 +51,6 @@ class Target(NamedTuple):
     client: Client
     prefiller: Meter | None
     decoder: Meter
-
-
-class Router(ServerProcess):
-    """`kvconn proxy` or vllm-router, on a free port."""
-
-    def __init__(self, arguments: Sequence[str], log: Path, env: Mapping[str, str]) -> None:
-        port = free_port()
-        arguments = [*arguments, f"--host={LOOPBACK}", f"--port={port}"]
-        super().__init__(f"http://{LOOPBACK}:{port}", log, arguments, env)
-
-    def _launch(self, arguments: Sequence[str], env: Mapping[str, str]) -> subprocess.Popen[bytes]:
-        command = [sys.executable, "-P", "-m", *arguments]
-        return launch(command, self.log, env, ends_with_caller=True)
 
 
 class Deployment(ExitStack):
