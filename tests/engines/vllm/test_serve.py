@@ -1,10 +1,12 @@
 """`kvconn serve` as a user runs it: SmolLM2 on a CPU, and a seeded model on a GPU."""
 
 import gzip
+import itertools
 import json
 import os
 import re
 import signal
+import ssl
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -19,19 +21,22 @@ from examples import chat
 from kvconn.cli.vllm_process import Client
 from tests.helpers.models import make_model, random_prompt, save_tokenizer, words
 from tests.helpers.peers import until
+from tests.helpers.store.redis_servers import make_certificates
 from tests.helpers.vllm.servers import ENVIRONMENT, FIXED_CACHE, FLAGS, GPU
 
 pytestmark = [pytest.mark.engine, pytest.mark.network]
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+API_KEY = "unused"  # The example sends this one.
+ADMIN_KEY = "the key of those who run the fleet"
 
 
 class Launch(ExitStack):
-    def __init__(self, folder, model, *flags):
+    def __init__(self, folder, *arguments):
         super().__init__()
         self.folder = folder
         self.output = folder / "output"
-        command = [sys.executable, "-m", "kvconn", "serve", model, "--port=0", *FLAGS, *flags]
+        command = [sys.executable, "-m", "kvconn", "serve", *arguments, "--port=0", *FLAGS]
         self.process = subprocess.Popen(
             [*command, f"--logs={folder}"],
             env=os.environ | ENVIRONMENT | {"VLLM_NO_USAGE_STATS": "1"},
@@ -46,11 +51,14 @@ class Launch(ExitStack):
     def wait_ready(self):
         self.url = self.process.stdout.readline().strip()
         assert self.url, self.output.read_text()
-        self.descendants = psutil.Process(self.process.pid).children(recursive=True)
-        found = re.findall(r"(\S+): starting on .* at (\S+), pid (\d+)", self.output.read_text())
-        self.engines = {name: Client(url) for name, url, _ in found}
-        self.pids = {name: int(pid) for name, _, pid in found}
+        self.find_children()
         return self
+
+    def find_children(self):
+        self.descendants += psutil.Process(self.process.pid).children(recursive=True)
+        found = re.findall(r"(\S+): starting .*at (\S+), pid (\d+)", self.output.read_text())
+        self.engines = {name: Client(url) for name, url, _ in found if name != "proxy"}
+        self.pids = {name: int(pid) for name, _, pid in found}
 
     def left(self):
         return [
@@ -79,16 +87,33 @@ def fleet(tmp_path_factory):
         make_model("llama", model := folder / "model", GPU)
         save_tokenizer(model)
         memory = [FIXED_CACHE[0], "--gpu-memory-utilization=0.2"]
-    flags = ["--prefillers=2", "--decoders=2", f"--profile={folder}/traces", *memory]
-    flags += ["--decode-flags=--distributed-executor-backend=mp", "--served-model-name=m"]
-    with Launch(folder, str(model), *flags, f"--store=file://{folder}/store") as launch:
+    make_certificates(folder)
+    (folder / "admin-key").write_text(ADMIN_KEY)
+    (folder / "config.yaml").write_text(
+        f"""
+        model: {model}
+        served-model-name: [m]
+        api-key: {API_KEY}
+        ssl-certfile: {folder}/certificate.pem
+        ssl-keyfile: {folder}/key.pem
+        """
+    )
+    flags = [f"--config={folder}/config.yaml", "--prefillers=2", "--decoders=2", *memory]
+    flags += ["--restart", "--shutdown-timeout=300", f"--admin-key-file={folder}/admin-key"]
+    flags += [f"--profile={folder}/traces", "--decode-flags=--distributed-executor-backend=mp"]
+    with Launch(folder, *flags, f"--store=file://{folder}/store") as launch:
+        launch.tls = ssl.create_default_context(cafile=folder / "certificate.pem")
         yield launch.wait_ready()
 
 
-def ask(fleet, seed):
+def client_of(fleet, api_key=API_KEY):
+    transport = openai.DefaultHttpxClient(trust_env=False, verify=fleet.tls)
+    return openai.OpenAI(base_url=fleet.url, api_key=api_key, max_retries=0, http_client=transport)
+
+
+def ask(fleet, seed, api_key=API_KEY):
     text = words(random_prompt(30, seed)) if GPU else f"{seed}. What is the capital of France?"
-    transport = openai.DefaultHttpxClient(trust_env=False)
-    with openai.OpenAI(base_url=fleet.url, api_key="-", max_retries=0, http_client=transport) as ai:
+    with client_of(fleet, api_key) as ai:
         *chunks, last = ai.chat.completions.create(
             model="m",
             messages=[{"role": "user", "content": text}],
@@ -111,7 +136,14 @@ def test_a_streamed_chat_is_handed_off(fleet):
     assert fleet.total("prefiller", "kvconn_lookups_total") == 1
 
 
-def test_the_example(fleet, capsys):
+def test_the_front_door_has_tls_and_the_api_key(fleet):
+    assert fleet.url.startswith("https://")
+    with pytest.raises(openai.AuthenticationError):
+        ask(fleet, 0, api_key="wrong")
+
+
+def test_the_example(fleet, capsys, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", str(fleet.folder / "certificate.pem"))
     before = fleet.total("decoder", "kvconn_hits_total")
     chat.main(fleet.url, words(range(5, 40)) if GPU else "Name the capital of Japan.")
     assert capsys.readouterr().out.strip()
@@ -120,7 +152,9 @@ def test_the_example(fleet, capsys):
 
 def test_no_new_request_is_lost_when_one_engine_of_each_kind_is_killed(fleet):
     # Or the traces would die with their engines.
-    Client(fleet.url.removesuffix("/v1")).call("/stop_profile", {}, 300)
+    proxy = Client(fleet.url.removesuffix("/v1"), fleet.tls)
+    proxy.headers["X-Kvconn-Admin-Key"] = ADMIN_KEY
+    proxy.call("/stop_profile", {}, 300)
     before = fleet.engines["decoder-1"].loaded_tokens()
     for name in "prefiller-0", "decoder-0":
         os.kill(fleet.pids[name], signal.SIGKILL)
@@ -130,8 +164,40 @@ def test_no_new_request_is_lost_when_one_engine_of_each_kind_is_killed(fleet):
     until(lambda: fleet.output.read_text().count("has stopped: it got signal 9") == 2)
 
 
-def test_ctrl_c_leaves_one_trace_and_no_process(fleet):
-    fleet.process.send_signal(signal.SIGINT)
+def test_the_killed_engines_and_a_killed_proxy_start_again_and_hand_off(fleet):
+    os.kill(fleet.pids["proxy"], signal.SIGKILL)
+    names = "prefiller-0", "decoder-0", "proxy"
+    until(lambda: all(fleet.output.read_text().count(f"{n}: ready") == 2 for n in names), 500)
+    killed_groups = {fleet.pids[name] for name in names}
+    assert not killed_groups & {os.getpgid(process.pid) for process in fleet.left()}
+    fleet.find_children()
+
+    seeds = itertools.count(10)
+
+    def both_have_handed_off():
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(lambda seed: ask(fleet, seed), [next(seeds), next(seeds)]))
+        loaded = fleet.total("decoder-0", "kvconn_hit_tokens_total", "peer")
+        return loaded and fleet.total("prefiller-0", "kvconn_lookups_total")
+
+    until(both_have_handed_off, 120)
+    assert not fleet.total("decoder-0", "kvconn_failures_total")
+
+
+def test_ctrl_c_finishes_a_stream_and_leaves_one_trace_and_no_process(fleet):
+    with client_of(fleet) as ai:
+        stream = ai.completions.create(
+            model="m",
+            prompt=list(range(5, 40)),
+            max_tokens=64,
+            stream=True,
+            stream_options={"include_usage": True},
+            extra_body={"ignore_eos": True},
+        )
+        next(stream)
+        fleet.process.send_signal(signal.SIGINT)
+        *_, last = stream
+    assert last.usage.completion_tokens == 64
     assert fleet.process.wait(300) == 0, fleet.output.read_text()
     until(lambda: not fleet.left())
     (merged,) = fleet.folder.glob("traces/*/merged.json.gz")
