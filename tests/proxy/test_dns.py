@@ -28,11 +28,7 @@ FIRST, SECOND, THIRD = "127.0.0.2", "127.0.0.3", "fd00::4"
 URLS = {FIRST: f"http://{FIRST}:{PORT}", SECOND: f"http://{SECOND}:{PORT}"}
 URLS[THIRD] = f"http://[{THIRD}]:{PORT}"
 
-FILES = {
-    "resolv.conf": "nameserver 127.0.0.1\nsearch fleet.test\noptions timeout:30 attempts:1\n",
-    "nsswitch.conf": "hosts: dns\n",
-}
-# This takes a folder with those files, and then the command to run.
+# This takes a folder with the two files, and then the command to run.
 WITH_OWN_RESOLVER = """
 for file in resolv.conf nsswitch.conf; do mount --bind "$0/$file" "/etc/$file" || exit; done
 exec "$@"
@@ -55,8 +51,14 @@ class Cluster(ExitStack):
         self.folder = folder
         self.log = folder / "proxy.log"
         self.server = None
-        for name, text in FILES.items():
-            (folder / name).write_text(text)
+        (folder / "nsswitch.conf").write_text("hosts: dns\n")
+        self.set_resolver_timeout(2)
+
+    def set_resolver_timeout(self, seconds):
+        """Add to resolv.conf. Its last timeout counts, also for a proxy that is running."""
+        with (self.folder / "resolv.conf").open("a") as file:
+            file.write("nameserver 127.0.0.1\nsearch fleet.test\n")
+            file.write(f"options timeout:{seconds} attempts:1\n")
 
     def publish(self, *decoders, prefillers=()):
         """Give the two names these addresses, and start the DNS server if it is not running."""
@@ -187,6 +189,8 @@ async def test_a_dead_or_slow_resolver_drops_nobody_and_blocks_nothing(rig, clus
 
     cluster.publish(SECOND)
     await cluster.wait_for(SECOND)
+    cluster.set_resolver_timeout(30)
+    await asyncio.sleep(0.1)
     cluster.server.send_signal(signal.SIGSTOP)
     await asyncio.sleep(0.3)  # Both lookups now wait for 30 s.
     async with asyncio.timeout(20):
