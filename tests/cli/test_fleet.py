@@ -5,16 +5,17 @@ import json
 import tomllib
 
 import pytest
+from aiohttp import web
 
 from kvconn import cli
 from kvconn.cli.vllm_process import free_port
-from kvconn.net.health import DRAINING_REPLY
+from kvconn.net.health import DRAINING_REPLY, DRAINING_STATUS
 from kvconn.net.registration import JOIN, LEAVE, Notice, announce
-from kvconn.proxy import ProxySettings
+from kvconn.proxy import ProxySettings, listing
 from kvconn.proxy.server import running
 from tests.helpers import ROOT
 from tests.helpers.commands import run_python
-from tests.helpers.proxy import EVENT, SECRET, ProxyRig, answers, never_finishes, until
+from tests.helpers.proxy import EVENT, SECRET, FakeEngine, ProxyRig, answers, never_finishes, until
 from tests.helpers.store.redis_servers import make_certificates
 from tests.helpers.vllm.proxies import Proxy
 
@@ -26,6 +27,11 @@ for name in "aiohttp", "msgspec", "prometheus_client", "uvloop", "torch", "numpy
 from kvconn.cli import main
 sys.exit(main())
 """
+
+
+class DrainingEngine(FakeEngine):
+    async def _handle(self, request):
+        return web.Response(status=DRAINING_STATUS, body=DRAINING_REPLY)
 
 
 async def fleet(*arguments):
@@ -41,7 +47,10 @@ def test_each_engine_is_listed_with_its_state_and_its_way_of_joining(capsys):
     async def run():
         async with ProxyRig() as rig:
             dead, busy = await rig.start()
-            draining, announced, dismissed = [await rig.new_engine() for _ in range(3)]
+            announced, dismissed = [await rig.new_engine() for _ in range(2)]
+            draining = DrainingEngine()
+            await draining.start()
+            rig.push_async_callback(draining.stop)
             busy.handler = never_finishes(EVENT)
             await rig.enter_async_context(rig.post(stream=True))
             await dead.stop()
@@ -52,9 +61,13 @@ def test_each_engine_is_listed_with_its_state_and_its_way_of_joining(capsys):
                 Notice(LEAVE, "decode", dismissed.url),
             ]:
                 await asyncio.to_thread(announce, rig.url, notice, SECRET)
-            await rig.wait_healthy(prefillers=1, decoders=2)
-            draining.start_draining()
-            await rig.wait_healthy(decoders=2)
+
+            async def all_are_checked():
+                async with rig.session.get(rig.url + listing.PATH) as reply:
+                    states = [engine["state"] for engine in (await reply.json())["engines"]]
+                return states == ["down", "healthy", "draining", "healthy", "healthy"]
+
+            await until(all_are_checked)
 
             text = await asyncio.to_thread(run_python, "-c", WITHOUT_EXTRAS, "fleet", rig.url)
             assert {" ".join(line.split()) for line in text.splitlines()} == {
