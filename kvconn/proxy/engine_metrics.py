@@ -1,7 +1,7 @@
 """GET /metrics/engines: every engine's own metrics on one page, labelled with role and url.
 
-The engines are asked at once, and their pages are parsed one at a time, in slices. So however
-many engines there are, one turn of the event loop does only a little of this work.
+No engine's call waits for another's answer. But the calls begin one at a time, and the pages are
+parsed one at a time, in slices. So one turn of the event loop does only a little of this work.
 """
 
 import asyncio
@@ -78,7 +78,9 @@ class _Scrape:
             async with asyncio.timeout(SCRAPE_SECONDS), asyncio.TaskGroup() as tasks:
                 for target in self._targets:
                     tasks.create_task(self._add(target))
-                    await asyncio.sleep(0)  # Opening all connections in one turn would take long.
+                    # Asking engines faster than their pages are parsed would only pile those up.
+                    async with self._parsing:
+                        await asyncio.sleep(0)
         except TimeoutError:
             missing = len(self._targets) - len(self._scraped)
             log.warning("%s ran out of time, and lacks %d engines", PATH, missing)

@@ -4,7 +4,7 @@ That format wants all samples of a metric family together, under one TYPE line. 
 a whole page for one malformed line, so each engine's page is checked before any of it is merged.
 
 The samples pass through as text. prometheus_client's parser would make an object of each, which
-takes over ten times as long, on the event loop that also relays tokens.
+takes several times as long, on the event loop that also relays tokens.
 """
 
 import asyncio
@@ -115,6 +115,7 @@ class _Parser:
         self._added_names = labels.keys()
         self._added_labels = [f'{name}="{value}"' for name, value in labels.items()]
         self._family_names: dict[str, str] = {}  # For each sample's name that has a suffix.
+        self._all_labels: dict[str, str] = {}  # By a sample's own labels, which most samples share.
 
     def read_line(self, line: str) -> None:
         """Take in one line, or raise ValueError. Other comments than these two are dropped."""
@@ -133,7 +134,11 @@ class _Parser:
         if not match:
             raise ValueError
         name = match["name"]
-        labels = ",".join(self._added_labels + self._own_labels(match["labels"] or ""))
+        own_labels = match["labels"] or ""
+        labels = self._all_labels.get(own_labels)
+        if labels is None:
+            labels = ",".join(self._added_labels + self._own_labels(own_labels))
+            self._all_labels[own_labels] = labels
         family = self._family(self._family_names.get(name, name))
         family.samples += f"{name}{{{labels}}} {match['value']}\n".encode()
 
