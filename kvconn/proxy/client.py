@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from typing import NamedTuple
 
 import aiohttp
@@ -14,6 +14,7 @@ CALL_ERRORS = (aiohttp.ClientError, OSError)
 # With these headers, an engine that has kvconn logs a check or a scrape only if it fails.
 PROBE_HEADERS = {PURPOSE_HEADER: PROBE}
 IDLE_SECONDS = 3.0  # vLLM closes a connection that has been idle for 5 s, so the proxy goes first.
+PIECE_BYTES = 1 << 18
 
 
 class RequestAborted(aiohttp.ClientError):
@@ -34,8 +35,13 @@ class _Request(NamedTuple):
     body: bytes | None
 
     async def send(self, session: aiohttp.ClientSession) -> aiohttp.ClientResponse:
+        headers = self.headers
+        data: bytes | AsyncIterator[memoryview] | None = self.body
+        if self.body and len(self.body) > PIECE_BYTES:
+            headers = {**(headers or {}), "Content-Length": str(len(self.body))}
+            data = _in_pieces(self.body)
         return await session.request(
-            self.method, self.url, headers=self.headers, data=self.body, allow_redirects=False
+            self.method, self.url, headers=headers, data=data, allow_redirects=False
         )
 
 
@@ -145,3 +151,12 @@ def _session(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
 async def _read(reply: aiohttp.ClientResponse) -> UpstreamReply:
     async with reply:
         return UpstreamReply(reply.status, await reply.read())
+
+
+async def _in_pieces(body: bytes) -> AsyncIterator[memoryview]:
+    """Yield a large body as the engine reads it.
+
+    Written whole, it would stay in the connection's buffer after its call had been given up.
+    """
+    for start in range(0, len(body), PIECE_BYTES):
+        yield memoryview(body)[start : start + PIECE_BYTES]
