@@ -24,7 +24,9 @@ HAND_OFF = "X-Kvconn-Hand-Off"
 FLAGS = ["--no-skip-tokenizer-init", "--enable-prompt-tokens-details", f"--api-key={KEY}"]
 STORES = {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
 PREFILLERS_LENGTH = 256  # The other engines take longer prompts.
+DECODERS_QUEUE = 12
 OWN_FIELDS = {"id", "item_id", "created", "created_at", "completed_at", "system_fingerprint"}
+SAMPLED = {"temperature": 1}
 ENDLESS = {"max_output_tokens": 1900, "extra_body": {"ignore_eos": True}}
 
 
@@ -75,14 +77,15 @@ class Site(Fleet):
         make_adapter(self.reference, self.folder / "adapter", 1)
         adapter = ["--enable-lora", f"--lora-modules=tuned={self.folder / 'adapter'}"]
         short = f"--max-model-len={PREFILLERS_LENGTH}"
+        queue = f"--max-num-queued-reqs={DECODERS_QUEUE}"
         plain = self.start("plain", None, *FLAGS, *adapter, env=STORES)
         # Its leases outlast the tests, so blocks that come back were given back.
         self.prefiller = self.start(
             "prefiller", "kv_producer", *FLAGS, short, env=STORES, lease="1h"
         )
         self.decoders = [
-            self.start("decoder", "kv_consumer", *FLAGS, env=STORES),
-            self.start("tuned", "kv_consumer", *FLAGS, *adapter, env=STORES),
+            self.start("decoder", "kv_consumer", *FLAGS, queue, env=STORES),
+            self.start("tuned", "kv_consumer", *FLAGS, queue, *adapter, env=STORES),
         ]
         for engine in plain, self.prefiller, *self.decoders:
             engine.wait_ready()
@@ -302,6 +305,16 @@ def test_errors_are_a_plain_engines_and_leave_no_lease(site, legs, api):
             errors.append((caught.value.status_code, caught.value.body))
         assert errors[0] == errors[1]
         site.wait_free()
+
+
+def test_decoders_with_no_room_tell_the_client_to_come_back(site, legs):
+    clients = site.clients[legs]
+    with pytest.raises(openai.InternalServerError, match="currently busy") as caught:
+        clients.ask("chat", text_of(("busy", legs)), n=DECODERS_QUEUE + 1, extra_body=SAMPLED)
+    assert caught.value.status_code == 503
+    assert caught.value.response.headers["Retry-After"] == "1"
+    # The proxy forgets that a decoder takes legs at once if it finds that decoder down.
+    assert clients.ask("chat", text_of(("room", legs))).headers[HAND_OFF] == legs
 
 
 @pytest.mark.parametrize("api", ["responses", "messages"])

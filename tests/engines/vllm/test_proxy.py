@@ -30,6 +30,8 @@ KEY = "the-key"
 GREEDY = {"model": "m", "max_tokens": 12, "temperature": 0}
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 HAND_OFF = "X-Kvconn-Hand-Off"
 
 
@@ -175,7 +177,8 @@ def cores_frozen(*engines):
 
 def long_body(path, seed, **extra):
     text = words(random_prompt(300, seed))
-    prompt = {"messages": [{"role": "user", "content": text}]} if path == CHAT else {"prompt": text}
+    chat = {"messages": [{"role": "user", "content": text}]}
+    prompt = {COMPLETIONS: {"prompt": text}, RESPONSES: {"input": text}}.get(path, chat)
     return GREEDY | prompt | {"max_tokens": 1740, "ignore_eos": True} | extra
 
 
@@ -311,7 +314,7 @@ def test_errors_and_keys_pass_through(site, legs):
     assert not any("computing request" in engine.log.read_text() for engine in site.prefillers)
 
 
-@pytest.mark.parametrize("path", [COMPLETIONS, CHAT])
+@pytest.mark.parametrize("path", [COMPLETIONS, CHAT, RESPONSES, MESSAGES])
 def test_a_hang_up_on_a_prefill_that_has_just_ended(site, legs, path):
     """The core finishes while its HTTP server is stopped, so the proxy never sees the ticket."""
 
