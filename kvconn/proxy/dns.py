@@ -103,8 +103,8 @@ class DnsName:
             lookups.failure = getattr(error, "strerror", None) or str(error)
             lookups.was_empty = False
         else:
-            # One empty answer is not enough. If a query with a search domain is lost, glibc goes
-            # on to the bare name, and reports that this does not exist.
+            # One empty answer is not enough. If a query with a search domain fails, the resolver
+            # may go on to the bare name, and report that this does not exist.
             if addresses or lookups.was_empty:
                 lookups.addresses = addresses
             lookups.failure = None

@@ -4,7 +4,7 @@ That format wants all samples of a metric family together, under one TYPE line. 
 a whole page for one malformed line, so each engine's page is checked before any of it is merged.
 
 The samples pass through as text. prometheus_client's parser would make an object of each, which
-takes several times as long, on the event loop that also relays tokens.
+takes about ten times as long, on the event loop that also relays tokens.
 """
 
 import asyncio

@@ -55,7 +55,7 @@ class Prometheus(ServerProcess):
         assert reply.status == 200, (parameters, reply.content)
         return json.loads(reply.content)["data"]
 
-    def query(self, expression):
-        """Return the labels and the value of each series that the expression has now."""
-        result = self.api("query", query=expression)["result"]
+    def query(self, expression, at=""):
+        """Return the labels and the value of each series, now or `at` a time of `time.time`."""
+        result = self.api("query", query=expression, time=at)["result"]
         return [(series["metric"], float(series["value"][1])) for series in result]

@@ -8,6 +8,7 @@ import asyncio
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -16,11 +17,9 @@ import aiohttp
 import pytest
 
 from kvconn import cli
-from kvconn.proxy import listing
+from kvconn.proxy import dns, listing
 from tests.helpers.hosts import ip, two_hosts
-from tests.helpers.proxy import DONE, EVENT, FakeEngine, until, waits_for
-
-pytestmark = pytest.mark.slow
+from tests.helpers.proxy import DONE, EVENT, FakeEngine, never_finishes, until, waits_for
 
 PROXY = "http://127.0.0.1:8000"
 PORT = 8200
@@ -142,6 +141,7 @@ async def run_command(*arguments):
     return await asyncio.to_thread(cli.main, arguments)
 
 
+@pytest.mark.slow
 async def test_engines_come_and_go_with_their_addresses_and_finish_their_calls(
     rig, cluster, capsys
 ):
@@ -175,6 +175,7 @@ async def test_engines_come_and_go_with_their_addresses_and_finish_their_calls(
     await until(is_empty)
 
 
+@pytest.mark.slow
 async def test_a_dead_or_slow_resolver_drops_nobody_and_blocks_nothing(rig, cluster):
     await cluster.start_proxy(rig)
     await cluster.wait_for_problem("its lookup failed")
@@ -199,6 +200,7 @@ async def test_a_dead_or_slow_resolver_drops_nobody_and_blocks_nothing(rig, clus
     assert await asyncio.to_thread(cluster.proxy.wait, 20) == 0
 
 
+@pytest.mark.slow
 async def test_an_operator_takes_out_an_engine_whose_address_stays(rig, cluster):
     cluster.publish(FIRST, SECOND)
     await cluster.start_proxy(rig, f"--decode={URLS[SECOND]}")
@@ -214,8 +216,43 @@ async def test_an_operator_takes_out_an_engine_whose_address_stays(rig, cluster)
     await cluster.wait_for(THIRD)  # Joining again did not make the first one stay for good.
 
 
+@pytest.mark.slow
+async def test_a_new_engine_at_the_address_of_one_that_left_joins(rig, cluster):
+    cluster.publish(FIRST)
+    engines = await cluster.start_proxy(rig)
+    await cluster.wait_for(FIRST)
+    engines[FIRST].handler = never_finishes(EVENT)
+    async with rig.post(stream=True):  # The open call keeps the upstream in the pool.
+        assert await run_command("proxy", "leave", PROXY, "--decode", URLS[FIRST]) == 0
+        cluster.publish(SECOND)
+        await cluster.wait_for(SECOND)
+        cluster.publish(FIRST)
+        await cluster.wait_for(FIRST)
+
+
+@pytest.mark.slow
 async def test_addresses_that_the_proxy_has_no_room_for_are_counted(rig, cluster):
     cluster.publish(*(f"127.0.0.{number}" for number in range(2, 8)))
     await cluster.start_proxy(rig)
     await cluster.wait_for_problem("leaves out 2 of its addresses")
     assert await rig.counts("known") == {"prefillers": 0, "decoders": 4}
+
+
+async def test_only_two_empty_answers_in_a_row_drop_the_addresses(monkeypatch, rig):
+    """A real server cannot be made to give exactly one empty answer, so these are scripted."""
+    answers = iter([[FIRST], [], [FIRST], [], []])
+    held = []
+
+    def resolve(host, family):
+        return frozenset(next(answers, []) if family == socket.AF_INET else [])
+
+    def note_addresses(name):
+        if not held or held[-1] != name.engine_urls:
+            held.append(name.engine_urls)
+
+    monkeypatch.setattr(dns, "_resolve", resolve)
+    monkeypatch.setattr(dns, "INTERVAL_SECONDS", 0.01)
+    rig.callback(dns.DnsName("decode", f"http://decoders:{PORT}", note_addresses).stop)
+    await until(lambda: held[-2:] == [{URLS[FIRST]}, set()])
+    assert next(answers, None) is None
+    assert held.count({URLS[FIRST]}) == 1

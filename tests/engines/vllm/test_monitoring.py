@@ -59,7 +59,16 @@ class Site(ExitStack):
     def wait_for_scrapes(self):
         """Wait until both jobs have had a scrape that succeeded and began after this moment."""
         query = f"timestamp(up) > {time.time()} and up == 1"
-        until(lambda: len(self.prometheus.query(query)) == 2, 90)
+
+        def both_scrapes():
+            scrapes = self.prometheus.query(query)
+            return scrapes if len(scrapes) == 2 else None
+
+        # Queries look at this moment, since a later scrape that is too slow hides every series.
+        self._scraped_at = max(began for _, began in until(both_scrapes, 90))
+
+    def query(self, expression):
+        return self.prometheus.query(expression, self._scraped_at)
 
     def firing(self):
         alerts = self.prometheus.api("alerts")["alerts"]
@@ -111,13 +120,13 @@ class Site(ExitStack):
         `text` is a legend or a summary, which may name labels too.
         """
         for selector in SELECTOR.findall(expression):
-            assert self.prometheus.query(selector), f"{selector} matches nothing"
+            assert self.query(selector), f"{selector} matches nothing"
         for outcomes in re.findall(r'outcome=~"(.*?)"', expression):
             assert set(outcomes.split("|")) <= set(RequestOutcome), expression
         for metric, label, value in re.findall(r'([\w:]+)\{(\w+)!="(.*?)"\}', expression):
-            assert self.prometheus.query(f'{metric}{{{label}="{value}"}}'), expression
+            assert self.query(f'{metric}{{{label}="{value}"}}'), expression
 
-        series = self.prometheus.query(expression)
+        series = self.query(expression)
         assert any(math.isfinite(value) for _, value in series), f"{expression} has no number"
         grouped = re.findall(r"\w+", " ".join(re.findall(r"by \((.*?)\)", expression)))
         named = {*grouped, *LABEL_IN_TEXT.findall(text)} - {"le"}
@@ -187,8 +196,8 @@ def test_a_misspelt_query_is_caught(site, expression, legend):
 
 
 def test_alerts_fire_for_what_happened_and_when_the_last_prefiller_leaves(site):
-    provoked = {"RequestsFailing", "RequestsRefused", "HandOffsFailing", "TransfersFailing"}
-    provoked = {f"Kvconn{name}" for name in provoked}
+    names = "RequestsFailing", "RequestsRefused", "HandOffsFailing", "TransfersFailing"
+    provoked = {f"Kvconn{name}" for name in names}
     until(lambda: site.firing() >= provoked and "KvconnNoHealthyPrefiller" not in site.firing(), 30)
     site.move("leave", site.pair.prefiller)
     try:
@@ -203,10 +212,12 @@ def test_alerts_fire_for_what_happened_and_when_the_last_prefiller_leaves(site):
 @pytest.mark.parametrize(
     ("name", "role"), [("kvconn-prefiller", "kv_producer"), ("kvconn-decoder", "kv_consumer")]
 )
-def test_vllm_parses_an_engines_command(name, role):
+def test_vllm_parses_an_engines_command(name, role, monkeypatch):
     from vllm.entrypoints.cli.serve import ServeSubcommand
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+    # vLLM builds its parser only if it has found a device.
+    monkeypatch.setattr("vllm.platforms.current_platform.device_type", "cpu")
     pod = Pod.of(name)
     parser = FlexibleArgumentParser()
     serve = ServeSubcommand()
