@@ -123,8 +123,9 @@ class ProxyMetrics(Collector):
     def _count_engines(self) -> GaugeMetricFamily:
         """Give each role and state a series, so that an alert can see the last engine go."""
         counts = dict.fromkeys(itertools.product(ROLES, EngineState), 0)
-        for upstream in self._balancer.upstreams:
-            counts[upstream.role, upstream.state] += 1
+        for upstream, joined_by in self._balancer.memberships():
+            if joined_by:
+                counts[upstream.role, upstream.state] += 1
         gauge = GaugeMetricFamily(f"{PREFIX}engines", "Engines", labels=("role", "state"))
         for labels, count in counts.items():
             gauge.add_metric(labels, count)

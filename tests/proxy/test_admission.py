@@ -152,3 +152,20 @@ async def test_the_fields_of_a_huge_object_are_not_all_parsed(rig, frame):
         tracemalloc.stop()
     writer.close()
     assert peak_bytes < 6 * len(body)  # A dict of them all would be over ten times the body.
+
+
+async def test_a_body_that_an_engine_has_not_read_is_dropped_with_its_client(rig):
+    (decoder,) = await rig.start(prefillers=0)
+    decoder.awake.clear()
+    body = body_of(24 << 20)  # The kernel's buffers take only a part of it.
+    tracemalloc.start()
+    try:
+        _, writer = await rig.post_by_socket(body, len(body))
+        await until(lambda: rig.metric("engine_calls"))
+        await asyncio.sleep(0.1)
+        writer.close()
+        await rig.wait_idle()
+        held_bytes, _ = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert held_bytes < len(body) / 4
