@@ -123,7 +123,7 @@ class Control:
         upstreams = self._upstreams_at(url)
         down = any(upstream.fault or upstream.silent for upstream in upstreams)
         for upstream in upstreams:
-            upstream.profile_calls += 1
+            upstream.control_calls += 1
         try:
             async with asyncio.timeout(self._settings.timeout if down else CALL_SECONDS):
                 async with await self._client.open(url + path, headers, body) as reply:
@@ -133,7 +133,7 @@ class Control:
             return _Answer(None, describe_error(error))
         finally:
             for upstream in upstreams:
-                upstream.profile_calls -= 1
+                upstream.control_calls -= 1
 
     def _upstreams_at(self, url: str) -> list[Upstream]:
         """An engine that has both roles is two upstreams, and is called only once."""

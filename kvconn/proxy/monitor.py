@@ -155,7 +155,7 @@ class HealthMonitor:
 
             stepped = await self._check_step()
             upstream.set_stalled(not stepped)
-            if upstream.profile_calls:
+            if upstream.control_calls:
                 last_stepping = time.monotonic()
             elif upstream.stalled and time.monotonic() - last_stepping >= self._step_timeout:
                 upstream.give_up_calls()

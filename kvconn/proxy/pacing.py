@@ -40,7 +40,7 @@ class Pacer:
     async def run(self, send_marker: Callable[[], Awaitable[object]]) -> None:
         """Send markers when they are needed, until cancelled.
 
-        A marker that fails frees its places too. The health checks decide what becomes of the calls.
+        A marker that fails frees its places too. Only the health checks give calls up.
         """
         while True:
             await self._needs_marker.wait()

@@ -16,7 +16,7 @@
 
 If several fields are set, the engine's state is the last of them in the table. Its open calls fail
 with TimeoutError when it becomes silent, and go on in every other state. No engine becomes silent
-while it starts or stops a profile.
+while a call that controls it is open.
 """
 
 import asyncio
@@ -76,7 +76,7 @@ class Upstream:
         self.draining = False
         self.stalled = False
         self.silent = False
-        self.profile_calls = 0  # The calls to /start_profile and /stop_profile that are open.
+        self.control_calls = 0  # The open calls that control it, as to write a trace or to sleep.
         self.last_output = 0.0  # When it last sent a good reply or event.
         self.avoid_until = 0.0  # Until then it is chosen last, since it failed a sound request.
         self.calls: dict[asyncio.Timeout, float] = {}  # When each open call began, oldest first.
@@ -146,7 +146,7 @@ class Upstream:
 
     def give_up_calls(self) -> None:
         """Mark the engine as silent, and make each of its open calls raise TimeoutError."""
-        if self.profile_calls:  # Writing a trace stops an engine for minutes.
+        if self.control_calls:  # Such a call may stop an engine for minutes.
             return
         if self.calls:
             log.warning("%s is silent; giving up its calls (%d)", self, len(self.calls))

@@ -68,7 +68,8 @@ class Drain:
 
     def stop_engine(self, timeout: float | None = None) -> None:
         """Wait for the open requests and then stop the engine, all within `timeout`."""
-        if threading.current_thread() is self._loop_thread:  # No request can go on meanwhile.
+        blocks_loop = threading.current_thread() is self._loop_thread
+        if blocks_loop or not self._loop.is_running():  # No request could go on meanwhile.
             self._server.stop_engine(timeout=timeout)
             return
         self._draining = True

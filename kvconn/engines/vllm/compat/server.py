@@ -46,6 +46,7 @@ def wrap_http_server(wrap: Callable[[HttpServer], HttpServer]) -> None:
         _warn_of_no_hook(error)
         return
 
+    @functools.wraps(start)
     async def wrap_and_start(server: Any, *args: Any, **kwargs: Any) -> None:
         try:
             _replace_parts(server.config, wrap)
