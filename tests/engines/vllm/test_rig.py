@@ -8,6 +8,7 @@ import pytest
 
 pytest.importorskip("vllm")
 
+from kvconn.engines.vllm import compat
 from kvconn.engines.vllm.cache import describe_cache
 from tests.helpers.models import random_prompt
 from tests.helpers.vllm.layers import full_layer, sink_layer
@@ -67,7 +68,9 @@ def test_hand_off_through_a_store(rig, name):
 def test_a_second_engine_loads_what_the_first_saved(rig, name):
     first = rig(KINDS[name], store=True)
     second = rig(KINDS[name], store=True)
-    if "linear" in name:
+    if name == "eagle-linear" and compat.older_than("0.34"):
+        expected = 528  # With a connector, these versions keep a drafter's state a block earlier.
+    elif "linear" in name:
         expected = 576
     elif name in REBUILT:
         expected = 512

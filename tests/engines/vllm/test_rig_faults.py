@@ -17,6 +17,7 @@ from tests.helpers.models import random_prompt
 from tests.helpers.peers import until
 from tests.helpers.store.engines import entry_files, flip
 from tests.helpers.vllm.rig_kinds import KINDS, PLAIN
+from tests.helpers.vllm.versions import since
 
 each_transport = pytest.mark.parametrize("backend", ["shm", "tcp"])
 
@@ -241,6 +242,7 @@ def test_a_request_that_takes_the_id_of_a_leased_one_gets_no_ticket(rig):
 
 
 @each_transport
+@since("0.33")
 def test_sleep_and_wake_with_other_memory(rig, backend):
     prefiller = rig(PLAIN, backend=backend)
     decoder = rig(PLAIN, backend=backend)

@@ -184,7 +184,7 @@ def test_a_field_of_a_later_vllm_counts_unless_it_is_at_its_default(llama, caplo
         ("VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT", "0", False),
         ("VLLM_ROCM_QUICK_REDUCE_QUANTIZATION", "INT4", True),
         ("VLLM_ROCM_QUICK_REDUCE_QUANTIZATION", "INT8", False),
-        ("VLLM_ROCM_USE_AITER_FP4BMM", "1", True),
+        pytest.param("VLLM_ROCM_USE_AITER_FP4BMM", "1", True, marks=versions.since("0.33")),
         ("VLLM_KIMI_K3_AUX_ATTN_RES_STREAM", "1", True),
         ("VLLM_OF_A_LATER_VERSION", "on", True),
         ("VLLM_OF_A_LATER_VERSION", "off", False),
@@ -210,6 +210,7 @@ def test_an_unknown_file_beside_the_weights_counts(llama):
     assert new_fields(identity_of(llama)) == {"files.mask_embedding.pt"}
 
 
+@versions.since("0.35")
 def test_a_models_own_code_counts_only_where_it_runs(llama):
     """vLLM runs a Llama through transformers, which prefers a class that the config names."""
     (llama / "modeling_own.py").write_text("")

@@ -4,6 +4,7 @@ The rig's KV depends on its weights, and each step checks all the KV that it att
 fails a test wherever it is used.
 """
 
+import inspect
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -71,6 +72,8 @@ def by_a_direct_write_and_a_plain_reset(engine):
 
 
 def by_a_sleep_that_drops_them(engine):
+    if "reset_connector" not in inspect.signature(engine.core.sleep).parameters:
+        pytest.skip("in this vLLM, a sleep always resets the connector too")
     engine.core.sleep(level=2, reset_connector=False)
     model = engine.worker.model
     engine.worker.model = None  # Nothing may read the weights of a sleeping engine.

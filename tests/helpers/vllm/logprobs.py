@@ -1,7 +1,8 @@
 """A worker extension that lets a CPU engine give logprobs with no compiled code."""
 
 import torch
-from vllm import _cpu_ops
+
+from kvconn.engines.vllm import compat
 
 
 def next_tokens(count, starts, states, computed, tokens):
@@ -12,7 +13,10 @@ def next_tokens(count, starts, states, computed, tokens):
     return found
 
 
-_cpu_ops.get_prompt_logprobs_token_ids_cpu = next_tokens
+if not compat.older_than("0.34"):  # The older versions run their Triton kernel.
+    from vllm import _cpu_ops
+
+    _cpu_ops.get_prompt_logprobs_token_ids_cpu = next_tokens
 torch.compiler.set_stance("force_eager")
 
 

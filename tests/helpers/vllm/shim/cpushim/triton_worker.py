@@ -7,7 +7,9 @@ from vllm.v1.worker.cpu_worker import CPUWorker  # isort: skip (patches torch fi
 import torch
 
 torch.ops._C.init_cpu_memory_env = lambda nodes: None  # NUMA binding: not needed
-torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)  # Runner V1 calls this.
+# Runner V1 samples with these two. It uses the second only if no request has a seed.
+torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
+torch.ops._C.fused_gumbel_argmax = lambda logits, _: logits.softmax(-1).multinomial(1).flatten()
 
 
 class ShimWorker(CPUWorker):
