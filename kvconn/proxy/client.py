@@ -50,7 +50,7 @@ class UpstreamClient:
 
     def __init__(self) -> None:
         self._pooled = _session(aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS))
-        self._for_checks = _session(aiohttp.TCPConnector(limit=0, keepalive_timeout=IDLE_SECONDS))
+        self._for_checks = _session(aiohttp.TCPConnector(limit=0))
         self._unpooled = _session(aiohttp.TCPConnector(limit=0, force_close=True))
 
     async def open(
@@ -84,6 +84,11 @@ class UpstreamClient:
         """Send a health check, on a connection that no other call can take. It has no deadline."""
         request = _Request("GET", url, PROBE_HEADERS, body=None)
         return await _read(await self._send(self._for_checks, request))
+
+    async def check_on_new_connection(self, url: str) -> UpstreamReply:
+        """Send a health check that the engine reads only after it has accepted earlier calls."""
+        request = _Request("GET", url, PROBE_HEADERS, body=None)
+        return await _read(await request.send(self._unpooled))
 
     async def close(self) -> None:
         await self._pooled.close()

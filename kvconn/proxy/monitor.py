@@ -21,13 +21,7 @@ import time
 from http import HTTPStatus
 
 from kvconn.proxy import ProxySettings
-from kvconn.proxy.client import (
-    CALL_ERRORS,
-    PROBE_HEADERS,
-    UpstreamClient,
-    UpstreamReply,
-    describe_error,
-)
+from kvconn.proxy.client import CALL_ERRORS, UpstreamClient, UpstreamReply, describe_error
 from kvconn.proxy.upstream import Upstream
 
 TICKS = 20  # `timeout` is this many ticks.
@@ -61,8 +55,8 @@ class HealthMonitor:
             task.cancel()
 
     async def _send_marker(self) -> None:
-        url = f"{self._upstream.url}/health"
-        reply = await self._client.fetch(url, self._timeout, PROBE_HEADERS)
+        async with asyncio.timeout(self._timeout):
+            reply = await self._client.check_on_new_connection(f"{self._upstream.url}/health")
         self._upstream.note_refusal(reply.status, reply.content)
 
     async def _watch_server(self) -> None:
@@ -89,6 +83,8 @@ class HealthMonitor:
         upstream = self._upstream
         if upstream.last_output > tick_began:  # It is alive, and only too busy to answer.
             self._quiet_ticks = 0
+            if not self._failed_checks:
+                upstream.set_fault(None)
             return
         self._quiet_ticks += 1
         if self._quiet_ticks >= TICKS // 2:

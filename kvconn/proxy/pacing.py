@@ -2,14 +2,14 @@
 
 vLLM's HTTP server has one event loop. Given thousands of requests at once, it answers nothing for
 many seconds, not even /health, and cannot be told from a frozen one. So the proxy sends only WINDOW
-calls ahead of a marker. That is a call to /health which takes the same connections as they do, so
-its answer shows that the server has got that far. The other calls wait their turn, with no socket.
+calls ahead of a marker. That is a call to /health on a new connection, so its answer shows that the
+server has accepted theirs. A busy server accepts slowly, and a call could otherwise starve
+while later ones reuse old connections. The other calls wait their turn, with no socket.
 
 This limits how fast calls begin, and not how many are open.
 """
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable, Callable
 
 from kvconn.proxy.client import CALL_ERRORS
@@ -38,16 +38,27 @@ class Pacer:
             self._needs_marker.set()
 
     async def run(self, send_marker: Callable[[], Awaitable[object]]) -> None:
-        """Send markers when they are needed, until cancelled.
-
-        A marker that fails frees its places too. Only the health checks give calls up.
-        """
+        """Send markers when they are needed, until cancelled."""
         while True:
             await self._needs_marker.wait()
             self._needs_marker.clear()
             marked = self._unmarked
             self._unmarked = 0
-            with contextlib.suppress(*CALL_ERRORS):
-                await send_marker()
+            await _wait_for_marker(send_marker)
             for _ in range(marked):
                 self._places.release()
+
+
+async def _wait_for_marker(send_marker: Callable[[], Awaitable[object]]) -> None:
+    """Return once a marker is answered or fails, but send another for one that is only late.
+
+    If the engine is frozen, the health checks give up the calls that wait.
+    """
+    while True:
+        try:
+            await send_marker()
+        except TimeoutError:
+            continue
+        except CALL_ERRORS:
+            pass  # The calls that wait will fail as quickly, and go to other engines.
+        return

@@ -5,8 +5,8 @@
     stalled   stalled   /health_generate reports no      it reports a step        a decoder, as a
                         step within `timeout`                                     last resort
     down      fault     the proxy learns of the engine,  /health answers 200, or  as when stalled
-                        a call or /health fails, or      that it is draining
-                        /health is late by half of
+                        a call or /health fails, or      that it is draining, or
+                        /health is late by half of       is late and output comes
                         `timeout`, with no output
     draining  draining  a reply says so                  /health says otherwise,  no
                                                          or is refused

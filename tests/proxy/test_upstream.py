@@ -176,6 +176,26 @@ async def test_an_engine_that_answers_its_checks_late_keeps_its_calls(rig):
     await request
 
 
+async def test_an_engine_that_sends_output_is_healthy_however_late_its_checks_are(rig):
+    (decoder,) = await rig.start(prefillers=0, timeout=2)
+    resume = asyncio.Event()
+
+    async def pauses(request):
+        response = await start_stream(request, EVENT)
+        await resume.wait()
+        while True:
+            await response.write(EVENT)
+            await asyncio.sleep(0.01)
+
+    decoder.handler = pauses
+    async with rig.post(stream=True):
+        decoder.awake.clear()  # It takes in no request from now on.
+        await rig.wait_healthy(decoders=0)
+        resume.set()
+        await rig.wait_healthy(decoders=1)
+        assert decoder.running
+
+
 async def test_a_burst_waits_for_an_engine_that_is_behind_and_is_then_served(rig):
     (decoder,) = await rig.start(prefillers=0, timeout=60)
     finish = asyncio.Event()
