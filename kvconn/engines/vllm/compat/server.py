@@ -6,6 +6,7 @@ import sys
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any, NamedTuple, Protocol
 
+from kvconn.engines.vllm.compat.responses import cancel_aborted_responses
 from kvconn.engines.vllm.compat.version import installed, log
 
 # The types of ASGI, the interface between an HTTP server and its application.
@@ -66,6 +67,10 @@ def _replace_parts(config: Any, wrap: Callable[[HttpServer], HttpServer]) -> Non
     config.loaded_app = wrapped.app
     if not hasattr(engine, "check_health_generate"):
         _add_step_check(config.app, engine)
+    try:
+        cancel_aborted_responses(config.app)
+    except AttributeError as error:
+        log.warning("kvconn: an aborted answer of /v1/responses may pass for whole: %s", error)
 
 
 def _add_step_check(app: Any, engine: Any) -> None:
