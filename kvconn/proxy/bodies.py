@@ -127,6 +127,15 @@ class RequestBody:
             and self._get("use_beam_search") in _OFF
         )
 
+    def may_cut_prompt(self) -> bool:
+        """Return whether the prompt is to be cut to whatever room the answer leaves.
+
+        A prefill's answer is one token, so the two engines may then compute different prompts.
+        """
+        if self._get_text("truncation") == "auto":
+            return True
+        return self._get_number("truncate_prompt_tokens") < 0
+
     def has_embeddings(self) -> bool:
         return self._get("prompt_embeds") != _NULL
 
@@ -144,7 +153,7 @@ class RequestBody:
         The prefiller's token can become the client's first, so all that affects it is kept.
         """
         kept = {name: value for name, value in self._fields.items() if name not in _NOT_FOR_PREFILL}
-        if self._forbids_empty_answer():
+        if self._get_number("min_tokens") > 0:  # The first token must not end the answer.
             kept["min_tokens"] = Raw(b"1")  # It cannot be more than `max_tokens`.
         params = _PREFILL_PARAMS | {_SAMPLING_KEPT: True}
         if at_once:
@@ -187,6 +196,13 @@ class RequestBody:
         except (KeyError, ValueError):
             return None
 
+    def _get_number(self, name: str) -> float:
+        """Return a field if it is a number, and otherwise 0."""
+        try:
+            return _read_number(self._fields[name])
+        except (KeyError, ValueError, RecursionError):
+            return 0
+
     def _take_id_field(self) -> str | None:
         """Remove the field `request_id`, under which vLLM would report a rejected request."""
         request_id = self._get_text("request_id")
@@ -196,13 +212,6 @@ class RequestBody:
             raise ProxyError(400, f"request_id has more than {MAX_ID_CHARACTERS} characters.")
         del self._fields["request_id"]
         return request_id
-
-    def _forbids_empty_answer(self) -> bool:
-        """Return whether `min_tokens` keeps the first token from ending the answer."""
-        try:
-            return "min_tokens" in self._fields and _read_number(self._fields["min_tokens"]) > 0
-        except (ValueError, RecursionError):
-            return False
 
 
 def without_transfer_params(data: bytes) -> bytes:
@@ -258,7 +267,7 @@ class _FieldName:
 _CountedFields = dict[_FieldName, Raw]
 
 
-def _split_body(data: bytes) -> dict[str, Raw]:
+def _split_body(data: bytes | Raw) -> dict[str, Raw]:
     try:
         return _split_client_fields(data)
     except RecursionError:
@@ -281,10 +290,9 @@ def _drop_field(fields: dict[str, Raw], path: tuple[str, ...]) -> bool:
     if len(path) == 1:
         del fields[name]
         return True
-    try:
-        inner_fields = _split_client_fields(fields[name])
-    except (ValueError, RecursionError):
+    if memoryview(fields[name])[:1] != b"{":
         return False
+    inner_fields = _split_body(fields[name])
     dropped = _drop_field(inner_fields, path[1:])
     if dropped:
         fields[name] = Raw(_encode(inner_fields))

@@ -15,7 +15,7 @@ from kvconn.proxy import ProxySettings
 from kvconn.proxy.background import Background
 from kvconn.proxy.balancer import Balancer
 from kvconn.proxy.client import RequestAborted, UpstreamClient, describe_error
-from kvconn.proxy.errors import RETRY_SECONDS, ProxyError, is_client_error, is_overload
+from kvconn.proxy.errors import RETRY_SECONDS, ProxyError, is_overload, is_rejection
 from kvconn.proxy.finder import Finder
 from kvconn.proxy.metrics import ProxyMetrics, UpstreamFailure
 from kvconn.proxy.questions import Questioner
@@ -65,7 +65,7 @@ class Refusal(enum.Enum):
 
     DRAINING = enum.auto()  # It did not start the request.
     OVERLOADED = enum.auto()  # It answered 429 or 503.
-    REJECTED = enum.auto()  # It answered another 4xx.
+    REJECTED = enum.auto()  # It answered another 4xx, or 501.
     ERROR = enum.auto()  # It answered anything else.
 
 
@@ -151,7 +151,7 @@ class EngineCalls:
         if upstream.note_refusal(status, content):
             tries.note_failed(upstream, started=False)
             return Refusal.DRAINING
-        if is_overload(status) or is_client_error(status):
+        if is_overload(status) or is_rejection(status):
             tries.note_failed(upstream)
             return Refusal.OVERLOADED if is_overload(status) else Refusal.REJECTED
         self.note_error(upstream, status)

@@ -18,7 +18,7 @@ from kvconn.proxy.calls import (
     returned_headers,
 )
 from kvconn.proxy.client import CALL_ERRORS
-from kvconn.proxy.errors import RETRY_SECONDS, ProxyError, is_overload
+from kvconn.proxy.errors import RETRY_SECONDS, ProxyError, is_overload, is_rejection
 from kvconn.proxy.events import EVENT_STREAM, EventReader, ReplyMeter, StreamError
 from kvconn.proxy.record import RequestOutcome
 from kvconn.proxy.upstream import Upstream
@@ -186,9 +186,7 @@ class DecodeLeg:
             if not self._answers.fails_by_closing:
                 raise
             error = StreamError(_NO_OUTPUT.status, _NO_OUTPUT.body(self._request.path))
-        if error is None or reader.has_output:
-            return events
-        if error.status < 500 and not is_overload(error.status):
+        if error is None or reader.has_output or is_rejection(error.status):
             return events
 
         status = error.status if is_overload(error.status) else 502

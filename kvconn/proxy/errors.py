@@ -61,3 +61,11 @@ def is_client_error(status: int) -> bool:
 def is_overload(status: int) -> bool:
     """Return whether the status says that a sound engine has no room for the request now."""
     return status in (429, 503)
+
+
+def is_rejection(status: int) -> bool:
+    """Return whether the status says that a sound engine will never serve the request.
+
+    vLLM answers 501 to a request for something that its model cannot do.
+    """
+    return status == 501 or (is_client_error(status) and not is_overload(status))

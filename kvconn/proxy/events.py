@@ -28,7 +28,7 @@ class EventReader:
         self._decoder = decoder
         self._content = reply.content
         self._answers = answers
-        self._held = b""
+        self._held = bytearray()
         self.done = False  # The stream's last event has been read.
         self.has_output = False  # An event with output came before any error event.
         self.error: StreamError | None = None
@@ -47,18 +47,26 @@ class EventReader:
                 await self._content.read()
             return b""
         while received := await self._content.readany():
-            self._held += received
-            events, end, partial_event = self._held.rpartition(EVENT_END)
-            events += end
+            events = self._add(received)
             if events and (self.has_output or not self._is_preamble(events)):
-                self._held = partial_event
+                del self._held[: len(events)]
                 self._answers.check_events(events)
                 self._inspect(events)
                 return events
         if self._answers.last_events:
             raise aiohttp.ClientPayloadError("the stream has no end")
         self.done = True
-        return self._held
+        return bytes(self._held)
+
+    def _add(self, received: bytes) -> bytes:
+        """Hold these bytes too. If they end an event, return all the whole events that are held.
+
+        Only the new bytes are searched, because an event that repeats a request can be megabytes.
+        """
+        start = max(len(self._held) - len(EVENT_END) + 1, 0)
+        self._held += received
+        last_end = self._held.rfind(EVENT_END, start)
+        return bytes(self._held[: last_end + len(EVENT_END)]) if last_end >= 0 else b""
 
     def _inspect(self, events: bytes) -> None:
         self.done = _ends_with(events, self._answers.last_events)

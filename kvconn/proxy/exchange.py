@@ -4,9 +4,9 @@
     start           The request cannot use a prefiller's KV,      decode alone
                     `auto` finds little of it new to a decoder,
                     or no decoder is healthy.
-                    The engines chosen can take legs at once,     at once
-                    and have no long queue.
-                    Otherwise, or if it runs in the background.   prefill
+                    The request and the engines chosen can go     at once
+                    at once, and those have no long queue.
+                    Otherwise.                                    prefill
     at once         The decoder sends a stream's first event.     relay
                     The decoder answers 200 or 4xx.               answer
                     The prefiller fails, gives no ticket or has   prefill, with that outcome
@@ -129,9 +129,7 @@ class Exchange:
 
     async def _hand_off(self) -> web.StreamResponse | None:
         """Return the client's response, or None if a decoder should compute the prompt itself."""
-        # A decoder answers a background request before it has any KV, so that answer could not be
-        # taken back if the prefiller failed.
-        if self._settings.legs == AT_ONCE and not self._body.is_background():
+        if self._may_go_at_once():
             response = await self._try_at_once()
             if response is not None:
                 return response
@@ -152,6 +150,17 @@ class Exchange:
         # Under vLLM's default policy, a sound decoder answers 5xx when its load fails. So the same
         # decoders may well succeed without the ticket.
         return None
+
+    def _may_go_at_once(self) -> bool:
+        """Return whether the settings and the request allow the legs to go at once.
+
+        A decoder answers a background request before it has any KV, so that answer could not be
+        taken back if the prefiller failed. And it would wait in vain for the prefill of a prompt
+        that it has cut in another place than the prefiller.
+        """
+        if self._body.is_background() or self._body.may_cut_prompt():
+            return False
+        return self._settings.legs == AT_ONCE
 
     async def _try_at_once(self) -> web.StreamResponse | None:
         """Call both engines together, if they can take that. Return None to go on in turn."""

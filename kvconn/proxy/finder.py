@@ -18,7 +18,7 @@ from kvconn.net.registration import DECODE
 from kvconn.proxy.apis import RESPONSES
 from kvconn.proxy.balancer import Balancer
 from kvconn.proxy.client import CALL_ERRORS, UpstreamClient, UpstreamReply
-from kvconn.proxy.errors import RETRY_SECONDS, ProxyError, is_client_error, is_overload
+from kvconn.proxy.errors import RETRY_SECONDS, ProxyError, is_rejection
 from kvconn.proxy.upstream import Upstream
 
 MODELS = "/v1/models"
@@ -66,7 +66,7 @@ class Finder:
         for decoder in decoders:
             if decoder.url == url and decoder.healthy:
                 return decoder
-        if len(response_id) > MAX_ID_CHARACTERS:
+        if len(response_id) > MAX_ID_CHARACTERS or not is_path_segment(response_id):
             return None
 
         path = f"{RESPONSES}/{urllib.parse.quote(response_id, safe='', errors='replace')}"
@@ -111,7 +111,7 @@ class Finder:
                 return _Search(None, all_answered=is_gone)
             if reply.status == 200:
                 return _Search(decoder if accepts(reply.content) else None, all_answered=True)
-            return _Search(None, is_client_error(reply.status) and not is_overload(reply.status))
+            return _Search(None, all_answered=is_rejection(reply.status))
 
         tasks = [asyncio.create_task(ask(decoder)) for decoder in decoders]
         all_answered = True
@@ -129,6 +129,11 @@ class Finder:
     async def _get(self, decoder: Upstream, path: str, headers: Mapping[str, str]) -> UpstreamReply:
         async with decoder.call():
             return await self._client.fetch(decoder.url + path, CALL_SECONDS, headers)
+
+
+def is_path_segment(response_id: str) -> bool:
+    """Return whether a path with this id reaches vLLM's route. vLLM takes "%2F" for "/" too."""
+    return "/" not in response_id and response_id not in ("", ".", "..")
 
 
 def _model_names(content: bytes) -> list[str]:

@@ -10,7 +10,10 @@ from kvconn.proxy.calls import EngineCalls, Services, upstream_headers
 from kvconn.proxy.decode import DecodeLeg
 from kvconn.proxy.errors import ProxyError
 from kvconn.proxy.exchange import Exchange
+from kvconn.proxy.finder import is_path_segment
 from kvconn.proxy.record import RECORD
+
+ONE_RESPONSE = RESPONSES + "/{id:[^/]+}"  # aiohttp's own pattern would match no id with a brace.
 
 
 class Generation:
@@ -22,8 +25,8 @@ class Generation:
 
     def routes(self) -> list[web.RouteDef]:
         routes = [web.post(path, self._generate) for path in APIS]
-        routes.append(web.get(RESPONSES + "/{id}", self._return_to_response, allow_head=False))
-        routes.append(web.post(RESPONSES + "/{id}/cancel", self._return_to_response))
+        routes.append(web.get(ONE_RESPONSE, self._return_to_response, allow_head=False))
+        routes.append(web.post(f"{ONE_RESPONSE}/cancel", self._return_to_response))
         return routes
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:
@@ -43,8 +46,11 @@ class Generation:
         """Get, resume or cancel a stored response, on the decoder that has it."""
         record = request[RECORD]
         headers = upstream_headers(request, record.id)
+        response_id = request.match_info["id"]
+        if not is_path_segment(response_id):
+            raise ProxyError(404, "No response can be read or cancelled under such an id.")
         await wait_for_turn(request)
-        decoder = await self._services.finder.find_response(request.match_info["id"], headers)
+        decoder = await self._services.finder.find_response(response_id, headers)
         calls = EngineCalls(self._services, request.rel_url.raw_path_qs, headers, record)
         leg = DecodeLeg(calls, request, StoredResponseAnswers())
         leg.only_decoder = decoder  # If none has it, any decoder can say so in vLLM's own words.

@@ -159,3 +159,11 @@ async def test_a_background_stream_begins_without_waiting_for_output(rig):
     await rig.restart()  # Stopping waits for the releases that are under way.
     assert "kvconn_ticket" in decoder.calls[0].body[PARAMS]
     assert not prefiller.released  # The decoder goes on without its client.
+
+
+@pytest.mark.parametrize("size", [1, 7])
+async def test_events_are_whole_wherever_their_packets_end(rig, size):
+    _, decoder = await rig.start()
+    stream = whole_stream(MESSAGES)
+    decoder.handler = streams(*(stream[i : i + size] for i in range(0, len(stream), size)))
+    assert await rig.ask(MESSAGES, stream=True) == stream

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from kvconn.proxy.bodies import without_transfer_params
+from kvconn.proxy.errors import ProxyError
 from tests.helpers.proxy import CHAT, DONE, EVENT, MESSAGES, PARAMS, RESPONSES
 
 
@@ -146,3 +147,25 @@ def test_transfer_parameters_are_dropped_from_other_routes_bodies():
         "vllm_xargs": {"kept": 1},
         "sampling_params": {"extra_args": {"kept": 1}},
     }
+
+
+def test_an_object_that_cannot_be_searched_for_transfer_parameters_is_refused():
+    # This name is not UTF-8, but Python's own JSON parser takes it.
+    body = b'{"vllm_xargs": {"\xed\xa0\x80": 1, "kv_transfer_params": {}}}'
+    with pytest.raises(ProxyError, match="JSON"):
+        without_transfer_params(body)
+    assert without_transfer_params(b'{"vllm_xargs":[1]}') == b'{"vllm_xargs":[1]}'
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "way"),
+    [
+        (RESPONSES, {"truncation": "auto"}, "in-turn"),
+        (RESPONSES, {"truncation": "disabled"}, "at-once"),
+        (CHAT, {"truncate_prompt_tokens": -1}, "in-turn"),
+        (CHAT, {"truncate_prompt_tokens": 100}, "at-once"),
+    ],
+)
+async def test_a_prompt_that_is_cut_to_fit_goes_in_turn(rig, path, fields, way):
+    await rig.start_at_once()
+    assert await rig.way(path, **fields) == way

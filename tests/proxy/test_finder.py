@@ -1,6 +1,10 @@
 """Finding a stored response among decoders that restart, fail or are many."""
 
+import urllib.parse
+
+import pytest
 from aiohttp import web
+from yarl import URL
 
 from kvconn.proxy import finder
 from tests.helpers.proxy import RESPONSES, answers
@@ -98,7 +102,30 @@ async def test_an_id_stays_one_segment_of_a_path(rig):
 
     for decoder in decoders:
         decoder.handler = notes_path
-    for name in "../models?a#b", "x" * 100_000:
+    for name in "..%?a#b", "x" * 100_000:
         async with rig.post(RESPONSES, previous_response_id=name) as reply:
             assert reply.status == 404
-    assert paths == {RESPONSES, f"{RESPONSES}/..%2Fmodels%3Fa%23b"}
+    assert paths == {RESPONSES, f"{RESPONSES}/..%25%3Fa%23b"}
+
+
+@pytest.mark.parametrize("name", ["", ".", "..", "a/"])
+async def test_no_decoder_is_asked_for_an_id_that_no_path_can_hold(rig, name):
+    decoders = await rig.start(prefillers=0, decoders=2)
+
+    async def routes_as_vllm(request):
+        return web.Response(status=404 if request.path == RESPONSES else 307)
+
+    for decoder in decoders:
+        decoder.handler = routes_as_vllm
+    async with rig.post(RESPONSES, previous_response_id=name) as reply:
+        assert reply.status == 404
+    url = URL(f"{rig.url}{RESPONSES}/{urllib.parse.quote(name, safe='')}", encoded=True)
+    async with rig.session.get(url) as reply:
+        assert reply.status == 404
+    assert [call.path for decoder in decoders for call in decoder.calls] == [RESPONSES]
+
+
+async def test_an_id_may_have_braces(rig):
+    await rig.start()
+    status, _ = await get(rig, "{6b29fc40}")
+    assert status == 200

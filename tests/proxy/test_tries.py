@@ -172,3 +172,11 @@ async def test_an_adapter_is_found_on_the_one_decoder_that_has_it(rig):
     for _ in range(4):
         assert (await rig.ask(model="tuned"))["by"] == decoders[-1].url
     assert posts() <= 1 + 4 * 2
+
+
+async def test_a_route_that_the_model_lacks_is_no_failure(rig):
+    for decoder in await rig.start(prefillers=0, decoders=2):
+        decoder.handler = answers(501)
+    async with rig.post("/tokenize") as reply:
+        assert reply.status == 501
+    assert await rig.metric("engine_failures_total") == 0
