@@ -224,7 +224,8 @@ def test_the_reply_is_a_plain_engines(fleet, name, way, stream):
     with counting(fleet, outcomes):
         reply = ask(getattr(fleet, way), body)
     if way == "router" and "n" in body:  # vLLM forwards the cache hits of the last sample.
-        reply["usage"]["prompt_tokens_details"]["cached_tokens"] = 0
+        for each in reply, expected:
+            del each["usage"]["prompt_tokens_details"]["cached_tokens"]
     assert_equal(reply, expected, outcomes)
 
 

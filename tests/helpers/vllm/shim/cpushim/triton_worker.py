@@ -5,7 +5,9 @@ With TRITON_INTERPRET=1, Triton runs their kernels in Python. So these are the r
 
 from vllm.v1.worker.cpu_worker import CPUWorker  # isort: skip (patches torch first)
 import torch
+from vllm.v1.sample.ops import topk_topp_sampler
 
+topk_topp_sampler.HAS_TRITON = False  # The interpreter cannot run that kernel.
 torch.ops._C.init_cpu_memory_env = lambda nodes: None  # NUMA binding: not needed
 # Runner V1 samples with these two. It uses the second only if no request has a seed.
 torch.ops._C.greedy_argmax = lambda logits: logits.argmax(-1)
