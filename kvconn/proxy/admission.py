@@ -15,7 +15,7 @@ from aiohttp.http import HttpProcessingError
 
 from kvconn.proxy import ProxySettings
 from kvconn.proxy.errors import RETRY_SECONDS, ProxyError
-from kvconn.proxy.metrics import ProxyMetrics, Refusal
+from kvconn.proxy.metrics import Limit, ProxyMetrics
 
 BODY_SECONDS = 60.0  # The longest pause that a client may make while it sends a body.
 MIN_BODY_RATE = 1024  # After BODY_SECONDS, a body must have come at this many bytes a second.
@@ -36,7 +36,7 @@ class Admission:
     def admit(self, request: web.Request) -> Iterator[None]:
         """Count the request for the body of the `with`, or raise ProxyError."""
         if self._requests >= self._settings.max_requests:
-            self._metrics.count_refusal(Refusal.REQUESTS)
+            self._metrics.count_refusal(Limit.REQUESTS)
             message = "The proxy is serving as many requests as it may. Try again later."
             raise ProxyError(429, message, RETRY_SECONDS)
         request[_ADMISSION] = self
@@ -54,7 +54,7 @@ class Admission:
     def check_room(self, size: int) -> None:
         """Raise ProxyError unless the bodies under way can grow by `size` bytes."""
         if self._body_bytes + size > self._settings.max_total_body:
-            self._metrics.count_refusal(Refusal.BODIES)
+            self._metrics.count_refusal(Limit.BODIES)
             message = "The proxy has no room for this body now. Try again later."
             raise ProxyError(503, message, RETRY_SECONDS)
 

@@ -13,13 +13,14 @@ from aiohttp import web
 from kvconn.config.urls import join_host_port
 from kvconn.proxy import ProxySettings
 from kvconn.proxy.errors import RETRY_SECONDS, ProxyError
-from kvconn.proxy.metrics import ProxyMetrics, Refusal
+from kvconn.proxy.metrics import Limit, ProxyMetrics
 
 BACKLOG = 4096
 UNREAD_SECONDS = 300  # How long a client may leave what the proxy sends unread.
 # How long a connection may take to send a request's header. A load balancer must be the one to
 # close an idle connection, and most do so after 60 s.
 IDLE_SECONDS = 75
+MAX_HEADER_BYTES = 1 << 15  # For each header. A bearer token can pass aiohttp's default of 8 KiB.
 REFUSAL_SECONDS = 1.0
 MAX_CONNECTIONS = 1 << 16
 ENGINE_FILES_PER_REQUEST = 2  # A request that is running has a connection for each leg.
@@ -64,7 +65,7 @@ class Listener:
     async def start(self, http_server: web.Server, metrics: ProxyMetrics) -> None:
         def accept() -> asyncio.Protocol:
             if len(self._open) >= self._limit:
-                metrics.count_refusal(Refusal.CONNECTIONS)
+                metrics.count_refusal(Limit.CONNECTIONS)
                 return _RefusedConnection()
             return _Connection(http_server, self._open)
 
@@ -89,6 +90,7 @@ class _Connection(web.RequestHandler):
             keepalive_timeout=IDLE_SECONDS,
             access_log=None,  # type: ignore[arg-type]  # It would miss a client that hangs up.
             auto_decompress=False,
+            max_field_size=MAX_HEADER_BYTES,
         )
         self._open_connections = open_connections
         open_connections.add(self)

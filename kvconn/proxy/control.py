@@ -70,8 +70,7 @@ class Control:
         return routes
 
     async def _profile(self, request: web.Request) -> web.Response:
-        self._check_key(request)
-        answers = await self._broadcast(request, upstream_headers(request, new_request_id()))
+        answers = await self._broadcast(request, self._authorize(request))
         for url, answer in answers.items():
             if answer.status == 404:
                 hint = "it has no profiler; start vLLM with --profiler-config"
@@ -83,8 +82,7 @@ class Control:
         if not self._settings.control_routes:
             message = f"The proxy serves {request.path} only if it is given --control-routes."
             raise ProxyError(404, message)
-        self._check_key(request)
-        headers = upstream_headers(request, new_request_id())
+        headers = self._authorize(request)
         headers["Content-Type"] = request.content_type  # vLLM checks it, to keep web pages out.
         answers = await self._broadcast(request, headers)
         match list(set(answers.values())):
@@ -92,18 +90,21 @@ class Control:
                 return web.Response(status=status, text=text, content_type=content_type)
         return self._report(answers)
 
-    def _check_key(self, request: web.Request) -> None:
-        """Raise ProxyError unless the request has the admin key, if the proxy has one.
+    def _authorize(self, request: web.Request) -> dict[str, str]:
+        """Check the admin key, if the proxy has one, and return the headers for the engines.
 
         The key has a header of its own, because the engines may want their key in Authorization.
         """
+        headers = upstream_headers(request, new_request_id())
         key = self._settings.admin_key
         if key is None:
-            return
-        _, _, bearer_token = request.headers.get("Authorization", "").partition(" ")
-        given = request.headers.get(KEY_HEADER, bearer_token)
+            return headers
+        given = request.headers.get(KEY_HEADER)
+        if given is None:  # Then the bearer token is the admin key, which no engine may learn.
+            _, _, given = headers.pop("Authorization", "").partition(" ")
         if not (given.isascii() and hmac.compare_digest(given.encode(), key)):
             raise ProxyError(401, f"Send the proxy's admin key in the header {KEY_HEADER}.")
+        return headers
 
     async def _broadcast(
         self, request: web.Request, headers: Mapping[str, str]
@@ -121,7 +122,7 @@ class Control:
         self, url: str, path: str, headers: Mapping[str, str], body: bytes | None
     ) -> _Answer:
         upstreams = self._upstreams_at(url)
-        down = any(upstream.fault or upstream.silent for upstream in upstreams)
+        down = any(upstream.fault for upstream in upstreams)
         for upstream in upstreams:
             upstream.control_calls += 1
         try:

@@ -33,7 +33,7 @@ class UpstreamFailure(enum.StrEnum):
     ERROR = "error"  # The engine answered with an error of its own.
 
 
-class Refusal(enum.StrEnum):
+class Limit(enum.StrEnum):
     """The label `cause`: the limit for which the proxy turned a client away."""
 
     REQUESTS = "requests"
@@ -52,7 +52,7 @@ class ProxyMetrics(Collector):
         self._gauge("max_requests", "The most requests at once").set(settings.max_requests)
         self.body_bytes = self._gauge("body_bytes", "The size of the bodies under way")
         self._refusals = self._counter("refused", "Clients turned away", labels=("cause",))
-        for cause in Refusal:  # Prometheus sees no increase in a series that begins at 1.
+        for cause in Limit:  # Prometheus sees no increase in a series that begins at 1.
             self._refusals.labels(cause)
         self._passed = self._counter(
             "passed_requests", "Requests that were only passed on", labels=("outcome",)
@@ -79,7 +79,7 @@ class ProxyMetrics(Collector):
     def count_failure(self, role: str, cause: UpstreamFailure) -> None:
         self._failures.labels(role, cause).inc()
 
-    def count_refusal(self, cause: Refusal) -> None:
+    def count_refusal(self, cause: Limit) -> None:
         self._refusals.labels(cause).inc()
 
     @contextlib.contextmanager

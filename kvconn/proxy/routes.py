@@ -52,6 +52,9 @@ class Routes:
             if resource in self._for_clients:
                 return await self._serve_client(request, handler)
             return await _serve_operator(request, handler)
+        except Exception:  # This is a bug in the proxy. aiohttp logs it, and answers 500.
+            request.setdefault(_STATUS, 500)
+            raise
         finally:
             self.open_requests -= 1
             status = request.get(_STATUS, logs.HUNG_UP_STATUS)
@@ -73,6 +76,9 @@ class Routes:
                 response = await handler(request)
             except ProxyError as error:
                 response = error.response(request.path)
+            except Exception:
+                record.outcome = RequestOutcome.ERROR
+                raise
             # A stream has been sent by now, and its leg has set its headers and its outcome.
             if isinstance(response, web.Response):
                 response.headers.update(record.response_headers())

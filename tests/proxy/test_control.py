@@ -98,4 +98,5 @@ async def test_the_admin_key_guards_control_and_not_clients(rig, path):
     assert engines[0].calls[0].headers["Authorization"] == "Bearer the engines' key"
     assert KEY not in engines[0].calls[0].headers
     await rig.ask(path, {"Authorization": "Bearer the admin's key!"})
+    assert "Authorization" not in engines[0].calls[1].headers
     await rig.ask()

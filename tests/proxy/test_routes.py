@@ -90,3 +90,19 @@ async def test_the_count_of_healthy_engines_is_there_at_zero(rig):
         text = await reply.text()
     assert 'kvconn_proxy_engines{role="prefill",state="healthy"} 0.0' in text
     assert 'kvconn_proxy_engines{role="decode",state="healthy"} 1.0' in text
+
+
+async def test_a_bug_in_the_proxy_counts_as_an_error(rig, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "kvconn.proxy.access")
+    monkeypatch.setattr("kvconn.proxy.generation.Exchange", None)
+    await rig.start()
+    async with rig.post() as reply:
+        assert reply.status == 500
+    assert await rig.metric("requests_total", outcome="error") == 1
+    assert "status=500" in caplog.text
+
+
+async def test_a_long_bearer_token_is_taken(rig):
+    await rig.start(prefillers=0, decoders=0)
+    async with rig.post(headers={"Authorization": "Bearer " + "a" * 20_000}) as reply:
+        assert reply.status == 503  # It got as far as looking for a decoder.
