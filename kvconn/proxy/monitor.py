@@ -25,6 +25,9 @@ from kvconn.proxy.client import CALL_ERRORS, UpstreamClient, UpstreamReply, desc
 from kvconn.proxy.upstream import Upstream
 
 TICKS = 20  # `timeout` is this many ticks.
+# An HTTP server's pauses, as for garbage collection, grow with its open requests. So it may be
+# quiet for one more tick for this many calls, which is another `timeout` for each thousand.
+CALLS_PER_TICK = 50
 
 # With these, nothing came back from the engine's host, not even a refusal.
 _NO_ANSWER_ERRNOS = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)
@@ -89,7 +92,8 @@ class HealthMonitor:
         self._quiet_ticks += 1
         if self._quiet_ticks >= TICKS // 2:
             upstream.set_fault(describe_error(TimeoutError()))
-        if self._quiet_ticks >= TICKS:
+        sent_calls = len(upstream.calls) - upstream.pacer.waiting
+        if self._quiet_ticks >= TICKS + sent_calls // CALLS_PER_TICK:
             upstream.give_up_calls()
 
     async def _check_server(self) -> None:

@@ -21,6 +21,7 @@ import contextlib
 import logging
 import threading
 import time
+from collections.abc import Iterator
 
 from kvconn.engines.vllm import probes
 from kvconn.engines.vllm.compat.server import (
@@ -52,7 +53,8 @@ class Drain:
         self._loop = asyncio.get_running_loop()
         self._loop_thread = threading.current_thread()
         self._draining = False
-        self._open: set[asyncio.Timeout] = set()  # Each can end its request.
+        self._deadlines: set[asyncio.Timeout] = set()  # Each can end an open request.
+        self._working = 0  # The open requests that do more than read.
         self._idle = asyncio.Event()
         self._idle.set()
 
@@ -62,9 +64,10 @@ class Drain:
         elif self._draining and _is_refused_in_drain(scope):
             await _refuse(send)
         elif scope["method"] in READING_METHODS:
-            await self._server.app(scope, receive, send)
+            await self._serve(scope, receive, send)
         else:
-            await self._serve_as_open(scope, receive, send)
+            with self._as_work():
+                await self._serve(scope, receive, send)
 
     def stop_engine(self, timeout: float | None = None) -> None:
         """Wait for the open requests and then stop the engine, all within `timeout`."""
@@ -81,7 +84,7 @@ class Drain:
         self._loop.call_soon_threadsafe(self._end_open_requests)
 
     async def _drain(self, seconds: float) -> None:
-        log.info("kvconn: draining %d open requests, for up to %g s", len(self._open), seconds)
+        log.info("kvconn: draining %d open requests, for up to %g s", self._working, seconds)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 await asyncio.sleep(min(NOTICE_SECONDS, seconds / 2))
@@ -89,31 +92,40 @@ class Drain:
 
     def _end_open_requests(self) -> None:
         """End the requests that have lost their engine. vLLM would wait for them for ever."""
-        if self._open:
+        if self._working:
             log.warning(
                 "kvconn: ending %d requests that did not finish within --shutdown-timeout",
-                len(self._open),
+                self._working,
             )
-        for deadline in self._open:
+        for deadline in self._deadlines:
             deadline.reschedule(0)
 
-    async def _serve_as_open(self, scope: AsgiScope, receive: AsgiReceive, send: AsgiSend) -> None:
-        """Serve a request that a drain waits for.
+    @contextlib.contextmanager
+    def _as_work(self) -> Iterator[None]:
+        """Count the body of the `with` as a request that a drain waits for."""
+        self._working += 1
+        self._idle.clear()
+        try:
+            yield
+        finally:
+            self._working -= 1
+            if not self._working:
+                self._idle.set()
+
+    async def _serve(self, scope: AsgiScope, receive: AsgiReceive, send: AsgiSend) -> None:
+        """Serve a request, until `_end_open_requests` at the latest.
 
         If it is ended early, uvicorn answers 500, or closes the connection if a stream has begun.
         """
         try:
             async with asyncio.timeout(None) as deadline:
-                self._open.add(deadline)
-                self._idle.clear()
+                self._deadlines.add(deadline)
                 await self._server.app(scope, receive, send)
         except TimeoutError:
             if not deadline.expired():
                 raise
         finally:
-            self._open.remove(deadline)
-            if not self._open:
-                self._idle.set()
+            self._deadlines.remove(deadline)
 
 
 def _is_refused_in_drain(scope: AsgiScope) -> bool:

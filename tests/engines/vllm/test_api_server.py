@@ -30,12 +30,14 @@ class Engine:
         self.stopped_with = []
         self.stepping = asyncio.Event()
         self.requests = 0
+        self.step_checks = 0
         self.health = HTTPStatus.OK
 
     def shutdown(self, timeout=None):
         self.stopped_with.append(timeout)
 
     async def is_sleeping(self):
+        self.step_checks += 1
         await self.stepping.wait()
         return False
 
@@ -155,10 +157,12 @@ def test_a_drain_waits_for_open_requests_and_refuses_only_new_work(server_class,
 def test_a_request_that_outlasts_the_drain_fails_and_does_not_hang(server_class, timeout):
     async def test(engine, call):
         request = await start_request(engine, call)
+        step_check = asyncio.create_task(call("GET", "/health_generate?timeout_s=600"))
+        await until(lambda: engine.step_checks)
         await send_sigterm(engine, timeout)
         assert engine.stopped_with == [0]
-        status, _ = await request
-        assert status == 500
+        for status, _ in await asyncio.gather(request, step_check):
+            assert status == 500
 
     run(server_class, test)
 
