@@ -14,7 +14,7 @@ CHAT = "/v1/chat/completions"
 RESPONSES = "/v1/responses"
 MESSAGES = "/v1/messages"
 
-_ONE_TOKEN = {"max_tokens": 1, "stream": False}
+_ONE_TOKEN: dict[str, object] = {"max_tokens": 1, "stream": False}
 _TINY_CHAT = {"messages": [{"role": "user", "content": "a b"}]}
 
 
@@ -64,7 +64,9 @@ APIS = {
     MESSAGES: Api(
         MessageAnswers(),
         prompt_fields=("tools", "system", "messages"),
-        prefill_fields=_ONE_TOKEN,
+        # If the request names a tool, vLLM may parse the reply's text as that tool's arguments. It
+        # would fail on a lone "{", and the ticket would be lost. The token itself is not affected.
+        prefill_fields=_ONE_TOKEN | {"stop_sequences": ["{"]},
         tiny_prompt=_TINY_CHAT,
         media_key=b'"source"',
     ),

@@ -128,10 +128,7 @@ class RequestBody:
         )
 
     def may_cut_prompt(self) -> bool:
-        """Return whether the prompt is to be cut to whatever room the answer leaves.
-
-        A prefill's answer is one token, so the two engines may then compute different prompts.
-        """
+        """Return whether each engine is to cut the prompt to its own `--max-model-len`."""
         if self._get_text("truncation") == "auto":
             return True
         return self._get_number("truncate_prompt_tokens") < 0

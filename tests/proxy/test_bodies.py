@@ -113,6 +113,13 @@ async def test_a_responses_prefill_stores_nothing_and_has_no_id_of_the_clients(r
     assert changed.items() <= call.body.items()
 
 
+async def test_a_messages_prefill_has_no_text_to_parse_as_a_tools_arguments(rig):
+    prefiller, decoder = await rig.start()
+    await rig.ask(MESSAGES, stop_sequences=["end"])
+    assert prefiller.calls[0].body["stop_sequences"] == ["{"]
+    assert decoder.calls[0].body["stop_sequences"] == ["end"]
+
+
 @pytest.mark.parametrize(("kind", "way"), [("function", "in-turn"), ("mcp", "skipped")])
 async def test_a_response_with_a_tool_that_vllm_runs_skips_the_prefiller(rig, kind, way):
     await rig.start()

@@ -1,10 +1,12 @@
 """Finding a stored response among decoders that restart, fail or are many."""
 
+import asyncio
+import contextlib
+import http.client
 import urllib.parse
 
 import pytest
 from aiohttp import web
-from yarl import URL
 
 from kvconn.proxy import finder
 from tests.helpers.proxy import RESPONSES, answers
@@ -119,8 +121,10 @@ async def test_no_decoder_is_asked_for_an_id_that_no_path_can_hold(rig, name):
         decoder.handler = routes_as_vllm
     async with rig.post(RESPONSES, previous_response_id=name) as reply:
         assert reply.status == 404
-    url = URL(f"{rig.url}{RESPONSES}/{urllib.parse.quote(name, safe='')}", encoded=True)
-    async with rig.session.get(url) as reply:
+    connection = http.client.HTTPConnection("127.0.0.1", rig.settings.port)  # It keeps the dots.
+    with contextlib.closing(connection):
+        connection.request("GET", f"{RESPONSES}/{urllib.parse.quote(name, safe='')}")
+        reply = await asyncio.to_thread(connection.getresponse)
         assert reply.status == 404
     assert [call.path for decoder in decoders for call in decoder.calls] == [RESPONSES]
 

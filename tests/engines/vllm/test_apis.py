@@ -392,6 +392,28 @@ def test_a_router_may_append_the_prefillers_token_to_the_prompt(site):
     assert words(first + rest["choices"][0]["token_ids"]) == expected.choices[0].text.strip()
 
 
+def test_an_aborted_answer_does_not_pass_for_whole(site):
+    clients = site.clients["in-turn"]
+    extra = {"ignore_eos": True, "min_tokens": 1900}
+    streams = {}
+    for api in "responses", "messages":
+        raw = clients.ask(
+            api, text_of(("aborted", api)), tokens=1900, stream=True, extra_body=extra
+        )
+        streams[api] = raw.parse()
+    queued = clients.respond(text_of("aborted"), background=True, **ENDLESS)
+    until(lambda: site.total("num_requests_running") == 3, 60)
+    for decoder in site.decoders:
+        decoder.call("/abort_requests", {})
+
+    with pytest.raises(openai.APIError, match="lost before the answer's end"):
+        list(streams["responses"])
+    with pytest.raises(anthropic.APIStatusError, match="api_error"):
+        list(streams["messages"])
+    until(lambda: clients.responses.retrieve(queued.id).status != "queued", 60)
+    assert clients.responses.retrieve(queued.id).status == "cancelled"
+
+
 def test_the_clients_raise_when_their_decoders_stop_in_mid_stream(running):
     """This comes last, since it leaves no decoder."""
     extra = {"ignore_eos": True, "min_tokens": 1900}
