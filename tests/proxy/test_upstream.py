@@ -54,6 +54,14 @@ async def start_engine(rig, engine, **settings):
     return engine
 
 
+async def start_request(rig, decoder, finish):
+    """Return the task of a request that `decoder` has, and holds until `finish` is set."""
+    decoder.handler = waits_for(finish)
+    request = asyncio.create_task(rig.ask())
+    await until(lambda: decoder.running)
+    return request
+
+
 async def has_state(rig, state):
     async with rig.session.get(f"{rig.url}/kvconn/engines") as reply:
         (engine,) = (await reply.json())["engines"]
@@ -149,9 +157,7 @@ async def test_an_engine_that_fails_its_checks_keeps_its_calls_while_it_sends_ou
 async def test_a_proxy_whose_own_loop_is_behind_gives_up_no_call(rig):
     (decoder,) = await rig.start(prefillers=0, timeout=0.2)
     finish = asyncio.Event()
-    decoder.handler = waits_for(finish)
-    request = asyncio.create_task(rig.ask())
-    await until(lambda: decoder.running)
+    request = await start_request(rig, decoder, finish)
     checks_before = decoder.health_checks
     while decoder.health_checks < checks_before + 2:
         time.sleep(0.11)  # Every turn of the loop takes over half of the timeout.
@@ -164,9 +170,7 @@ async def test_a_proxy_whose_own_loop_is_behind_gives_up_no_call(rig):
 async def test_an_engine_that_answers_its_checks_late_keeps_its_calls(rig):
     (decoder,) = await rig.start(prefillers=0, timeout=1)
     finish = asyncio.Event()
-    decoder.handler = waits_for(finish)
-    request = asyncio.create_task(rig.ask())
-    await until(lambda: decoder.running)
+    request = await start_request(rig, decoder, finish)
     for _ in range(2):
         decoder.awake.clear()
         await rig.wait_healthy(decoders=0)  # Its check is late by half of the timeout.
