@@ -146,10 +146,11 @@ class Client:
     def try_call(self, path: str, timeout: float, data: bytes | None = None) -> HttpReply:
         """POST `data`, or GET if there is none. Whatever the server does, this does not raise."""
         try:
-            with self._open(path, data, timeout) as response:
-                return HttpReply(response.status, response.read())
-        except urllib.error.HTTPError as error:
-            return HttpReply(error.code, error.read())
+            try:
+                with self._open(path, data, timeout) as response:
+                    return HttpReply(response.status, response.read())
+            except urllib.error.HTTPError as error:  # Reading its body may fail too.
+                return HttpReply(error.code, error.read())
         except (OSError, http.client.HTTPException):
             return HttpReply(None, b"")
 

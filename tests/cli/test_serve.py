@@ -12,6 +12,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 
 import psutil
 import pytest
@@ -19,7 +20,8 @@ import pytest
 from kvconn import cli
 from kvconn.cli.serve import add_arguments, command_line, logs, plan, traces
 from kvconn.cli.serve.flags import flag_of
-from kvconn.engines.vllm.compat.flags import installed_flags
+from kvconn.cli.vllm_process import Client
+from kvconn.engines.vllm.compat.flags import DeclaredFlag, installed_flags
 from tests.helpers.peers import until
 
 GPUS = "CUDA_VISIBLE_DEVICES="
@@ -61,7 +63,9 @@ def any_install(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def flags_are_read_once(monkeypatch):
+    """Asking vLLM's parser is slow, and tests/engines/vllm/test_flags.py does it."""
     monkeypatch.setattr(command_line, "installed_flags", vllm_flags)
+    monkeypatch.setattr(command_line, "parser_flags", lambda: None)
 
 
 @pytest.fixture
@@ -154,6 +158,35 @@ def test_other_flags_and_options_reach_the_engines(dry_run, any_install):
     }
 
 
+@pytest.mark.parametrize(
+    "flag",
+    [
+        '--allowed-origins=["https://a.example"]',
+        '--allowed-methods=["POST"]',
+        '--allowed-headers=["*"]',
+        "--allow-credentials",
+        "--root-path=/llm",
+        "--ssl-ca-certs=/ca",
+        "--ssl-cert-reqs=0",
+        "--ssl-ciphers=HIGH",
+        "--enable-ssl-refresh",
+        "--grpc-port=0",
+        "--shutdown-t=9",
+        pytest.param("--opt=2", marks=needs_vllm),
+    ],
+)
+def test_a_flag_that_the_release_passed_on_still_reaches_the_engines(dry_run, flag):
+    commands = dry_run(flag).commands
+    assert flag in commands["prefiller-0"]
+    assert flag in commands["decoder-0"]
+
+
+def test_a_flag_that_only_vllms_parser_knows_is_passed_on(dry_run, any_install, monkeypatch):
+    flags = {"--restarts": DeclaredFlag("--restarts", is_switch=False)}
+    monkeypatch.setattr(command_line, "parser_flags", lambda: flags)
+    assert dry_run("--restarts=2").values("--restarts=") == ["2", "2"]
+
+
 def test_the_routing_flags_reach_only_the_proxy(dry_run):
     flags = ["--legs=in-turn", "--hand-off=auto", "--hand-off-tokens=64"]
     commands = dry_run(*flags).commands
@@ -244,10 +277,11 @@ def test_each_kind_of_value_in_a_file(dry_run, write):
     ]
 
 
-def test_a_key_from_a_file_stays_off_the_command_line(dry_run, write):
+def test_a_key_from_a_file_is_in_no_command_and_is_not_printed(dry_run, write):
     write("c.yaml", "api-key: sesame")
     words = dry_run("--config=c.yaml").commands["decoder-0"]
-    assert [word for word in words if "sesame" in word] == ["VLLM_API_KEY=sesame"]
+    assert "sesame" not in " ".join(words)
+    assert "VLLM_API_KEY=${VLLM_API_KEY:?}" in words
 
 
 @pytest.mark.parametrize(
@@ -259,6 +293,7 @@ def test_a_key_from_a_file_stays_off_the_command_line(dry_run, write):
         ("port: http", "c.yaml: argument --port: use 0 to"),
         ("prefiller: 2", "c.yaml: there is no flag --prefiller; did you mean --prefillers?"),
         ("headless: 'false'", "without quotes"),
+        ("decode-flags: {seed: 1}", "as in `decode-flags: --max-num-seqs 8`"),
         ("--seed: 1", "without the dashes"),
         ("config: c.yaml", "cannot name another"),
         ("seed=1", "must have a line such as"),
@@ -288,9 +323,8 @@ def test_a_bad_file_names_the_fix(refusal, any_install, write, text, message):
         "-asc 0",
         "--grpc",
         "--uds /s",
-        "--root-path /llm",
-        "--allowed-origins '[\"*\"]'",
-        "--ssl-cert-reqs 2",
+        "--ssl-certfile c --ssl-cert-reqs 2",
+        "--ssl-certfile c --decode-flags=--enable-ssl-refresh",
         "--decode-flags=--ssl-certfile=c",
     ],
 )
@@ -404,6 +438,19 @@ def test_no_child_outlives_a_signal_during_start_up(tmp_path, stop_signal, exit_
         assert serve.wait(30) == exit_status
     assert len(children) >= 2
     until(lambda: not any(is_alive(child) for child in children), 3)
+
+
+def test_an_error_reply_that_is_cut_short_does_not_end_the_command():
+    def answer(listener):
+        connection, _ = listener.accept()
+        with connection:
+            connection.recv(4096)
+            connection.sendall(b"HTTP/1.1 503 Busy\r\nContent-Length: 9\r\n\r\n")
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=answer, args=[listener], daemon=True).start()
+        client = Client(f"http://127.0.0.1:{listener.getsockname()[1]}")
+        assert client.try_call("/health", 60).status is None
 
 
 def test_the_real_error_is_picked_out_of_a_log(tmp_path):

@@ -3,6 +3,7 @@
 They provoke what an engine seldom does. tests/engines/vllm/test_serve.py restarts real ones.
 """
 
+import json
 import os
 import re
 import signal
@@ -53,13 +54,14 @@ server.serve_forever()
 
 # This supervises three such servers, of which the two engines share a GPU.
 SUPERVISOR = """
-import pathlib, sys
+import json, pathlib, sys
 from kvconn.cli.serve import children, plan, supervisor
 from kvconn.cli.vllm_process import free_port
-server, restart, back_off, drain_seconds = sys.argv[1:]
+server, restart, back_off, drain_seconds, constants = sys.argv[1:]
 plan.EXECUTABLES["server"] = [sys.executable, "-S", "-c", server]
 children.FIRST_BACK_OFF_SECONDS = float(back_off)
 children.WORKER_EXIT_SECONDS = 0.2
+vars(children).update(json.loads(constants))
 supervisor.POLL_SECONDS = 0.02
 supervisor.EXIT_SECONDS = 0
 
@@ -76,9 +78,9 @@ supervisor.supervise(engines, program("proxy"), supervision)
 
 
 class Launch:
-    def __init__(self, folder, restart, back_off, drain_seconds):
+    def __init__(self, folder, restart, back_off, drain_seconds, constants):
         self.folder = folder
-        arguments = [SERVER, str(restart), str(back_off), str(drain_seconds)]
+        arguments = [SERVER, str(restart), str(back_off), str(drain_seconds), json.dumps(constants)]
         with (folder / "output.log").open("w") as output:
             command = [sys.executable, "-c", SUPERVISOR, *arguments]
             self.process = subprocess.Popen(command, cwd=folder, stdout=output, stderr=output)
@@ -114,8 +116,8 @@ class Launch:
 def start(tmp_path):
     launches = []
 
-    def start(restart=True, back_off=0.01, drain_seconds=600):
-        launch = Launch(tmp_path, restart, back_off, drain_seconds)
+    def start(restart=True, back_off=0.01, drain_seconds=600, **constants):
+        launch = Launch(tmp_path, restart, back_off, drain_seconds, constants)
         launches.append(launch)
         launch.wait_for("Ready.")
         return launch
@@ -160,6 +162,34 @@ def test_an_engine_that_cannot_start_is_given_up_after_longer_and_longer_waits(s
     (tmp_path / "decode.broken").touch()
     launch.kill("decode")
     launch.wait_for_exit(1)
+
+
+@pytest.mark.parametrize(("stable_seconds", "second_wait"), [(0, "0.01"), (600, "0.02")])
+def test_the_back_off_begins_anew_only_after_a_stable_run(start, stable_seconds, second_wait):
+    launch = start(STABLE_SECONDS=stable_seconds)
+    for times in 2, 3:
+        launch.kill("decode")
+        launch.wait_for("decode: ready", times)
+    assert re.findall(r"again in (\S+) s", launch.log()) == ["0.01", second_wait]
+
+
+def test_a_restart_that_never_gets_ready_is_ended(start, tmp_path):
+    launch = start(START_SECONDS=0.1, SLOW_START_FACTOR=0, MAX_FAILED_STARTS=2)
+    (tmp_path / "decode.slow").touch()
+    launch.kill("decode")
+    launch.wait_for_exit(1)
+    assert launch.log().count("decode has stopped: it was not ready after") == 2
+
+
+def test_a_restart_that_cannot_be_launched_leaves_the_others_running(start, tmp_path):
+    launch = start(MAX_FAILED_STARTS=2)
+    (tmp_path / "prefill.log").unlink()
+    (tmp_path / "prefill.log").mkdir()
+    launch.kill("prefill")
+    launch.wait_for("is given up.\n  The others go on.")
+    assert launch.log().count("prefill could not start: ") == 2
+    launch.process.terminate()
+    launch.wait_for_exit(0)
 
 
 def test_engines_that_share_a_gpu_start_again_in_turn(start, tmp_path):

@@ -2,6 +2,8 @@
 
     State      Ends when                                               Next state
     waiting    its back-off is over, and no neighbour holds it up      starting
+               no process can be made, and a restart is planned        waiting
+               no process can be made, and no restart is planned       gone
     starting   it answers /health                                      ready
                its process ends, or a restart takes too long           clearing
     ready      its process ends                                        clearing
@@ -86,10 +88,17 @@ class Child:
         )
         return is_neighbour and self.state in (State.STARTING, State.CLEARING)
 
-    def start(self) -> None:
+    def start(self) -> str | None:
+        """Start a process. If none can be made, as when memory is short, return why."""
         is_restart = self.process is not None
-        self.process = ChildProcess(self.program, self._log, is_restart)
         self._next_start = None
+        try:
+            self._log.parent.mkdir(parents=True, exist_ok=True)  # /tmp may have been cleaned.
+            self.process = ChildProcess(self.program, self._log, is_restart)
+        except OSError as error:
+            self.failed_starts += 1
+            self._enter(State.GONE)
+            return f"{self.program.name} could not start: {error}"
         self._enter(State.STARTING)
         self._reported_stage = None
         self._reported_at = time.monotonic()
@@ -98,6 +107,7 @@ class Child:
             device = f"GPU {','.join(self.program.gpus)}" if self.program.gpus else "the CPU"
             where = f"on {device}, {where}"
         say(f"{self.program.name}: starting {where}")
+        return None
 
     def poll(self) -> str | None:
         """Move on to the next state if it is time. If the child has just failed, return why."""
@@ -121,6 +131,8 @@ class Child:
         delay = self._back_off
         self._back_off = min(delay * 2, MAX_BACK_OFF_SECONDS)
         self._next_start = time.monotonic() + delay
+        if self.state is State.GONE:
+            self._enter(State.WAITING)
         return delay
 
     def _follow_start(self, process: "ChildProcess") -> None:

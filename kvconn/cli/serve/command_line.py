@@ -15,9 +15,10 @@ import argparse
 from collections.abc import Sequence
 
 from kvconn.cli.serve import plan, refusals
+from kvconn.cli.serve.children import say
 from kvconn.cli.serve.config_file import Setting, read_settings
-from kvconn.cli.serve.flags import Flag, FlagNames, is_flag, last, split_flags
-from kvconn.engines.vllm.compat.flags import DeclaredFlag, installed_flags
+from kvconn.cli.serve.flags import Flag, FlagNames, UnknownFlagError, is_flag, last, split_flags
+from kvconn.engines.vllm.compat.flags import DeclaredFlag, installed_flags, parser_flags
 
 CONFIG_FLAG = "--config"
 MODEL_FLAG = "--model"
@@ -28,9 +29,11 @@ _KNOWN_OPTIONS = (
     MODEL_FLAG,
     *plan.FLAGS_READ,
     *refusals.REFUSED_OPTIONS,
+    *refusals.TLS_OPTIONS,
     refusals.API_SERVERS_FLAG,
     refusals.ENCODER_CACHE_FLAG,
 )
+_KNOWN_SWITCHES = (*refusals.REFUSED_SWITCHES, refusals.TLS_SWITCH)
 _KNOWN_ALIASES = {
     "-tp": "--tensor-parallel-size",
     "-pp": "--pipeline-parallel-size",
@@ -76,6 +79,18 @@ class CommandLine:
 
     def engine_group(self, role: str) -> plan.EngineGroup:
         """Return what was asked for in one role. Raise ValueError for a flag that cannot work."""
+        try:
+            return self._read_group(role)
+        except UnknownFlagError as error:
+            # A plugin or a newer vLLM may have added the flag. Only vLLM's parser knows, slowly.
+            say(f"It seems that {error}\nChecking with vLLM, which takes a while. Ctrl-C stops.")
+            flags = parser_flags()
+            if flags is None:
+                raise
+        self.names = FlagNames({**flags, **self.names.vllm}, complete=True, own=self.names.own)
+        return self._read_group(role)
+
+    def _read_group(self, role: str) -> plan.EngineGroup:
         role_flags = split_flags(getattr(self.args, f"{role}_flags"))
         files = [_only_value(flag) for flag in role_flags if flag.name == CONFIG_FLAG]
         role_settings = _read_only_file(files)
@@ -89,7 +104,7 @@ class CommandLine:
             *_for_one_role([self.names.resolve(flag) for flag in role_flags]),
         ]
         for flag in flags:
-            refusals.check_not_refused(flag)
+            refusals.check_not_refused(flag, tls=self.args.ssl_certfile is not None)
         return plan.EngineGroup(
             role=role,
             engines=getattr(self.args, f"{plan.ENGINE_NAMES[role]}s"),
@@ -140,7 +155,7 @@ def _flag_names(own: Sequence[str]) -> FlagNames:
     if installed:
         return FlagNames(installed, complete=True, own=own)
     known = {name: DeclaredFlag(name, is_switch=False) for name in _KNOWN_OPTIONS}
-    known |= {name: DeclaredFlag(name, is_switch=True) for name in refusals.REFUSED_SWITCHES}
+    known |= {name: DeclaredFlag(name, is_switch=True) for name in _KNOWN_SWITCHES}
     known |= {alias: known[name] for alias, name in _KNOWN_ALIASES.items()}
     return FlagNames(known, complete=False, own=own)
 
@@ -158,6 +173,8 @@ def _own_words(setting: Setting) -> list[str]:
         return []
     if setting.value is True:
         return [flag.name]
+    if flag.name.endswith("-flags") and isinstance(setting.value, dict):
+        raise flag.error(f"write flags as text, as in `{setting.key}: --max-num-seqs 8`")
     if flag.name != "--option":
         return [f"{flag.name}={' '.join(flag.values)}"]
     if isinstance(setting.value, dict):

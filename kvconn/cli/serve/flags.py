@@ -16,7 +16,13 @@ SUGGESTION_CUTOFF = 0.6
 # An unknown flag that is this like one of the command's own is refused even without vLLM's list.
 TYPO_CUTOFF = 0.85
 
+# vLLM would take `--decode 2` for --decode-context-parallel-size, though it means --decoders.
+_ROLE_WORDS = ("--prefill", "--decode")
 _NEGATIVE_NUMBER = re.compile(r"-\d*\.?\d+")
+
+
+class UnknownFlagError(ValueError):
+    """A flag's name is not in the list that was consulted."""
 
 
 class Flag(NamedTuple):
@@ -33,8 +39,8 @@ class Flag(NamedTuple):
         """Whether it has the value that vLLM makes of a file's null, and reads as "not set"."""
         return list(self.values) == ["None"]
 
-    def error(self, message: str) -> ValueError:
-        return ValueError(f"{self.file}: {message}" if self.file else message)
+    def error(self, message: str, kind: type[ValueError] = ValueError) -> ValueError:
+        return kind(f"{self.file}: {message}" if self.file else message)
 
 
 def is_flag(word: str) -> bool:
@@ -110,15 +116,14 @@ class FlagNames(NamedTuple):
         if flag.name[:2] in self.vllm:  # A value may follow a letter directly, as in -qfp8.
             return self.vllm[flag.name[:2]]
 
-        # The command's own flags count too. Otherwise vLLM would take `--decode 2` for
-        # --decode-context-parallel-size.
-        spellings = sorted(name for name in {*self.vllm, *self.own} if name.startswith(flag.name))
-        if not spellings:
-            return None
-        if len(spellings) == 1 and spellings[0] not in self.own:
+        spellings = [name for name in self.vllm if name.startswith(flag.name)]
+        if len(spellings) == 1 and flag.name not in _ROLE_WORDS:
             return self.vllm[spellings[0]]
-        nearest = difflib.get_close_matches(flag.name, spellings, cutoff=0)
-        raise flag.error(_no_such_flag(flag.name, nearest))
+        candidates = {*spellings, *(name for name in self.own if name.startswith(flag.name))}
+        if not candidates:
+            return None
+        nearest = difflib.get_close_matches(flag.name, candidates, cutoff=0)
+        raise flag.error(_no_such_flag(flag.name, nearest), UnknownFlagError)
 
     def _refuse_unknown(self, flag: Flag) -> None:
         """Raise ValueError for a flag that is in neither list, unless vLLM may still know it."""
@@ -134,7 +139,7 @@ class FlagNames(NamedTuple):
         else:
             nearest = difflib.get_close_matches(flag.name.lower(), names, n=1, cutoff=cutoff)
         if self.complete or nearest:
-            raise flag.error(_no_such_flag(flag.name, nearest))
+            raise flag.error(_no_such_flag(flag.name, nearest), UnknownFlagError)
 
     def _how_to_switch(self, declared: DeclaredFlag, flag: Flag) -> str:
         if flag.file:

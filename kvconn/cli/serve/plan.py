@@ -65,9 +65,7 @@ class EngineGroup(NamedTuple):
     engines: int
     tp: int | None
     model: str
-    flags: Sequence[
-        Flag
-    ]  # All of the user's flags for vLLM. Of two with one name, the last counts.
+    flags: Sequence[Flag]  # The user's flags for vLLM. Of two with one name, the last counts.
 
 
 class Deployment(NamedTuple):
@@ -191,7 +189,12 @@ def script(engines: Sequence[Program], proxy: Program) -> str:
 
 
 def _shell_command(program: Program) -> str:
-    assignments = [f"{name}={shlex.quote(value)}" for name, value in program.env.items()]
+    assignments = []
+    for name, value in program.env.items():
+        if name in SECRET_VARIABLES.values():  # The shell refuses to run it without the variable.
+            assignments.append(f'{name}="${{{name}:?}}"')
+        else:
+            assignments.append(f"{name}={shlex.quote(value)}")
     return " ".join([*assignments, program.executable, shlex.join(program.arguments)])
 
 

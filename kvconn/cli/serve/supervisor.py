@@ -91,10 +91,9 @@ class Supervisor:
     def start(self) -> None:
         """Start all programs, and return once the proxy can use every engine."""
         while not self._all_ready():
-            self._start_those_due()
             self._sleep()
             for child in self._children:
-                if failure := child.poll():
+                if failure := self._advance(child):
                     raise ValueError(failure)
 
     def watch(self) -> None:
@@ -103,10 +102,9 @@ class Supervisor:
         The proxy passes over a dead engine, and a decoder can work without a prefiller.
         """
         while True:
-            self._start_those_due()
             self._sleep()
             for child in self._children:
-                if failure := child.poll():
+                if failure := self._advance(child):
                     self._handle_failure(child, failure)
 
     def start_profile(self) -> None:
@@ -145,12 +143,13 @@ class Supervisor:
             raise ValueError(failure)
         say(f"{failure}\n  The others go on.")
 
-    def _start_those_due(self) -> None:
-        for child in self._children:
-            if child.is_due() and not any(other.holds_up(child) for other in self._engines):
-                # Python runs hooks around a fork, and would swallow a KeyboardInterrupt in one.
-                with self._uninterrupted():
-                    child.start()
+    def _advance(self, child: Child) -> str | None:
+        """Start the child if it is due, or else poll it. If it has just failed, return why."""
+        if child.is_due() and not any(other.holds_up(child) for other in self._engines):
+            # Python runs hooks around a fork, and would swallow a KeyboardInterrupt in one.
+            with self._uninterrupted():
+                return child.start()
+        return child.poll()
 
     def _call_profiler(self, child: Child, path: str) -> HttpReply:
         from kvconn.proxy.control import KEY_HEADER  # It needs the extra [proxy].

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from kvconn import cli
 from kvconn.engines.vllm.compat.flags import installed_flags
 from tests.helpers.vllm.servers import ENVIRONMENT
 
@@ -52,3 +53,28 @@ def test_plain_vllm_warns_when_offloading_replaces_kvconn(folder):
     without_kvconn, with_kvconn, _ = (folder / "log").read_text().split("connector: Offloading")
     assert "WITHOUT kvconn" not in without_kvconn
     assert "WITHOUT kvconn" in with_kvconn
+
+
+PLUGIN = """
+def register():
+    from vllm.platforms import current_platform
+
+    def add_flags(parser=None):
+        parser.add_argument("--from-a-plugin")
+
+    current_platform.pre_register_and_update = add_flags
+"""
+
+
+def test_kvconn_serve_passes_on_a_flag_that_a_plugin_adds(tmp_path, monkeypatch, capsys):
+    (tmp_path / "plugin.py").write_text(PLUGIN)
+    metadata = tmp_path / "plugin-1.dist-info"
+    metadata.mkdir()
+    (metadata / "METADATA").write_text("Name: plugin\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text("[vllm.general_plugins]\np = plugin:register\n")
+    for name, value in ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+
+    assert cli.main(["serve", "m", "--dry-run", "--from-a-plugin=1"]) == 0
+    assert capsys.readouterr().out.count("--from-a-plugin=1") == 2

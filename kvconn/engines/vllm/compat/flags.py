@@ -2,12 +2,17 @@
 
 Building vLLM's own parser takes ten seconds or more, and fails on a host where vLLM finds no
 device. Reading the few files that declare the flags takes a tenth of a second. A test compares the
-result with that parser.
+result with that parser. A plugin may add flags in ways that reading misses, so `parser_flags` has
+the last word on a flag that seems unknown.
 """
 
 import ast
 import importlib.metadata
 import importlib.util
+import json
+import subprocess
+import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +27,23 @@ SOURCES = (
 )
 PLATFORM_PLUGINS = "vllm.platform_plugins"
 PLATFORM_HOOK = "pre_register_and_update"  # vLLM hands its parser to this method of a platform.
+PARSER_SECONDS = 300
+
+# This writes the long name of each spelling to a file, with whether it takes no value.
+_PARSER_SCRIPT = """
+import json, sys
+from vllm.entrypoints.cli.serve import ServeSubcommand
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+parser = ServeSubcommand().subparser_init(FlexibleArgumentParser().add_subparsers())
+flags = {}
+for spelling, action in parser._option_string_actions.items():
+    long_names = [name for name in action.option_strings if name.startswith("--")]
+    is_switch = action.nargs == 0
+    flags[spelling] = [spelling if is_switch or not long_names else long_names[0], is_switch]
+with open(sys.argv[1], "w") as file:
+    json.dump(flags, file)
+"""
 
 _SWITCH_TYPES = ("bool", "bool | None")
 _OPPOSITES = {"--enable-": "--disable-", "--disable-": "--enable-"}
@@ -46,6 +68,17 @@ def installed_flags() -> dict[str, DeclaredFlag] | None:
         for declaration in _declarations(ast.parse(file.read_bytes())):
             flags |= declaration.spellings(has_opposites)
     return flags
+
+
+def parser_flags() -> dict[str, DeclaredFlag] | None:
+    """Return the flag for each spelling in vLLM's own parser, or None if it cannot be built."""
+    with tempfile.NamedTemporaryFile() as file:
+        command = [sys.executable, "-P", "-c", _PARSER_SCRIPT, file.name]
+        try:
+            subprocess.run(command, capture_output=True, timeout=PARSER_SECONDS, check=True)
+        except subprocess.SubprocessError:
+            return None
+        return {spelling: DeclaredFlag(*flag) for spelling, flag in json.load(file).items()}
 
 
 class _Declaration(NamedTuple):
