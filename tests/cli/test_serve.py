@@ -265,6 +265,7 @@ def test_each_kind_of_value_in_a_file(dry_run, write):
         served-model-name: [a, b]
         seed: -1
         hf-overrides: {a: [true]}
+        allowed_origins: [https://a.example]
         """,
     )
     words = dry_run("--config=c.yaml").commands["decoder-0"]
@@ -274,6 +275,7 @@ def test_each_kind_of_value_in_a_file(dry_run, write):
         *["--served-model-name", "a", "b"],
         "--seed=-1",
         '--hf-overrides={"a": [true]}',
+        '--allowed_origins=["https://a.example"]',
     ]
 
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from kvconn.cli.serve.flags import Flag, flag_of
 
 MAX_FILE_BYTES = 1 << 20
+# These take their list as one word of JSON. Other flags take a word for each item.
+JSON_LIST_KEYS = ("allowed-origins", "allowed-methods", "allowed-headers")
 
 
 class Setting(NamedTuple):
@@ -21,7 +23,7 @@ class Setting(NamedTuple):
         name = f"--{self.key}"
         if isinstance(self.value, bool):
             words = [name]
-        elif isinstance(self.value, list):
+        elif isinstance(self.value, list) and self.key.replace("_", "-") not in JSON_LIST_KEYS:
             words = [name, *map(_as_text, self.value)]
         else:
             words = [f"{name}={_as_text(self.value)}"]
@@ -71,6 +73,6 @@ def _read_yaml(file: str) -> object:
 
 
 def _as_text(value: object) -> str:
-    if isinstance(value, dict):
+    if isinstance(value, dict | list):
         return json.dumps(value, default=str)  # YAML has dates, which JSON lacks.
     return str(value)
