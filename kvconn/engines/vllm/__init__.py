@@ -17,7 +17,7 @@ keeps passwords out of the log. The rest is imported when vLLM looks that name u
     calls       which requests belong to one HTTP call
     legs        what a router asks of a request, and the reply to it
     params      the `kv_transfer_params` that a router carries
-    api_server  additions to the HTTP server: draining on SIGTERM, and no log of a proxy's probes
+    api_server  additions to the HTTP server: `draining`, `intake` and `probes`
     compat      everything that depends on vLLM's version or on its private names
     metrics, kv_events, profiling
 """

@@ -1,12 +1,16 @@
 """Real engines of the oldest supported vLLM, with each other and beside one of the newest."""
 
+import json
+from contextlib import closing
+from http.client import HTTPConnection
+
 import pytest
 
 from kvconn.engines.vllm import compat
 from tests.helpers.models import random_prompt
 from tests.helpers.peers import until
 from tests.helpers.vllm import versions
-from tests.helpers.vllm.fleets import Fleet, settle
+from tests.helpers.vllm.fleets import Fleet
 from tests.helpers.vllm.pairs import Pair
 from tests.helpers.vllm.proxies import Proxy
 from tests.helpers.vllm.servers import CHUNK, cpu_only
@@ -15,6 +19,8 @@ pytest.importorskip("vllm")
 
 pytestmark = [pytest.mark.engine, cpu_only, versions.since(compat.NEWEST)]
 
+PATIENCE = 120
+
 
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
@@ -22,7 +28,7 @@ def fleet(tmp_path_factory):
     oldest = versions.environment(compat.OLDEST)
     with Fleet("file", "llama", tmp_path_factory.mktemp("oldest")) as fleet:
         fleet.old = fleet.start("old", "kv_both", env=oldest)
-        fleet.twin = fleet.start("twin", "kv_both", env=oldest)
+        fleet.twin = fleet.start("twin", "kv_both", f"--shutdown-timeout={PATIENCE}", env=oldest)
         fleet.runner_v1 = fleet.start(
             "runner_v1", "kv_both", env=oldest | {"VLLM_USE_V2_MODEL_RUNNER": "0"}
         )
@@ -101,10 +107,31 @@ def test_engines_of_different_versions_miss_with_the_reason(fleet, prefiller, de
     until(lambda: count(pair.decoder, "failures", "other_model") == 1)
     assert reason in pair.decoder.log.read_text()
     pair.wait_free()
-    settle(pair.prefiller)
 
 
 def test_the_log_names_what_is_off(fleet):
     for feature in compat.FEATURES:
         assert str(feature) in fleet.old.log.read_text()
         assert str(feature) not in fleet.new.log.read_text()
+
+
+def test_sigterm_lets_an_open_request_load_and_finish(fleet):
+    """This stops an engine, so it comes last."""
+    pair = fleet.pair(fleet.old, fleet.twin)
+    prompt = random_prompt(50, "drained")
+    body = {"prompt": prompt, "max_tokens": 12, "temperature": 0, "ignore_eos": True}
+    body |= {"return_token_ids": True, "kv_transfer_params": fleet.old.prefill(prompt)}
+    data = json.dumps(body).encode()
+    address = fleet.twin.url.removeprefix("http://")
+    with closing(HTTPConnection(address, timeout=PATIENCE)) as connection:
+        headers = {"Content-Type": "application/json", "Content-Length": str(len(data))}
+        connection.request("POST", "/v1/completions", headers=headers)  # Its body comes later.
+        assert fleet.twin.try_call("/health_generate", PATIENCE).status == 200
+        fleet.twin.process.terminate()
+        until(lambda: fleet.twin.try_call("/health", PATIENCE).status == 503, PATIENCE)
+        connection.send(data)
+        reply = json.load(connection.getresponse())
+    pair.judge(prompt, reply["choices"][0]["token_ids"])
+    assert fleet.twin.process.wait(PATIENCE) == 0
+    assert "kvconn: computing request" not in fleet.twin.log.read_text()
+    until(lambda: not fleet.old.holds_blocks())

@@ -9,6 +9,7 @@
     outputs     seeing the outputs of vLLM's steps and adding to them, for the first token
     steps       shortcuts in a decoder's steps: fewer sleeps, and fewer searches of the cache
     server      the way into the HTTP server's requests and shutdown
+    responses   the status of an aborted answer of the Responses API
     flags       the flags of the installed `vllm serve`
     offloading  the warning that vLLM has replaced kvconn with its offloading connector
     protocols   what kvconn uses of each object that vLLM hands it

@@ -136,9 +136,14 @@ class ShimWorker(CPUWorker):
     """Naming this class makes every worker process import this module."""
 
     def load_model(self, *args, **kwargs):
+        from vllm.model_executor.layers.mamba.abstract import MambaBase
         from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
         from vllm.model_executor.models.qwen3_next import QwenNextMixtureOfExperts
 
-        MambaMixer2.get_cache_checkpoint_alignment = lambda _: None  # the CPU's scan leaves none
+        # The CPU's scan leaves no checkpoints.
+        if hasattr(MambaMixer2, "get_cache_checkpoint_alignment"):
+            MambaMixer2.get_cache_checkpoint_alignment = lambda _: None
+        else:  # vLLM 0.34 asks for them in the layer's spec.
+            MambaMixer2.get_kv_cache_spec = MambaBase.get_kv_cache_spec
         QwenNextMixtureOfExperts.set_moe_parameters = lambda _: None  # it would insist on experts
         super().load_model(*args, **kwargs)
