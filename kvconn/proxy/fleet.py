@@ -35,6 +35,8 @@ class Fleet:
     def routes(self) -> list[web.RouteDef]:
         return [
             web.get("/health", self._health),
+            web.get("/ping", self._health),  # This is SageMaker's name for it, which vLLM has too.
+            web.post("/ping", self._health),
             web.get(listing.PATH, self._list),
             web.get(engine_metrics.PATH, self._engine_metrics.serve, allow_head=False),
             web.get(registration.PATH, self._challenge),

@@ -16,13 +16,11 @@ GET_PATHS = (
     "/version",
     "/tokenizer_info",
     "/load",
-    "/ping",
     "/health_generate",
     "/docs",
     "/openapi.json",
 )
 POST_PATHS = (
-    "/ping",
     "/tokenize",
     "/detokenize",
     "/v1/messages/count_tokens",

@@ -83,7 +83,7 @@ def test_a_client_gets_what_the_decoder_would_give_it(site, path, body, status):
 def test_every_route_of_vllm_is_served_or_known_to_be_left_out(site):
     served = {*APIS, *passthrough.GET_PATHS, *passthrough.POST_PATHS, *passthrough.GENERATING_PATHS}
     served |= {*control.PROFILER_PATHS, *control.POST_PATHS, *control.GET_PATHS}
-    served |= {"/health", "/metrics"}
+    served |= {"/health", "/ping", "/metrics"}
     paths = json.loads(site.proxy.call("/openapi.json"))["paths"]
     assert "/tokenize" in paths
     others = {path for path in paths.keys() - served if not path.startswith("/v1/responses/")}
