@@ -15,7 +15,7 @@ from kvconn.proxy import exposition
 from kvconn.proxy.calls import Services
 from kvconn.proxy.client import CALL_ERRORS, PROBE_HEADERS, describe_error
 from kvconn.proxy.errors import ProxyError
-from kvconn.proxy.exposition import MAX_FAMILIES, Family, Page
+from kvconn.proxy.exposition import Family, Page
 from kvconn.proxy.metrics import CONTENT_TYPE, PREFIX
 from kvconn.proxy.upstream import Upstream
 
@@ -31,6 +31,7 @@ SEND_SECONDS = 30.0
 MAX_SCRAPES = 4
 MAX_PAGE_BYTES = 8 << 20
 MAX_TOTAL_BYTES = 128 << 20  # For the pages that wait to be parsed, and again for the merged one.
+MAX_TOTAL_FAMILIES = 2 * exposition.MAX_FAMILIES  # One odd engine leaves room for the others.
 WRITE_BYTES = 256 << 10
 
 
@@ -119,8 +120,8 @@ class _Scrape:
                     _check_total(self._waiting_bytes)
 
     def _merge(self, page: Page) -> None:
-        if len(self._page.families.keys() | page.families.keys()) > MAX_FAMILIES:
-            raise ValueError(f"the engines have over {MAX_FAMILIES} different metrics")
+        if len(self._page.families.keys() | page.families.keys()) > MAX_TOTAL_FAMILIES:
+            raise ValueError(f"the engines have over {MAX_TOTAL_FAMILIES} different metrics")
         merged_bytes = self._merged_bytes + page.size
         _check_total(merged_bytes)
         self._merged_bytes = merged_bytes

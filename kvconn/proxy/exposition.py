@@ -9,15 +9,18 @@ takes about ten times as long, on the event loop that also relays tokens.
 
 import asyncio
 import io
+import math
 import re
 from dataclasses import dataclass, field
 
-MAX_FAMILIES = 2000
+MAX_FAMILIES = 1000
 MAX_LINES = 100_000
 MAX_LINE_BYTES = 16 << 10
 # Other tasks get a turn whenever either of these amounts has been parsed.
 SLICE_LINES = 200
 SLICE_BYTES = 32 << 10
+
+UNTYPED = "untyped"
 
 _METRIC_NAME = r"[a-zA-Z_:][a-zA-Z0-9_:]*+"
 _LABEL_NAME = r"[a-zA-Z_][a-zA-Z0-9_]*+"
@@ -29,7 +32,7 @@ _SAMPLE = re.compile(
     (?: \{{ (?P<labels> (?: {_LABEL_NAME}={_LABEL_VALUE} (?: ,[ ]? | (?=\}}) ) )*+ ) \}} )?
     [ \t]++
     (?P<value>
-        (?: [-+]? (?: \d++ (?:\.\d*+)? (?:[eE][-+]?\d{{1,3}})? | Inf ) | NaN )
+        (?: [-+]? (?: (?P<number> \d++ (?:\.\d*+)? (?:[eE][-+]?\d++)? ) | Inf ) | NaN )
         (?: [ ] \d{{1,18}} )?  # A timestamp.
     )
     """,
@@ -45,7 +48,7 @@ _SUFFIXES = {"histogram": ("_bucket", "_sum", "_count"), "summary": ("_sum", "_c
 class Family:
     """One metric family: its type, its help text, and the lines of its samples."""
 
-    type: str = "untyped"
+    type: str = UNTYPED
     help: str = ""
     samples: bytearray = field(default_factory=bytearray)
 
@@ -74,11 +77,12 @@ class Page:
         return parts
 
     def merge(self, other: "Page") -> None:
-        """Add another page's samples. A family that has another type there is left out."""
+        """Add another page's samples. A family that has another type there becomes untyped."""
         for name, family in other.families.items():
             own = self.families.setdefault(name, Family(family.type, family.help))
-            if own.type == family.type:
-                own.samples += family.samples
+            if own.type != family.type:
+                own.type = UNTYPED
+            own.samples += family.samples
 
 
 async def parse(content: bytes, labels: dict[str, str]) -> Page:
@@ -133,6 +137,8 @@ class _Parser:
         match = _SAMPLE.fullmatch(line)
         if not match:
             raise ValueError
+        if match["number"] and math.isinf(float(match["number"])):
+            raise ValueError  # Prometheus rejects a number that is too large for a float.
         name = match["name"]
         own_labels = match["labels"] or ""
         labels = self._all_labels.get(own_labels)

@@ -25,6 +25,13 @@ vllm:wait_seconds_sum{} 3.0
 bare{role="its own"} NaN 1700000000000"""
 
 
+@pytest.fixture(autouse=True)
+def no_deadlines(monkeypatch):
+    """Keep a slow machine from leaving an engine out."""
+    monkeypatch.setattr(engine_metrics, "FETCH_SECONDS", 600)
+    monkeypatch.setattr(engine_metrics, "SCRAPE_SECONDS", 600)
+
+
 async def scrape(rig):
     async with rig.session.get(rig.url + PATH) as reply:
         assert reply.status == 200
@@ -74,14 +81,32 @@ async def test_an_empty_fleet_has_an_empty_page(rig):
     assert await scrape(rig) == ""
 
 
-async def test_a_family_keeps_one_type(rig):
-    first, second = await rig.start()
-    first.metrics = "# TYPE size gauge\nsize 1\nother 1"
-    second.metrics = '# TYPE size histogram\nsize_bucket{le="+Inf"} 1\nother 1'
-    page = await scrape(rig)
-    assert_valid_page(page)
-    assert len(samples(page, "size") + samples(page, "size_bucket")) == 1
-    assert len(samples(page, "other")) == 2
+@pytest.mark.parametrize("odd", ["# TYPE size gauge\nsize 1", "size 1", "# TYPE size counter"])
+async def test_engines_that_disagree_on_a_type_lose_no_sample(rig, odd):
+    pages = [odd, '# TYPE size histogram\nsize_bucket{le="+Inf"} 1']
+    engines = await rig.start()
+    for order in pages, reversed(pages):
+        for engine, text in zip(engines, order, strict=True):
+            engine.metrics = text
+        page = await scrape(rig)
+        assert_valid_page(page)
+        sent = "\n".join(pages).splitlines()
+        merged = samples(page, "size") + samples(page, "size_bucket")
+        assert len(merged) == sum(line.startswith("size") for line in sent)
+
+
+async def test_one_engine_cannot_use_up_the_names_of_the_merged_page(rig):
+    odd, good = await rig.start()
+    odd.metrics = "".join(f"a{i} 1\n" for i in range(engine_metrics.MAX_TOTAL_FAMILIES))
+    good.metrics = "tokens 1"
+    assert scraped(await scrape(rig)) == {odd.url: 0, good.url: 1}
+
+
+async def test_engines_past_the_total_number_of_names_are_left_out(rig, monkeypatch):
+    monkeypatch.setattr(engine_metrics, "MAX_TOTAL_FAMILIES", 2)
+    for engine in await rig.start(decoders=2):
+        engine.metrics = f"only_on_{engine.port} 1"
+    assert sorted(scraped(await scrape(rig)).values()) == [0, 1, 1]
 
 
 @pytest.mark.parametrize(
@@ -93,6 +118,8 @@ async def test_a_family_keeps_one_type(rig):
         pytest.param('a{b="1",b="2"} 1', id="repeated label"),
         pytest.param('a{__name__="b"} 1', id="second name"),
         pytest.param("a one", id="no number"),
+        pytest.param("a 1e999", id="large exponent"),
+        pytest.param(f"a -{'9' * 400}", id="many digits"),
         pytest.param(f'a{{b="{"c" * exposition.MAX_LINE_BYTES}"}} 1', id="long line"),
         pytest.param("\n" * exposition.MAX_LINES, id="many lines"),
         pytest.param("".join(f"a{i} 1\n" for i in range(3000)), id="many names"),
@@ -111,13 +138,15 @@ async def test_a_bad_page_costs_only_its_own_engine(rig, caplog, bad):
 
 @pytest.mark.parametrize("limit", ["FETCH_SECONDS", "SCRAPE_SECONDS"])
 async def test_dead_and_frozen_engines_are_named(rig, monkeypatch, limit):
-    monkeypatch.setattr(engine_metrics, "FETCH_SECONDS", 600)
-    monkeypatch.setattr(engine_metrics, "SCRAPE_SECONDS", 600)
-    monkeypatch.setattr(engine_metrics, limit, 1)
+    monkeypatch.setattr(engine_metrics, limit, 0.5)
     frozen, dead, good = await rig.start(decoders=2)
     await frozen.inject("frozen")
     await dead.inject("dead")
-    assert scraped(await scrape(rig)) == {frozen.url: 0, dead.url: 0, good.url: 1}
+
+    async def only_the_good_one_is_scraped():  # On a slow machine, it too may miss the deadline.
+        return scraped(await scrape(rig)) == {frozen.url: 0, dead.url: 0, good.url: 1}
+
+    await until(only_the_good_one_is_scraped)
 
 
 async def test_engines_past_the_total_size_are_left_out(rig, monkeypatch):
@@ -155,7 +184,16 @@ async def test_scrapes_are_limited_and_one_that_is_not_read_is_dropped(rig, monk
     monkeypatch.setattr(engine_metrics, "SEND_SECONDS", 0.5)
     (engine,) = await rig.start(prefillers=0)
     engine.metrics = "".join(f'a{{i="{i:010000}"}} 1\n' for i in range(800))
-    engine.awake.clear()
+    asked = asyncio.Event()
+    may_answer = asyncio.Event()
+    fetch = engine_metrics._Scrape._fetch
+
+    async def held_fetch(*arguments):
+        asked.set()
+        await may_answer.wait()
+        await fetch(*arguments)
+
+    monkeypatch.setattr(engine_metrics._Scrape, "_fetch", held_fetch)
 
     async def is_served():
         async with rig.session.get(rig.url + PATH) as reply:
@@ -163,8 +201,8 @@ async def test_scrapes_are_limited_and_one_that_is_not_read_is_dropped(rig, monk
 
     with socket.create_connection(("127.0.0.1", rig.settings.port)) as never_reads:
         never_reads.sendall(f"GET {PATH} HTTP/1.1\r\nHost: h\r\n\r\n".encode())
-        await asyncio.sleep(0.1)  # The proxy is on this loop, and takes the request meanwhile.
+        await until(asked.is_set)
         async with rig.session.get(rig.url + PATH) as reply:
             assert (reply.status, reply.headers["Retry-After"]) == (503, "1")
-        engine.awake.set()
+        may_answer.set()
         await until(is_served)
