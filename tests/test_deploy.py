@@ -13,7 +13,7 @@ import pytest
 from kvconn import cli
 from kvconn.proxy import engine_metrics
 from tests.helpers import ROOT, deploy
-from tests.helpers.deploy import DEPLOY, KUBERNETES, POD_IP, PROMETHEUS, Pod, read_yaml
+from tests.helpers.deploy import DEPLOY, EXIT_SECONDS, KUBERNETES, PROMETHEUS, Pod, read_yaml
 from tests.helpers.prometheus import promtool
 
 DOMAIN = ".kvconn.svc.cluster.local"
@@ -68,8 +68,9 @@ def test_the_proxys_command_finds_the_engines_and_drains_in_time(monkeypatch):
     assert cli.main(pod.command[1:]) == 0
 
     (settings,) = served
-    assert (settings.host, settings.port) == (POD_IP, pod.port)
-    assert settings.shutdown_delay + settings.shutdown_timeout < pod.grace_seconds
+    # `kubectl port-forward`, and `kvconn fleet` in the pod, call its loopback address.
+    assert (settings.host, settings.port) == ("0.0.0.0", pod.port)
+    assert settings.shutdown_delay + settings.shutdown_timeout <= pod.grace_seconds - EXIT_SECONDS
     assert settings.admin_key
     for (url,), name in (settings.prefill_dns, "prefiller"), (settings.decode_dns, "decoder"):
         engine = Pod.of(f"kvconn-{name}")
@@ -90,8 +91,8 @@ def test_prometheus_finds_every_proxy_and_the_engines_once():
 
     (target,) = engines["static_configs"][0]["targets"]
     host, _, port = target.partition(":")
-    assert service(host)["selector"] == proxy.labels
-    assert int(port) == service(host)["ports"][0]["port"] == proxy.port
+    assert service(host) == headless  # The clients' Service is empty while no decoder is healthy.
+    assert int(port) == proxy.port
     assert engines["metrics_path"] == engine_metrics.PATH
 
 

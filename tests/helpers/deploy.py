@@ -13,6 +13,7 @@ PROMETHEUS = DEPLOY / "prometheus"
 KUBERNETES = DEPLOY / "kubernetes"
 
 POD_IP = "10.1.2.3"
+EXIT_SECONDS = 15  # docs/operations.md asks for this much time between a drain's end and SIGKILL.
 _POD_FIELDS = {"status.podIP": POD_IP, "metadata.namespace": "kvconn"}
 
 
@@ -54,7 +55,7 @@ class Pod(NamedTuple):
         template = resources()["Deployment", name]["spec"]["template"]
         (container,) = template["spec"]["containers"]
         (port,) = container["ports"]
-        env = {variable["name"]: _value(variable["valueFrom"]) for variable in container["env"]}
+        env = {variable["name"]: _value(variable) for variable in container["env"]}
         words = container["command"] + container["args"]
         return cls(
             labels=template["metadata"]["labels"],
@@ -65,7 +66,10 @@ class Pod(NamedTuple):
         )
 
 
-def _value(source):
+def _value(variable):
+    if "value" in variable:
+        return variable["value"]
+    source = variable["valueFrom"]
     if "fieldRef" in source:
         return _POD_FIELDS[source["fieldRef"]["fieldPath"]]
     return "the-{key}-in-the-secret-{name}".format_map(source["secretKeyRef"])

@@ -59,7 +59,7 @@ spec:
           image: kvconn
           command: [kvconn, proxy]
           args:
-            - --host=$(POD_IP)
+            - --host=0.0.0.0 # In an IPv6 cluster, write "--host=::".
             - --port=8000
             # The last dot keeps the resolver from trying its search domains.
             - --prefill-dns=kvconn-prefillers.$(POD_NAMESPACE).svc.cluster.local.:8100
@@ -70,10 +70,8 @@ spec:
             - --shutdown-delay=10
             - --shutdown-timeout=300
           env:
-            - name: POD_IP
-              valueFrom:
-                fieldRef:
-                  fieldPath: status.podIP
+            - name: NVIDIA_VISIBLE_DEVICES # CUDA's images ask for all of the node's GPUs.
+              value: void
             - name: POD_NAMESPACE
               valueFrom:
                 fieldRef:

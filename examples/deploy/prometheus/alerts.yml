@@ -21,8 +21,8 @@ groups:
 
       - alert: KvconnRequestsFailing
         expr: >-
-          sum(rate(kvconn_proxy_requests_total{outcome=~"error|broken|no_decoder"}[5m]))
-          / sum(rate(kvconn_proxy_requests_total[5m])) > 0.01
+          sum(rate(kvconn_proxy_requests_total{outcome=~"error|broken|no_decoder"}[2m]))
+          / sum(rate(kvconn_proxy_requests_total[2m])) > 0.01
         for: 5m
         labels:
           severity: critical
@@ -95,7 +95,8 @@ groups:
           summary: Requests wait {{ $value | humanizeDuration }} in the {{ $labels.role }} engines.
 
       - alert: KvconnCacheFull
-        expr: avg by (role) (vllm:kv_cache_usage_perc) > 0.9
+        # An overloaded engine misses some scrapes, and without the range each would end the alert.
+        expr: avg by (role) (avg_over_time(vllm:kv_cache_usage_perc[2m])) > 0.9
         for: 10m
         labels:
           severity: warning
@@ -103,7 +104,7 @@ groups:
           summary: The {{ $labels.role }} engines' caches are {{ $value | humanizePercentage }} full.
 
       - alert: KvconnEngineNotScraped
-        expr: kvconn_proxy_engine_scraped == 0
+        expr: max by (role, url) (max_over_time(kvconn_proxy_engine_scraped[2m])) == 0
         for: 10m
         labels:
           severity: warning

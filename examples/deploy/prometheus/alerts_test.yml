@@ -1,7 +1,7 @@
 # promtool test rules alerts_test.yml
 #
-# Each series has one value a minute, and "1x9" is ten values of 1. Each case has an alert that must
-# fire, and a time or a series for which it must not.
+# A series has one value for each interval, and "1x9" is ten values of 1. Where a check has no
+# `exp_alerts`, the alert must not fire.
 rule_files:
   - alerts.yml
 
@@ -69,6 +69,16 @@ tests:
         exp_alerts:
           - exp_labels: { severity: critical }
             exp_annotations: { summary: 10% of requests fail. }
+
+  - name: Failures that lasted for three minutes do not fire after they have ended
+    interval: 1m
+    input_series:
+      - series: kvconn_proxy_requests_total{outcome="ok"}
+        values: 0+60x15
+      - series: kvconn_proxy_requests_total{outcome="broken"}
+        values: 0x5 60 120 180x7
+    alert_rule_test:
+      - { alertname: KvconnRequestsFailing, eval_time: 11m }
 
   - name: Refusals that go on fire, and one burst does not
     interval: 1m
@@ -175,3 +185,29 @@ tests:
         exp_alerts:
           - exp_labels: { severity: warning, role: decode }
             exp_annotations: { summary: The decode engines' caches are 95% full. }
+
+  - name: An overloaded engine that misses a scrape does not restart the wait
+    interval: 1m
+    input_series:
+      - series: vllm:kv_cache_usage_perc{role="decode"}
+        values: 0.95x5 stale 0.95x5
+    alert_rule_test:
+      - alertname: KvconnCacheFull
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: { severity: warning, role: decode }
+            exp_annotations: { summary: The decode engines' caches are 95% full. }
+
+  - name: A scrape that fails, or goes to another proxy, does not restart the wait
+    interval: 1m
+    input_series:
+      - series: kvconn_proxy_engine_scraped{instance="a", url="d"}
+        values: 0x5 stale
+      - series: kvconn_proxy_engine_scraped{instance="b", url="d"}
+        values: _x7 0x5
+    alert_rule_test:
+      - alertname: KvconnEngineNotScraped
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: { severity: warning, url: d }
+            exp_annotations: { summary: The proxy gets no metrics from d. }

@@ -16,8 +16,10 @@ scrape_configs:
         type: A # AAAA in an IPv6 cluster.
         port: 8000
 
-  # Every proxy gives every engine's metrics, so a second target would count them twice.
+  # Every proxy gives every engine's metrics, so a second target would count them twice. The
+  # scrape goes to any one of this name's addresses. The clients' Service would not do, since it has
+  # no pods while no decoder is healthy.
   - job_name: kvconn-engines
     metrics_path: /metrics/engines
     static_configs:
-      - targets: [kvconn.kvconn.svc.cluster.local:8000]
+      - targets: [kvconn-proxies.kvconn.svc.cluster.local:8000]

@@ -18,7 +18,7 @@ from kvconn import cli
 from kvconn.config.options import Options
 from kvconn.proxy.record import RequestOutcome
 from tests.helpers import deploy
-from tests.helpers.deploy import POD_IP, PROMETHEUS, Pod, read_yaml
+from tests.helpers.deploy import EXIT_SECONDS, POD_IP, PROMETHEUS, Pod, read_yaml
 from tests.helpers.models import random_prompt
 from tests.helpers.peers import until
 from tests.helpers.prometheus import Prometheus, assert_valid_page
@@ -227,7 +227,7 @@ def test_vllm_parses_an_engines_command(name, role, monkeypatch):
     serve.validate(args)
 
     assert (args.host, args.port) == (POD_IP, pod.port)
-    assert 0 < args.shutdown_timeout < pod.grace_seconds
+    assert 0 < args.shutdown_timeout <= pod.grace_seconds - EXIT_SECONDS
     transfer = args.kv_transfer_config
     assert (transfer.kv_connector, transfer.kv_role) == ("kvconn", role)
     assert Options.parse(transfer.kv_connector_extra_config).host == POD_IP
