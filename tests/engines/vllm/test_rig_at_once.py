@@ -363,3 +363,14 @@ def test_a_request_that_is_both_legs_does_not_wait_for_itself(rig):
     flags = {"do_remote_decode": True, "do_remote_prefill": True}
     engine.run(engine.submit(LONG, kvconn_prefiller=address, kvconn_call="c", **flags))
     assert engine.failures() == {"miss role": 1}
+
+
+def test_a_load_that_ends_before_the_token_comes_is_not_reported_as_a_cache_hit(rig):
+    with mock.patch.object(Consumer, "first_token", return_value=None):
+        legs = Legs(rig)
+        _, decode = legs.start_streaming()
+        assert legs.finish(decode) == ORDINARY
+    assert legs.loads == 1
+    stats = legs.outputs[decode.request_id][0].prefill_stats
+    assert stats.num_cached_tokens == 0
+    assert stats.num_cache_creation_tokens > 0

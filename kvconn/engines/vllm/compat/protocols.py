@@ -324,6 +324,7 @@ class StructuredOutput(Protocol):
 
 class PrefillStats(Protocol):
     num_cached_tokens: int
+    num_local_cached_tokens: int
     num_cache_creation_tokens: int
 
 
