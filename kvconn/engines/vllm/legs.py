@@ -94,14 +94,20 @@ class Legs:
 
         vLLM reports the prefiller's cache hits if a ticket has them, but takes its own hits and
         the load from the prompt to count the tokens that were newly cached.
+
+        With the legs at once, the prefiller's hits come with its token, and a streamed load may end
+        before that. Only the decoder's own hits are then known.
         """
         request = state.prompt.request
         params = transfer_params(request)
         hits = params.get(CACHED_KEY)
-        if not (params.get("do_remote_prefill") and request.prefill_stats):
+        stats = request.prefill_stats
+        if not (params.get("do_remote_prefill") and stats):
             return
         if type(hits) is int and 0 <= hits <= request.num_prompt_tokens:
-            request.prefill_stats.num_cached_tokens = hits
+            stats.num_cached_tokens = hits
+        elif state.streamed and state.claim:
+            stats.num_cached_tokens = stats.num_local_cached_tokens
 
     def reply(self, state: State, outcome: PrefillOutcome) -> dict[str, Any]:
         """Return the `kv_transfer_params` for the reply to a request that has finished."""
