@@ -91,7 +91,7 @@ def _build_parser() -> argparse.ArgumentParser:
         add_command("serve", "start prefillers, decoders and the proxy on this host")
     )
     proxy.add_arguments(
-        add_command("proxy", "serve one OpenAI address in front of prefillers and decoders")
+        add_command("proxy", "stand in for `vllm serve`, in front of prefillers and decoders")
     )
     fleet.add_arguments(add_command("fleet", "list a running proxy's engines and their states"))
     doctor.add_arguments(add_command("doctor", "check this host, a store, and the path to a peer"))

@@ -1,32 +1,47 @@
-"""`kvconn proxy`: one OpenAI address in front of prefillers and decoders.
+"""`kvconn proxy`: a stand-in for `vllm serve`, in front of prefillers and decoders.
 
 Each request has two legs. One goes to a prefiller, which computes the prompt's KV, and the other
 to a decoder, which loads that KV and answers. The proxy sends both at once where the engines can
 take that. Otherwise it sends them in turn, and passes the prefiller's ticket to the decoder. It
 never sees KV. An engine behind the proxy is an "upstream".
 
-    server.py      the process: its socket, its limits and its signals
-    routes.py      the HTTP interface, and the checks on a client's request
-    exchange.py    one request's way through a prefiller and a decoder
-    prefill.py     the leg to a prefiller
-    decode.py      the leg to a decoder, and the answer to the client
-    calls.py       what those two legs share
-    events.py      reading a decoder's answer
-    bodies.py      the JSON that each engine is sent
-    balancer.py    which upstreams there are, and which one gets a request
-    affinity.py    guessing what an upstream has in its prefix cache
-    upstream.py    one upstream's health and open calls
-    questions.py   asking a decoder what it can do
-    release.py     freeing a prefiller's blocks when no decoder will load them
-    background.py  the tasks for which no client waits
-    client.py      HTTP to the upstreams
-    profiling.py   starting and stopping all profilers at once
-    metrics.py     the proxy's Prometheus metrics
-    errors.py      the proxy's own error replies
+The HTTP server:
+    server.py          the process: its signals and its shutdown
+    connections.py     the socket, TLS and the limit on connections
+    routes.py          all routes, and what happens around each request
+    admission.py       the limits on requests and bodies
+    record.py          what has become of a request, for `metrics` and `logs`
+    errors.py          the proxy's own error replies
+
+Its routes:
+    generation.py      the APIs that hand off, and stored responses
+    passthrough.py     vLLM's other routes for clients
+    control.py         the routes that control all engines at once
+    fleet.py           health, joining and leaving, and the list of engines in `listing`
+    engine_metrics.py  all engines' metrics, which `exposition` merges
+
+One request:
+    exchange.py        its way through a prefiller and a decoder
+    prefill.py         the leg to a prefiller; `release` frees blocks that no decoder will load
+    decode.py          the leg to a decoder, whose stream `events` reads
+    calls.py           what those two legs share; `tries` limits the engines that they reach
+    apis.py            what tells the APIs apart, with the form of their `answers`
+    bodies.py          the JSON that each engine is sent
+    finder.py          finding the decoder that has a stored response or an adapter
+    background.py      the tasks for which no client waits
+
+The upstreams:
+    balancer.py        which there are, also through `dns`, and which one gets a request
+    affinity.py        guessing what one has in its prefix cache
+    upstream.py        the state and the open calls of one; `monitor` checks its health
+    pacing.py          feeding it a burst
+    questions.py       asking a decoder what it can do
+    client.py          HTTP to them
 
 One asyncio event loop, on the main thread, owns every object in this package, so there are no
-locks. The package imports neither torch nor NumPy. This module does not import the extra [proxy]
-either, because `kvconn proxy --help` shows the defaults below and must work without the extra.
+locks. Other threads only write the log and look up names. The package imports neither torch nor
+NumPy. This module does not import the extra [proxy] either, because `kvconn proxy --help` shows the
+defaults below and must work without the extra.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""`kvconn bench --engines handoff` and `kvconn bench --client`, with a small model."""
+"""The benchmarks that run vLLM, with a small model."""
 
 import contextlib
 import json
@@ -8,22 +8,16 @@ import pytest
 
 from kvconn import cli
 from kvconn.cli import vllm_process
-from kvconn.cli.bench import command, shapes, vllm_handoff, vllm_servers
+from kvconn.cli.bench import command, overload, shapes, vllm_handoff, vllm_servers
 from kvconn.cli.bench.client import deployment, parts, paths, settings
 from kvconn.cli.bench.report import Output
+from tests.helpers.models import VOCAB
+from tests.helpers.peers import until
 from tests.helpers.vllm import servers
 
 pytestmark = pytest.mark.engine
 
-SMALL_MODEL = shapes.LLAMA_8B | {
-    "hidden_size": 128,
-    "intermediate_size": 128,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "vocab_size": 512,
-    "max_position_embeddings": 2048,
-}
+SMALL_MODEL = shapes.TINY_LLAMA | {"torch_dtype": "bfloat16"}
 SMALL_RUN = {
     "TOKENS": 129,
     "LONG_TOKENS": 513,
@@ -112,3 +106,23 @@ def test_the_client_benchmark_survives_a_failed_path_and_voids_one_that_does_not
     failed = [row["failed"] for row in rows if "failed" in row]
     assert failed == ["router-hand-off-auto-shm", "hand-off auto on shm"]
     assert capsys.readouterr().out.count("VOID: only 0% of the KV was loaded") == 1
+
+
+@servers.cpu_only
+def test_the_overload_benchmark_is_refused_past_its_limits(shared_pair, monkeypatch):
+    monkeypatch.setattr(overload, "LOADS", (10,))
+    monkeypatch.setattr(overload, "LARGE_BODY", 1 << 16)
+    monkeypatch.setattr(overload, "MAX_TOTAL_BODY", 1 << 17)
+    workload = overload.WORKLOADS["cpu"]._replace(max_requests=2, prompt_tokens=64)
+    engines = [shared_pair.prefiller, shared_pair.decoder]
+    with vllm_servers.RandomModel(workload.config | {"vocab_size": VOCAB}) as model:
+        rows = list(overload._measure(model, engines, workload, 1, Output()))
+    until(lambda: not any(engine.holds_blocks() for engine in engines), 60)
+
+    limited, large, unlimited = rows
+    assert not any(row.failed for row in rows)
+    assert limited.refused
+    assert limited.loaded > 0
+    assert large.refused
+    assert not unlimited.refused
+    assert "of its peak" in overload._table(rows, "a CPU")
