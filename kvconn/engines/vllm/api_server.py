@@ -16,4 +16,4 @@ def _wrap(server: HttpServer) -> HttpServer:
     log_through_vllm()
     app = with_paced_intake(without_logged_probes(server.app))
     drain = Drain(server._replace(app=app))  # It is outermost, to count the requests that wait.
-    return HttpServer(drain, drain.stop_engine)
+    return server._replace(app=drain, stop_engine=drain.stop_engine)

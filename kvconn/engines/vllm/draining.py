@@ -9,8 +9,12 @@ own shutdown back until this API server has no open request.
     serving    the server starts                     are served                 run
     draining   SIGTERM comes, if there is a          get DRAINING_REPLY         run
                `--shutdown-timeout`
-    stopping   no request is open and NOTICE_SECONDS get DRAINING_REPLY         are ended once the
-               have passed, or the time is up                                   cores have stopped
+    stopping   no request is open and NOTICE_SECONDS get DRAINING_REPLY         run
+               have passed, or the time is up
+    stopped    the cores have stopped                get DRAINING_REPLY         are ended
+
+Until the last phase, a request that only reads, cancels or releases is still served. The drain does
+not wait for one that began after the signal, since any client can claim to release something.
 
 While it stops, vLLM gives its cores what is left of the time. A prefiller's core uses that to serve
 its leases, since it keeps stepping for as long as it holds blocks.
@@ -37,6 +41,7 @@ log = logging.getLogger(__name__)
 # Even an idle server says for this long that it is draining. A proxy checks it every second, and
 # so learns of the drain before the port closes.
 NOTICE_SECONDS = 2.0
+CLOSE_SECONDS = 1.0  # Clients have this long, after the time is up, to read what was sent to them.
 HEALTH_PATHS = ("/health", "/ping")
 ENDING_PATHS = ("/cancel", "/abort_requests", "/stop_profile")
 READING_METHODS = ("GET", "HEAD", "OPTIONS")
@@ -53,17 +58,18 @@ class Drain:
         self._loop = asyncio.get_running_loop()
         self._loop_thread = threading.current_thread()
         self._draining = False
+        self._stopped = False
         self._deadlines: set[asyncio.Timeout] = set()  # Each can end an open request.
-        self._working = 0  # The open requests that do more than read.
+        self._working = 0  # The open requests that the drain waits for.
         self._idle = asyncio.Event()
         self._idle.set()
 
     async def __call__(self, scope: AsgiScope, receive: AsgiReceive, send: AsgiSend) -> None:
         if scope["type"] != "http":
             await self._server.app(scope, receive, send)
-        elif self._draining and _is_refused_in_drain(scope):
+        elif self._stopped or (self._draining and _is_refused_in_drain(scope)):
             await _refuse(send)
-        elif scope["method"] in READING_METHODS:
+        elif self._draining or scope["method"] in READING_METHODS:
             await self._serve(scope, receive, send)
         else:
             with self._as_work():
@@ -76,11 +82,12 @@ class Drain:
             self._server.stop_engine(timeout=timeout)
             return
         self._draining = True
+        deadline = time.monotonic() + (timeout or 0)
         if timeout:
-            deadline = time.monotonic() + timeout
             asyncio.run_coroutine_threadsafe(self._drain(timeout), self._loop).result()
-            timeout = max(deadline - time.monotonic(), 0)
+            timeout = _seconds_until(deadline)
         self._server.stop_engine(timeout=timeout)
+        self._server.limit_closing(_seconds_until(deadline) + CLOSE_SECONDS)
         self._loop.call_soon_threadsafe(self._end_open_requests)
 
     async def _drain(self, seconds: float) -> None:
@@ -92,6 +99,7 @@ class Drain:
 
     def _end_open_requests(self) -> None:
         """End the requests that have lost their engine. vLLM would wait for them for ever."""
+        self._stopped = True
         if self._working:
             log.warning(
                 "kvconn: ending %d requests that did not finish within --shutdown-timeout",
@@ -126,6 +134,10 @@ class Drain:
                 raise
         finally:
             self._deadlines.remove(deadline)
+
+
+def _seconds_until(deadline: float) -> float:
+    return max(deadline - time.monotonic(), 0)
 
 
 def _is_refused_in_drain(scope: AsgiScope) -> bool:

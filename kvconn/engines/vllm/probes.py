@@ -1,7 +1,7 @@
 """Keeping a proxy's health checks and scrapes out of an API server's access log.
 
-The proxy marks those calls with a header. One that fails is still logged, and so is every request
-of anyone else to the same paths.
+The proxy marks those calls with a header. Any client could send it, so it hides only a GET of one
+of PROBED_PATHS that is answered with 200.
 """
 
 import contextvars

@@ -22,6 +22,8 @@ from tests.helpers.proxy import until
 
 pytestmark = pytest.mark.slow  # Importing vLLM's server takes seconds.
 
+LARGE_BYTES = 32 << 20  # This is more than the kernel's buffers hold.
+
 
 class Engine:
     """What kvconn uses of the engine's client in a vLLM that has no /health_generate."""
@@ -32,6 +34,8 @@ class Engine:
         self.requests = 0
         self.step_checks = 0
         self.health = HTTPStatus.OK
+        self.address = None
+        self.stop_serving = None  # A coroutine function, which ends its server as vLLM does.
 
     def shutdown(self, timeout=None):
         self.stopped_with.append(timeout)
@@ -66,10 +70,16 @@ def make_app(engine):
     async def read():
         return Response(status_code=engine.health)
 
+    @app.get("/large")
+    async def large():
+        return Response(bytes(LARGE_BYTES))
+
     @app.post("/v1/completions")
     @app.post("/v1/responses/id/cancel")
-    async def complete(waits: bool = False):
+    async def complete(waits: bool = False, hangs: bool = False):
         engine.requests += 1
+        if hangs:
+            await asyncio.Event().wait()
         if waits:
             await engine.stepping.wait()
 
@@ -77,16 +87,23 @@ def make_app(engine):
 
 
 @contextlib.asynccontextmanager
-async def serving(server_class, app):
-    """Serve `app`, and yield a function that sends it a request and returns the status and body."""
+async def serving(server_class, engine):
+    """Yield a function that sends a request to the engine and returns the status and the body."""
     import uvicorn
 
-    config = uvicorn.Config(app, log_config=None)
+    config = uvicorn.Config(make_app(engine), log_config=None)
     config.load()
     server = server_class(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         task = asyncio.create_task(server.serve([listener]))
+
+        async def stop_serving():
+            server.should_exit = True
+            await until(task.done)
+
+        engine.address = listener.getsockname()
+        engine.stop_serving = stop_serving
         async with asyncio.timeout(60), aiohttp.ClientSession(url) as session:
 
             async def call(method, path, headers=None):
@@ -105,7 +122,7 @@ def run(server_class, test):
 
     async def main():
         engine = Engine()
-        async with serving(server_class, make_app(engine)) as call:
+        async with serving(server_class, engine) as call:
             await test(engine, call)
 
     asyncio.run(main())
@@ -117,6 +134,10 @@ async def start_request(engine, call):
     return request
 
 
+async def is_draining(call):
+    return says_draining(*await call("GET", "/health"))
+
+
 def send_sigterm(engine, timeout):
     """Do as vLLM does on that signal."""
     return asyncio.create_task(asyncio.to_thread(engine.shutdown, timeout=timeout))
@@ -126,12 +147,9 @@ def test_a_drain_waits_for_open_requests_and_refuses_only_new_work(server_class,
     monkeypatch.setattr("kvconn.engines.vllm.draining.NOTICE_SECONDS", 0)
 
     async def test(engine, call):
-        async def is_draining():
-            return says_draining(*await call("GET", "/health"))
-
         request = await start_request(engine, call)
         stopping = send_sigterm(engine, 600)
-        await until(is_draining)
+        await until(lambda: is_draining(call))
         assert says_draining(*await call("POST", "/v1/completions"))
         assert engine.requests == 1
         for allowed in [
@@ -163,6 +181,64 @@ def test_a_request_that_outlasts_the_drain_fails_and_does_not_hang(server_class,
         assert engine.stopped_with == [0]
         for status, _ in await asyncio.gather(request, step_check):
             assert status == 500
+
+    run(server_class, test)
+
+
+async def start_large_reply(engine):
+    """Return the two ends of a connection whose reply the server has written, but not yet sent."""
+    reader, writer = await asyncio.open_connection(*engine.address)
+    writer.write(b"GET /large HTTP/1.1\r\nHost: engine\r\n\r\n")
+    await reader.readuntil(b"\r\n\r\n")
+    return reader, writer
+
+
+def test_a_client_that_does_not_read_cannot_keep_the_server_running(server_class):
+    async def test(engine, call):
+        _, writer = await start_large_reply(engine)
+        with contextlib.closing(writer):
+            await send_sigterm(engine, 0.2)
+            engine.shutdown()  # vLLM calls it again, before it closes the server.
+            await engine.stop_serving()
+
+    run(server_class, test)
+
+
+def test_a_client_that_reads_slowly_has_the_rest_of_the_drains_time(server_class, monkeypatch):
+    monkeypatch.setattr("kvconn.engines.vllm.draining.NOTICE_SECONDS", 0)
+    monkeypatch.setattr("kvconn.engines.vllm.draining.CLOSE_SECONDS", 0)
+
+    async def test(engine, call):
+        reader, writer = await start_large_reply(engine)
+        with contextlib.closing(writer):
+            await send_sigterm(engine, 600)
+            engine.shutdown()
+            stopping = asyncio.create_task(engine.stop_serving())
+            await asyncio.wait([stopping], timeout=0.5)
+            assert not stopping.done()
+            assert len(await reader.read()) == LARGE_BYTES
+            await stopping
+
+    run(server_class, test)
+
+
+def test_a_request_that_gets_past_a_drain_cannot_prolong_it(server_class, monkeypatch):
+    monkeypatch.setattr("kvconn.engines.vllm.draining.NOTICE_SECONDS", 0)
+
+    async def test(engine, call):
+        first = await start_request(engine, call)
+        stopping = send_sigterm(engine, 600)
+        await until(lambda: is_draining(call))
+        marked = {PURPOSE_HEADER: RELEASE}
+        late = asyncio.create_task(call("POST", "/v1/completions?hangs=true", marked))
+        await until(lambda: engine.requests == 2)
+        engine.stepping.set()
+        await until(stopping.done)
+        assert [status for status, _ in await asyncio.gather(first, late)] == [200, 500]
+
+        # Nothing reaches an engine that has stopped, since it might never answer.
+        assert says_draining(*await call("POST", "/v1/completions", marked))
+        assert says_draining(*await call("GET", "/health_generate"))
 
     run(server_class, test)
 

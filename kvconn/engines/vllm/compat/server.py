@@ -24,14 +24,18 @@ class StopEngine(Protocol):
 
 
 class HttpServer(NamedTuple):
-    """The parts of an API server that kvconn replaces.
+    """The parts of an API server that kvconn uses. It replaces the first two.
 
     On SIGTERM, vLLM calls `stop_engine` on a thread of its own, with the `--shutdown-timeout`. It
     serves HTTP until that returns. It calls it again on the event loop as the process ends.
+
+    The HTTP server then closes. It waits until its clients have read their replies, for as many
+    seconds as `limit_closing` was given, and otherwise for ever.
     """
 
     app: AsgiApp
     stop_engine: StopEngine
+    limit_closing: Callable[[float], None]
 
 
 @functools.cache
@@ -62,7 +66,11 @@ def _replace_parts(config: Any, wrap: Callable[[HttpServer], HttpServer]) -> Non
     engine = config.app.state.engine_client
     if engine is None:  # This server only renders prompts.
         return
-    wrapped = wrap(HttpServer(config.loaded_app, engine.shutdown))
+
+    def limit_closing(seconds: float) -> None:
+        config.timeout_graceful_shutdown = seconds
+
+    wrapped = wrap(HttpServer(config.loaded_app, engine.shutdown, limit_closing))
     engine.shutdown = wrapped.stop_engine
     config.loaded_app = wrapped.app
     if not hasattr(engine, "check_health_generate"):
