@@ -47,6 +47,7 @@ class HealthMonitor:
         self._last_passed = time.monotonic()
         self._failed_checks = 0  # Since one last passed.
         self._quiet_ticks = 0  # Since the last answer or output, while a check was waiting.
+        self._late_markers = 0  # In a row. Each took `timeout`.
         self._tasks = [
             asyncio.create_task(self._watch_server()),
             asyncio.create_task(self._watch_steps()),
@@ -58,8 +59,13 @@ class HealthMonitor:
             task.cancel()
 
     async def _send_marker(self) -> None:
-        async with asyncio.timeout(self._timeout):
-            reply = await self._client.check_on_new_connection(f"{self._upstream.url}/health")
+        try:
+            async with asyncio.timeout(self._timeout):
+                reply = await self._client.check_on_new_connection(f"{self._upstream.url}/health")
+        except CALL_ERRORS as error:
+            self._late_markers = self._late_markers + 1 if isinstance(error, TimeoutError) else 0
+            raise
+        self._late_markers = 0
         self._upstream.note_refusal(reply.status, reply.content)
 
     async def _watch_server(self) -> None:
@@ -100,7 +106,7 @@ class HealthMonitor:
         upstream = self._upstream
         was_draining = upstream.draining
         try:
-            reply = await self._client.check(f"{upstream.url}/health")
+            reply = await self._ask_for_health()
         except CALL_ERRORS as error:
             error_number = getattr(error, "errno", None)
             if error_number not in _LOCAL_ERRNOS:
@@ -116,6 +122,17 @@ class HealthMonitor:
             self._note_passed_check()
             if was_draining:  # Otherwise a refusal may have overtaken this answer.
                 upstream.set_draining(False)
+
+    async def _ask_for_health(self) -> UpstreamReply:
+        """Call /health, on a new connection if no marker has been answered for `step_timeout`.
+
+        A server that accepts no connection would otherwise pass its checks on their old one, while
+        calls waited in the pacer for ever.
+        """
+        url = f"{self._upstream.url}/health"
+        if self._late_markers * self._timeout >= self._step_timeout:
+            return await self._client.check_on_new_connection(url)
+        return await self._client.check(url)
 
     def _note_passed_check(self) -> None:
         upstream = self._upstream

@@ -3,10 +3,11 @@
 vLLM's HTTP server has one event loop. Given thousands of requests at once, it answers nothing for
 many seconds, not even /health, and cannot be told from a frozen one. So the proxy sends only WINDOW
 calls ahead of a marker. That is a call to /health on a new connection, so its answer shows that the
-server has accepted theirs. A busy server accepts slowly, and a call could otherwise starve
-while later ones reuse old connections. The other calls wait their turn, with no socket.
+server has accepted theirs. A busy server accepts slowly, and a call could otherwise starve while
+later ones reuse old connections. The other calls wait their turn, with no socket.
 
-This limits how fast calls begin, and not how many are open.
+This limits how fast calls begin, and not how many are open. At least half of WINDOW can begin in
+the time that one marker takes.
 """
 
 import asyncio
@@ -52,7 +53,7 @@ class Pacer:
 async def _wait_for_marker(send_marker: Callable[[], Awaitable[object]]) -> None:
     """Return once a marker is answered or fails, but send another for one that is only late.
 
-    If the engine is frozen, the health checks give up the calls that wait.
+    If the engine is frozen or accepts no connection, the health checks give up the calls that wait.
     """
     while True:
         try:

@@ -1,14 +1,21 @@
 """Telling an engine that is dead or frozen from one that is busy or draining."""
 
 import asyncio
+import contextlib
 import time
+import types
 
 import aiohttp
 import pytest
 from aiohttp import web
 
 from kvconn.net.health import DRAINING_REPLY, DRAINING_STATUS
+from kvconn.net.registration import DECODE
+from kvconn.proxy import ProxySettings
+from kvconn.proxy.client import UpstreamReply
+from kvconn.proxy.monitor import CALLS_PER_TICK, TICKS, HealthMonitor
 from kvconn.proxy.pacing import WINDOW
+from kvconn.proxy.upstream import Upstream
 from tests.helpers.proxy import (
     COMPLETIONS,
     DONE,
@@ -42,6 +49,22 @@ class DrainingEngine(FakeEngine):
 class EngineWithoutStepCheck(FakeEngine):
     async def _check_step(self, seconds):
         return web.Response(status=404)
+
+
+class EngineThatStopsAccepting(EngineWithoutStepCheck):
+    """While `accepting` is clear, it serves only the connections that it has served before."""
+
+    def __init__(self):
+        super().__init__()
+        self.accepting = asyncio.Event()
+        self.accepting.set()
+        self._accepted = set()
+
+    async def _handle(self, request):
+        if request.transport not in self._accepted:
+            await self.accepting.wait()
+            self._accepted.add(request.transport)
+        return await super()._handle(request)
 
 
 async def start_engine(rig, engine, **settings):
@@ -224,6 +247,63 @@ async def test_a_burst_that_waits_for_a_frozen_engine_moves_to_another(rig):
     replies = await asyncio.gather(*(rig.ask() for _ in range(3 * WINDOW)))
     assert {reply["by"] for reply in replies} == {other.url}
     assert await rig.metric("engine_failures_total", cause="frozen") > WINDOW
+
+
+@pytest.mark.slow
+async def test_a_burst_does_not_wait_for_ever_at_an_engine_that_accepts_no_connection(rig):
+    decoder = await start_engine(rig, EngineThatStopsAccepting(), timeout=0.5, step_timeout=1)
+    decoder.handler = never_finishes()
+    first_request = asyncio.create_task(rig.ask())
+    await until(lambda: decoder.step_checks)  # No further one will need a connection.
+    first_request.cancel()
+    decoder.handler = None
+    await until(lambda: not decoder.running)
+    checks_before = decoder.health_checks
+    await until(lambda: decoder.health_checks > checks_before + 2)
+    decoder.accepting.clear()
+
+    async def status():
+        async with rig.post() as reply:
+            return reply.status
+
+    async with asyncio.timeout(30):
+        assert set(await asyncio.gather(*(status() for _ in range(WINDOW + 10)))) == {503}
+    decoder.accepting.set()
+    await rig.wait_healthy(decoders=1)
+    await rig.ask()
+
+
+@pytest.mark.parametrize(("sent", "timeouts"), [(1, 1), (2 * TICKS * CALLS_PER_TICK, 3)])
+async def test_a_frozen_engine_gets_another_timeout_for_each_thousand_calls(rig, sent, timeouts):
+    checks = []
+
+    async def answer_until_all_are_sent(url):
+        if upstream.pacer.waiting:
+            return UpstreamReply(200, b"")
+        checks.append(url)
+        await asyncio.Event().wait()
+
+    async def answer_marker(url):
+        return UpstreamReply(200, b"")
+
+    async def checks_until_given_up():
+        with contextlib.suppress(TimeoutError):
+            async with upstream.call():
+                await asyncio.Event().wait()
+        return checks.count(f"{upstream.url}/health")
+
+    upstream = Upstream(DECODE, "http://127.0.0.1:1")
+    client = types.SimpleNamespace(
+        check=answer_until_all_are_sent, check_on_new_connection=answer_marker
+    )
+    calls = asyncio.gather(*(checks_until_given_up() for _ in range(sent)))
+    monitor = HealthMonitor(upstream, client, ProxySettings(timeout=0.2))
+    try:
+        counts = await calls
+    finally:
+        monitor.stop()
+    # Each check lasts for one timeout, and the next may have begun before the calls have ended.
+    assert timeouts <= min(counts) <= timeouts + 1
 
 
 async def test_an_engine_without_a_step_check_is_asked_only_once(rig):
