@@ -123,7 +123,7 @@ class DecodeSide:
 
         None means that the prefiller has yet to answer. After a miss, the request has no `claim`.
         """
-        if computed >= state.prompt.limit:
+        if computed >= state.prompt.limit or compat.skips_external_kv(state.prompt.request):
             return 0
         try:
             grant = self._grant(state, claim)

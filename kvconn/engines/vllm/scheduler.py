@@ -83,7 +83,7 @@ class Scheduler:
         self._new_loads: list[Load] = []
         self._last_offered_load: State | None = None
 
-        compat.log_features_off()
+        compat.log_features_off(config)
         model = engine_identity(config)
         self._prompt_rules = PromptRules(config, causality.find_reach(core, config))
         self._store: StoreSide | None = None

@@ -108,7 +108,7 @@ def _engine_skip(
         "a ticket carries no watermark": config.watermark_config,
         "a ticket carries no sampling mask": model.return_sampling_mask,
         "a ticket carries no routed experts": hooks.returns_worker_data,
-        compat.RUNNER_V1: compat.uses_runner_v1(config),
+        "vLLM's model runner V1 would lose that token": compat.uses_runner_v1(config),
     }
     for reason, applies in obstacles.items():
         if applies:

@@ -10,10 +10,13 @@ import pytest
 pytest.importorskip("vllm")
 
 import vllm
+from PIL import Image
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
 from vllm.distributed.kv_transfer.kv_connector.v1 import base
 from vllm.lora.request import LoRARequest
+from vllm.multimodal.parse import MultiModalDataParser
+from vllm.multimodal.processing.inputs import ProcessorInputs
 from vllm.plugins import load_general_plugins
 from vllm.v1.engine.input_processor import InputProcessor
 
@@ -23,7 +26,9 @@ from kvconn.config.options import Options
 from kvconn.engines import vllm as plugin
 from kvconn.engines.vllm import compat
 from kvconn.engines.vllm.connector import KVConnConnector
+from tests.helpers.models import random_prompt
 from tests.helpers.vllm.configs import engine_config, write_model
+from tests.helpers.vllm.rig_kinds import PLAIN
 from tests.helpers.vllm.versions import before, since
 
 
@@ -137,6 +142,49 @@ def test_two_adapters_of_one_name_give_an_image_different_names():
     names = {InputProcessor._get_mm_identifier(processor, "hash", each) for each in adapters}
     assert len(names) == 2
     assert InputProcessor._get_mm_identifier(processor, "hash", None) == "hash"
+
+
+def test_a_clients_uuid_cannot_be_the_name_of_another_image():
+    def name(color, uuid=None):
+        images = MultiModalDataParser().parse_mm_data({"image": Image.new("RGB", (4, 4), color)})
+        inputs = ProcessorInputs([1], images, {"image": [uuid]})
+        return inputs.get_mm_hashes("model", "sha256")["image"]
+
+    load()
+    [red] = name("red")
+    assert name("red") == [red]
+    assert name("blue", uuid=red) != [red]
+    assert name("blue", uuid="latest.png") == name("red", uuid="latest.png")
+
+
+@pytest.mark.parametrize("store", [False, True], ids=["hand-off", "store"])
+def test_prompt_logprobs_load_nothing_even_if_the_prefix_cache_may_be_read(rig, store):
+    plugin.register()
+    prefiller = rig(PLAIN, store)
+    decoder = rig(PLAIN, store)
+    prompt = random_prompt(100, "scored")
+    prefiller.decode(prompt)
+    prefiller.clear_prefix_cache()  # This waits for the save.
+
+    def loaded(**sampling):
+        params = {} if store else prefiller.prefill(prompt)
+        request = decoder.submit(prompt, inputs={"sampling": sampling}, **params)
+        tokens = decoder.run(request).loaded_tokens
+        decoder.clear_prefix_cache()
+        return tokens
+
+    assert loaded(skip_reading_prefix_cache=False) >= 96
+    assert loaded(skip_reading_prefix_cache=False, prompt_logprobs=1) == 0
+    prefiller.drain()
+
+
+@before("0.34")
+def test_the_log_names_runner_v1_even_if_the_first_token_is_off_anyway(rig, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, compat.log.name)
+    monkeypatch.setattr("vllm.config.VllmConfig.use_v2_model_runner", False)
+    plugin.register()
+    rig(PLAIN, first_token=False)
+    assert compat.RUNNER_V1 in caplog.text
 
 
 def test_a_hook_that_vllm_would_never_call_is_named(monkeypatch):

@@ -31,7 +31,7 @@ FEATURES = (
 )
 
 # Runner V1 takes only the prompt of a request that it has not run before, so it would lose a first
-# token. It also does not mark a drafter's layers, whose hooks come before their KV is final.
+# token. It may not mark a drafter's layers either, whose hooks come before their KV is final.
 RUNNER_V1 = "the first token and streaming by layer are off under vLLM's model runner V1"
 
 
@@ -39,9 +39,11 @@ def features_off() -> list[Feature]:
     return [feature for feature in FEATURES if older_than(feature.since)]
 
 
-def log_features_off() -> None:
+def log_features_off(config: VllmConfig) -> None:
     for feature in features_off():
         log.info("kvconn: %s", feature)
+    if uses_runner_v1(config):
+        log.info("kvconn: %s", RUNNER_V1)
 
 
 def has_runner_v1() -> bool:

@@ -27,10 +27,15 @@ def state_alignment(mamba_spec: Any) -> int:
 
 
 def skips_external_kv(request: Any) -> bool:
-    """Return whether vLLM lets no connector load for a request, as with prompt logprobs."""
-    if older_than("0.34"):
-        return request.skip_reading_prefix_cache
-    return request.skip_reading_external_kv
+    """Return whether no connector may load for a request, as with prompt logprobs."""
+    if not older_than("0.34"):
+        return request.skip_reading_external_kv
+    # An older vLLM would load for prompt logprobs too, if their request may read the prefix cache.
+    params = request.sampling_params
+    scores_prompt = params is not None and (
+        params.prompt_logprobs is not None or params.prompt_logprob_token_ids is not None
+    )
+    return scores_prompt or request.skip_reading_prefix_cache
 
 
 def stop_token_ids(sampling_params: Any) -> Collection[int]:

@@ -1,5 +1,6 @@
 """The methods of vLLM's that kvconn wraps, where vLLM offers no hook."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -103,6 +104,7 @@ def mark_hashed_media() -> None:
 
     if older_than("0.35"):
         _name_media_by_adapter_path(InputProcessor)
+        _keep_uuids_apart_from_hashes()
     BaseRenderer._process_multimodal = render_marked_media
     InputProcessor.process_inputs = make_marked_request
 
@@ -122,6 +124,25 @@ def _name_media_by_adapter_path(processor_class: Any) -> None:
         return f"{lora_request.lora_path!a}:{name}"
 
     processor_class._get_mm_identifier = name_with_path
+
+
+def _keep_uuids_apart_from_hashes() -> None:
+    """Put a prefix before each name that a client gives to its media, as vLLM 0.35 does.
+
+    In an older vLLM, a client's `uuid` may equal the hash of another image. vLLM's caches would
+    then give that client's pixels to requests with the true image, whose KV kvconn shares.
+    """
+    from vllm.multimodal.processing.inputs import ProcessorInputs
+
+    name_media = ProcessorInputs.get_mm_hashes
+
+    def name_with_prefixes(inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        prefixed = {}
+        for modality, uuids in (inputs.mm_uuid_items or {}).items():
+            prefixed[modality] = [None if uuid is None else f"uuid:{uuid}" for uuid in uuids]
+        return name_media(dataclasses.replace(inputs, mm_uuid_items=prefixed), *args, **kwargs)
+
+    ProcessorInputs.get_mm_hashes = name_with_prefixes
 
 
 def _has_hashed_media(prompt: object) -> bool:
