@@ -21,6 +21,7 @@ UNREAD_SECONDS = 300  # How long a client may leave what the proxy sends unread.
 # close an idle connection, and most do so after 60 s.
 IDLE_SECONDS = 75
 MAX_HEADER_BYTES = 1 << 15  # For each header. A bearer token can pass aiohttp's default of 8 KiB.
+READ_AHEAD_BYTES = 1 << 14  # What aiohttp reads before a handler asks is outside the limits.
 REFUSAL_SECONDS = 1.0
 MAX_CONNECTIONS = 1 << 16
 ENGINE_FILES_PER_REQUEST = 2  # A request that is running has a connection for each leg.
@@ -90,6 +91,7 @@ class _Connection(web.RequestHandler):
             keepalive_timeout=IDLE_SECONDS,
             access_log=None,  # type: ignore[arg-type]  # It would miss a client that hangs up.
             auto_decompress=False,
+            read_bufsize=READ_AHEAD_BYTES,
             max_field_size=MAX_HEADER_BYTES,
         )
         self._open_connections = open_connections

@@ -8,6 +8,7 @@ before their client gives up.
 import asyncio
 import contextlib
 import json
+import math
 import os
 import random
 import statistics
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple
 
 import aiohttp
 
-from kvconn.cli.bench.report import MIB, Output, resident_bytes
+from kvconn.cli.bench.report import MIB, Output, cpu_seconds, resident_bytes
 from kvconn.cli.bench.shapes import LLAMA_8B, TINY_LLAMA, kv_bytes_per_token
 from kvconn.cli.bench.sides import describe_hardware
 from kvconn.cli.bench.vllm_servers import RandomModel, Router, ServerSpec, stop_servers
@@ -25,31 +26,31 @@ from kvconn.cli.vllm_process import MODEL_NAME, Server
 from kvconn.proxy.apis import COMPLETIONS
 from kvconn.proxy.server import run_loop
 
+PROMPT_TOKENS = 1024
+ANSWER_TOKENS = range(32, 96)
 LOADS = (0.5, 1, 2, 10)  # These are multiples of the capacity.
 TARGET = 0.9  # Of the best goodput, at the highest load.
 SECONDS_PER_REPEAT = 2
 PATIENCE = 3  # A client waits this many times as long as a request takes in full engines.
+OWN_SHARE_OF_CORES = 1 / 8
 SAMPLE_SECONDS = 0.05
 REFUSALS = (429, 503)
 
-MAX_TOTAL_BODY = 64 * MIB
 LARGE_BODY = 2 * MIB
 JSON_HEADERS = {"Content-Type": "application/json"}
 
 
 class Workload(NamedTuple):
-    """A model, and the requests that it gets."""
+    """The model for one kind of device, and how it is served."""
 
     config: Mapping[str, Any]
     flags: Sequence[str]
     max_requests: int  # The proxy's limit. It is enough to keep both engines busy.
-    prompt_tokens: int
-    answer_tokens: range
 
 
 WORKLOADS = {
-    "cuda": Workload(LLAMA_8B, (), 64, 1024, range(32, 96)),
-    "cpu": Workload(TINY_LLAMA, ("--enforce-eager", "--block-size=16"), 16, 256, range(8, 24)),
+    "cuda": Workload(LLAMA_8B, (), 64),
+    "cpu": Workload(TINY_LLAMA, ("--enforce-eager", "--block-size=16"), 16),
 }
 
 
@@ -67,6 +68,9 @@ class LoadRow(NamedTuple):
     refusal_p99_ms: float | None
     loaded: float  # The share of the decoder's prompt tokens that came from the prefiller.
     proxy_peak_mib: float
+    # These two say how many CPU cores each kept busy.
+    proxy_cores: float
+    client_cores: float
 
 
 class _Reply(NamedTuple):
@@ -79,14 +83,23 @@ def run(device: str, repeat: int, output: Output) -> int:
     """Measure and print. Return 1 if a request failed. A missed target is only reported."""
     workload = WORKLOADS[device]
     output.progress("Starting the engines.")
-    with RandomModel(workload.config) as model, model.serving(*_engines(workload)) as engines:
+    cores = sorted(os.sched_getaffinity(0))
+    # The clients and the proxy get cores of their own. Otherwise sending ten times the requests
+    # would itself slow the engines down. A process inherits the cores of its parent.
+    own_cores = cores[: math.ceil(len(cores) * OWN_SHARE_OF_CORES)]
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.sched_setaffinity, 0, cores)
+        os.sched_setaffinity(0, cores[len(own_cores) :] or cores)
+        model = stack.enter_context(RandomModel(workload.config))
+        engines = stack.enter_context(model.serving(*_engines(workload)))
+        os.sched_setaffinity(0, own_cores)
         rows = list(_measure(model, engines, workload, repeat * SECONDS_PER_REPEAT, output))
     output.results(rows, _table(rows, describe_hardware(device)))
     return 1 if any(row.failed for row in rows) else 0
 
 
 def _engines(workload: Workload) -> list[ServerSpec]:
-    tokens = 2 * workload.max_requests * (workload.prompt_tokens + workload.answer_tokens.stop)
+    tokens = 2 * workload.max_requests * (PROMPT_TOKENS + ANSWER_TOKENS.stop)
     cache_bytes = tokens * kv_bytes_per_token(workload.config)
     flags = [*workload.flags, "--max-model-len=2048"]
     roles = "kv_producer", "kv_consumer"
@@ -109,7 +122,8 @@ def _measure(
         for load in LOADS:
             yield clients.offer("with a limit", load, capacity, engines[-1])
 
-    with _proxy(model, engines, f"--max-total-body={MAX_TOTAL_BODY}") as proxy:
+    limit = f"--max-total-body={workload.max_requests * LARGE_BODY}"
+    with _proxy(model, engines, limit) as proxy:
         clients = _Clients(model, workload, proxy, seconds, padding=LARGE_BODY)
         yield clients.offer("large bodies", LOADS[-1], capacity, engines[-1])
 
@@ -171,16 +185,19 @@ class _Clients:
         patience = PATIENCE * self._workload.max_requests / capacity
         loaded_before = decoder.loaded_tokens()
         prompts_before = decoder.metric("prompt_tokens_total")
+        proxy_cpu_before = cpu_seconds(self._proxy.process.pid)
+        client_cpu_before = time.process_time()
         # Goodput counts from when the first clients could have given up, and queues are steady.
         start = time.monotonic() + patience
         stop = start + self._seconds
         replies = run_loop(self._arrive(load * capacity, stop, patience))
         steady = [reply for reply in replies if start <= reply.ended < stop]
         prompt_tokens = decoder.metric("prompt_tokens_total") - prompts_before
+        seconds = patience + self._seconds
         return LoadRow(
             run=name,
             load=load,
-            offered_per_s=len(replies) / (patience + self._seconds),
+            offered_per_s=len(replies) / seconds,
             goodput_per_s=len(_seconds_of(steady, "answered")) / self._seconds,
             refused=len(_seconds_of(replies, "refused")),
             late=len(_seconds_of(replies, "late")),
@@ -189,6 +206,8 @@ class _Clients:
             refusal_p99_ms=_p99_ms(_seconds_of(replies, "refused")),
             loaded=(decoder.loaded_tokens() - loaded_before) / max(prompt_tokens, 1),
             proxy_peak_mib=self._peak_bytes / MIB,
+            proxy_cores=(cpu_seconds(self._proxy.process.pid) - proxy_cpu_before) / seconds,
+            client_cores=(time.process_time() - client_cpu_before) / seconds,
         )
 
     async def _arrive(self, rate: float, stop: float, patience: float) -> list[_Reply]:
@@ -223,10 +242,10 @@ class _Clients:
         return _Reply(kind, ended - began, ended)
 
     async def _complete(self, session: aiohttp.ClientSession) -> str:
-        tokens = random.choice(self._workload.answer_tokens)
+        tokens = random.choice(ANSWER_TOKENS)
         fields = {
             "model": MODEL_NAME,
-            "prompt": self._model.random_prompt(self._workload.prompt_tokens),
+            "prompt": self._model.random_prompt(PROMPT_TOKENS),
             "max_tokens": tokens,
             "ignore_eos": True,
         }
@@ -255,16 +274,18 @@ def _p99_ms(seconds: Sequence[float]) -> float | None:
 
 
 def _table(rows: Sequence[LoadRow], hardware: str) -> str:
-    line = "{:<15}{:>5}{:>11}{:>11}{:>9}{:>7}{:>8}{:>12}{:>13}{:>8}{:>11}"
+    line = "{:<15}{:>5}{:>11}{:>11}{:>9}{:>7}{:>8}{:>12}{:>13}{:>8}{:>11}{:>11}{:>12}"
     counts = "offered/s", "goodput/s", "refused", "late", "failed"
-    headings = "run", "load", *counts, "answer p99", "refusal p99", "loaded", "proxy MiB"
+    costs = "proxy MiB", "proxy CPU", "client CPU"
+    headings = "run", "load", *counts, "answer p99", "refusal p99", "loaded", *costs
     lines = [hardware, "", line.format(*headings)]
     for row in rows:
         rates = [f"{rate:.1f}" for rate in (row.offered_per_s, row.goodput_per_s)]
         p99s = row.answer_p99_ms, row.refusal_p99_ms
         times = ["-" if ms is None else f"{ms:.0f} ms" for ms in p99s]
         cells = [row.run, f"{row.load:g}x", *rates, row.refused, row.late, row.failed, *times]
-        lines.append(line.format(*cells, f"{row.loaded:.0%}", f"{row.proxy_peak_mib:.0f}"))
+        cells += [f"{row.loaded:.0%}", f"{row.proxy_peak_mib:.0f}"]
+        lines.append(line.format(*cells, f"{row.proxy_cores:.2f}", f"{row.client_cores:.2f}"))
 
     goodputs = [row.goodput_per_s for row in rows[: len(LOADS)]]
     share = goodputs[-1] / max(goodputs) if any(goodputs) else 0

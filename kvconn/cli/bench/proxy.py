@@ -16,13 +16,12 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 import aiohttp
 from aiohttp import web
 
-from kvconn.cli.bench.report import MIB, Output, resident_bytes
+from kvconn.cli.bench.report import MIB, Output, cpu_seconds, resident_bytes
 from kvconn.cli.child import Child
 from kvconn.cli.vllm_process import free_port
 from kvconn.net.sockets import LOOPBACK
@@ -268,13 +267,13 @@ async def _measure_streams(session: aiohttp.ClientSession, deployment: _Targets)
     open_seconds = time.perf_counter() - began
     held_bytes = resident_bytes(pid)
 
-    cpu_before = _cpu_seconds(pid)
+    cpu_before = cpu_seconds(pid)
     began = time.perf_counter()
     async with session.post(f"{deployment.decoder_url}/go") as reply:
         held = int(await reply.text())
     exact = await asyncio.gather(*map(arrives_exactly, replies))
     seconds = time.perf_counter() - began
-    cpu_seconds = _cpu_seconds(pid) - cpu_before
+    cpu_used = cpu_seconds(pid) - cpu_before
 
     events = STREAMS * EVENTS
     return StreamsRow(
@@ -283,18 +282,10 @@ async def _measure_streams(session: aiohttp.ClientSession, deployment: _Targets)
         completed=sum(exact),
         open_seconds=open_seconds,
         events_per_s=events / seconds,
-        cpu_us_per_event=cpu_seconds / events * 1e6,
+        cpu_us_per_event=cpu_used / events * 1e6,
         idle_mib=idle_bytes / MIB,
         held_mib=held_bytes / MIB,
     )
-
-
-def _cpu_seconds(pid: int) -> float:
-    # The fields are counted from the end of the command's name, which may hold spaces.
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    user_ticks = int(fields[11])
-    system_ticks = int(fields[12])
-    return (user_ticks + system_ticks) / os.sysconf("SC_CLK_TCK")
 
 
 def _table(rows: list[LatencyRow], streams: StreamsRow) -> str:

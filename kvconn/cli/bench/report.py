@@ -82,6 +82,15 @@ def resident_bytes(pid: int) -> int:
     return int(pages) * mmap.PAGESIZE
 
 
+def cpu_seconds(pid: int) -> float:
+    """Return the CPU time that a process has used so far."""
+    # The fields are counted from the end of the command's name, which may hold spaces.
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    user_ticks = int(fields[11])
+    system_ticks = int(fields[12])
+    return (user_ticks + system_ticks) / os.sysconf("SC_CLK_TCK")
+
+
 def yes_or_no(exact: bool) -> str:
     return "yes" if exact else "NO"
 

@@ -110,10 +110,11 @@ def test_the_client_benchmark_survives_a_failed_path_and_voids_one_that_does_not
 
 @servers.cpu_only
 def test_the_overload_benchmark_is_refused_past_its_limits(shared_pair, monkeypatch):
+    monkeypatch.setattr(overload, "PROMPT_TOKENS", 64)
+    monkeypatch.setattr(overload, "ANSWER_TOKENS", range(8, 24))
     monkeypatch.setattr(overload, "LOADS", (10,))
     monkeypatch.setattr(overload, "LARGE_BODY", 1 << 16)
-    monkeypatch.setattr(overload, "MAX_TOTAL_BODY", 1 << 17)
-    workload = overload.WORKLOADS["cpu"]._replace(max_requests=2, prompt_tokens=64)
+    workload = overload.WORKLOADS["cpu"]._replace(max_requests=2)
     engines = [shared_pair.prefiller, shared_pair.decoder]
     with vllm_servers.RandomModel(workload.config | {"vocab_size": VOCAB}) as model:
         rows = list(overload._measure(model, engines, workload, 1, Output()))
