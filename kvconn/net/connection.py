@@ -100,6 +100,7 @@ class Connection:
         _set_socket_options(connection, timeout, dialled)
         self._poll = select.poll()
         self._poll.register(connection, select.POLLIN | select.POLLRDHUP)
+        self._collected = b""  # What `receive_without_waiting` has of the next message.
 
         if authentication is None:
             authentication = self._authenticate(address, secret, dialled)
@@ -138,13 +139,22 @@ class Connection:
     def receive(self, kind: type[wire.T]) -> wire.T:
         """Return the next message, which must be of the given kind."""
         length = self._read(LENGTH_BYTES)
-        if length == _REFUSAL_LENGTH:
-            raise self._refusal_error(self._read(_SEALED_REFUSAL_BYTES))
-        size = int.from_bytes(length, "little")
-        if size > wire.MAX_BYTES:
-            raise TransferError(f"the peer sent a message of {size} bytes")
-        self._receive_key = derive(self._receive_key, b"message")
-        return wire.unseal(self._receive_key, kind, self._read(size))
+        body = self._read(_body_bytes(length))
+        return self._unseal(kind, length, body)
+
+    def receive_without_waiting(self, kind: type[wire.T]) -> wire.T | None:
+        """Act as `receive`, but return None if some of the message has yet to come.
+
+        The part that has come is kept for the next call, so do not mix this with other reads.
+        """
+        if not self._collect(LENGTH_BYTES):
+            return None
+        length = self._collected[:LENGTH_BYTES]
+        if not self._collect(LENGTH_BYTES + _body_bytes(length)):
+            return None
+        body = self._collected[LENGTH_BYTES:]
+        self._collected = b""
+        return self._unseal(kind, length, body)
 
     def receive_fd(self) -> int:
         """Return the file descriptor that follows the last message. The caller closes it."""
@@ -242,6 +252,12 @@ class Connection:
                 self.write(answer)
         return authentication
 
+    def _unseal(self, kind: type[wire.T], length: bytes, body: bytes) -> wire.T:
+        if length == _REFUSAL_LENGTH:
+            raise self._refusal_error(body)
+        self._receive_key = derive(self._receive_key, b"message")
+        return wire.unseal(self._receive_key, kind, body)
+
     def _refusal_error(self, sealed: bytes) -> TransferError:
         try:
             refusal = wire.unseal(self._first_receive_key, Refusal, sealed)
@@ -254,6 +270,19 @@ class Connection:
         data = bytearray(size)
         self.read_into(data)
         return bytes(data)
+
+    def _collect(self, size: int) -> bool:
+        """Take what has come of a message's first `size` bytes, and return whether all have."""
+        missing = size - len(self._collected)
+        if missing > 0:
+            buffer = memoryview(bytearray(missing))
+            count = _move(buffer, self._receive_available)
+            self._collected += buffer[:count]
+        return len(self._collected) >= size
+
+    def _receive_available(self, buffer: memoryview) -> int:
+        count = short_calls.receive(self._socket, buffer)
+        return count or self._socket.recv_into(buffer, 0, socket.MSG_DONTWAIT)
 
     def _send_some(self, data: memoryview) -> int:
         return short_calls.send(self._socket, data) or self._socket.send(data, socket.MSG_NOSIGNAL)
@@ -289,10 +318,20 @@ def hang_up(connection: socket.socket) -> None:
         connection.shutdown(socket.SHUT_RDWR)
 
 
+def _body_bytes(length: bytes) -> int:
+    """Return how many bytes follow the length with which a message or a refusal begins."""
+    if length == _REFUSAL_LENGTH:
+        return _SEALED_REFUSAL_BYTES
+    size = int.from_bytes(length, "little")
+    if size > wire.MAX_BYTES:
+        raise TransferError(f"the peer sent a message of {size} bytes")
+    return size
+
+
 def _move(data: memoryview, move_some: Callable[[memoryview], int]) -> int:
     try:
         count = move_some(data)
-    except BlockingIOError:  # The kernel's short timeout passed, and nothing moved.
+    except BlockingIOError:  # Nothing could move, at once or within the kernel's short timeout.
         return 0
     except ConnectionError:
         raise HungUp from None

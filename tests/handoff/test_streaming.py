@@ -317,6 +317,19 @@ def test_a_dead_or_frozen_prefiller_fails_the_load(fault):
     assert "stalled" not in result.error
 
 
+def test_a_prefiller_that_stops_in_the_middle_of_a_message_delays_no_other(prefiller, decoder):
+    with StreamingPrefiller([SHAPE], options=TCP) as stopped:
+        start_stream(stopped, decoder, "stopped", blocks=[12, 13, 14, 15])
+        stopped.await_decoder()
+        ((lease, (follower,)),) = stopped.servers[0]._followers.items()
+        message = follower.connection.frame(streams.Progress(lease))
+        follower.connection.write(message[:-1])
+
+        stream_first_step(prefiller, decoder)
+        prefiller.step("r", SOURCE_BLOCKS, 20, PROMPT)
+        await_layers(decoder, LAYERS, PROMPT)
+
+
 def test_a_stream_goes_on_over_new_connections(prefiller, decoder):
     stream_first_step(prefiller, decoder)
     (listener,) = prefiller.connectors[0].transports._listeners

@@ -1,10 +1,13 @@
 """How a connection fails, and the cause that each failure carries."""
 
+import select
 import socket
+import threading
 
 import pytest
 
 from kvconn.errors import Cause
+from kvconn.handoff.protocol.streams import Follow
 from kvconn.net.authentication import WrongSecret
 from kvconn.net.connection import CannotConnect, Connection, HungUp
 from tests.helpers.transports import run_both_ends
@@ -24,6 +27,49 @@ def test_a_peer_that_hangs_up_ends_a_read():
     error, _ = run_both_ends(lambda connection: connection.read_into(bytearray(1)), do_nothing)
     assert isinstance(error, HungUp)
     assert error.cause == Cause.CONNECTION
+
+
+def receive_when_complete(connection):
+    while (message := connection.receive_without_waiting(Follow)) is None:
+        connection.expect(select.POLLIN)
+    return message
+
+
+def test_messages_are_put_together_from_single_bytes_without_waiting():
+    messages = [Follow(b"first"), Follow(b"second")]
+    turn = threading.Barrier(2, timeout=10)
+
+    def send(connection):
+        for byte in b"".join(map(connection.frame, messages)):
+            connection.write(bytes([byte]))
+            turn.wait()
+            turn.wait()
+
+    def receive(connection):
+        received = []
+        while len(received) < len(messages):
+            turn.wait()
+            if message := connection.receive_without_waiting(Follow):
+                received.append(message)
+            turn.wait()
+        return received
+
+    assert run_both_ends(send, receive) == [None, messages]
+
+
+@pytest.mark.parametrize(
+    ("send", "expected"),
+    [
+        (lambda peer: peer.write(peer.frame(Follow(b"lease"))[:-1]), "hung up"),
+        (lambda peer: peer.refuse("no threads"), "reached a limit: no threads"),
+        (lambda peer: peer.write(b"\xff" * 4), "a message of 4294967295 bytes"),
+    ],
+    ids=["cut", "refused", "too long"],
+)
+@pytest.mark.parametrize("receive", [receive_when_complete, lambda end: end.receive(Follow)])
+def test_a_message_that_cannot_come_is_an_error(send, expected, receive):
+    _, error = run_both_ends(send, receive)
+    assert expected in str(error)
 
 
 def test_a_port_on_which_nothing_listens_cannot_be_connected_to():

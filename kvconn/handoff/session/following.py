@@ -2,7 +2,8 @@
 
 It keeps one connection to each prefiller rank whose streams it follows, apart from those that carry
 KV, so that news never queues behind a copy. One thread, `kvconn-follow`, reads all of them and
-keeps the time for the waiting loads. It runs only while there are connections or loads.
+keeps the time for the waiting loads, so it never waits for the rest of a message. It runs only
+while there are connections or loads.
 
 A connection that breaks only wakes its loads. Each connects again in its next turn, and fails if
 that does.
@@ -131,8 +132,6 @@ class Following:
             self._stopping = True
             thread = self._thread
             self._interrupt_sleep()
-            for feed in self._feeds.values():
-                feed.connection.hang_up()  # The thread may be in the middle of a message.
         if thread:
             thread.join()
         self._stopping = False
@@ -223,11 +222,13 @@ class Following:
         with self._lock:
             feed = self._feeds_by_fd[fd]
         try:
-            progress = feed.connection.receive(Progress)
+            progress = feed.connection.receive_without_waiting(Progress)
         except (TransferError, OSError, MemoryError):
             with self._lock:
                 self._remove(feed, poller)
             _close(feed)
+            return
+        if progress is None:
             return
         with self._lock:
             for subscription, peer in feed.subscriptions.get(progress.lease, {}).items():
