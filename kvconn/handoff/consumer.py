@@ -274,16 +274,18 @@ class Consumer:
         self._send()
 
     def _receive(self, reply: LeaseReply) -> None:
-        ticket = self._claims.receive(reply, time.monotonic())
-        if ticket is None or not self._reads_in_place:
+        engine = self._claims.engine_of(reply)
+        granted = self._claims.receive(reply, time.monotonic())
+        if engine is None or not self._reads_in_place:
             return
         # A lease table lists leases even while its prefiller is frozen. A copy in place still
         # works then, but any other copy would time out. So only a decoder that can copy in place
         # claims through the table.
         if reply.engine and can_map(reply.engine.ranks):
-            self._tables_to_open[ticket.engine] = reply.engine.lease_table
-        elif ticket.engine in self._table_addresses:
-            self._tables_to_open[ticket.engine] = self._table_addresses.pop(ticket.engine)
+            self._table_addresses[engine] = reply.engine.lease_table
+        # An early claim can get the description several replies before its grant.
+        if granted and engine in self._table_addresses:
+            self._tables_to_open[engine] = self._table_addresses.pop(engine)
 
     def _send(self) -> None:
         for ticket, request in self._claims.take_one_way():

@@ -45,6 +45,18 @@ def test_a_known_prefiller_is_read_without_any_reply_from_it(prefiller, decoder)
     assert decoder.exact()
 
 
+def test_the_table_opens_after_a_first_contact_that_was_an_early_claim(prefiller):
+    address = prefiller.producer.address(resets=0, weights="")
+    with Decoder(SHAPE) as decoder:
+        decoder.consumer.claim_early("d", address, "call", range(9))
+        for _ in range(2):  # Only the first reply describes the prefiller, and none grants.
+            until(lambda: decoder.consumer.receive(timeout=0))
+        prefiller.producer.announce("p", address, "call", range(9))
+        prefiller.producer.offer("p", range(9), [1], announced=True)
+        decoder.consumer.grant("d")
+        until(lambda: decoder.consumer._lease_tables)
+
+
 def test_one_way_messages_alone_hold_and_release_a_lease(prefiller, decoder, monkeypatch):
     with Decoder(SHAPE) as other:
         make_first_contact(prefiller, other)

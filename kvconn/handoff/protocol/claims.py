@@ -143,6 +143,11 @@ class Claims:
     def get(self, request_id: str) -> Claim | None:
         return self._claims.get(request_id)
 
+    def engine_of(self, reply: LeaseReply) -> bytes | None:
+        """Return the id of the prefiller that sent a reply, or None if its claim is over."""
+        claim = self._by_nonce.get(reply.nonce)
+        return claim.ticket.engine if claim and claim.ticket else None
+
     def open(
         self,
         request_id: str,
