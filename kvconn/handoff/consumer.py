@@ -17,7 +17,7 @@ from kvconn.errors import Cause, Failure, TransferError
 from kvconn.executor import Executor, start_thread
 from kvconn.handoff.control import ControlClient
 from kvconn.handoff.lease_table import LeaseTableView
-from kvconn.handoff.limits import descriptor_limit
+from kvconn.handoff.limits import descriptor_budget
 from kvconn.handoff.protocol.claims import Claims
 from kvconn.handoff.protocol.compatibility import can_map
 from kvconn.handoff.protocol.messages import LeaseReply, LeaseRequest
@@ -320,7 +320,7 @@ class Consumer:
         for engine, table in list(self._lease_tables.items()):
             if not table.alive():  # Its prefiller has ended, or was short of descriptors.
                 self._close_table(engine)
-        while len(self._lease_tables) > descriptor_limit() * TABLES_PER_DESCRIPTOR:
+        while len(self._lease_tables) > descriptor_budget() * TABLES_PER_DESCRIPTOR:
             self._close_table(next(iter(self._lease_tables)))
 
     def _close_table(self, engine: bytes) -> None:

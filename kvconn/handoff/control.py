@@ -26,7 +26,7 @@ from zmq.utils import z85
 from kvconn.config.options import Options
 from kvconn.errors import Cause, Failure, TransferError
 from kvconn.executor import start_thread
-from kvconn.handoff.limits import descriptor_limit, require_room
+from kvconn.handoff.limits import descriptor_budget, require_room
 from kvconn.handoff.protocol.messages import RELEASE, LeaseReply, LeaseRequest
 from kvconn.net import sockets, wire
 
@@ -175,7 +175,7 @@ class ControlServer:
                 if now - self._welcome[oldest] <= IDLE_SECONDS:
                     break
                 del self._welcome[oldest]  # That client has closed its socket by now.
-            if len(self._welcome) >= descriptor_limit() * DESCRIPTOR_SHARE:
+            if len(self._welcome) >= descriptor_budget() * DESCRIPTOR_SHARE:
                 return False
         self._welcome[sender] = now
         return True
@@ -299,7 +299,7 @@ class ControlClient:
 
     def _make_room(self) -> None:
         """Close the least recently used sockets if one more is too many. Raise at a limit."""
-        allowed = int(descriptor_limit() * DESCRIPTOR_SHARE / SOCKET_DESCRIPTORS)
+        allowed = int(descriptor_budget() * DESCRIPTOR_SHARE / SOCKET_DESCRIPTORS)
         self._drop(list(self._peers), len(self._peers) + 1 - allowed)
         try:
             require_room(SOCKET_DESCRIPTORS)

@@ -19,7 +19,7 @@ MAX_DESCRIPTORS = 16384
 EXIT_POLL_SECONDS = 0.001
 
 
-def descriptor_limit() -> int:
+def descriptor_budget() -> int:
     """Return the number of descriptors from which each of kvconn's tables takes its share."""
     return min(sockets.descriptor_limit(), MAX_DESCRIPTORS)
 

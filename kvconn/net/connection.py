@@ -60,7 +60,7 @@ class Refusal(NamedTuple):
 _SEALED_REFUSAL_BYTES = len(wire.seal(b"", Refusal(bytes(REFUSAL_BYTES))))
 
 
-class Progress:
+class TransferProgress:
     """The time at which a transfer last moved PROGRESS_BYTES. Several threads may add to it."""
 
     def __init__(self) -> None:
@@ -96,7 +96,7 @@ class Connection:
         self._socket = connection
         self._timeout = timeout
         # While a transfer is split among connections, none is stuck as long as they move together.
-        self.shared_progress: Progress | None = None
+        self.shared_progress: TransferProgress | None = None
         _set_socket_options(connection, timeout, dialled)
         self._poll = select.poll()
         self._poll.register(connection, select.POLLIN | select.POLLRDHUP)
@@ -294,7 +294,7 @@ class Connection:
     def _move_all(self, rest: memoryview, move_some: Callable[[memoryview], int]) -> None:
         """Send or receive all of `rest`. The deadline starts anew after every PROGRESS_BYTES."""
         began = time.monotonic()
-        progress = self.shared_progress or Progress()
+        progress = self.shared_progress or TransferProgress()
         while rest:
             # The clock is read before the attempt. If it was this process that was frozen, the
             # peer then still gets one more chance.

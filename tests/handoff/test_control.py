@@ -86,7 +86,7 @@ def test_a_close_that_is_interrupted_holds_up_no_later_one(monkeypatch):
 
 
 def test_a_server_that_is_short_of_descriptors_has_newcomers_close_when_idle(monkeypatch):
-    monkeypatch.setattr("kvconn.handoff.control.descriptor_limit", lambda: 16)
+    monkeypatch.setattr("kvconn.handoff.control.descriptor_budget", lambda: 16)
     with start_server() as server, ExitStack() as stack:
         clients = [stack.enter_context(closing(ControlClient(SECRET))) for _ in range(4)]
         for _ in range(2):
@@ -103,7 +103,7 @@ def test_a_server_that_is_short_of_descriptors_has_newcomers_close_when_idle(mon
 
 
 def test_a_client_closes_its_least_recently_used_socket_unless_it_is_needed(monkeypatch):
-    monkeypatch.setattr("kvconn.handoff.control.descriptor_limit", lambda: 48)
+    monkeypatch.setattr("kvconn.handoff.control.descriptor_budget", lambda: 48)
     with ExitStack() as stack:
         addresses = [stack.enter_context(start_server()).address for _ in range(5)]
         client = stack.enter_context(closing(ControlClient(SECRET, lambda: addresses[:1])))

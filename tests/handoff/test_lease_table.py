@@ -109,7 +109,7 @@ def test_a_slow_dial_to_one_lease_table_delays_no_renewal(prefiller, monkeypatch
 
 def test_a_table_beyond_the_limit_is_closed_and_opens_again(prefiller, decoder, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("kvconn.handoff.consumer.descriptor_limit", lambda: 0)
+        patch.setattr("kvconn.handoff.consumer.descriptor_budget", lambda: 0)
         until(lambda: not decoder.consumer._lease_tables)
     make_first_contact(prefiller, decoder)
     assert decoder.exact()

@@ -21,7 +21,7 @@ from contextlib import ExitStack
 from kvconn.errors import TransferError
 from kvconn.executor import start_thread
 from kvconn.handoff import control
-from kvconn.handoff.limits import descriptor_limit
+from kvconn.handoff.limits import descriptor_budget
 from kvconn.handoff.protocol.streams import Follow, Progress
 from kvconn.handoff.transports.base import PROGRESS, Handshake
 from kvconn.net.connection import Connection, HungUp
@@ -251,7 +251,7 @@ class Following:
 
     def _close_idle(self, poller: _Poller) -> None:
         now = time.monotonic()
-        allowed = int(descriptor_limit() * IDLE_DESCRIPTOR_SHARE)
+        allowed = int(descriptor_budget() * IDLE_DESCRIPTOR_SHARE)
         unwanted = []
         with self._lock:
             idle = [feed for feed in self._feeds.values() if not feed.subscriptions]

@@ -28,7 +28,7 @@ from functools import partial
 from kvconn.errors import Cause, Failure
 from kvconn.executor import Executor, return_freed_memory, start_thread
 from kvconn.handoff import control
-from kvconn.handoff.limits import descriptor_limit
+from kvconn.handoff.limits import descriptor_budget
 from kvconn.handoff.protocol.loading import AwaitProgress
 from kvconn.handoff.protocol.sharing import SLICE_SECONDS
 from kvconn.handoff.session.following import Following
@@ -228,7 +228,7 @@ class SessionPool:
         """Disconnect the sessions that are least needed, while the rest hold too many sockets."""
         resting = self._resting()
         held = sum(session.descriptors for _, session in resting)
-        excess = held - descriptor_limit() * DESCRIPTOR_SHARE
+        excess = held - descriptor_budget() * DESCRIPTOR_SHARE
         for engine, session in sorted(resting, key=lambda entry: _need_for(entry[1])):
             if excess <= 0:
                 return

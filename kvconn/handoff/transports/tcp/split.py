@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from kvconn.cache.spec import ceil_div
 from kvconn.errors import LIMIT_CAUSES, Cause, cause_of
 from kvconn.handoff.transports.tcp.stream import Fetch, Receiver
-from kvconn.net.connection import Progress
+from kvconn.net.connection import TransferProgress
 
 # If a further socket fails in one of these ways, the first may still be sound.
 _LOSS_OF_ONE_SOCKET = (Cause.CONNECTION, *LIMIT_CAUSES)
@@ -43,7 +43,7 @@ class SplitRead:
     """
 
     def __init__(self, parts: Sequence[Part]) -> None:
-        self._progress = Progress()
+        self._progress = TransferProgress()
         self._changed = threading.Condition()  # It guards the following.
         self._parts = deque(parts)
         # This goes by thread, because a socket can pass to another before the first has left.
