@@ -16,6 +16,7 @@ import select
 import socket
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from kvconn.errors import Cause, TransferError, cause_of
@@ -276,20 +277,16 @@ class Connection:
         missing = size - len(self._collected)
         if missing > 0:
             buffer = memoryview(bytearray(missing))
-            count = _move(buffer, self._receive_available)
+            count = _move(buffer, partial(self._receive_some, flags=socket.MSG_DONTWAIT))
             self._collected += buffer[:count]
         return len(self._collected) >= size
-
-    def _receive_available(self, buffer: memoryview) -> int:
-        count = short_calls.receive(self._socket, buffer)
-        return count or self._socket.recv_into(buffer, 0, socket.MSG_DONTWAIT)
 
     def _send_some(self, data: memoryview) -> int:
         return short_calls.send(self._socket, data) or self._socket.send(data, socket.MSG_NOSIGNAL)
 
-    def _receive_some(self, buffer: memoryview) -> int:
+    def _receive_some(self, buffer: memoryview, flags: int = socket.MSG_WAITALL) -> int:
         count = short_calls.receive(self._socket, buffer)
-        return count or self._socket.recv_into(buffer, 0, socket.MSG_WAITALL)
+        return count or self._socket.recv_into(buffer, 0, flags)
 
     def _move_all(self, rest: memoryview, move_some: Callable[[memoryview], int]) -> None:
         """Send or receive all of `rest`. The deadline starts anew after every PROGRESS_BYTES."""
