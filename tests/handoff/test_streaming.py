@@ -321,7 +321,9 @@ def test_a_prefiller_that_stops_in_the_middle_of_a_message_delays_no_other(prefi
     with StreamingPrefiller([SHAPE], options=TCP) as stopped:
         start_stream(stopped, decoder, "stopped", blocks=[12, 13, 14, 15])
         stopped.await_decoder()
-        ((lease, (follower,)),) = stopped.servers[0]._followers.items()
+        followers_by_lease = stopped.servers[0]._followers
+        (lease,) = followers_by_lease
+        (follower,) = followers_by_lease[lease]
         message = follower.connection.frame(streams.Progress(lease))
         follower.connection.write(message[:-1])
 

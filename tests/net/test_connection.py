@@ -37,21 +37,22 @@ def receive_when_complete(connection):
 
 def test_messages_are_put_together_from_single_bytes_without_waiting():
     messages = [Follow(b"first"), Follow(b"second")]
-    turn = threading.Barrier(2, timeout=10)
+    byte_sent = threading.Barrier(2, timeout=10)
+    byte_taken = threading.Barrier(2, timeout=10)
 
     def send(connection):
         for byte in b"".join(map(connection.frame, messages)):
             connection.write(bytes([byte]))
-            turn.wait()
-            turn.wait()
+            byte_sent.wait()
+            byte_taken.wait()
 
     def receive(connection):
         received = []
         while len(received) < len(messages):
-            turn.wait()
+            byte_sent.wait()
             if message := connection.receive_without_waiting(Follow):
                 received.append(message)
-            turn.wait()
+            byte_taken.wait()
         return received
 
     assert run_both_ends(send, receive) == [None, messages]

@@ -2,8 +2,8 @@
 
 It keeps one connection to each prefiller rank whose streams it follows, apart from those that carry
 KV, so that news never queues behind a copy. One thread, `kvconn-follow`, reads all of them and
-keeps the time for the waiting loads, so it never waits for the rest of a message. It runs only
-while there are connections or loads.
+keeps the time for the waiting loads. It never waits for the rest of a message, because one frozen
+prefiller would then delay every stream. It runs only while there are connections or loads.
 
 A connection that breaks only wakes its loads. Each connects again in its next turn, and fails if
 that does.
