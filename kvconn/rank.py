@@ -5,6 +5,7 @@ from typing import NamedTuple
 from kvconn.cache.spec import CacheSpec
 from kvconn.config.options import Options
 from kvconn.copy.base import Copier
+from kvconn.net.connection import Connection
 
 
 class Rank(NamedTuple):
@@ -15,6 +16,10 @@ class Rank(NamedTuple):
     secret: bytes
     options: Options
     tensors: object = None  # Threads know only addresses, so this keeps the memory alive.
+
+    def dial(self, address: str) -> Connection:
+        """Connect to a listener of another rank. This raises as `Connection.dial` does."""
+        return Connection.dial(address, self.secret, self.options.timeout)
 
 
 class Endpoint(NamedTuple):

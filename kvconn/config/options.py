@@ -59,6 +59,7 @@ class Options:
     compress: bool | None = None
     first_token: bool = True
     push: bool = False
+    encrypt: bool = False
 
     @classmethod
     def parse(cls, settings: Mapping[str, Any]) -> "Options":
@@ -246,6 +247,7 @@ _READERS: dict[str, Callable[[str], object]] = {
     "compress": _read_flag_or_auto,
     "first_token": _read_flag,
     "push": _read_flag,
+    "encrypt": _read_flag,
     "proxy": read_url,
     "url": read_url,
 }

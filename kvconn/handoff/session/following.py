@@ -168,7 +168,7 @@ class Following:
                 feed.connection.hang_up()  # The thread then wakes the load, which connects again.
 
     def _connect(self, address: str, subscription: Subscription, peer: int) -> _Feed:
-        connection = Connection.dial(address, self._rank.secret, self._rank.options.timeout)
+        connection = self._rank.dial(address)
         with ExitStack() as on_failure:
             on_failure.callback(connection.close)
             connection.send(Handshake(PROGRESS, pairs=(), slot_bytes=0))

@@ -157,6 +157,9 @@ class NetworkTransport(Transport):
     Its reader opens each connection with `open_connection`.
     """
 
+    # Whether all of its bytes cross those connections, which the option `encrypt` protects.
+    can_encrypt: ClassVar[bool] = False
+
     @abstractmethod
     def serve(self, connection: ServedConnection, handshake: Handshake) -> Serving:
         """Answer a handshake, and serve the decoder until it hangs up, as LocalTransport does."""
@@ -184,7 +187,7 @@ def open_connection(
 def _shake_hands(
     rank: Rank, address: str, handshake: Handshake
 ) -> tuple[Connection, HandshakeReply]:
-    connection = Connection.dial(address, rank.secret, rank.options.timeout)
+    connection = rank.dial(address)
     try:
         connection.send(handshake)
         return connection, connection.receive(HandshakeReply)

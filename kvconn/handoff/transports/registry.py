@@ -152,6 +152,8 @@ class Transports:
             self._absent[name] = f"backend is {backend}"
             return
         try:
+            if self._rank.options.encrypt and _leaves_host_in_the_clear(transport_class):
+                raise Unusable("it cannot encrypt, and the option encrypt is set")
             transport = transport_class(self._rank)
         except Unusable as error:
             if backend == name:
@@ -268,6 +270,10 @@ class Transports:
         self.choices.append(choice)
         del self.choices[:-MAX_CHOICES]
         return choice
+
+
+def _leaves_host_in_the_clear(transport_class: type[Transport]) -> bool:
+    return issubclass(transport_class, NetworkTransport) and not transport_class.can_encrypt
 
 
 def _raise_if_limit(error: Exception) -> None:

@@ -80,5 +80,4 @@ class ShmTransport(LocalTransport):
             return RingReader(rank.copier, connection, rings, stack.pop_all(), why_unmapped)
 
     def _dial(self, peer: Endpoint) -> Connection:
-        rank = self._rank
-        return Connection.dial(peer.addresses[NAME], rank.secret, rank.options.timeout)
+        return self._rank.dial(peer.addresses[NAME])

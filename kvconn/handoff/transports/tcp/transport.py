@@ -75,6 +75,7 @@ class TcpTransport(NetworkTransport):
     """
 
     name = NAME
+    can_encrypt = True
 
     def __init__(self, rank: Rank) -> None:
         super().__init__(rank)
