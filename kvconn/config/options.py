@@ -18,7 +18,7 @@ from kvconn.config.retired import refuse_retired
 from kvconn.config.secret import NoDefaultSecret, load_secret
 from kvconn.config.urls import MAX_PORT, Location, may_hold_password, read_url
 
-TRANSPORTS = ("shm", "nccl", "tcp")  # The fastest comes first.
+TRANSPORTS = ("shm", "nixl", "nccl", "tcp")  # The fastest comes first.
 STORE = "store"  # With this value of `backend`, a hand-off goes through the store.
 
 MAX_SECONDS = 3600
@@ -48,6 +48,7 @@ class Options:
     host: str | None = None
     ports: range | None = None
     tcp_sockets: int = 8
+    nixl_staging: int = 256 << 20
     nccl_staging: int = 128 << 20
     nccl_peers: int = 16
     store: Location | None = None
@@ -238,6 +239,7 @@ _READERS: dict[str, Callable[[str], object]] = {
     "host": read_host,
     "ports": _read_ports,
     "tcp_sockets": functools.partial(_read_count, high=64),
+    "nixl_staging": _read_buffer_size,
     "nccl_staging": _read_buffer_size,
     "nccl_peers": functools.partial(_read_count, high=256),
     "store": Location.parse,

@@ -28,7 +28,7 @@ def test_ports_as_people_type_them(typed, last):
     [
         ({"Backend": "shm"}, "nearest is 'backend'"),
         ({"time_out": 1}, "nearest is 'timeout'"),
-        ({"backend": "rdma"}, "choose one of auto, shm, nccl, tcp"),
+        ({"backend": "rdma"}, "choose one of auto, shm, nixl, nccl, tcp"),
         ({"host": "http://a:80"}, "no scheme or port"),
         ({"host": "10.0.0.5:9000"}, "no scheme or port"),
         ({"ports": "9010-9000"}, "9000-9015"),

@@ -297,7 +297,7 @@ def test_no_grant_before_the_kv_is_written():
         ({"model": {"weights": "b"}}, Cause.OTHER_MODEL, "weights is a there and b here"),
         ({"spec": Geometry(widths=(8, 8)).build(0)[0].spec}, Cause.OTHER_CACHE, "bytes per head"),
         (
-            {"absent": {"shm": "off", "nccl": "off", "tcp": "off"}},
+            {"absent": dict.fromkeys(["shm", "nixl", "nccl", "tcp"], "off")},
             Cause.NO_TRANSPORT,
             "not tcp: at the decoder, off",
         ),

@@ -22,6 +22,8 @@ SMALL_RING = {"ring_size": "128KiB"}  # A slot holds 7 tokens, so most loads reu
 TCP = {"backend": "tcp"}
 SMALL_TCP = TCP | SMALL_RING | {"tcp_sockets": 2}
 SMALL_NCCL = {"backend": "nccl", "nccl_staging": "128KiB"}
+NIXL = {"backend": "nixl"}
+SMALL_NIXL = NIXL | {"nixl_staging": "128KiB"}
 
 
 class Way(NamedTuple):
@@ -50,9 +52,12 @@ WAYS = {
     "gpu-tcp-to-cpu": Way("cuda", "cpu", "tcp", SMALL_TCP),
     "cpu-tcp-to-gpu": Way("cpu", "cuda", "tcp", SMALL_TCP),
     "gpu-nccl": Way("cuda", "cuda", "nccl", SMALL_NCCL),
+    "nixl": Way("cpu", "cpu", "nixl", SMALL_NIXL),
+    "gpu-nixl": Way("cuda", "cuda", "nixl", SMALL_NIXL),
+    "gpu-nixl-from-host": Way("cuda", "cuda", "nixl", SMALL_NIXL | {"map_gpu": False}),
 }
 # These cover each transport on each device, for tests that are too slow to run in every way.
-EACH_BACKEND = ("cpu", "tcp", "gpu-ipc", "gpu-tcp", "gpu-nccl")
+EACH_BACKEND = ("cpu", "tcp", "nixl", "gpu-ipc", "gpu-tcp", "gpu-nccl", "gpu-nixl")
 
 
 def ways(*names):

@@ -101,6 +101,10 @@ class Unusable(Exception):
     """A rank cannot use a transport at all. The message says why."""
 
 
+class FailedTrial(TransferError):
+    """A transport connected and then did not deliver, so `auto` should not try that peer again."""
+
+
 class Transport(ABC):
     """One way of moving bytes, with whatever one rank shares among all of its peers.
 
@@ -118,6 +122,9 @@ class Transport(ABC):
 
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
+
+    def prepare(self, serve: bool) -> None:  # noqa: B027
+        """Take what depends on whether the rank serves. If this raises Unusable, hold nothing."""
 
     @abstractmethod
     def connect(self, peer: Endpoint, pairs: SlicesByPair) -> Reader:

@@ -20,6 +20,7 @@ from kvconn.handoff.progress import ProgressServer
 from kvconn.handoff.protocol.messages import lacking, no_transport
 from kvconn.handoff.transports.base import (
     PROGRESS,
+    FailedTrial,
     Handshake,
     HandshakeReply,
     LocalTransport,
@@ -30,6 +31,7 @@ from kvconn.handoff.transports.base import (
     Unusable,
 )
 from kvconn.handoff.transports.nccl import NcclTransport
+from kvconn.handoff.transports.nixl import NixlTransport
 from kvconn.handoff.transports.ring import MAX_TRIAL_ROWS
 from kvconn.handoff.transports.shm import ShmTransport
 from kvconn.handoff.transports.tcp import TcpTransport
@@ -42,7 +44,12 @@ log = logging.getLogger(__name__)
 
 # These are tried in order, so the fastest comes first. `config.options.TRANSPORTS` repeats their
 # names, since options are parsed in processes that must not import a transport.
-TRANSPORT_CLASSES: tuple[type[Transport], ...] = (ShmTransport, NcclTransport, TcpTransport)
+TRANSPORT_CLASSES: tuple[type[Transport], ...] = (
+    ShmTransport,
+    NixlTransport,
+    NcclTransport,
+    TcpTransport,
+)
 
 TRIAL_BYTES = 32 << 20
 MAX_CHOICES = 64
@@ -90,7 +97,7 @@ class Transports:
         self._histories = BoundedDict[tuple[str, ...], _History](MAX_KNOWN_PEERS)
         with ExitStack() as stack:
             for transport_class in TRANSPORT_CLASSES:
-                self._add(transport_class, stack)
+                self._add(transport_class, serve, stack)
             self.progress = stack.enter_context(closing(ProgressServer(rank)))
             addresses, progress_address = self._listen(stack) if serve else ({}, "")
             self._stack = stack.pop_all()
@@ -114,7 +121,7 @@ class Transports:
         history = self._history_of(peer)
         rejected = self._rule_out(peer, history)
         with ExitStack() as on_error:
-            readers = self._open_readers(peer, pairs, rejected, on_error)
+            readers = self._open_readers(peer, pairs, rejected, history, on_error)
             if not readers:
                 raise _no_transport_error(rejected)
             chosen = self._fastest(readers, pairs, history.lost_trials)
@@ -144,7 +151,7 @@ class Transports:
     def close(self) -> None:
         self._stack.close()
 
-    def _add(self, transport_class: type[Transport], stack: ExitStack) -> None:
+    def _add(self, transport_class: type[Transport], serve: bool, stack: ExitStack) -> None:
         """Make a transport, or note why it is absent. One that the options force must be usable."""
         name = transport_class.name
         backend = self._rank.options.backend
@@ -155,6 +162,7 @@ class Transports:
             if self._rank.options.encrypt and _leaves_host_in_the_clear(transport_class):
                 raise Unusable("it cannot encrypt, and the option encrypt is set")
             transport = transport_class(self._rank)
+            transport.prepare(serve)
         except Unusable as error:
             if backend == name:
                 raise ValueError(f"kvconn option backend={name!r}: {error}") from None
@@ -218,11 +226,16 @@ class Transports:
         return rejected
 
     def _open_readers(
-        self, peer: Endpoint, pairs: SlicesByPair, rejected: dict[str, Failure], on_error: ExitStack
+        self,
+        peer: Endpoint,
+        pairs: SlicesByPair,
+        rejected: dict[str, Failure],
+        history: _History,
+        on_error: ExitStack,
     ) -> dict[str, Reader]:
         """Connect transports in order, up to the first that needs no trial of its speed.
 
-        Add those that fail to `rejected`.
+        Add those that fail to `rejected`, and those that fail a trial to `history` too.
         """
         readers = {}
         for name, transport in self._usable.items():
@@ -235,6 +248,8 @@ class Transports:
             except _TRANSPORT_ERRORS as error:
                 _raise_if_limit(error)
                 rejected[name] = Failure.of(error)
+                if isinstance(error, FailedTrial):
+                    history.lost_trials[name] = rejected[name]
                 continue
             on_error.callback(readers[name].close)
             if not transport.needs_trial:

@@ -18,7 +18,7 @@ import numpy as np
 from kvconn.cache.groups import SlicesByPair, uniform_group_of
 from kvconn.cache.plan import Blocks, Checksum, Plan, Route, plan, used_blocks
 from kvconn.cache.sharding import HeadSlice
-from kvconn.cache.slots import packed_slots, slot_rows
+from kvconn.cache.slots import packed_slots, slot_rows, token_bytes
 from kvconn.cache.spec import CacheSpec
 from kvconn.copy.base import Copier
 from kvconn.copy.driver import CudaError
@@ -184,6 +184,11 @@ def packed_rings(
         layout = packed_slots(rank.cache, slices, device, slots, rows)
         rings.append(Ring(rank, slices, layout, begin_checksum))
     return rings
+
+
+def tokens_fit(rank: Rank, pairs: SlicesByPair, slot_bytes: int) -> bool:
+    """Return whether a slot holds at least one row of each group pair."""
+    return all(token_bytes(rank.cache, slices) <= slot_bytes for slices in pairs)
 
 
 def pin(copier: Copier, address: int, size: int, stack: ExitStack) -> int:

@@ -36,7 +36,9 @@ def test_the_latest_choices_are_kept_and_a_repeated_one_is_not_logged(monkeypatc
             decoder.connector.resume()
         _, choice = decoder.connector.transports.choices
     assert choice.transport == "tcp"
-    assert choice.passed_over == dict.fromkeys(["shm", "nccl"], "at the decoder, backend is tcp")
+    assert choice.passed_over == dict.fromkeys(
+        ["shm", "nixl", "nccl"], "at the decoder, backend is tcp"
+    )
     assert not choice.slow
     assert caplog.messages == [f"kvconn: loading from {choice.peer} over {choice.describe()}"]
 

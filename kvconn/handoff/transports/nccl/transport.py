@@ -25,7 +25,6 @@ from functools import partial
 from typing import NamedTuple
 
 from kvconn.cache.groups import SlicesByPair
-from kvconn.cache.slots import token_bytes
 from kvconn.copy import driver
 from kvconn.errors import TransferError
 from kvconn.executor import Executor
@@ -49,6 +48,7 @@ from kvconn.handoff.transports.ring import (
     ReadRequest,
     packed_rings,
     receive_read,
+    tokens_fit,
 )
 from kvconn.net import wire
 from kvconn.net.connection import Connection, HungUp
@@ -135,7 +135,7 @@ class NcclTransport(NetworkTransport):
     def serve(self, connection: ServedConnection, handshake: Handshake) -> Serving:
         pairs = handshake.pairs
         slot_bytes = min(handshake.slot_bytes, self.context.slots.step)
-        if not _tokens_fit(self._rank, pairs, slot_bytes):
+        if not tokens_fit(self._rank, pairs, slot_bytes):
             connection.send(HandshakeReply(refusal=_TOKEN_TOO_LARGE))
             return
         if not self._set_ups.acquire(blocking=False):
@@ -226,7 +226,7 @@ class Channel:
         role: int,
     ) -> None:
         rank = context.rank
-        if not _tokens_fit(rank, pairs, slot_bytes):
+        if not tokens_fit(rank, pairs, slot_bytes):
             raise TransferError(_TOKEN_TOO_LARGE)
         self._rank = rank
         self._context = context
@@ -408,10 +408,6 @@ class Channel:
 
         if not _poll(has_moved, self._rank.options.timeout):
             raise TimeoutError
-
-
-def _tokens_fit(rank: Rank, pairs: SlicesByPair, slot_bytes: int) -> bool:
-    return all(token_bytes(rank.cache, slices) <= slot_bytes for slices in pairs)
 
 
 def _poll(done: Callable[[], bool], seconds: float) -> bool:

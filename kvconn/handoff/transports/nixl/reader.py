@@ -1,0 +1,193 @@
+"""The decoder's end of a connection, which reads the prefiller's slots and scatters them.
+
+NIXL writes only staging memory, and only kvconn's own copies write the cache. So nothing reaches
+the cache after a load has failed, whatever NIXL may still deliver.
+"""
+
+import itertools
+import select
+from collections import deque
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import numpy as np
+
+from kvconn.cache.groups import SlicesByPair
+from kvconn.errors import Cause, TransferError
+from kvconn.handoff.transports.base import (
+    FailedTrial,
+    Handshake,
+    RowRange,
+    TwoSidedReader,
+    open_connection,
+)
+from kvconn.handoff.transports.nixl import network
+from kvconn.handoff.transports.nixl.agent import NixlError
+from kvconn.handoff.transports.nixl.messages import (
+    NAME,
+    Acceptance,
+    ChunkNotice,
+    SlotRead,
+    StagingOffer,
+)
+from kvconn.handoff.transports.nixl.reads import Read, Reads
+from kvconn.handoff.transports.nixl.staging import HOST_SLOT_BYTES, KNOWN_BYTES, known_bytes
+from kvconn.handoff.transports.ring import Chunk, ReadRequest, tokens_fit
+from kvconn.rank import Rank
+
+MAX_FRUITLESS_ANSWERS = 4  # A load fails once this many answers in a row have confirmed nothing.
+
+_ACROSS_HOSTS = "between hosts, both engines must set host, and both or neither must have RDMA"
+
+
+class _Staged(NamedTuple):
+    """A chunk that has a slot at this end."""
+
+    read: Read
+    chunk: Chunk
+    checksum: int  # The prefiller's.
+
+
+class NixlReader(TwoSidedReader):
+    """Reads from one prefiller rank. One thread calls it at a time.
+
+    It holds slots only within `read`, and none while it waits for a notice.
+    """
+
+    transport = NAME
+
+    def __init__(self, rank: Rank, reads: Reads, address: str, pairs: SlicesByPair) -> None:
+        super().__init__(rank.copier)
+        self._reads = reads
+        self._staging = reads.staging
+        self._staged: deque[_Staged] = deque()  # Two at most, with the oldest first.
+        self._intact: list[bool] = []  # Whether each scattered chunk of an answer had its checksum.
+        handshake = Handshake(NAME, pairs, slot_bytes=self._staging.slot_bytes)
+        with ExitStack() as stack:
+            self._connection, terms = open_connection(rank, address, handshake, stack)
+            self._offer = self._connection.receive(StagingOffer)
+            self.over_tcp = self._connect(stack)
+            slot_bytes = terms.slot_bytes
+            if self.over_tcp:  # A chunk must arrive well within the timeout.
+                slot_bytes = min(slot_bytes, HOST_SLOT_BYTES)
+            if not tokens_fit(rank, pairs, terms.slot_bytes):
+                raise TransferError("the prefiller would send chunks that are less than a token")
+            self._rings = self._staging.rings(pairs, slot_bytes)
+            self._connection.send(Acceptance(slot_bytes))
+            self.explanation = self._explain(slot_bytes)
+            self._stack = stack.pop_all()
+
+    def read(self, rows: RowRange) -> None:
+        fruitless = 0
+        while rows.start < rows.stop:
+            confirmed_rows = self._ask(rows)
+            rows = rows._replace(start=rows.start + confirmed_rows)
+            fruitless = 0 if confirmed_rows else fruitless + 1
+            if fruitless == MAX_FRUITLESS_ANSWERS:
+                raise TransferError(
+                    "the prefiller has reached a limit: other decoders keep taking its staging "
+                    "for NIXL; raise its nixl_staging or its timeout",
+                    cause=Cause.PEER_LIMIT,
+                )
+
+    def alive(self) -> bool:
+        return self._connection.alive()
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _connect(self, stack: ExitStack) -> bool:
+        """Connect the two agents until `stack` closes. Return whether bytes come over TCP."""
+        try:
+            self._peer = self._reads.add_peer(self._offer.metadata)
+            stack.callback(self._reads.remove_peer, self._peer)
+            self._reads.await_abandoned(self._peer)
+            return self._try_path()
+        except NixlError as error:
+            raise FailedTrial(f"{error}; {_ACROSS_HOSTS}", cause=error.cause) from None
+        except TimeoutError:
+            # The prefiller has just answered on the connection, so another transport may work.
+            raise FailedTrial("a trial read did not end in time", cause=Cause.TIMEOUT) from None
+
+    def _try_path(self) -> bool:
+        """Read the known bytes and compare them. Return whether a TCP socket received as many.
+
+        NIXL does not say which of UCX's transports it uses.
+        """
+        size = min(KNOWN_BYTES, self._staging.slot_bytes)
+        expected = known_bytes(self._offer.seed, size)
+        read = Read(self._peer, self._reads.take_slot())
+        try:
+            dest = self._staging.slots[read.slot].part(0, size)
+            self._staging.write(dest, ~expected)
+            before = network.tcp_bytes_received(network.open_descriptors())
+            self._reads.start(read, self._offer.known.part(0, size))
+            self._reads.finish(read, self._connection.alive)
+            after = network.tcp_bytes_received(network.open_descriptors())
+            if not np.array_equal(self._staging.read(dest), expected):
+                raise FailedTrial("a trial read gave wrong bytes", cause=Cause.DAMAGED)
+        finally:
+            self._reads.drop(read)
+        return any(count - before.get(fd, 0) >= size for fd, count in after.items())
+
+    def _explain(self, slot_bytes: int) -> str:
+        source = "host" if self._offer.known.gpu is None else "GPU"
+        dest = "host" if self._staging.known.gpu is None else "GPU"
+        text = f"chunks of {slot_bytes / 2**20:.3g} MiB from {source} memory to {dest} memory"
+        if self.over_tcp:
+            text += ", over UCX's TCP and not RDMA, which is slower than the backend tcp"
+        return text
+
+    def _ask(self, rows: RowRange) -> int:
+        """Ask for some rows, copy those that come, and return how many of them are confirmed."""
+        self._connection.send(ReadRequest.of(rows))
+        chunks = self._rings[rows.pair].chunks(rows.start, rows.stop)
+        self._intact.clear()
+        try:
+            for index in itertools.count():
+                notice = self._connection.receive(ChunkNotice)
+                if notice.slot is None:
+                    break
+                if index == len(chunks) or not 0 <= notice.slot < len(self._offer.slots):
+                    raise TransferError("the prefiller named a chunk or a slot that does not exist")
+                self._fetch(rows, chunks[index], notice)
+            self._scatter(rows, keep=0)
+        finally:
+            while self._staged:
+                self._reads.drop(self._staged.popleft().read)
+        if not 0 <= notice.confirmed <= len(self._intact):
+            raise TransferError("the prefiller confirmed chunks that it had not sent")
+        if not all(self._intact[: notice.confirmed]):
+            raise TransferError(
+                "the bytes were damaged on the way: a checksum differs", cause=Cause.DAMAGED
+            )
+        return sum(chunk.tokens for chunk in chunks[: notice.confirmed])
+
+    def _fetch(self, rows: RowRange, chunk: Chunk, notice: ChunkNotice) -> None:
+        """Read a chunk, and meanwhile scatter the one before it."""
+        assert notice.slot is not None
+        slot = self._staging.pool.take_further() if self._staged else None
+        if slot is None:
+            self._scatter(rows, keep=0)
+            slot = self._reads.take_slot()
+        read = Read(self._peer, slot)
+        self._staged.append(_Staged(read, chunk._replace(slot=slot), notice.checksum))
+        self._reads.start(read, self._offer.slots[notice.slot].part(0, chunk.size))
+        self._scatter(rows, keep=1)
+        self._reads.finish(read, self._connection.alive)
+        has_next = self._connection.ready(select.POLLIN, 0)
+        self._connection.send(SlotRead())
+        if not has_next:
+            self._scatter(rows, keep=0)
+
+    def _scatter(self, rows: RowRange, keep: int) -> None:
+        """Copy all but the newest `keep` chunks to the cache, and give their slots back."""
+        while len(self._staged) > keep:
+            read, chunk, checksum = self._staged[0]
+            if rows.dest is None:  # A trial of speed drops its bytes.
+                self._intact.append(True)
+            else:
+                plan = self._rings[rows.pair].scatter(rows.dest, chunk)
+                self._intact.append(self._staging.copy(plan, chunk) == checksum)
+            self._staged.popleft()
+            self._reads.drop(read)

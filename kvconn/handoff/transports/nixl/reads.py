@@ -1,0 +1,178 @@
+"""A decoder's NIXL reads, which cannot be cancelled.
+
+The bytes of a read from a frozen prefiller land once that prefiller resumes, even if the handle was
+released. So a slot is tied to its read until NIXL itself says that the read has ended:
+
+    State       The slot belongs to   Goes on to
+    in flight   the reader            ended, by `finish`; abandoned, by `drop`
+    abandoned   nobody                ended, when the "kvconn-nixl" thread sees that it has
+    ended       the reader, or pool   nothing
+
+A reader has one read in flight, and starts none to a prefiller that has an abandoned one. A silent
+prefiller therefore ties up one slot. No slot is ever added, so faults cannot exhaust memory.
+"""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kvconn.errors import Cause, TransferError
+from kvconn.executor import Executor
+from kvconn.handoff.transports.nixl.agent import NixlError
+from kvconn.handoff.transports.nixl.messages import Region
+from kvconn.handoff.transports.nixl.staging import Staging
+from kvconn.net.connection import HungUp
+
+SPIN_SECONDS = 0.0003  # Within one machine a read ends sooner than a sleep would.
+POLL_SECONDS = 0.00005
+WATCH_SECONDS = 0.01  # The sleep between polls of abandoned reads.
+# A read from a silent prefiller holds its slot for one timeout, which others must outwait.
+TIMEOUTS_PER_SLOT = 2
+
+
+@dataclass(eq=False)
+class Read:
+    """One read into one slot."""
+
+    peer: bytes
+    slot: int
+    handle: int | None = None  # This is None unless bytes may still land.
+
+
+class Reads:
+    """The reads of all of a rank's readers, and the peers that they need. Any thread may use it."""
+
+    def __init__(self, staging: Staging, timeout: float) -> None:
+        self.staging = staging
+        self._agent = staging.agent
+        self._timeout = timeout
+        self._changed = threading.Condition()  # It guards the following.
+        self._users = Counter[bytes]()  # How many readers and abandoned reads need each peer.
+        self._abandoned: list[Read] = []
+        self._closed = False
+        self._watcher = Executor("kvconn-nixl")
+
+    def add_peer(self, metadata: bytes) -> bytes:
+        """Return the name of a prefiller's agent, which stays connected until `remove_peer`."""
+        with self._changed:
+            peer = self._agent.add_peer(metadata)
+            self._users[peer] += 1
+        return peer
+
+    def remove_peer(self, peer: bytes) -> None:
+        with self._changed:
+            self._users[peer] -= 1
+            if not self._users[peer]:
+                del self._users[peer]
+                self._agent.remove_peer(peer)
+
+    def await_abandoned(self, peer: bytes) -> None:
+        """Wait until a peer has no abandoned read, or raise TimeoutError."""
+
+        def has_none() -> bool:
+            self._reclaim()
+            return all(read.peer != peer for read in self._abandoned)
+
+        with self._changed:
+            if not self._changed.wait_for(has_none, self._timeout):
+                raise TimeoutError
+
+    def shortage(self) -> str | None:
+        """Return why no read can start until some prefiller resumes or dies, if that is so."""
+        count = len(self.staging.slots)
+        with self._changed:
+            self._reclaim()
+            if len(self._abandoned) < count:
+                return None
+        return (
+            f"this process is out of staging for NIXL: all {count} slots await bytes from "
+            "prefillers that went silent; restart those, or raise nixl_staging"
+        )
+
+    def take_slot(self) -> int:
+        if self._abandoned and (shortage := self.shortage()):
+            raise TransferError(shortage, cause=Cause.LOCAL_LIMIT)
+        slot = self.staging.pool.take(TIMEOUTS_PER_SLOT * self._timeout)
+        if slot is None:
+            busy = "this process is out of staging for NIXL; raise nixl_staging"
+            raise TransferError(self.shortage() or busy, cause=Cause.LOCAL_LIMIT)
+        return slot
+
+    def start(self, read: Read, source: Region) -> None:
+        dest = self.staging.slots[read.slot].part(0, source.size)
+        read.handle = self._agent.prepare_read(read.peer, source, dest)
+        self._agent.start(read.handle)
+
+    def finish(self, read: Read, peer_is_alive: Callable[[], bool]) -> None:
+        """Wait until a read's bytes are in its slot. This raises if they are not in time."""
+        began = time.monotonic()
+        while True:
+            # The clock is read first, so a process that was frozen meanwhile still asks once more.
+            waited = time.monotonic() - began
+            if self._has_ended(read):
+                return
+            if waited > self._timeout:
+                raise TimeoutError
+            if waited > SPIN_SECONDS:
+                if not peer_is_alive():  # RDMA takes many seconds to notice a peer that is gone.
+                    raise HungUp
+                time.sleep(POLL_SECONDS)
+
+    def drop(self, read: Read) -> None:
+        """Give a read's slot back, now or when no more bytes can land in it."""
+        if read.handle is None:
+            self.staging.pool.give_back(read.slot)
+            return
+        with self._changed:
+            self._abandoned.append(read)
+            self._users[read.peer] += 1  # NIXL cannot report on a read from a peer that is removed.
+        self._watcher.submit(self._watch)  # If no thread can start, new readers call `_reclaim`.
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+        self._watcher.close()
+        self._watcher.join()
+        for read in self._abandoned:
+            self._release(read)
+        self._abandoned.clear()
+        self.staging.close()
+
+    def _has_ended(self, read: Read) -> bool:
+        """Return whether a read has succeeded, or raise NixlError if it has failed."""
+        assert read.handle is not None
+        try:
+            if not self._agent.has_ended(read.handle):
+                return False
+        except NixlError:  # UCX fails a read only once it has shut down the connection.
+            self._release(read)
+            raise
+        self._release(read)
+        return True
+
+    def _release(self, read: Read) -> None:
+        if read.handle is not None:
+            self._agent.release(read.handle)
+            read.handle = None
+
+    def _watch(self) -> None:
+        with self._changed:
+            while self._abandoned and not self._closed:
+                self._reclaim()
+                self._changed.wait(WATCH_SECONDS)
+
+    def _reclaim(self) -> None:
+        """Give back the slots of the abandoned reads that have ended. The caller holds the lock."""
+        for read in self._abandoned.copy():
+            try:
+                if not self._has_ended(read):
+                    continue
+            except NixlError:
+                pass
+            self._abandoned.remove(read)
+            self.remove_peer(read.peer)
+            self.staging.pool.give_back(read.slot)
+            self._changed.notify_all()
