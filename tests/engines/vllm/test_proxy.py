@@ -407,11 +407,13 @@ def test_an_engine_whose_core_is_frozen_gets_no_new_requests(site):
 def test_frozen_engines_are_passed_over(running):
     site = running  # a prefill that ends after the thaw holds its blocks for a whole lease
     site.proxy.wait_healthy(2, 2)
+    given_up = site.proxy.total("engine_failures_total", 'cause="frozen"')
     with frozen(site.prefillers[0], site.decoders[0]), ThreadPoolExecutor() as pool:
         list(pool.map(site.ask, [random_prompt(40, f"frozen {i}") for i in range(4)]))
         site.proxy.wait_healthy(1, 1)
-    # With the legs at once, a sound decoder may answer before its prefiller is found frozen.
-    assert 'cause="frozen",role="decode"' in site.proxy.call("/metrics")
+    # A request may meet both frozen engines. Then only the one that is found first is blamed,
+    # since the proxy ends the other leg itself.
+    assert site.proxy.total("engine_failures_total", 'cause="frozen"') > given_up
 
 
 def test_no_new_request_is_lost_when_one_engine_of_each_kind_is_killed(running):
