@@ -59,6 +59,7 @@ class Decoder(Process):
         self._room = world.rng.choice([4, 8, math.inf])  # The tokens for which it has free blocks.
         self._requests = {}
         self._lease_tables = {}
+        self._described = set()  # The prefillers whose lease tables it has yet to open.
         self._replies = []
         self._next_step = math.inf
 
@@ -149,8 +150,12 @@ class Decoder(Process):
             request = self._requests.get(reply.nonce.decode())
             if request:
                 request.last_heard = self.running_time()
+            engine = self._claims.engine_of(reply)
             ticket = self._claims.receive(reply, self.clock.now)
-            if ticket and reply.engine and self.maps:
+            if engine is not None and reply.engine:
+                self._described.add(engine)
+            if ticket and ticket.engine in self._described and self.maps:
+                self._described.remove(ticket.engine)
                 prefiller = self._world.engines[ticket.engine]
                 if prefiller.host == self.host:
                     self._lease_tables[ticket.engine] = prefiller.table_view
