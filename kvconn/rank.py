@@ -19,7 +19,8 @@ class Rank(NamedTuple):
 
     def dial(self, address: str) -> Connection:
         """Connect to a listener of another rank. This raises as `Connection.dial` does."""
-        return Connection.dial(address, self.secret, self.options.timeout)
+        options = self.options
+        return Connection.dial(address, self.secret, options.timeout, options.encrypt)
 
 
 class Endpoint(NamedTuple):
@@ -34,3 +35,4 @@ class Endpoint(NamedTuple):
     streams: bool = False  # Whether the rank can serve and load KV while its prefill runs.
     progress_address: str = ""  # Where it tells decoders how far its prefills have come.
     layer_groups: tuple[tuple[str, ...], ...] = ()  # The layers that it reports on together.
+    encrypts: bool = False  # Whether the option `encrypt` is set.

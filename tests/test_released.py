@@ -46,9 +46,9 @@ def start_peers():
     """Return a function that starts a released peer and a new one, with different block sizes."""
     with ExitStack() as stack:
 
-        def start(device="cpu", **options):
+        def start(device="cpu", new_options=None, **options):
             old = Peer(stack, "released", device, 16, options)
-            new = Peer(stack, "new", device, 64, options)
+            new = Peer(stack, "new", device, 64, options | (new_options or {}))
             assert old.call("location") == str(released.FOLDER / "site/kvconn/__init__.py")
             assert new.call("location") == str(ROOT / "kvconn/__init__.py")
             return old, new
@@ -75,6 +75,12 @@ def test_hand_offs_in_both_directions(start_peers, device, options, backend):
         ticket = prefiller.call("offer", seed)
         assert decoder.call("load", seed, ticket) == backend
         assert prefiller.call("ended") == ["request"]
+
+
+def test_an_engine_that_encrypts_and_a_released_one_miss_with_the_reason(start_peers):
+    old, new = start_peers(new_options={"encrypt": True})
+    assert "the decoder's kvconn is too old" in old.call("why_missed", 0, new.call("offer", 0))
+    assert "set only at the decoder" in new.call("why_missed", 1, old.call("offer", 1))
 
 
 @pytest.mark.parametrize("compress", [False, True])

@@ -21,16 +21,19 @@ class WrongSecret(TransferError):
     """The peer holds another secret, or is not the listener that the address names."""
 
     def __init__(
-        self, message: str = "what answers there is another engine, or has another secret"
+        self,
+        message: str = "what answers there is another engine, or has another secret",
+        answer: bytes = b"",
     ) -> None:
         super().__init__(message, cause=Cause.SECRET)
+        self.answer = answer  # What a listener sends before it hangs up, so the peer learns why.
 
 
 class Authentication:
     """One end's progress through the steps. One thread uses it at a time.
 
-    Send `nonce`. Then, while bytes are `missing`, pass at most that many from the peer to `take`,
-    and send what it returns. `dialled` is True at the end that connected.
+    Send `greeting`. Then, while bytes are `missing`, pass at most that many from the peer to
+    `take`, and send what it returns. `dialled` is True at the end that connected.
     """
 
     def __init__(self, address: str, secret: bytes, dialled: bool) -> None:
@@ -38,7 +41,7 @@ class Authentication:
         self._secret = secret
         self._dialled = dialled
         self._received = b""
-        self.nonce = os.urandom(NONCE_BYTES)
+        self.greeting = os.urandom(NONCE_BYTES)  # It is this end's nonce.
         self.missing = NONCE_BYTES
         self.send_key = b""
         self.receive_key = b""
@@ -60,7 +63,7 @@ class Authentication:
         return b""
 
     def _derive_keys(self, their_nonce: bytes) -> None:
-        nonces = self.nonce + their_nonce if self._dialled else their_nonce + self.nonce
+        nonces = self.greeting + their_nonce if self._dialled else their_nonce + self.greeting
         context = nonces + self._address.encode()
         self.send_key = derive(self._secret, bytes([self._dialled]) + context)
         self.receive_key = derive(self._secret, bytes([not self._dialled]) + context)

@@ -1,8 +1,9 @@
 """A Unix or TCP connection between two processes that have proved that they hold the secret.
 
 Each message goes as a length and a sealed body, signed with a key that is derived from the one
-before it. No message can be repeated, dropped or reordered unnoticed. Nothing is encrypted, and the
-bulk bytes that `write` sends between messages are not signed.
+before it. No message can be repeated, dropped or reordered unnoticed. The bulk bytes that `write`
+sends between messages are not signed. With the option `encrypt`, a TCP connection runs inside TLS,
+which hides and guards every byte.
 
 A prefiller that is out of threads, descriptors or memory sends a Refusal in place of whatever was
 due, and hangs up. The Refusal follows a length that no message has. A decoder of the first release
@@ -22,6 +23,7 @@ from typing import NamedTuple
 from kvconn.errors import Cause, TransferError, cause_of
 from kvconn.net import short_calls, sockets, wire
 from kvconn.net.authentication import Authentication, derive
+from kvconn.net.tls import Tls
 
 LENGTH_BYTES = 4
 PROGRESS_BYTES = 64 << 10  # A peer that moves less than this within the timeout is stuck.
@@ -78,8 +80,8 @@ class TransferProgress:
 class Connection:
     """One end of an authenticated connection: a socket, and the current key of each direction.
 
-    One thread at a time sends and receives. Any thread may call `hang_up`. Every send and receive
-    raises TimeoutError once the peer has been stuck for `timeout` seconds.
+    One thread at a time sends, and one receives. Any thread may call `hang_up`. Every send and
+    receive raises TimeoutError once the peer has been stuck for `timeout` seconds.
 
     An address is a name that is new for every listener. For TCP, "@ip:port" follows the name.
     """
@@ -91,7 +93,8 @@ class Connection:
         secret: bytes,
         timeout: float,
         dialled: bool,
-        authentication: Authentication | None = None,
+        authentication: Authentication | Tls | None = None,
+        encrypt: bool = False,
     ) -> None:
         """Authenticate a connected socket, unless a finished `authentication` is given."""
         self._socket = connection
@@ -102,9 +105,13 @@ class Connection:
         self._poll = select.poll()
         self._poll.register(connection, select.POLLIN | select.POLLRDHUP)
         self._collected = b""  # What `receive_without_waiting` has of the next message.
+        self._tls: Tls | None = None
 
         if authentication is None:
-            authentication = self._authenticate(address, secret, dialled)
+            authentication = begin_authentication(address, secret, dialled, encrypt)
+            self._authenticate(authentication)
+        if isinstance(authentication, Tls):
+            self._tls = authentication
         self._send_key = authentication.send_key
         self._receive_key = authentication.receive_key
         # A refusal may replace any message, so its keys do not follow from those of the messages.
@@ -112,14 +119,18 @@ class Connection:
         self._first_receive_key = self._receive_key
 
     @classmethod
-    def dial(cls, address: str, secret: bytes, timeout: float) -> "Connection":
-        """Connect to a listener.
+    def dial(
+        cls, address: str, secret: bytes, timeout: float, encrypt: bool = False
+    ) -> "Connection":
+        """Connect to a listener. A Unix socket stays within its host, and is never encrypted.
 
         This raises CannotConnect, WrongSecret, HungUp, TimeoutError, or a local limit's OSError.
         """
+        _, host_port = split_address(address)
+        encrypt = encrypt and bool(host_port)
         connected = _connect(address, timeout)
         try:
-            return cls(connected, address, secret, timeout, dialled=True)
+            return cls(connected, address, secret, timeout, dialled=True, encrypt=encrypt)
         except BaseException:
             connected.close()
             raise
@@ -171,17 +182,28 @@ class Connection:
     def refuse(self, reason: str) -> None:
         """Tell the peer of a limit that this process has reached, if that needs no waiting."""
         refusal = Refusal(reason.encode().ljust(REFUSAL_BYTES)[:REFUSAL_BYTES])
-        data = _REFUSAL_LENGTH + wire.seal(self._first_send_key, refusal)
-        with contextlib.suppress(OSError):
+        data = memoryview(_REFUSAL_LENGTH + wire.seal(self._first_send_key, refusal))
+        with contextlib.suppress(OSError, TransferError, MemoryError):
+            if self._tls is not None:
+                if not self._tls.is_between_records():
+                    return
+                data = self._tls.encrypt(data)
             self._socket.send(data, socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 
     def write(self, data: Buffer) -> None:
-        """Send bytes as they are, unsigned."""
+        """Send bytes with no length and no signature."""
         self._move_all(memoryview(data), self._send_some)
 
     def write_some(self, data: memoryview) -> int:
-        """Send as many bytes as one short wait allows, and return how many that was."""
-        return _move(data, self._send_some)
+        """Send as many bytes as one short wait allows, and return how many that was.
+
+        Whatever is sent next must begin with the rest of `data`.
+        """
+        count = _move(data, self._send_some)
+        # TLS takes large data in pieces, and the socket has not been full yet.
+        while self._tls is not None and self._tls.is_between_records() and count < len(data):
+            count += _move(data[count:], self._send_some)
+        return count
 
     def read_into(self, buffer: Buffer) -> None:
         """Fill the whole buffer with bytes that the peer sent with `write`."""
@@ -196,6 +218,8 @@ class Connection:
 
     def ready(self, event: int, seconds: float) -> bool:
         """Wait up to `seconds` for POLLIN or POLLOUT, or a hang-up. Return whether one came."""
+        if event == select.POLLIN and self._has_plaintext():
+            return True
         poll = select.poll()
         poll.register(self._socket, event)
         return bool(poll.poll(seconds * 1000))
@@ -210,7 +234,8 @@ class Connection:
 
     def wait(self) -> bool:
         """Wait, with no deadline, for the peer to send. Return False if it hangs up instead."""
-        self._poll.poll()
+        if not self._has_plaintext():
+            self._poll.poll()
         return self.has_data()
 
     def alive(self) -> bool:
@@ -224,6 +249,8 @@ class Connection:
 
     def has_data(self) -> bool:
         """Tell data from a hang-up, after a poll has found the socket readable."""
+        if self._has_plaintext():
+            return True
         if short_calls.receive(self._socket, memoryview(bytearray(1)), socket.MSG_PEEK):
             return True
         try:
@@ -244,14 +271,19 @@ class Connection:
         self.hang_up()  # Closing alone would not tell the peer if a forked child holds the socket.
         self._socket.close()
 
-    def _authenticate(self, address: str, secret: bytes, dialled: bool) -> Authentication:
-        authentication = Authentication(address, secret, dialled)
-        self.write(authentication.nonce)
+    @property
+    def encrypted(self) -> bool:
+        return self._tls is not None
+
+    def _has_plaintext(self) -> bool:
+        return self._tls is not None and self._tls.has_plaintext
+
+    def _authenticate(self, authentication: Authentication | Tls) -> None:
+        self.write(authentication.greeting)
         while authentication.missing:
             answer = authentication.take(self._read(authentication.missing))
             if answer:
                 self.write(answer)
-        return authentication
 
     def _unseal(self, kind: type[wire.T], length: bytes, body: bytes) -> wire.T:
         if length == _REFUSAL_LENGTH:
@@ -282,9 +314,19 @@ class Connection:
         return len(self._collected) >= size
 
     def _send_some(self, data: memoryview) -> int:
-        return short_calls.send(self._socket, data) or self._socket.send(data, socket.MSG_NOSIGNAL)
+        if self._tls is not None:
+            return self._tls.send_some(data, self._send_on_socket)
+        return self._send_on_socket(data)
 
     def _receive_some(self, buffer: memoryview, flags: int = socket.MSG_WAITALL) -> int:
+        if self._tls is not None:
+            return self._tls.receive_some(buffer, partial(self._receive_on_socket, flags=flags))
+        return self._receive_on_socket(buffer, flags)
+
+    def _send_on_socket(self, data: memoryview) -> int:
+        return short_calls.send(self._socket, data) or self._socket.send(data, socket.MSG_NOSIGNAL)
+
+    def _receive_on_socket(self, buffer: memoryview, flags: int) -> int:
         count = short_calls.receive(self._socket, buffer)
         return count or self._socket.recv_into(buffer, 0, flags)
 
@@ -301,6 +343,15 @@ class Connection:
             rest = rest[count:]
             if rest and now - max(began, progress.time) > self._timeout:
                 raise TimeoutError
+
+
+def begin_authentication(
+    address: str, secret: bytes, dialled: bool, encrypt: bool
+) -> Authentication | Tls:
+    """Return one end's handshake. Both ends must agree on `encrypt`."""
+    if encrypt:
+        return Tls(address, secret, dialled)
+    return Authentication(address, secret, dialled)
 
 
 def split_address(address: str) -> tuple[str, str]:

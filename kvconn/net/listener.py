@@ -58,6 +58,7 @@ class Listener:
         self._serve = serve
         self._secret = secret
         self._timeout = options.timeout
+        self._encrypt = options.encrypt and tcp
         self._max_busy = max_threads(options)
         self._changed = threading.Condition(threading.Lock())  # It guards the following.
         self._queue: deque[Peer] = deque()  # These are ready, and wait for a thread.
@@ -172,7 +173,7 @@ class Listener:
                     self._accept_again()
                 return
             self._accept_again()
-            peer = Peer(accepted, self.address, self._secret, self._timeout)
+            peer = Peer(accepted, self.address, self._secret, self._timeout, self._encrypt)
             if self._paused or not peer.greet():
                 accepted.close()
                 return

@@ -14,8 +14,8 @@ from collections.abc import Callable, Generator
 from typing import NamedTuple
 
 from kvconn.errors import Cause, Failure, TransferError
-from kvconn.net.authentication import Authentication
-from kvconn.net.connection import TURN_CHECK_SECONDS, Connection, HungUp
+from kvconn.net.authentication import WrongSecret
+from kvconn.net.connection import TURN_CHECK_SECONDS, Connection, HungUp, begin_authentication
 
 log = logging.getLogger(__name__)
 
@@ -90,12 +90,14 @@ class Peer:
     """An accepted socket, and how far it has been served. One thread uses it at a time.
 
     State      Has                  Its next turn
-    stranger   no `connection`      takes some of its nonce and proof, and never waits
+    stranger   no `connection`      takes some of its handshake, and never waits
     new        no generator yet     calls `serve`, or sends the refusal
     served     the generator        resumes the generator
     """
 
-    def __init__(self, accepted: socket.socket, address: str, secret: bytes, timeout: float):
+    def __init__(
+        self, accepted: socket.socket, address: str, secret: bytes, timeout: float, encrypt: bool
+    ) -> None:
         self.socket = accepted
         self.connection: ServedConnection | None = None
         self.wait = Wait(select.POLLIN, timeout, idle=True)
@@ -104,14 +106,14 @@ class Peer:
         self._address = address
         self._secret = secret
         self._timeout = timeout
-        self._authentication = Authentication(address, secret, dialled=False)
+        self._authentication = begin_authentication(address, secret, dialled=False, encrypt=encrypt)
         self._serving: Serving | None = None
 
     def greet(self) -> bool:
-        """Send the nonce. Return False if the peer is already gone."""
+        """Begin the handshake. Return False if the peer is already gone."""
         try:
             self.socket.setblocking(False)
-            self.socket.sendall(self._authentication.nonce, socket.MSG_NOSIGNAL)
+            self.socket.sendall(self._authentication.greeting, socket.MSG_NOSIGNAL)
         except OSError:
             return False
         return True
@@ -147,7 +149,11 @@ class Peer:
         data = self.socket.recv(authentication.missing)
         if not data:
             raise HungUp
-        answer = authentication.take(data)
+        try:
+            answer = authentication.take(data)
+        except WrongSecret as error:
+            self.socket.sendall(error.answer, socket.MSG_NOSIGNAL)
+            raise
         if answer:
             self.socket.sendall(answer, socket.MSG_NOSIGNAL)
         if not authentication.missing:

@@ -8,7 +8,8 @@ any failure, which the caller then learns of from the ordinary call.
 import ctypes
 import socket
 
-MAX_BYTES = 16 << 10  # More than this takes long enough to be worth giving up the GIL.
+# More than this takes long enough to be worth giving up the GIL. A whole TLS record fits in it.
+MAX_BYTES = 17 << 10
 
 _FLAGS = int(socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 

@@ -299,7 +299,7 @@ def test_no_grant_before_the_kv_is_written():
         (
             {"absent": dict.fromkeys(["shm", "nixl", "nccl", "tcp"], "off")},
             Cause.NO_TRANSPORT,
-            "not tcp: at the decoder, off",
+            "the prefiller: at the decoder, off",
         ),
     ],
 )

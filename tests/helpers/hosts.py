@@ -2,10 +2,15 @@
 
 import ctypes
 import os
+import socket
 import subprocess
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
+
+# These are constants of Linux's headers.
+ETH_P_ALL = 3
+SO_RCVBUFFORCE = 33
 
 
 def ip(*args):
@@ -29,6 +34,20 @@ class Host:
     def cable(self, state):
         """Plug the cable in with "up", or pull it out with "down"."""
         ip("-n", self.name, "link", "set", "cable", state)
+
+    @contextmanager
+    def capturing(self):
+        """Yield a bytearray that, after the block, has every packet that crossed the cable."""
+        captured = bytearray()
+        with self.entered():
+            tap = socket.socket(socket.AF_PACKET, socket.SOCK_RAW)
+        with tap:
+            tap.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 256 << 20)
+            tap.bind(("cable", ETH_P_ALL))
+            yield captured
+            with suppress(BlockingIOError):
+                while True:
+                    captured += tap.recv(1 << 17, socket.MSG_DONTWAIT)
 
     @contextmanager
     def entered(self):

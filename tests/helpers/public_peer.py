@@ -68,6 +68,14 @@ class Peer(ExitStack):
         self.consumer.release("request")
         return backend
 
+    def why_missed(self, seed, ticket):
+        try:
+            self.consumer.claim("request", ticket, prompt(seed), context=b"salt")
+            self.consumer.grant("request")
+        except kvconn.TransferError as error:
+            return str(error)
+        return "it was granted"
+
     def ended(self):
         deadline = time.monotonic() + 10
         while not (ended := self.producer.ended()) and time.monotonic() < deadline:

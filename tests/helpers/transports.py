@@ -20,6 +20,7 @@ from tests.helpers.peers import Decoder, until
 SOURCE = Geometry(heads=4, widths=(128, 64), blocks=96, layout="LBHNC")
 SMALL_RING = {"ring_size": "128KiB"}  # A slot holds 7 tokens, so most loads reuse every slot.
 TCP = {"backend": "tcp"}
+ENCRYPT = {"encrypt": True}
 SMALL_TCP = TCP | SMALL_RING | {"tcp_sockets": 2}
 SMALL_NCCL = {"backend": "nccl", "nccl_staging": "128KiB"}
 NIXL = {"backend": "nixl"}
@@ -37,7 +38,8 @@ class Way(NamedTuple):
 
     def decoder(self, geometry, **options):
         backend = self.options.get("backend", "auto")
-        return Decoder(geometry, self.dest, backend=backend, **options)
+        encrypt = self.options.get("encrypt", False)
+        return Decoder(geometry, self.dest, backend=backend, encrypt=encrypt, **options)
 
 
 WAYS = {
@@ -48,6 +50,8 @@ WAYS = {
     "gpu-to-cpu": Way("cuda", "cpu", "shm-ring", SMALL_RING),
     "cpu-to-gpu": Way("cpu", "cuda", "shm-ring", SMALL_RING),
     "tcp": Way("cpu", "cpu", "tcp", SMALL_TCP),
+    "encrypted": Way("cpu", "cpu", "tcp", SMALL_TCP | ENCRYPT),
+    "gpu-encrypted": Way("cuda", "cuda", "tcp", TCP | ENCRYPT),
     "gpu-tcp": Way("cuda", "cuda", "tcp", TCP),
     "gpu-tcp-to-cpu": Way("cuda", "cpu", "tcp", SMALL_TCP),
     "cpu-tcp-to-gpu": Way("cpu", "cuda", "tcp", SMALL_TCP),
@@ -107,22 +111,25 @@ def read(reader, tokens, blocks):
     reader.read(RowRange(0, blocks, blocks, 0, tokens))
 
 
-def run_both_ends(first, second, secrets=(b"secret", b"secret")):
-    """Run two functions at the two ends of a connection whose timeout is half a second.
+def run_both_ends(
+    first, second, secrets=(b"secret", b"secret"), encrypt=(False, False), timeout=0.5
+):
+    """Run two functions at the two ends of a connection.
 
     Return, for each, what it returned or the error that its end raised.
     """
 
-    def run(action, end, secret, dialled):
+    def run(action, end, secret, dialled, encrypts):
         with end:
             try:
-                connection = Connection(end, "test", secret, timeout=0.5, dialled=dialled)
+                connection = Connection(end, "test", secret, timeout, dialled, encrypt=encrypts)
                 return action(connection)
             except (TransferError, TimeoutError) as error:
                 return error
 
     with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(run, (first, second), socket.socketpair(), secrets, (True, False)))
+        ends = socket.socketpair()
+        return list(pool.map(run, (first, second), ends, secrets, (True, False), encrypt))
 
 
 class FaultyNetwork:

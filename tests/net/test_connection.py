@@ -68,8 +68,9 @@ def test_messages_are_put_together_from_single_bytes_without_waiting():
     ids=["cut", "refused", "too long"],
 )
 @pytest.mark.parametrize("receive", [receive_when_complete, lambda end: end.receive(Follow)])
-def test_a_message_that_cannot_come_is_an_error(send, expected, receive):
-    _, error = run_both_ends(send, receive)
+@pytest.mark.parametrize("encrypt", [False, True])
+def test_a_message_that_cannot_come_is_an_error(send, expected, receive, encrypt):
+    _, error = run_both_ends(send, receive, encrypt=(encrypt, encrypt), timeout=10)
     assert expected in str(error)
 
 

@@ -28,10 +28,11 @@ def hand_off(decoder, prefiller):
     assert not decoder.load("d", prefiller.offer("p", 9, [0]), 9, [0]).error
 
 
-def test_strangers_on_the_port_are_dropped_quietly(caplog):
+@pytest.mark.parametrize("encrypt", [False, True])
+def test_strangers_on_the_port_are_dropped_quietly(caplog, encrypt):
     with (
-        Prefiller([SHAPE], options={"timeout": 0.3}) as prefiller,
-        Decoder(SHAPE, backend="tcp") as decoder,
+        Prefiller([SHAPE], options={"timeout": 0.3, "encrypt": encrypt}) as prefiller,
+        Decoder(SHAPE, backend="tcp", encrypt=encrypt) as decoder,
     ):
         for greeting in [b"", b"GET / HTTP/1.1\r\n\r\n", b"\xff" * 1000]:
             received = b""

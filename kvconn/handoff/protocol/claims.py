@@ -377,7 +377,7 @@ class Claims:
 
     def _send(self, op: str, claim: Claim, ticket: Ticket) -> None:
         describe = op == CLAIM and not self._compatibility.knows(ticket)
-        request = LeaseRequest(op, claim.nonce, ticket.lease, describe)
+        request = LeaseRequest(op, claim.nonce, ticket.lease, describe, knows_encryption=True)
         if ticket.unfinished or ticket.prompt != claim.prompt:
             request = request._replace(
                 family=ticket.family, prompt=claim.prompt, want_ticket=ticket.unfinished

@@ -160,7 +160,9 @@ class Leases:
         return self._find_in_family(family, prompt) is not None
 
     def description_for(self, request: LeaseRequest) -> EngineDescription | None:
-        return self._engine if request.describe else None
+        if not request.describe:
+            return None
+        return self._engine if request.knows_encryption else self._engine.for_first_release()
 
     def take_ended(self, now: float) -> list[str]:
         """Return the requests whose blocks may be reused. Each is returned once."""

@@ -390,7 +390,14 @@ class SessionRules(Generic[S]):
     ) -> Steps[S, LeaseReply]:
         """Return the prefiller's reply to a CHECK. Raise if the lease is over, or on silence."""
         # The nonce is new, so that no reply from before the copy can confirm the copy.
-        request = LeaseRequest(CHECK, self._new_nonce(), lease, describe, want_ticket=want_ticket)
+        request = LeaseRequest(
+            CHECK,
+            self._new_nonce(),
+            lease,
+            describe,
+            want_ticket=want_ticket,
+            knows_encryption=True,
+        )
         for _ in range(sends):
             reply: LeaseReply | None = yield Ask(request, self._timeout / SENDS_PER_TIMEOUT)
             if reply is None:

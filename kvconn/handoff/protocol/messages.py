@@ -38,6 +38,15 @@ class EngineDescription(NamedTuple):
     ranks: tuple[Endpoint, ...]
     lease_table: str  # The address at which a decoder on the same host can map the lease table.
 
+    def for_first_release(self) -> "EngineDescription":
+        """Describe the engine to a decoder that cannot encrypt, and would dial in the clear.
+
+        An engine that encrypts has no transport for it, so it misses before it takes any blocks.
+        """
+        absent = dict.fromkeys(TRANSPORTS, "encrypt is set, and the decoder's kvconn is too old")
+        ranks = (rank._replace(absent=absent) if rank.encrypts else rank for rank in self.ranks)
+        return self._replace(ranks=tuple(ranks))
+
 
 @wire.message("Request")
 class LeaseRequest(NamedTuple):
@@ -52,6 +61,7 @@ class LeaseRequest(NamedTuple):
     prompt: bytes = b""
     # With this, the reply HELD to a CLAIM or a CHECK carries the lease's ticket as it is now.
     want_ticket: bool = False
+    knows_encryption: bool = False  # The decoder's release reads `Endpoint.encrypts`.
 
     @property
     def is_early(self) -> bool:
@@ -86,6 +96,9 @@ def silent(address: str, timeout: float) -> str:
 
 def lacking(prefiller: Endpoint, decoder: Endpoint) -> dict[str, str]:
     """Return the reason for each transport that either of the two ranks cannot use."""
+    if prefiller.encrypts != decoder.encrypts:
+        end = "prefiller" if prefiller.encrypts else "decoder"
+        return dict.fromkeys(TRANSPORTS, f"the option encrypt is set only at the {end}")
     reasons = {}
     if prefiller.addresses:  # One of another release gives no reason for a transport that it lacks.
         unserved = [name for name in TRANSPORTS if name not in prefiller.addresses]
@@ -100,4 +113,6 @@ def lacking(prefiller: Endpoint, decoder: Endpoint) -> dict[str, str]:
 def no_transport(reasons: dict[str, str]) -> str:
     """Explain that no transport can be used, given the reason for each."""
     details = "; ".join(f"not {name}: {reasons[name]}" for name in TRANSPORTS)
+    if len(set(reasons.values())) == 1:
+        details = reasons[TRANSPORTS[0]]
     return f"no transport reaches the prefiller: {details}"

@@ -109,6 +109,7 @@ class Transports:
             machine=machine_id(),
             rdma=os.path.isdir("/dev/infiniband"),
             streams=True,
+            encrypts=rank.options.encrypt,
             progress_address=progress_address,
             layer_groups=self.progress.layer_groups if progress_address else (),
         )

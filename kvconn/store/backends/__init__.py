@@ -37,21 +37,33 @@ class _BackendRow(NamedTuple):
     open: Callable[[Location, Options, bool], StorageBackend]
     library: str | None = None  # The module that the backend needs.
     extra: str | None = None  # The extra of kvconn that installs that module.
+    in_the_clear: bool = False  # Whether it sends KV over a network unencrypted.
 
 
 _BACKENDS = {
     "file": _BackendRow(_open_file),
-    "redis": _BackendRow(_open_redis, library="redis", extra="redis"),
+    "redis": _BackendRow(_open_redis, library="redis", extra="redis", in_the_clear=True),
     "rediss": _BackendRow(_open_redis, library="redis", extra="redis"),
-    "mooncake": _BackendRow(_open_mooncake, library="mooncake", extra="mooncake"),
+    "mooncake": _BackendRow(
+        _open_mooncake, library="mooncake", extra="mooncake", in_the_clear=True
+    ),
 }
 
 
 def check_store(options: Options) -> None:
-    """Raise ImportError if the options name a store whose library is not installed."""
+    """Raise ImportError if the options name a store whose library is not installed.
+
+    Raise ValueError if it cannot honour the option `encrypt`.
+    """
     if options.store is None:
         return
     backend = _BACKENDS[options.store.scheme]
+    # Even a server on loopback may pass kvconn on to other hosts, as one node of a cluster does.
+    if options.encrypt and backend.in_the_clear:
+        raise ValueError(
+            f"kvconn option encrypt: the store {options.store} would get KV in the clear. "
+            "Use rediss://, or a folder."
+        )
     if backend.library and not importlib.util.find_spec(backend.library):
         raise ImportError(f"the store {options.store} needs kvconn's extra [{backend.extra}]")
 

@@ -153,7 +153,8 @@ def test_every_prompt_of_a_call_loads_with_data_parallelism_on_both_sides(pair_o
     pair.wait_free()
 
 
-def test_across_two_hosts_with_only_a_host_and_a_secret(tmp_path):
+@pytest.mark.parametrize("options", [{}, {"encrypt": True}], ids=["clear", "encrypted"])
+def test_across_two_hosts_with_only_a_host_and_a_secret(tmp_path, options):
     reference = make_model("llama", tmp_path / "model")
     with two_hosts() as hosts, ExitStack() as stack:
         servers = []
@@ -164,7 +165,7 @@ def test_across_two_hosts_with_only_a_host_and_a_secret(tmp_path):
                 f"kv_{role}",
                 env={"KVCONN_SECRET": "what the two hosts share" + ending},
                 place=host.entered,
-                kv_connector_extra_config={"host": host.address},
+                kv_connector_extra_config={"host": host.address} | options,
             )
             stack.callback(server.stop)
             servers.append(server)
@@ -173,4 +174,6 @@ def test_across_two_hosts_with_only_a_host_and_a_secret(tmp_path):
             pair.hand_off(random_prompt(length, "hosts"))
         pair.wait_free()
     assert pair.backends() == {"tcp"}
-    assert "not shm: the prefiller is on another host" in pair.decoder.log.read_text()
+    log = pair.decoder.log.read_text()
+    assert "not shm: the prefiller is on another host" in log
+    assert ("encrypted with TLS 1.3" in log) == bool(options)

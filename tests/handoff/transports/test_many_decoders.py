@@ -17,7 +17,7 @@ from tests.helpers import limits
 from tests.helpers.caches import Geometry
 from tests.helpers.exponents import tame
 from tests.helpers.peers import Decoder, Prefiller, until
-from tests.helpers.transports import open_reader, read
+from tests.helpers.transports import ENCRYPT, TCP, open_reader, read
 
 SHAPE = Geometry(heads=4, widths=(128, 128), blocks=128)
 TOKENS = 2000  # These are 12 MB, which is more than a socket's buffers hold.
@@ -141,8 +141,8 @@ def test_a_decoder_that_is_short_of_descriptors_does_not_settle_for_tcp():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
-    [{"backend": "tcp"}, {"backend": "tcp", "compress": True}, {"map_gpu": False}],
-    ids=["tcp", "compressed", "ring"],
+    [TCP, TCP | {"compress": True}, TCP | ENCRYPT, {"map_gpu": False}],
+    ids=["tcp", "compressed", "encrypted", "ring"],
 )
 def test_frozen_decoders_starve_no_other_and_go_on_where_they_were(device, monkeypatch, options):
     monkeypatch.setattr("kvconn.net.listener.MIN_THREADS", 2)
@@ -178,7 +178,9 @@ def test_frozen_decoders_starve_no_other_and_go_on_where_they_were(device, monke
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{"backend": "tcp"}, {"map_gpu": False}], ids=["tcp", "ring"])
+@pytest.mark.parametrize(
+    "options", [TCP, TCP | ENCRYPT, {"map_gpu": False}], ids=["tcp", "encrypted", "ring"]
+)
 def test_more_decoders_than_threads_read_at_once(device, monkeypatch, options):
     monkeypatch.setattr("kvconn.net.listener.MIN_THREADS", 2)
     monkeypatch.setattr("kvconn.net.serving.TURN_SECONDS", 0)

@@ -40,6 +40,7 @@ from kvconn.handoff.transports.tcp.compression import (
 )
 from kvconn.handoff.transports.tcp.split import SplitRead, split
 from kvconn.handoff.transports.tcp.stream import SMALL_READ_BYTES, Fetch, Receiver, Sender, Shared
+from kvconn.net import tls
 from kvconn.net.connection import split_address
 from kvconn.net.listener import max_threads
 from kvconn.net.serving import ServedConnection, Serving
@@ -79,6 +80,8 @@ class TcpTransport(NetworkTransport):
 
     def __init__(self, rank: Rank) -> None:
         super().__init__(rank)
+        if rank.options.encrypt:
+            tls.check_available()
         bounces = BouncePool(rank)
         self._shared = Shared(rank, BufferPool(rank, bounces), bounces)
         self._threads = Executor("kvconn-tcp", max_threads(rank.options))
@@ -165,7 +168,8 @@ class TcpReader(TwoSidedReader):
         compression = self._choose_policies(rank, self._handshake, self._first.terms)
         self._max_sockets = rank.options.tcp_sockets
         sockets = "1 socket" if self._max_sockets == 1 else f"up to {self._max_sockets} sockets"
-        self.explanation = f"{sockets} to {self._host_port}, {compression}"
+        encryption = "encrypted with TLS 1.3, " if self._first.connection.encrypted else ""
+        self.explanation = f"{sockets} to {self._host_port}, {encryption}{compression}"
 
     def submit(self, ranges: Sequence[RowRange], after: Fence) -> Transfer:
         return _WholeTransfer(self, ranges, after)
