@@ -1,7 +1,7 @@
-"""The functions of OpenSSL 3 that tls.py calls, in the library that Python's `ssl` module uses.
+"""The functions of the system's OpenSSL 3 that tls.py calls.
 
-That module would not do. It takes a pre-shared key only from Python 3.13 on. It also gives up the
-GIL for every 16 KiB that it decrypts, and a busy engine takes milliseconds to give it back.
+Python's `ssl` module would not do. It takes a pre-shared key only from Python 3.13 on. It also
+gives up the GIL for every 16 KiB that it decrypts, and a busy engine keeps it for milliseconds.
 """
 
 import ctypes
