@@ -32,6 +32,7 @@ CASES = {
     "other-gpu": Case("shm", "shm", vmm=True, other_gpu=True),
     "ring": Case("shm", "shm-ring", map_gpu=False),
     "tcp": Case("tcp", "tcp"),
+    "nixl": Case("nixl", "nixl"),
     # NCCL sets a communicator up on a thread of its own, with calls that "global" forbids.
     "nccl": Case("nccl", "nccl", capture_mode="thread_local"),
     "nccl-connected": Case("nccl", "nccl", connect_first=True),

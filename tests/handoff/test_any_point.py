@@ -15,7 +15,7 @@ from kvconn.cli.child import Child
 from kvconn.errors import Cause
 from tests.helpers.caches import Geometry
 from tests.helpers.peers import Decoder, Prefiller, until
-from tests.helpers.transports import SOURCE, WAYS, released, ways
+from tests.helpers.transports import SOURCE, WAYS, allow_ucx_tcp, released, ways
 
 TIMEOUT = 0.4
 TOKENS = 20
@@ -33,8 +33,17 @@ LATENT = Geometry("mla", layers=("a",), heads=1, widths=(512, 64))
     ],
 )
 def test_a_fault_at_any_message_costs_at_most_the_timeout(name, fault):
+    strike_each_message(WAYS[name], fault)
+
+
+@pytest.mark.slow
+def test_a_freeze_at_any_message_costs_no_more_where_nixl_reads_over_tcp(monkeypatch):
+    allow_ucx_tcp(monkeypatch)
+    strike_each_message(WAYS["nixl"], "freeze")
+
+
+def strike_each_message(way, fault):
     """The fault strikes each message in turn, from first contact to the last byte."""
-    way = WAYS[name]
     failed_loads = 0
     with Child(Prefiller, [SOURCE], way.source, way.options) as prefiller:
         for nth in itertools.count():
@@ -100,7 +109,7 @@ def test_four_hundred_transfers_over_tcp_are_whole_when_reported():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["shm", "tcp", "nccl"])
+@pytest.mark.parametrize("backend", ["shm", "tcp", "nccl", "nixl"])
 def test_transfers_beside_a_model_that_allocates_and_writes(backend):
     done = threading.Event()
 

@@ -42,6 +42,7 @@ from kvconn.handoff.session import PeerJob
 from kvconn.handoff.transports.base import Handshake, HandshakeReply
 from kvconn.handoff.transports.nccl.barrier import Heartbeat
 from kvconn.handoff.transports.nccl.transport import FirstChunkReady, Introduction, UniqueId
+from kvconn.handoff.transports.nixl import messages as nixl
 from kvconn.handoff.transports.ring import ReadRequest
 from kvconn.handoff.transports.shm import messages as shm
 from kvconn.handoff.transports.tcp.stream import ChunkHeader, ChunkTrailer
@@ -112,6 +113,8 @@ MESSAGES = [
     Introduction(b"o", True),
     UniqueId(b"id"),
     FirstChunkReady(),
+    nixl.StagingOffer(b"m", (nixl.Region(0, 8, None),), nixl.Region(8, 8, 0), b"seed"),
+    nixl.ChunkNotice(1, 2),
 ]
 
 
@@ -368,7 +371,9 @@ class Damage:
 
 
 @pytest.mark.usefixtures("no_tracebacks")
-@pytest.mark.parametrize("backend", ["shm", pytest.param("tcp", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "backend", ["shm", *(pytest.param(name, marks=pytest.mark.slow) for name in ("tcp", "nixl"))]
+)
 @pytest.mark.parametrize("what", ["bytes", "signed message"])
 def test_both_ends_survive_a_damaged_connection(backend, what, rng, monkeypatch):
     options = {"backend": backend, **SMALL}

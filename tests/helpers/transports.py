@@ -35,10 +35,12 @@ class Way(NamedTuple):
     backend: str  # What a result is expected to report.
     options: dict
     vmm: bool = False  # The prefiller's cache is VMM memory.
+    map_gpu: bool = True  # The decoder's option.
 
     def decoder(self, geometry, **options):
         backend = self.options.get("backend", "auto")
         encrypt = self.options.get("encrypt", False)
+        options.setdefault("map_gpu", self.map_gpu)
         return Decoder(geometry, self.dest, backend=backend, encrypt=encrypt, **options)
 
 
@@ -58,7 +60,7 @@ WAYS = {
     "gpu-nccl": Way("cuda", "cuda", "nccl", SMALL_NCCL),
     "nixl": Way("cpu", "cpu", "nixl", SMALL_NIXL),
     "gpu-nixl": Way("cuda", "cuda", "nixl", SMALL_NIXL),
-    "gpu-nixl-from-host": Way("cuda", "cuda", "nixl", SMALL_NIXL | {"map_gpu": False}),
+    "gpu-nixl-host": Way("cuda", "cuda", "nixl", SMALL_NIXL | {"map_gpu": False}, map_gpu=False),
 }
 # These cover each transport on each device, for tests that are too slow to run in every way.
 EACH_BACKEND = ("cpu", "tcp", "nixl", "gpu-ipc", "gpu-tcp", "gpu-nccl", "gpu-nixl")
@@ -67,6 +69,12 @@ EACH_BACKEND = ("cpu", "tcp", "nixl", "gpu-ipc", "gpu-tcp", "gpu-nccl", "gpu-nix
 def ways(*names):
     """Return names from WAYS as test parameters, marking those that need a GPU."""
     return [pytest.param(name, marks=[pytest.mark.gpu] if "gpu" in name else []) for name in names]
+
+
+def allow_ucx_tcp(monkeypatch):
+    """Make the NIXL agents that start from now on, in child processes too, read over TCP."""
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    monkeypatch.setenv("UCX_PROTOS", "all")
 
 
 def released(prefiller, *names):

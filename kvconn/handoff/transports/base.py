@@ -117,7 +117,7 @@ class Transport(ABC):
     name: ClassVar[str]  # The value of the option `backend` that selects it.
 
     # Whether it may connect and yet be slow. If so, `auto` keeps it only if it wins a trial of
-    # speed against the next transport that connects.
+    # speed against the next transport that connects and needs none.
     needs_trial: ClassVar[bool] = False
 
     def __init__(self, rank: Rank) -> None:

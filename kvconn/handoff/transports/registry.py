@@ -80,6 +80,55 @@ class _History:
     lost_trials: dict[str, Failure] = field(default_factory=dict)
 
 
+class _Candidates:
+    """The readers that one call of `connect` opens to a peer, each only once it is needed."""
+
+    def __init__(
+        self,
+        transports: dict[str, Transport],
+        peer: Endpoint,
+        pairs: SlicesByPair,
+        rejected: dict[str, Failure],
+        history: _History,
+    ) -> None:
+        self._transports = transports
+        self._peer = peer
+        self._pairs = pairs
+        self._rejected = rejected
+        self._history = history
+        self._readers: dict[str, Reader] = {}
+
+    def open(self, name: str) -> Reader | None:
+        """Return a transport's reader. If it cannot connect, add the reason to `rejected`."""
+        if name not in self._readers and name not in self._rejected:
+            try:
+                self._readers[name] = self._transports[name].connect(self._peer, self._pairs)
+            except TimeoutError:
+                raise
+            except _TRANSPORT_ERRORS as error:
+                _raise_if_limit(error)
+                self._rejected[name] = Failure.of(error)
+                if isinstance(error, FailedTrial):
+                    self._history.lost_trials[name] = self._rejected[name]
+        return self._readers.get(name)
+
+    def open_fallback(self) -> Reader | None:
+        """Return the reader of the first transport that connects and needs no trial."""
+        for name, transport in self._transports.items():
+            if not transport.needs_trial and (reader := self.open(name)):
+                return reader
+        return None
+
+    def keep(self, name: str) -> Reader:
+        """Return a reader that `close` will leave open."""
+        return self._readers.pop(name)
+
+    def close(self) -> None:
+        with ExitStack() as stack:  # All are closed, even if one raises.
+            for reader in self._readers.values():
+                stack.callback(reader.close)
+
+
 class Transports:
     """The transports that one rank can use, and the listeners on which it serves them.
 
@@ -121,15 +170,11 @@ class Transports:
         """
         history = self._history_of(peer)
         rejected = self._rule_out(peer, history)
-        with ExitStack() as on_error:
-            readers = self._open_readers(peer, pairs, rejected, history, on_error)
-            if not readers:
+        with closing(_Candidates(self._usable, peer, pairs, rejected, history)) as candidates:
+            chosen = self._choose(candidates, pairs, history)
+            if chosen is None:
                 raise _no_transport_error(rejected)
-            chosen = self._fastest(readers, pairs, history.lost_trials)
-            on_error.pop_all()
-        reader = readers.pop(chosen)
-        for loser in readers.values():
-            loser.close()
+            reader = candidates.keep(chosen)
         choice = self._record_choice(name, chosen, reader, history.lost_trials | rejected)
         level = logging.WARNING if choice.slow else logging.INFO
         if choice.transport == history.transport:
@@ -226,50 +271,25 @@ class Transports:
                 rejected[name] = Failure(objection)
         return rejected
 
-    def _open_readers(
-        self,
-        peer: Endpoint,
-        pairs: SlicesByPair,
-        rejected: dict[str, Failure],
-        history: _History,
-        on_error: ExitStack,
-    ) -> dict[str, Reader]:
-        """Connect transports in order, up to the first that needs no trial of its speed.
-
-        Add those that fail to `rejected`, and those that fail a trial to `history` too.
-        """
-        readers = {}
+    def _choose(
+        self, candidates: _Candidates, pairs: SlicesByPair, history: _History
+    ) -> str | None:
+        """Return the first transport that connects, and that wins its trial if it needs one."""
         for name, transport in self._usable.items():
-            if name in rejected:
+            reader = candidates.open(name)
+            if reader is None:
                 continue
-            try:
-                readers[name] = transport.connect(peer, pairs)
-            except TimeoutError:
-                raise
-            except _TRANSPORT_ERRORS as error:
-                _raise_if_limit(error)
-                rejected[name] = Failure.of(error)
-                if isinstance(error, FailedTrial):
-                    history.lost_trials[name] = rejected[name]
-                continue
-            on_error.callback(readers[name].close)
-            if not transport.needs_trial:
-                break
-        return readers
-
-    def _fastest(
-        self, readers: dict[str, Reader], pairs: SlicesByPair, losers: dict[str, Failure]
-    ) -> str:
-        """Return the name of the reader to keep. Add those that lose a trial to `losers`."""
-        *challengers, best = readers
-        for name in reversed(challengers):
-            row_bytes = token_bytes(self._rank.cache, pairs[0])
-            why_not = _run_trial(readers[name], readers[best], row_bytes)
-            if why_not:
-                losers[name] = Failure(why_not)
-            else:
-                best = name
-        return best
+            has_won_before = name == history.transport
+            if has_won_before or not transport.needs_trial:
+                return name
+            fallback = candidates.open_fallback()
+            if fallback is None:
+                return name
+            why_not = _run_trial(reader, fallback, token_bytes(self._rank.cache, pairs[0]))
+            if why_not is None:
+                return name
+            history.lost_trials[name] = Failure(why_not)
+        return None
 
     def _record_choice(
         self, peer: str, chosen: str, reader: Reader, rejected: dict[str, Failure]

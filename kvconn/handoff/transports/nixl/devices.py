@@ -4,8 +4,13 @@ import importlib.util
 from pathlib import Path
 from typing import NamedTuple
 
+from kvconn.copy import driver
+
 SYSFS = Path("/sys/class/infiniband")  # RoCE and EFA devices are listed here too.
 DEVICE_FILES = Path("/dev/infiniband")
+
+_PEER_MEMORY_MODULES = (Path("/sys/module/nvidia_peermem"), Path("/sys/module/nv_peer_mem"))
+_ATTRIBUTE_DMA_BUF_SUPPORTED = 124  # This is a constant of cuda.h.
 
 
 class RdmaDevice(NamedTuple):
@@ -43,6 +48,16 @@ def rdma_support() -> RdmaSupport:
         has_device_files=DEVICE_FILES.is_dir(),
         nixl_installed=importlib.util.find_spec("nixl") is not None,
     )
+
+
+def reaches_gpu(gpu: int) -> bool:
+    """Return whether the kernel has either of the two ways to give RDMA a GPU's memory.
+
+    Without them UCX still registers that memory, but only for CUDA's own copies.
+    """
+    if any(module.exists() for module in _PEER_MEMORY_MODULES):
+        return True
+    return bool(driver.get("cuDeviceGetAttribute", _ATTRIBUTE_DMA_BUF_SUPPORTED, gpu))
 
 
 def _describe(port: Path) -> RdmaDevice:

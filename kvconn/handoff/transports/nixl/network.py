@@ -1,8 +1,8 @@
 """Which networks UCX may use, and finding out whether it has fallen back to TCP.
 
 UCX's TCP transport listens on every interface unless it is told otherwise, and authenticates
-nobody. It is also far slower than kvconn's own. So it is off wherever RDMA can be used, and is
-otherwise kept to the interface and the ports that the options allow.
+nobody. So it is off wherever RDMA can be used. Elsewhere UCX needs it to set up connections, and it
+is kept to the interface and the ports that the options allow.
 """
 
 import ctypes
@@ -11,11 +11,12 @@ import ipaddress
 import os
 import socket
 import struct
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
+from kvconn.config.options import Options
 from kvconn.handoff.transports.base import Unusable
 from kvconn.net import sockets
 from kvconn.rank import Rank
@@ -25,38 +26,54 @@ _IFREQ = struct.Struct("16s4x4s16x")  # An interface's name and its IPv4 address
 _TCP_INFO = struct.Struct("128xQ")  # The kernel's `struct tcp_info`, up to `tcpi_bytes_received`.
 
 
-def ucx_settings(rank: Rank, has_rdma: bool) -> dict[str, str]:
-    """Return UCX's settings for a rank's agents. NIXL allows no comma in a value."""
+class Network(NamedTuple):
+    """How a rank's agents reach their peers."""
+
+    uses_rdma: bool
+    ucx_settings: dict[str, str]  # NIXL allows no comma in a value.
+
+
+def choose_network(rank: Rank, has_rdma: bool) -> Network:
+    """Use RDMA only if the option `host` lets other hosts reach the rank."""
     options = rank.options
-    settings = {}
+    uses_rdma = has_rdma and bool(options.host)
+    # Where no hardware can do a read, as over TCP, UCX has the prefiller send the bytes. That is
+    # slow, and UCX 1.23 aborts the prefiller's process if the decoder goes away meanwhile.
+    settings = {"PROTOS": "^get/am/bcopy"}
     if rank.cache.device == "cuda":
-        # By default UCX reads through CUDA IPC only over NVLink, and else uses TCP.
-        settings["CUDA_IPC_ENABLE_GET_ZCOPY"] = "on"
-    if has_rdma and options.host:
-        return settings | {"TLS": "^tcp"}
-    server, _ = sockets.listen(replace(options, ports=None))
-    with server:
-        settings["NET_DEVICES"] = _interface_with(server.getsockname()[0])
-    settings["TCP_CONN_NB"] = "y"  # A connect that gets no answer would block for minutes.
-    if options.ports:
-        settings["TCP_PORT_RANGE"] = f"{options.ports[0]}-{options.ports[-1]}"
-    return settings
+        settings["CUDA_IPC_ENABLE_GET_ZCOPY"] = "on"  # By default it is on only with NVLink.
+    if uses_rdma:
+        settings["TLS"] = "^tcp"
+    else:
+        settings["NET_DEVICES"] = _interface_with(_own_address(options))
+    if not uses_rdma or "UCX_TLS" in os.environ:
+        settings["TCP_CONN_NB"] = "y"  # A connect that gets no answer would block for minutes.
+        if options.ports:
+            settings["TCP_PORT_RANGE"] = f"{options.ports[0]}-{options.ports[-1]}"
+    return Network(uses_rdma, settings)
 
 
-def open_descriptors() -> set[int]:
-    return {int(name) for name in os.listdir("/proc/self/fd")}
+def tcp_bytes_received() -> dict[int, int]:
+    """Return how many bytes each TCP socket of this process has received, if it may be UCX's.
 
-
-def tcp_bytes_received(descriptors: Iterable[int]) -> dict[int, int]:
-    """Return how many bytes each has received, for those descriptors that are TCP sockets."""
+    UCX's sockets are non-blocking, unlike those on which kvconn moves KV.
+    """
     getsockopt = ctypes.PyDLL(None).getsockopt  # Python's own needs to own the descriptor.
     info = ctypes.create_string_buffer(_TCP_INFO.size)
     received = {}
-    for fd in descriptors:
+    for fd in map(int, os.listdir("/proc/self/fd")):
         size = ctypes.c_uint(_TCP_INFO.size)
-        if getsockopt(fd, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size)) == 0:
-            (received[fd],) = _TCP_INFO.unpack(info.raw)
+        is_tcp = getsockopt(fd, socket.IPPROTO_TCP, socket.TCP_INFO, info, ctypes.byref(size)) == 0
+        with suppress(OSError):  # Another thread may have closed it.
+            if is_tcp and not os.get_blocking(fd):
+                (received[fd],) = _TCP_INFO.unpack(info.raw)
     return received
+
+
+def _own_address(options: Options) -> str:
+    server, _ = sockets.listen(replace(options, ports=None))
+    with server:
+        return str(server.getsockname()[0])
 
 
 def _interface_with(ip: str) -> str:

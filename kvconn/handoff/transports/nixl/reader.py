@@ -21,7 +21,6 @@ from kvconn.handoff.transports.base import (
     TwoSidedReader,
     open_connection,
 )
-from kvconn.handoff.transports.nixl import network
 from kvconn.handoff.transports.nixl.agent import NixlError
 from kvconn.handoff.transports.nixl.messages import (
     NAME,
@@ -30,6 +29,7 @@ from kvconn.handoff.transports.nixl.messages import (
     SlotRead,
     StagingOffer,
 )
+from kvconn.handoff.transports.nixl.network import tcp_bytes_received
 from kvconn.handoff.transports.nixl.reads import Read, Reads
 from kvconn.handoff.transports.nixl.staging import HOST_SLOT_BYTES, KNOWN_BYTES, known_bytes
 from kvconn.handoff.transports.ring import Chunk, ReadRequest, tokens_fit
@@ -37,7 +37,11 @@ from kvconn.rank import Rank
 
 MAX_FRUITLESS_ANSWERS = 4  # A load fails once this many answers in a row have confirmed nothing.
 
-_ACROSS_HOSTS = "between hosts, both engines must set host, and both or neither must have RDMA"
+_NEEDS = (
+    "it needs RDMA and the option host at both ends, or else one machine; "
+    "if both have that, set map_gpu to false at both, which stages KV in host memory"
+)
+_OVER_TCP = "UCX reads over TCP, which is slow, and aborts a prefiller whose decoder dies in a read"
 
 
 class _Staged(NamedTuple):
@@ -68,10 +72,12 @@ class NixlReader(TwoSidedReader):
             self._offer = self._connection.receive(StagingOffer)
             self.over_tcp = self._connect(stack)
             slot_bytes = terms.slot_bytes
-            if self.over_tcp:  # A chunk must arrive well within the timeout.
-                slot_bytes = min(slot_bytes, HOST_SLOT_BYTES)
-            if not tokens_fit(rank, pairs, terms.slot_bytes):
+            if not tokens_fit(rank, pairs, slot_bytes):
                 raise TransferError("the prefiller would send chunks that are less than a token")
+            if self.over_tcp:
+                if rank.options.backend != NAME:
+                    raise FailedTrial(_OVER_TCP)
+                slot_bytes = min(slot_bytes, HOST_SLOT_BYTES)  # A chunk must not take seconds.
             self._rings = self._staging.rings(pairs, slot_bytes)
             self._connection.send(Acceptance(slot_bytes))
             self.explanation = self._explain(slot_bytes)
@@ -104,7 +110,7 @@ class NixlReader(TwoSidedReader):
             self._reads.await_abandoned(self._peer)
             return self._try_path()
         except NixlError as error:
-            raise FailedTrial(f"{error}; {_ACROSS_HOSTS}", cause=error.cause) from None
+            raise FailedTrial(f"{error}; {_NEEDS}", cause=error.cause) from None
         except TimeoutError:
             # The prefiller has just answered on the connection, so another transport may work.
             raise FailedTrial("a trial read did not end in time", cause=Cause.TIMEOUT) from None
@@ -120,10 +126,10 @@ class NixlReader(TwoSidedReader):
         try:
             dest = self._staging.slots[read.slot].part(0, size)
             self._staging.write(dest, ~expected)
-            before = network.tcp_bytes_received(network.open_descriptors())
+            before = tcp_bytes_received()
             self._reads.start(read, self._offer.known.part(0, size))
             self._reads.finish(read, self._connection.alive)
-            after = network.tcp_bytes_received(network.open_descriptors())
+            after = tcp_bytes_received()
             if not np.array_equal(self._staging.read(dest), expected):
                 raise FailedTrial("a trial read gave wrong bytes", cause=Cause.DAMAGED)
         finally:
@@ -134,9 +140,7 @@ class NixlReader(TwoSidedReader):
         source = "host" if self._offer.known.gpu is None else "GPU"
         dest = "host" if self._staging.known.gpu is None else "GPU"
         text = f"chunks of {slot_bytes / 2**20:.3g} MiB from {source} memory to {dest} memory"
-        if self.over_tcp:
-            text += ", over UCX's TCP and not RDMA, which is slower than the backend tcp"
-        return text
+        return f"{text}, but {_OVER_TCP}" if self.over_tcp else text
 
     def _ask(self, rows: RowRange) -> int:
         """Ask for some rows, copy those that come, and return how many of them are confirmed."""

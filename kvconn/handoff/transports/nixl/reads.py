@@ -8,8 +8,8 @@ released. So a slot is tied to its read until NIXL itself says that the read has
     abandoned   nobody                ended, when the "kvconn-nixl" thread sees that it has
     ended       the reader, or pool   nothing
 
-A reader has one read in flight, and starts none to a prefiller that has an abandoned one. A silent
-prefiller therefore ties up one slot. No slot is ever added, so faults cannot exhaust memory.
+A reader has one read in flight, and none connects to a prefiller that has an abandoned one. So a
+silent prefiller ties up one slot. No slot is ever added, so faults cannot exhaust memory.
 """
 
 import threading

@@ -8,7 +8,6 @@ import logging
 import os
 import threading
 from collections import deque
-from collections.abc import Mapping
 from contextlib import ExitStack
 
 import numpy as np
@@ -21,7 +20,9 @@ from kvconn.copy.free_memory import SPARE_BYTES, require_free_memory
 from kvconn.copy.host import bytes_at
 from kvconn.copy.memory import create_private_memory
 from kvconn.handoff.transports.nixl.agent import Agent, NixlError
+from kvconn.handoff.transports.nixl.devices import reaches_gpu
 from kvconn.handoff.transports.nixl.messages import Region
+from kvconn.handoff.transports.nixl.network import Network
 from kvconn.handoff.transports.ring import Chunk, Ring, packed_rings, pin
 from kvconn.rank import Rank
 
@@ -86,13 +87,12 @@ class Staging:
     Any thread may use it. A slot belongs to the thread that took it from `pool`.
     """
 
-    def __init__(self, rank: Rank, settings: Mapping[str, str], serves: bool) -> None:
+    def __init__(self, rank: Rank, network: Network, serves: bool) -> None:
         self._rank = rank
         self._memory = ExitStack()
-        self.agent = Agent(rank, settings, serves)
+        self.agent = Agent(rank, network.ucx_settings, serves)
         try:
-            self.why_on_host = self._try_gpu()
-            if self.why_on_host:
+            if not self._try_gpu(network):
                 self._use_host()
             sums_size = MAX_SLOTS * RESULT_BYTES
             sums_address, self._sums_for_plans = self._allocate_on_host(sums_size)
@@ -106,7 +106,7 @@ class Staging:
 
     def rings(self, pairs: SlicesByPair, slot_bytes: int) -> list[Ring]:
         """Return the rings that plan a connection's chunks. The caller chooses each one's slot."""
-        device = "cpu" if self.why_on_host else "cuda"
+        device = "cpu" if self.known.gpu is None else "cuda"
         return packed_rings(self._rank, pairs, device, self._slots_for_plans, slot_bytes)
 
     def copy(self, plan: Plan, chunk: Chunk) -> int:
@@ -133,31 +133,30 @@ class Staging:
         self.agent.close()  # Only this ends the reads that peers or this rank have left unfinished.
         self._memory.close()
 
-    def _try_gpu(self) -> str:
-        """Put the slots on the GPU, or return why they cannot be there."""
-        if self._rank.cache.device != "cuda":
-            return "the cache is on a CPU"
-        if not self._rank.options.map_gpu:
-            return "map_gpu is off"
+    def _try_gpu(self, network: Network) -> bool:
+        """Put the slots on the GPU, and return whether they can be there."""
+        if self._rank.cache.device != "cuda" or not self._rank.options.map_gpu:
+            return False
         copier = self._rank.copier
         try:
             with copier.device_context(), ExitStack() as stack:
+                gpu = driver.get("cuCtxGetDevice")
+                if network.uses_rdma and not reaches_gpu(gpu):
+                    raise NixlError("RDMA cannot reach the GPU; load the module nvidia-peermem")
                 offsets = _slot_offsets(self._room_on_gpu(), GPU_SLOT_BYTES)
                 size = offsets.stop + KNOWN_BYTES
                 require_free_memory(size, "NIXL's staging")
                 # Both CUDA IPC and RDMA can register this kind of memory, unlike VMM memory.
                 address = stack.enter_context(copier.allocate(size))
-                self._register(
-                    Region(address, size, driver.get("cuCtxGetDevice")), offsets, address
-                )
+                self._register(Region(address, size, gpu), offsets, for_plans=address)
                 self._memory.push(stack.pop_all())
         except (driver.CudaError, NixlError) as error:
             log.warning("kvconn: NIXL's staging is in host memory, because %s", error)
-            return str(error)
-        return ""
+            return False
+        return True
 
     def _room_on_gpu(self) -> int:
-        """Leave half of what the engine can spare to the other transports."""
+        """Return how many bytes to take, which leaves the other transports half of the room."""
         room = max((driver.free_memory() - SPARE_BYTES) // 2, MIN_GPU_BYTES)
         return min(self._rank.options.nixl_staging, room)
 

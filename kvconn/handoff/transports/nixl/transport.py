@@ -7,9 +7,10 @@ from kvconn.cache.groups import SlicesByPair
 from kvconn.copy.driver import CudaError
 from kvconn.errors import TransferError
 from kvconn.handoff.transports.base import Handshake, NetworkTransport, Reader, Unusable
-from kvconn.handoff.transports.nixl import network, sender
+from kvconn.handoff.transports.nixl import sender
 from kvconn.handoff.transports.nixl.devices import rdma_support
 from kvconn.handoff.transports.nixl.messages import NAME
+from kvconn.handoff.transports.nixl.network import choose_network
 from kvconn.handoff.transports.nixl.reader import NixlReader
 from kvconn.handoff.transports.nixl.reads import Reads
 from kvconn.handoff.transports.nixl.staging import Staging
@@ -26,14 +27,14 @@ class NixlTransport(NetworkTransport):
     """
 
     name = NAME
-    needs_trial = True  # UCX copies in software where a device cannot reach the GPU's memory.
+    needs_trial = True  # The RDMA devices may be slower than the network that tcp uses.
 
     def __init__(self, rank: Rank) -> None:
         super().__init__(rank)
         obstacle = rdma_support().obstacle
         if rank.options.backend == "auto":
             _check_auto(rank, obstacle)
-        self._settings = network.ucx_settings(rank, has_rdma=obstacle is None)
+        self._network = choose_network(rank, has_rdma=obstacle is None)
         self._lock = threading.Lock()
         self._reads: Reads | None = None
         self._stack = ExitStack()
@@ -41,7 +42,7 @@ class NixlTransport(NetworkTransport):
     def prepare(self, serve: bool) -> None:
         try:
             if serve:
-                self._served = Staging(self._rank, self._settings, serves=True)
+                self._served = Staging(self._rank, self._network, serves=True)
                 self._stack.callback(self._served.close)
             else:
                 self.reads()
@@ -52,7 +53,7 @@ class NixlTransport(NetworkTransport):
         """Return the end for reading, which the first call makes."""
         with self._lock:
             if self._reads is None:
-                staging = Staging(self._rank, self._settings, serves=False)
+                staging = Staging(self._rank, self._network, serves=False)
                 self._reads = Reads(staging, self._rank.options.timeout)
                 self._stack.callback(self._reads.close)
             return self._reads
