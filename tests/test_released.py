@@ -19,12 +19,13 @@ pytestmark = pytest.mark.network
 class Peer:
     """tests/helpers/public_peer.py in a child process, under one version of kvconn."""
 
-    def __init__(self, stack, version, device, block_size, options):
+    def __init__(self, stack, version, device, block_size, options, prelude=""):
         program = ROOT / "tests/helpers/public_peer.py"
+        code = f"{prelude}\nimport runpy; runpy.run_path({str(program)!r}, run_name='__main__')"
         # NCCL takes two ranks on one GPU only if they pass for two hosts.
         nccl = {"NCCL_HOSTID": version, "NCCL_SOCKET_IFNAME": "lo"}
         self._process = subprocess.Popen(
-            [sys.executable, "-P", program, device, str(block_size), json.dumps(options)],
+            [sys.executable, "-P", "-c", code, device, str(block_size), json.dumps(options)],
             env=os.environ | released.environment(version) | nccl,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -32,6 +33,9 @@ class Peer:
         )
         stack.enter_context(self._process)
         stack.callback(self._process.kill)
+
+    def has_loaded(self, library):
+        return library in Path(f"/proc/{self._process.pid}/maps").read_text()
 
     def call(self, *method_and_args):
         print(json.dumps(method_and_args), file=self._process.stdin, flush=True)

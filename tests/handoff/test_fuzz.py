@@ -186,7 +186,7 @@ def test_a_damaged_message_is_refused_or_has_the_right_types(message, rng):
             with suppress(TransferError):
                 found = wire.unseal(SECRET, kind, signed(SECRET, kind, bad_body))
                 for ours, theirs in zip(message, found, strict=True):
-                    may_be_none = kind is LeaseReply and theirs is None
+                    may_be_none = kind in (LeaseReply, nixl.ChunkNotice) and theirs is None
                     assert type(theirs) is type(ours) or may_be_none
 
 

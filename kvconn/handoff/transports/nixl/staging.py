@@ -14,6 +14,7 @@ import numpy as np
 
 from kvconn.cache.groups import SlicesByPair
 from kvconn.cache.plan import Checksum, Plan
+from kvconn.cache.spec import ceil_div
 from kvconn.copy import driver
 from kvconn.copy.checksum import PARTS, RESULT_BYTES
 from kvconn.copy.free_memory import SPARE_BYTES, require_free_memory
@@ -34,6 +35,7 @@ SLOT_ALIGNMENT = 256
 GPU_SLOT_BYTES = 64 << 20  # A GPU copies less than this faster than Python can ask for it.
 HOST_SLOT_BYTES = 4 << 20
 MIN_GPU_BYTES = 16 << 20  # With less room than this on the GPU, the slots are in host memory.
+GPU_PAGE_BYTES = 2 << 20  # Peers map whole pages, which must hold nothing else.
 KNOWN_BYTES = 256 << 10
 
 
@@ -144,7 +146,7 @@ class Staging:
                 if network.uses_rdma and not reaches_gpu(gpu):
                     raise NixlError("RDMA cannot reach the GPU; load the module nvidia-peermem")
                 offsets = _slot_offsets(self._room_on_gpu(), GPU_SLOT_BYTES)
-                size = offsets.stop + KNOWN_BYTES
+                size = ceil_div(offsets.stop + KNOWN_BYTES, GPU_PAGE_BYTES) * GPU_PAGE_BYTES
                 require_free_memory(size, "NIXL's staging")
                 # Both CUDA IPC and RDMA can register this kind of memory, unlike VMM memory.
                 address = stack.enter_context(copier.allocate(size))
