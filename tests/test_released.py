@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
@@ -50,9 +51,9 @@ def start_peers():
     """Return a function that starts a released peer and a new one, with different block sizes."""
     with ExitStack() as stack:
 
-        def start(device="cpu", new_options=None, **options):
+        def start(device="cpu", new_options=None, prelude="", **options):
             old = Peer(stack, "released", device, 16, options)
-            new = Peer(stack, "new", device, 64, options | (new_options or {}))
+            new = Peer(stack, "new", device, 64, options | (new_options or {}), prelude)
             assert old.call("location") == str(released.FOLDER / "site/kvconn/__init__.py")
             assert new.call("location") == str(ROOT / "kvconn/__init__.py")
             return old, new
@@ -85,6 +86,16 @@ def test_an_engine_that_encrypts_and_a_released_one_miss_with_the_reason(start_p
     old, new = start_peers(new_options={"encrypt": True})
     assert "the decoder's kvconn is too old" in old.call("why_missed", 0, new.call("offer", 0))
     assert "set only at the decoder" in new.call("why_missed", 1, old.call("offer", 1))
+
+
+def test_hand_offs_with_a_new_engine_that_has_nixl(start_peers, monkeypatch):
+    monkeypatch.setenv("UCX_MM_ERROR_HANDLING", "y")  # Shared memory then stands in for RDMA.
+    has_rdma = "from kvconn.handoff.transports.nixl import devices\n"
+    has_rdma += "devices.RdmaSupport.obstacle = None"
+    old, new = start_peers(prelude=has_rdma, host="127.0.0.1")
+    assert new.has_loaded("libplugin_UCX")
+    for seed, (prefiller, decoder) in enumerate([(old, new), (new, old)]):
+        assert decoder.call("load", seed, prefiller.call("offer", seed)) == "shm-ring"
 
 
 @pytest.mark.parametrize("compress", [False, True])
