@@ -136,7 +136,10 @@ class Connection:
             raise
 
     def frame(self, message: wire.Message) -> bytes:
-        """Sign a message, and return bytes that must be written before any later message."""
+        """Sign a message, and return bytes that must be written before any later message.
+
+        A message that the peer polls for must begin a `write`, for the reason that tls.py gives.
+        """
         self._send_key = derive(self._send_key, b"message")
         data = wire.seal(self._send_key, message)
         return len(data).to_bytes(LENGTH_BYTES, "little") + data

@@ -24,6 +24,7 @@ TURN_SECONDS = 0.01  # While other peers wait for a thread, a turn ends after th
 # A transfer that stalls holds no thread or buffer, and one of a decoder's sockets can stall while
 # the others move. The prefiller therefore waits this many times as long as for a silent peer.
 TIMEOUTS_PER_STALL = 15
+TIMEOUTS_PER_HANDSHAKE = 4  # A stranger cannot stay longer by sending one byte at a time.
 
 
 class Wait(NamedTuple):
@@ -107,6 +108,7 @@ class Peer:
         self._secret = secret
         self._timeout = timeout
         self._authentication = begin_authentication(address, secret, dialled=False, encrypt=encrypt)
+        self._authenticate_by = time.monotonic() + TIMEOUTS_PER_HANDSHAKE * timeout
         self._serving: Serving | None = None
 
     def greet(self) -> bool:
@@ -145,6 +147,8 @@ class Peer:
             log.exception("kvconn: could not clean up after a decoder")
 
     def _authenticate(self, others_wait: Callable[[], bool]) -> None:
+        if time.monotonic() > self._authenticate_by:
+            raise TimeoutError
         authentication = self._authentication
         data = self.socket.recv(authentication.missing)
         if not data:

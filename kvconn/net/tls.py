@@ -8,7 +8,7 @@ TLS sends bytes in records of up to 16 KiB. Two rules shape this module:
 
 - Many records are encrypted or decrypted in one call to OpenSSL, which is made without the GIL.
 - No byte of a record is taken from the socket before that record is needed. So a poll of the socket
-  still says whether a further message has come.
+  still says whether a further message has come, provided that it began a record of its own.
 """
 
 import contextlib
@@ -36,11 +36,13 @@ SEND_BYTES = 2 << 20
 RECEIVE_BYTES = 8 << 20
 # RFC 8446 allows one AES-GCM key about 24 million records, and OpenSSL does not count them.
 RECORDS_PER_KEY = 1 << 22
+MAX_HANDSHAKE_RECORD_BYTES = 4096
 
 _OUTGOING_BYTES = SEND_BYTES + 2 * RECORD_BYTES  # These leave room for the records' overhead.
 _INCOMING_BYTES = RECEIVE_BYTES + 2 * RECORD_BYTES
 _PipeArray = ctypes.c_char * _INCOMING_BYTES
 _KEY_BYTES = 32
+_HANDSHAKE_RECORD = 22  # The type of a record of the handshake that is not encrypted.
 
 # It moves some bytes on the socket, and returns how many. It may raise BlockingIOError.
 MoveSome = Callable[[memoryview], int]
@@ -71,30 +73,34 @@ class Tls:
         self._unreported = 0  # The plaintext behind it that `send_some` has not counted yet.
         self._records = 0  # The number sent with the current key.
         self.has_plaintext = False  # Whether a part of the last record has yet to be received.
+        self._record = b""  # What has come of the handshake's next record.
         self.missing = HEADER_BYTES
         self.send_key = b""
         self.receive_key = b""
 
         self._ssl, self._plaintext = self._allocate()
         self._psk_callback = self._set_key(pre_shared_key(secret, address))
-        self.greeting = self.take(b"") if dialled else b""
+        self.greeting = self._shake_hands(b"") if dialled else b""
 
     def take(self, data: bytes) -> bytes:
-        """Take bytes of the peer's handshake, and return any answer. It may raise WrongSecret."""
-        pipe = _pipe()
-        pipe.room()[: len(data)] = data
-        with self._attached(pipe):
-            pipe.fill(len(data))
-            done = self._library.SSL_do_handshake(self._ssl) == 1
-            error = openssl.take_error()
-            self.missing = 0 if done else pipe.wanted()
-            answer = bytes(pipe.take_output())
-        if error or not (done or self.missing):
-            message = f"what answers there has another secret, or does not encrypt (TLS: {error})"
-            raise WrongSecret(message, answer=answer)
-        if done:
-            self._export_keys()
-        return answer
+        """Take bytes of the peer's handshake, and return any answer. It may raise WrongSecret.
+
+        OpenSSL would allocate the 128 KiB that a stranger merely announces. So it gets only whole,
+        small records.
+        """
+        self._record += data
+        self.missing -= len(data)
+        if len(self._record) == HEADER_BYTES:
+            self.missing = int.from_bytes(self._record[-2:])
+        if self.missing > MAX_HANDSHAKE_RECORD_BYTES:
+            raise _wrong_secret("a record is too long")
+        if self.missing:
+            return b""
+        record = self._record
+        self._record = b""
+        if record[0] == _HANDSHAKE_RECORD and not _is_one_message(record[HEADER_BYTES:]):
+            raise _wrong_secret("a record is not one message")
+        return self._shake_hands(record)
 
     def send_some(self, data: memoryview, send: MoveSome) -> int:
         """Encrypt and send the start of `data`, and return how many bytes of it have left.
@@ -110,6 +116,7 @@ class Tls:
         finally:
             # A rest is copied out of the pipe, since another thread may be the one to send it.
             self._unsent = memoryview(bytes(ciphertext))
+        # Ciphertext is a little longer than its plaintext, so this errs low until all has left.
         count = self._unreported - len(ciphertext)
         if count <= 0:
             raise BlockingIOError
@@ -151,6 +158,22 @@ class Tls:
     def is_between_records(self) -> bool:
         """Return whether the socket has taken all that was encrypted for it."""
         return not self._unsent
+
+    def _shake_hands(self, record: bytes) -> bytes:
+        pipe = _pipe()
+        pipe.room()[: len(record)] = record
+        with self._attached(pipe):
+            pipe.fill(len(record))
+            done = self._library.SSL_do_handshake(self._ssl) == 1
+            error = openssl.take_error()
+            is_waiting = bool(pipe.wanted())
+            answer = bytes(pipe.take_output())
+        if error or not (done or is_waiting):
+            raise _wrong_secret(error or "the peer ended the handshake", answer)
+        if done:
+            self._export_keys()
+        self.missing = 0 if done else HEADER_BYTES
+        return answer
 
     def _least_ciphertext(self, plaintext: int) -> int:
         """Return how many more bytes must come, at the least, to give this much plaintext."""
@@ -303,6 +326,16 @@ def _context() -> int:
     if not all(results):
         raise ValueError(f"kvconn option encrypt: OpenSSL refuses TLS 1.3: {openssl.take_error()}")
     return context
+
+
+def _is_one_message(body: bytes) -> bool:
+    """A message of the handshake begins with one byte for its type, and three for its length."""
+    return len(body) == 4 + int.from_bytes(body[1:4])
+
+
+def _wrong_secret(reason: str, answer: bytes = b"") -> WrongSecret:
+    message = f"what answers there has another secret, or does not encrypt (TLS: {reason})"
+    return WrongSecret(message, answer)
 
 
 def _library_for(size: int) -> ctypes.CDLL:

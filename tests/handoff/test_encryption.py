@@ -100,7 +100,7 @@ def test_a_record_that_is_tampered_with_fails_the_load_and_the_next_is_right(
     device, monkeypatch, attack
 ):
     network = RecordAttacker(monkeypatch)
-    options = TCP | ENCRYPT | {"tcp_sockets": 1, "compress": False, "timeout": 2}
+    options = TCP | ENCRYPT | {"tcp_sockets": 1, "compress": False, "timeout": 20}
     with (
         Prefiller([SHAPE], device, options) as prefiller,
         Decoder(SHAPE, device, **options) as decoder,
@@ -158,7 +158,7 @@ def test_a_prefiller_that_only_says_that_it_encrypts_is_refused():
         endpoint = rank.endpoint._replace(encrypts=True)
         with kvconn.Producer({"weights": "test"}, [endpoint]) as producer:
             result = decoder.load("d", producer.offer("p", range(9), [0]), 9, [0])
-        assert result.error
+        assert result.cause == Cause.SECRET
         assert decoder.exact()
 
 

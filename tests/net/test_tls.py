@@ -8,15 +8,16 @@ import socket
 import ssl
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 
 from kvconn.config.options import Options
 from kvconn.errors import Cause, TransferError
 from kvconn.handoff.protocol.streams import Follow
-from kvconn.net import openssl, tls
+from kvconn.net import openssl, sockets, tls
 from kvconn.net.authentication import WrongSecret
 from kvconn.net.connection import Connection, HungUp, split_address
 from kvconn.net.listener import Listener
@@ -83,18 +84,20 @@ def test_bytes_arrive_however_the_two_ends_cut_them(seed, monkeypatch):
     assert encrypted(send, receive) == [None, True]
 
 
-def test_a_write_that_stalls_goes_on_in_another_thread():
+def test_a_write_that_stalls_goes_on_after_its_thread_has_served_another(listener):
     data = memoryview(random.Random(0).randbytes(5 << 20))
     stalled = threading.Event()
 
     def send(connection):
         sent = connection.write_some(data)
         assert 0 < sent < len(data)
+        with closing(Connection.dial(listener.address, SECRET, 20, encrypt=True)) as other:
+            other.send(Follow(bytes(1 << 20)))
+            other.receive(Follow)
+        connection.refuse("A refusal must not go into the middle of a record.")
         stalled.set()
-        while sent < len(data):
-            with ThreadPoolExecutor(1) as thread:
-                sent += thread.submit(connection.write_some, data[sent:]).result()
-            encrypted(lambda end: end.write(bytes(RECORD)), lambda end: end.wait())
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(connection.write, data[sent:]).result()
 
     def receive(connection):
         assert stalled.wait(20)
@@ -207,7 +210,9 @@ def test_damage_and_freed_connections_do_not_touch_others_on_the_same_thread(lis
     gc.collect(0)
     assert openssl.take_error() is None
 
+    openssl.load().SSL_CTX_new(None)  # This leaves an error, as another user of OpenSSL may.
     sound.send(Follow(b"lease"))
+    openssl.load().SSL_CTX_new(None)
     assert sound.receive(Follow) == Follow(b"lease")
     sound.close()
     damaged.close()
@@ -228,6 +233,30 @@ def test_neither_end_goes_on_in_the_clear(encrypt):
         assert isinstance(error, WrongSecret | HungUp | TimeoutError)
 
 
+@pytest.mark.parametrize(
+    ("start", "reason"),
+    [(b"\x16\3\1\x40\0", "too long"), (b"\x16\3\1\0\4\1\2\0\0", "not one message")],
+)
+def test_a_stranger_cannot_announce_a_large_handshake(start, reason):
+    server = tls.Tls("test", SECRET, dialled=False)
+    with pytest.raises(WrongSecret, match=reason):
+        for byte in start:
+            server.take(bytes([byte]))
+
+
+def test_a_stranger_cannot_stay_by_sending_slowly():
+    options = Options(encrypt=True, timeout=0.1)
+    with (
+        closing(Listener(echo, SECRET, options, tcp=True)) as listener,
+        sockets.dial(split_address(listener.address)[1], 20) as stranger,
+        pytest.raises(ConnectionError),
+    ):
+        stranger.sendall(b"\x16\3\1\x10\0")
+        for _ in range(1000):
+            time.sleep(0.01)
+            stranger.sendall(b"\0")
+
+
 def test_a_recording_of_a_client_is_of_no_use(listener, monkeypatch):
     recording = bytearray()
     send = Connection._send_on_socket
@@ -245,13 +274,10 @@ def test_a_recording_of_a_client_is_of_no_use(listener, monkeypatch):
         connection.send(Follow(b"lease"))
         assert not connection.wait()
 
-    host, port = split_address(listener.address)[1].split(":")
-    with socket.create_connection((host, int(port)), 20) as replay:
+    with sockets.dial(split_address(listener.address)[1], 20) as replay, suppress(ConnectionError):
         replay.sendall(recording)
-        with pytest.raises((ConnectionError, EOFError)):
-            while replay.recv(4096):
-                pass
-            raise EOFError
+        while replay.recv(4096):
+            pass
     assert served == [Follow(b"lease")]
 
 
