@@ -34,5 +34,6 @@ def test_the_hand_off_example():
     assert "133120 bytes arrived exactly" in run_python(EXAMPLES / "handoff.py")
 
 
+@pytest.mark.slow
 def test_the_store_example():
     assert "327680 bytes arrived exactly, over store" in run_python(EXAMPLES / "store.py")

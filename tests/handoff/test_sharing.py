@@ -71,6 +71,7 @@ def order_of(results):
     return [result.request_id for result in results]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["tcp", "shm"])
 @pytest.mark.parametrize("sources", [[SHAPE], TWO_RANKS], ids=["one rank", "two ranks"])
 def test_a_short_load_overtakes_a_long_one(slow_link, backend, sources):
@@ -165,6 +166,7 @@ def test_a_slow_failure_spares_the_loads_behind_it(link, error, cause):
         assert decoder.exact()
 
 
+@pytest.mark.slow
 def test_a_rank_that_never_sends_costs_its_queue_only_two_timeouts(link):
     def time_out(rows):
         time.sleep(0.1)

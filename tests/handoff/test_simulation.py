@@ -352,6 +352,7 @@ def test_a_seed_repeats_exactly():
     assert first[0] != first[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_caught(name, monkeypatch):
     bug = BUGS[name]

@@ -287,6 +287,7 @@ def test_a_ticket_with_fewer_tokens_than_were_granted_fails_the_load(prefiller, 
     assert "granted" in result.error
 
 
+@pytest.mark.slow
 def test_a_stream_outlasts_the_timeout_but_not_a_stall(prefiller, monkeypatch):
     monkeypatch.setattr("kvconn.handoff.protocol.loading.TIMEOUTS_PER_STALL", 4)
     with Decoder(SHAPE, **TCP, timeout=0.2) as decoder:

@@ -177,6 +177,7 @@ async def test_an_engine_that_fails_its_checks_keeps_its_calls_while_it_sends_ou
             await reply.read()
 
 
+@pytest.mark.slow
 async def test_a_proxy_whose_own_loop_is_behind_gives_up_no_call(rig):
     (decoder,) = await rig.start(prefillers=0, timeout=0.2)
     finish = asyncio.Event()
@@ -190,6 +191,7 @@ async def test_a_proxy_whose_own_loop_is_behind_gives_up_no_call(rig):
     assert await rig.metric("engine_failures_total") == 0
 
 
+@pytest.mark.slow
 async def test_an_engine_that_answers_its_checks_late_keeps_its_calls(rig):
     (decoder,) = await rig.start(prefillers=0, timeout=1)
     finish = asyncio.Event()
@@ -203,6 +205,7 @@ async def test_an_engine_that_answers_its_checks_late_keeps_its_calls(rig):
     await request
 
 
+@pytest.mark.slow
 async def test_an_engine_that_sends_output_is_healthy_however_late_its_checks_are(rig):
     (decoder,) = await rig.start(prefillers=0, timeout=2)
     resume = asyncio.Event()
@@ -223,6 +226,7 @@ async def test_an_engine_that_sends_output_is_healthy_however_late_its_checks_ar
         assert decoder.running
 
 
+@pytest.mark.slow
 async def test_a_burst_waits_for_an_engine_that_is_behind_and_is_then_served(rig):
     (decoder,) = await rig.start(prefillers=0, timeout=60)
     finish = asyncio.Event()
@@ -241,6 +245,7 @@ async def test_a_burst_waits_for_an_engine_that_is_behind_and_is_then_served(rig
     assert len(await requests) == count
 
 
+@pytest.mark.slow
 async def test_a_burst_that_waits_for_a_frozen_engine_moves_to_another(rig):
     frozen, other = await rig.start(prefillers=0, decoders=2, timeout=2)
     await frozen.inject("frozen")
@@ -317,6 +322,7 @@ async def test_an_engine_without_a_step_check_is_asked_only_once(rig):
     request.cancel()
 
 
+@pytest.mark.slow
 async def test_a_draining_engine_keeps_its_calls_and_gets_no_new_one(rig):
     decoder = await start_engine(rig, DrainingEngine(), timeout=0.5)
     finish = asyncio.Event()

@@ -166,6 +166,7 @@ def test_an_edited_processor_loads_only_text_from_a_store(with_processor):
     assert reuse((writer, edited)) == STORED
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"backend": "store"}, {"store": False}], ids=str)
 @pytest.mark.parametrize(
     ("prefiller", "decoder", "loads"),

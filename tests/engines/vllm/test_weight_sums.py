@@ -79,6 +79,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_large_tensor_is_summed_in_little_memory(layout, device):
     words = torch.randint(-(2**63), 2**63 - 1, [96 * MIB // 8], device=device)

@@ -118,6 +118,7 @@ def by_a_direct_write_and_a_new_version(engine):
     engine.core.set_weight_version("step 1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "update",
     [
@@ -310,6 +311,7 @@ def test_a_ticket_from_before_an_update_serves_only_the_old_weights(rig):
     prefiller.drain()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("phase", [Phase.WAITING, Phase.LOADING, Phase.LOAD_ENDED])
 @pytest.mark.parametrize("backend", ["shm", "store"])
 def test_a_load_of_the_old_weights_kv_is_not_used(rig, backend, phase):

@@ -476,6 +476,7 @@ def test_a_frozen_cluster_costs_one_timeout(cluster, client_of):
     assert_works(client)
 
 
+@pytest.mark.slow
 def test_a_slot_that_moves(cluster, client_of):
     client = client_of(cluster.url)
     assert_works(client)
