@@ -3,11 +3,12 @@
 import logging
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import numpy as np
 import psutil
@@ -17,6 +18,7 @@ from kvconn.cli.child import Child
 from kvconn.errors import Cause, TransferError
 from kvconn.handoff.transports.nixl import sender
 from kvconn.handoff.transports.nixl.agent import Agent, NixlError
+from kvconn.handoff.transports.nixl.network import tcp_bytes_received
 from kvconn.handoff.transports.nixl.reads import Reads
 from kvconn.handoff.transports.nixl.staging import MIN_SLOTS, SlotPool
 from tests.helpers import ROOT
@@ -157,7 +159,7 @@ def test_silent_prefillers_tie_up_one_slot_each_until_they_resume_or_die(monkeyp
         decoder.raw.zero_()
         read_everything(decoder, sound)
         assert reads_of(decoder).staging is staging
-        assert len(reads_of(decoder)._users) == 1  # Only the sound prefiller is still connected.
+        assert len(reads_of(decoder).peers._users) == 1  # Only the sound prefiller has readers.
 
 
 def test_a_path_on_which_no_read_ends_costs_one_slot_however_often_it_is_tried(monkeypatch):
@@ -174,6 +176,37 @@ def test_a_path_on_which_no_read_ends_costs_one_slot_however_often_it_is_tried(m
                 assert free_slots(decoder) == MIN_SLOTS - 1
         read_everything(decoder, prefiller)
         assert free_slots(decoder) == MIN_SLOTS
+
+
+def test_a_decoder_that_connects_again_and_again_costs_no_descriptors():
+    with Prefiller([SHAPE], options=PATIENT) as prefiller, Decoder(SHAPE, **PATIENT) as decoder:
+        before = psutil.Process().num_fds()
+        for _ in range(50):
+            open_reader(decoder, prefiller.connectors[0].endpoint).close()
+        until(lambda: psutil.Process().num_fds() < before + 20)
+
+
+def test_only_so_many_unused_connections_are_kept_and_a_dropped_one_is_made_again(monkeypatch):
+    monkeypatch.setattr("kvconn.handoff.transports.nixl.reads.MAX_UNUSED_PEERS", 1)
+    with Prefillers(3) as prefillers, Decoder(SHAPE, **PATIENT) as decoder:
+        for block, endpoint in enumerate(2 * prefillers.endpoints()):
+            with closing(open_reader(decoder, endpoint)) as reader:
+                read(reader, 16, [block])
+            assert len(reads_of(decoder).peers._unused) == 1
+        decoder.expect([SHAPE], range(6), range(6), 6 * 16)
+        assert decoder.exact()
+
+
+def test_a_kept_connection_that_has_broken_is_replaced(monkeypatch):
+    allow_ucx_tcp(monkeypatch)
+    with Prefiller([SHAPE], options=PATIENT) as prefiller, Decoder(SHAPE, **PATIENT) as decoder:
+        before = {each.fd for each in psutil.Process().net_connections("tcp")}
+        open_reader(decoder, prefiller.connectors[0].endpoint).close()
+        of_ucx = [fd for fd in tcp_bytes_received() if fd not in before]
+        assert of_ucx
+        with socket.socket(fileno=os.dup(of_ucx[0])) as cut:
+            cut.shutdown(socket.SHUT_RDWR)
+        read_everything(decoder, prefiller)
 
 
 def test_closing_a_decoder_ends_its_abandoned_reads(monkeypatch):

@@ -7,7 +7,7 @@ the cache after a load has failed, whatever NIXL may still deliver.
 import itertools
 import select
 from collections import deque
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -103,17 +103,28 @@ class NixlReader(TwoSidedReader):
         self._stack.close()
 
     def _connect(self, stack: ExitStack) -> bool:
-        """Connect the two agents until `stack` closes. Return whether bytes come over TCP."""
+        """Use the prefiller's agent until `stack` closes. Return whether bytes come over TCP."""
         try:
-            self._peer = self._reads.add_peer(self._offer.metadata)
-            stack.callback(self._reads.remove_peer, self._peer)
-            self._reads.await_abandoned(self._peer)
-            return self._try_path()
+            with suppress(NixlError):  # An earlier reader's connection may have broken since.
+                return self._connect_once(stack)
+            return self._connect_once(stack)
         except NixlError as error:
             raise FailedTrial(f"{error}; {_NEEDS}", cause=error.cause) from None
         except TimeoutError:
             # The prefiller has just answered on the connection, so another transport may work.
             raise FailedTrial("a trial read did not end in time", cause=Cause.TIMEOUT) from None
+
+    def _connect_once(self, stack: ExitStack) -> bool:
+        peers = self._reads.peers
+        self._peer = peers.connect(self._offer.metadata)
+        with ExitStack() as on_error:
+            on_error.callback(peers.disconnect_if_unused, self._peer)
+            on_error.callback(peers.release, self._peer)
+            self._reads.await_abandoned(self._peer)
+            over_tcp = self._try_path()
+            on_error.pop_all()
+        stack.callback(peers.release, self._peer)
+        return over_tcp
 
     def _try_path(self) -> bool:
         """Read the known bytes and compare them. Return whether a TCP socket received as many.

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 
 from kvconn.errors import Cause, TransferError
 from kvconn.executor import Executor
-from kvconn.handoff.transports.nixl.agent import NixlError
+from kvconn.handoff.transports.nixl.agent import Agent, NixlError
 from kvconn.handoff.transports.nixl.messages import Region
 from kvconn.handoff.transports.nixl.staging import Staging
 from kvconn.net.connection import HungUp
@@ -30,6 +30,7 @@ POLL_SECONDS = 0.00005
 WATCH_SECONDS = 0.01  # The sleep between polls of abandoned reads.
 # A read from a silent prefiller holds its slot for one timeout, which others must outwait.
 TIMEOUTS_PER_SLOT = 2
+MAX_UNUSED_PEERS = 256
 
 
 @dataclass(eq=False)
@@ -41,32 +42,64 @@ class Read:
     handle: int | None = None  # This is None unless bytes may still land.
 
 
+class Peers:
+    """The prefillers' agents to which a decoder's is connected. Any thread may use it.
+
+    A connection outlasts its readers. UCX keeps a socket at both ends for each that is closed while
+    both agents live, so closing one whenever a reader had been idle would use descriptors up.
+    """
+
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self._lock = threading.Lock()
+        self._users = Counter[bytes]()  # How many readers and abandoned reads need each peer.
+        self._unused: dict[bytes, None] = {}  # An ordered set, with the oldest first.
+
+    def connect(self, metadata: bytes) -> bytes:
+        """Return the name of a prefiller's agent, which the caller must `release`."""
+        with self._lock:
+            peer = self._agent.add_peer(metadata)
+            self._users[peer] += 1
+            self._unused.pop(peer, None)
+        return peer
+
+    def hold(self, peer: bytes) -> None:
+        """Add a user to a peer that has one."""
+        with self._lock:
+            self._users[peer] += 1
+
+    def release(self, peer: bytes) -> None:
+        with self._lock:
+            self._users[peer] -= 1
+            if self._users[peer]:
+                return
+            del self._users[peer]
+            self._unused[peer] = None
+            if len(self._unused) > MAX_UNUSED_PEERS:
+                self._disconnect(next(iter(self._unused)))
+
+    def disconnect_if_unused(self, peer: bytes) -> None:
+        with self._lock:
+            if peer in self._unused:
+                self._disconnect(peer)
+
+    def _disconnect(self, peer: bytes) -> None:
+        del self._unused[peer]
+        self._agent.remove_peer(peer)
+
+
 class Reads:
-    """The reads of all of a rank's readers, and the peers that they need. Any thread may use it."""
+    """The reads of all of a rank's readers. Any thread may use it."""
 
     def __init__(self, staging: Staging, timeout: float) -> None:
         self.staging = staging
         self._agent = staging.agent
+        self.peers = Peers(staging.agent)
         self._timeout = timeout
         self._changed = threading.Condition()  # It guards the following.
-        self._users = Counter[bytes]()  # How many readers and abandoned reads need each peer.
         self._abandoned: list[Read] = []
         self._closed = False
         self._watcher = Executor("kvconn-nixl")
-
-    def add_peer(self, metadata: bytes) -> bytes:
-        """Return the name of a prefiller's agent, which stays connected until `remove_peer`."""
-        with self._changed:
-            peer = self._agent.add_peer(metadata)
-            self._users[peer] += 1
-        return peer
-
-    def remove_peer(self, peer: bytes) -> None:
-        with self._changed:
-            self._users[peer] -= 1
-            if not self._users[peer]:
-                del self._users[peer]
-                self._agent.remove_peer(peer)
 
     def await_abandoned(self, peer: bytes) -> None:
         """Wait until a peer has no abandoned read, or raise TimeoutError."""
@@ -127,8 +160,10 @@ class Reads:
             return
         with self._changed:
             self._abandoned.append(read)
-            self._users[read.peer] += 1  # NIXL cannot report on a read from a peer that is removed.
-        self._watcher.submit(self._watch)  # If no thread can start, new readers call `_reclaim`.
+            self.peers.hold(read.peer)  # NIXL cannot report on a read once its peer is removed.
+            self._reclaim()
+            if self._abandoned:
+                self._watcher.submit(self._watch)  # Without a thread, new readers call `_reclaim`.
 
     def close(self) -> None:
         with self._changed:
@@ -173,6 +208,6 @@ class Reads:
             except NixlError:
                 pass
             self._abandoned.remove(read)
-            self.remove_peer(read.peer)
+            self.peers.release(read.peer)
             self.staging.pool.give_back(read.slot)
             self._changed.notify_all()
