@@ -21,6 +21,7 @@ from kvconn.handoff.transports.base import Unusable
 from kvconn.net import sockets
 from kvconn.rank import Rank
 
+_ALLOW_READS_OVER_TCP = {"UCX_PROTOS", "UCX_RMA_PPLN_ENABLE"}
 _SIOCGIFADDR = 0x8915
 _IFREQ = struct.Struct("16s4x4s16x")  # An interface's name and its IPv4 address.
 _TCP_INFO = struct.Struct("128xQ")  # The kernel's `struct tcp_info`, up to `tcpi_bytes_received`.
@@ -56,8 +57,11 @@ def choose_network(rank: Rank, has_rdma: bool) -> Network:
 def tcp_bytes_received() -> dict[int, int]:
     """Return how many bytes each TCP socket of this process has received, if it may be UCX's.
 
-    UCX's sockets are non-blocking, unlike those on which kvconn moves KV.
+    UCX's sockets are non-blocking, unlike those of the transport tcp. A store's may be too, so none
+    is counted unless the environment lets UCX read over TCP.
     """
+    if not _ALLOW_READS_OVER_TCP & os.environ.keys():
+        return {}
     getsockopt = ctypes.PyDLL(None).getsockopt  # Python's own needs to own the descriptor.
     info = ctypes.create_string_buffer(_TCP_INFO.size)
     received = {}

@@ -33,6 +33,7 @@ from kvconn.handoff.transports.nixl.network import tcp_bytes_received
 from kvconn.handoff.transports.nixl.reads import Read, Reads
 from kvconn.handoff.transports.nixl.staging import HOST_SLOT_BYTES, KNOWN_BYTES, known_bytes
 from kvconn.handoff.transports.ring import Chunk, ReadRequest, tokens_fit
+from kvconn.net.connection import HungUp
 from kvconn.rank import Rank
 
 MAX_FRUITLESS_ANSWERS = 4  # A load fails once this many answers in a row have confirmed nothing.
@@ -109,6 +110,8 @@ class NixlReader(TwoSidedReader):
                 return self._connect_once(stack)
             return self._connect_once(stack)
         except NixlError as error:
+            if not self._connection.alive():
+                raise HungUp from None
             raise FailedTrial(f"{error}; {_NEEDS}", cause=error.cause) from None
         except TimeoutError:
             # The prefiller has just answered on the connection, so another transport may work.
