@@ -27,9 +27,8 @@ LATENT = Geometry("mla", layers=("a",), heads=1, widths=(512, 64))
     "name",
     [
         pytest.param("tcp", marks=pytest.mark.slow),
-        pytest.param("encrypted", marks=pytest.mark.slow),
-        pytest.param("nixl", marks=pytest.mark.slow),
-        *ways("cpu", "gpu-ipc", "gpu-ring", "gpu-tcp-to-cpu", "gpu-nccl", "gpu-nixl"),
+        *ways("cpu", "encrypted", "nixl"),
+        *ways("gpu-ipc", "gpu-ring", "gpu-tcp-to-cpu", "gpu-nccl", "gpu-nixl"),
     ],
 )
 def test_a_fault_at_any_message_costs_at_most_the_timeout(name, fault):

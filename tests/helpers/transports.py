@@ -64,11 +64,18 @@ WAYS = {
 }
 # These cover each transport on each device, for tests that are too slow to run in every way.
 EACH_BACKEND = ("cpu", "tcp", "nixl", "gpu-ipc", "gpu-tcp", "gpu-nccl", "gpu-nixl")
+SLOW_WAYS = ("nixl", "encrypted")  # The quick set starts no processes for these.
 
 
 def ways(*names):
-    """Return names from WAYS as test parameters, marking those that need a GPU."""
-    return [pytest.param(name, marks=[pytest.mark.gpu] if "gpu" in name else []) for name in names]
+    """Return names from WAYS as test parameters, marking those that need a GPU or are slow."""
+    return [pytest.param(name, marks=_marks_of(name)) for name in names]
+
+
+def _marks_of(name):
+    if "gpu" in name:
+        return [pytest.mark.gpu]
+    return [pytest.mark.slow] if name in SLOW_WAYS else []
 
 
 def allow_ucx_tcp(monkeypatch):
