@@ -316,7 +316,7 @@ def test_a_read_that_delivers_nothing_fails_the_trial_and_later_the_checksum(mon
 @pytest.mark.gpu
 def test_full_chunks_between_gpus_and_host_memory_where_registration_fails(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "kvconn")
-    shape = Geometry(heads=8, widths=(128, 128), blocks=1024)  # This is three chunks.
+    shape = Geometry(heads=8, widths=(128, 128), blocks=1024)  # This is three full chunks.
     tokens = shape.blocks * shape.block_size
     blocks = range(shape.blocks)
     _, expected = shape.build(0)
@@ -341,7 +341,7 @@ def test_full_chunks_between_gpus_and_host_memory_where_registration_fails(monke
 
 
 IN_AN_ENGINE = """
-import os, signal, sys, time
+import logging, os, sys, time
 from tests.helpers.caches import Geometry
 from tests.helpers.peers import Decoder, Prefiller
 
@@ -360,9 +360,12 @@ def hand_off(**options):
 hand_off(host="127.0.0.1")
 assert "nixl" not in sys.modules or os.path.isdir("/dev/infiniband")
 before = handled_signals()
+logging.getLogger("engine").addHandler(logging.FileHandler(sys.argv[1], mode="w"))
 backend, *engines = hand_off(backend="nixl")
 assert backend == "nixl"
 assert handled_signals() == before
+assert logging.raiseExceptions
+logging.getLogger("engine").warning("the log is open")
 began = time.process_time()
 time.sleep(1)
 assert time.process_time() - began < 0.25, "a thread spins"
@@ -384,10 +387,10 @@ print("the end")
 """
 
 
-def test_an_engine_keeps_its_signals_its_idle_cores_its_own_nixl_and_its_exit():
+def test_an_engine_keeps_its_signals_its_log_its_idle_cores_its_own_nixl_and_its_exit(tmp_path):
     """Nothing is closed before the process ends."""
     run = subprocess.run(
-        [sys.executable, "-c", IN_AN_ENGINE],
+        [sys.executable, "-c", IN_AN_ENGINE, tmp_path / "log"],
         cwd=ROOT,
         env=os.environ | {"UCX_NET_DEVICES": "lo"},
         capture_output=True,
@@ -396,3 +399,4 @@ def test_an_engine_keeps_its_signals_its_idle_cores_its_own_nixl_and_its_exit():
     )
     assert run.returncode == 0, run.stderr
     assert "the end" in run.stdout
+    assert (tmp_path / "log").read_text() == "the log is open\n"

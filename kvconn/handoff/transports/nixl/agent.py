@@ -7,7 +7,10 @@ delay to zero, which makes that thread spin on a core for as long as the process
 import ctypes
 import functools
 import importlib
+import importlib.metadata
+import logging.config
 import os
+import re
 import secrets
 import signal
 import threading
@@ -19,6 +22,10 @@ from kvconn.errors import Cause, TransferError
 from kvconn.handoff.transports.base import Unusable
 from kvconn.handoff.transports.nixl.messages import Region
 from kvconn.rank import Rank
+
+# An older one may ignore the settings that keep UCX off other networks. pyproject.toml repeats it.
+MIN_VERSION = "1.5.2"
+_INSTALL = "install kvconn with the extra [nixl]"
 
 # Traffic wakes the progress thread. It also wakes this often, since UCX can miss an event.
 PROGRESS_MICROSECONDS = 100_000
@@ -38,16 +45,29 @@ class NixlError(TransferError):
 @functools.cache
 def load() -> Any:
     """Import NIXL's bindings, or raise Unusable."""
+    _check_version()
     # UCX reads this once, as it is loaded. vLLM sets the same value against a leak in UCX, and
     # would be too late if its own use of NIXL began after kvconn's.
     os.environ.setdefault("UCX_RCACHE_MAX_UNRELEASED", "1024")
     try:
-        with _keeping_signal_handlers():
+        with _keeping_signal_handlers(), _keeping_logging():
             return importlib.import_module("nixl._bindings")
-    except ImportError as error:
-        raise Unusable(
-            f"NIXL cannot be imported ({error}); install kvconn with the extra [nixl]"
-        ) from None
+    except Exception as error:  # A broken NIXL must not stop an engine that can do without it.
+        raise Unusable(f"NIXL cannot be imported ({error}); {_INSTALL}") from None
+
+
+def _check_version() -> None:
+    """Refuse an older NIXL, such as an engine's image may come with."""
+    try:
+        version = importlib.metadata.version("nixl")
+    except importlib.metadata.PackageNotFoundError:
+        return  # It is missing, or was built from source. Importing it will tell.
+    if _numbers_in(version) < _numbers_in(MIN_VERSION):
+        raise Unusable(f"NIXL {version} is older than {MIN_VERSION}; {_INSTALL}")
+
+
+def _numbers_in(version: str) -> list[int]:
+    return [int(digits) for digits in re.findall(r"\d+", version)]
 
 
 class Agent:
@@ -64,17 +84,13 @@ class Agent:
         self._nixl = load()
         self._rank = rank
         self._lock = threading.Lock()
-        config = self._nixl.nixlAgentConfig()
-        config.useProgThread = serves
-        config.pthrDelay = PROGRESS_MICROSECONDS
-        config.useListenThread = False
-        config.syncMode = self._nixl.NIXL_THREAD_SYNC_STRICT
         # These apply to this agent alone, and UCX's environment variables override them.
         ucx_config = ",".join(f"{key}={value}" for key, value in settings.items())
         self._agent: Any = None
         try:
             with self._calling("start UCX"), _keeping_signal_handlers():
-                self._agent = self._nixl.nixlAgent(f"kvconn-{secrets.token_hex(16)}", config)
+                name = f"kvconn-{secrets.token_hex(16)}"
+                self._agent = self._nixl.nixlAgent(name, self._config(serves))
                 self._agent.createBackend("UCX", {"engine_config": ucx_config})
         except BaseException:
             self.close()
@@ -139,12 +155,33 @@ class Agent:
             except Exception as error:  # NIXL's exceptions have no narrower base in common.
                 raise NixlError(f"NIXL could not {purpose} ({error})") from None
 
+    def _config(self, serves: bool) -> Any:
+        config = self._nixl.nixlAgentConfig()
+        config.useProgThread = serves
+        config.pthrDelay = PROGRESS_MICROSECONDS
+        config.useListenThread = False
+        config.syncMode = self._nixl.NIXL_THREAD_SYNC_STRICT
+        return config
+
     def _descriptors(self, region: Region) -> Any:
         descriptor = (region.address, region.size, region.gpu or 0)
         return self._nixl.nixlXferDList(self._memory_type(region), [descriptor])
 
     def _memory_type(self, region: Region) -> Any:
         return self._nixl.DRAM_SEG if region.gpu is None else self._nixl.VRAM_SEG
+
+
+@contextmanager
+def _keeping_logging() -> Iterator[None]:
+    """Keep NIXL's import from configuring logging, which would close the engine's log files."""
+    configure = logging.config.dictConfig
+    raises = logging.raiseExceptions
+    logging.config.dictConfig = lambda config: None
+    try:
+        yield
+    finally:
+        logging.config.dictConfig = configure
+        logging.raiseExceptions = raises
 
 
 @contextmanager
