@@ -31,7 +31,7 @@ from kvconn.handoff.transports.base import (
     Unusable,
 )
 from kvconn.handoff.transports.nccl import NcclTransport
-from kvconn.handoff.transports.nixl import NixlTransport
+from kvconn.handoff.transports.nixl import AllSlotsAbandoned, NixlTransport
 from kvconn.handoff.transports.ring import MAX_TRIAL_ROWS
 from kvconn.handoff.transports.shm import ShmTransport
 from kvconn.handoff.transports.tcp import TcpTransport
@@ -315,9 +315,11 @@ def _leaves_host_in_the_clear(transport_class: type[Transport]) -> bool:
 def _raise_if_limit(error: Exception) -> None:
     """Keep a passing shortage from leaving a peer on a slower transport for good.
 
-    GPU memory is the exception, since it stays short and the slower transports need none.
+    GPU memory and NIXL's abandoned slots are the exceptions, since they stay short and the slower
+    transports need neither.
     """
-    if cause_of(error) in LIMIT_CAUSES and not isinstance(error, OutOfGpuMemory):
+    stays_short = isinstance(error, OutOfGpuMemory | AllSlotsAbandoned)
+    if cause_of(error) in LIMIT_CAUSES and not stays_short:
         raise Failure.of(error).as_error() from error
 
 

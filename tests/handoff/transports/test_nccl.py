@@ -410,8 +410,9 @@ def test_more_peers_than_communicators_take_turns(caplog):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("nccl_works", [True, False])
-def test_auto_passes_over_nccl_that_is_slower_or_broken(nccl_works, caplog):
+def test_auto_passes_over_nccl_that_is_slower_or_broken(nccl_works, caplog, monkeypatch):
     caplog.set_level(logging.INFO, "kvconn")
+    monkeypatch.setenv("UCX_TLS", "all")  # On a machine with RDMA, this keeps `auto` from nixl.
     options = {"host": "127.0.0.1"}
     with (
         Child(Prefiller, [SHAPE], "cuda", options) as prefiller,

@@ -1,9 +1,12 @@
 """When nixl is chosen, what it listens on, and what it refuses."""
 
 import ctypes
+import importlib.metadata
 import logging
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import psutil
@@ -16,10 +19,11 @@ from kvconn.handoff.transports import registry
 from kvconn.handoff.transports.nixl import agent, devices
 from kvconn.handoff.transports.nixl.devices import RdmaDevice, rdma_support
 from kvconn.handoff.transports.nixl.reads import Reads
+from kvconn.handoff.transports.nixl.staging import MIN_SLOTS
 from tests.helpers.caches import Geometry
 from tests.helpers.hosts import two_hosts
-from tests.helpers.peers import Decoder, Prefiller
-from tests.helpers.transports import NIXL, allow_ucx_tcp
+from tests.helpers.peers import Decoder, Prefiller, until
+from tests.helpers.transports import NIXL, allow_ucx_tcp, open_reader
 
 SHAPE = Geometry(heads=4, widths=(128, 128), blocks=128)
 TOKENS = 2000
@@ -39,6 +43,7 @@ def port(tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "SYSFS", tmp_path)
     monkeypatch.setattr(devices, "DEVICE_FILES", tmp_path)
     monkeypatch.setenv("UCX_MM_ERROR_HANDLING", "y")
+    monkeypatch.delenv("UCX_TLS", raising=False)
     return port
 
 
@@ -81,10 +86,10 @@ def report_speeds(monkeypatch, **speeds):
 
 def test_the_devices_are_listed(port):
     support = rdma_support()
+    assert support.nixl_installed
     assert support.devices == [
         RdmaDevice("mlx5_0:1", "InfiniBand", "ACTIVE", "400 Gb/sec (4X NDR)")
     ]
-    assert support.nixl_installed
     (port / "rate").unlink()
     assert rdma_support().devices[0].rate == "unknown"
 
@@ -94,6 +99,9 @@ def test_auto_says_why_it_does_not_even_load_nixl(port, monkeypatch):
     assert why_absent() == "host is not set"
     assert "ports is set" in why_absent(**HOST, ports="9000-9015")
     assert "cannot encrypt" in why_absent(**HOST, encrypt=True)
+    for transports in "all", "rc,tcp", "^cuda_ipc":
+        monkeypatch.setenv("UCX_TLS", transports)
+        assert "UCX_TLS allows tcp" in why_absent(**HOST)
     monkeypatch.setattr(devices, "DEVICE_FILES", port / "missing")
     assert "no RDMA device can be opened" in why_absent(**HOST)
     (port / "state").write_text("1: DOWN\n")
@@ -118,6 +126,33 @@ def test_without_nixl_auto_passes_it_over_and_forcing_it_names_the_extra(port, m
         Decoder(SHAPE, **NIXL)
 
 
+@pytest.mark.parametrize("version", ["0.10.1", "1.5.1.post2"])
+def test_an_older_nixl_is_not_even_imported(version, port, monkeypatch):
+    monkeypatch.setitem(sys.modules, "nixl._bindings", None)
+    monkeypatch.setattr(agent, "load", agent.load.__wrapped__)
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: version)
+    assert f"NIXL {version} is older than 1.5.2" in why_absent(**HOST)
+
+
+def test_a_nixl_whose_import_raises_anything_is_passed_over(port, monkeypatch, tmp_path):
+    (tmp_path / "nixl.py").write_text("raise RuntimeError('it is broken')")
+    monkeypatch.syspath_prepend(tmp_path)
+    for name in "nixl", "nixl._bindings":
+        monkeypatch.delitem(sys.modules, name, raising=False)
+    monkeypatch.setattr(agent, "load", agent.load.__wrapped__)
+    assert "it is broken" in why_absent(**HOST)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("port")
+def test_engines_whose_ucx_cannot_start_use_tcp(monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "nonsense")
+    with Prefiller([SHAPE], options=HOST) as prefiller, Decoder(SHAPE, **HOST) as decoder:
+        prefiller.hide("shm")
+        assert hand_off(prefiller, decoder) == "tcp"
+        assert "could not start UCX" in decoder.connector.transports.choices[0].passed_over["nixl"]
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("port")
 @pytest.mark.parametrize(("speed", "winner"), [(2.0, "nixl"), (0.5, "tcp")])
@@ -137,21 +172,49 @@ def test_auto_keeps_the_faster_and_times_a_peer_only_once(speed, winner, monkeyp
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("port")
-@pytest.mark.parametrize("why", ["wrong bytes", "reads over TCP", "out of staging"])
+@pytest.mark.parametrize("why", ["wrong bytes", "out of staging"])
 def test_auto_uses_tcp_however_fast_an_unsound_nixl_is(why, monkeypatch, caplog):
     caplog.set_level(logging.INFO, "kvconn")
     report_speeds(monkeypatch, nixl=2.0, tcp=1.0)
     if why == "wrong bytes":
         monkeypatch.setattr("kvconn.handoff.transports.nixl.staging.Staging.write", lambda *_: None)
-    elif why == "reads over TCP":
-        allow_ucx_tcp(monkeypatch)
-        monkeypatch.setenv("UCX_NET_DEVICES", "lo")
     else:
         monkeypatch.setattr(Reads, "shortage", lambda reads: "it is out of staging")
     with Prefiller([SHAPE], options=HOST) as prefiller, Decoder(SHAPE, **HOST) as decoder:
         prefiller.hide("shm")
         assert hand_off(prefiller, decoder) == "tcp"
         assert why in decoder.connector.transports.choices[0].passed_over["nixl"]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("port")
+def test_auto_reaches_more_prefillers_than_it_has_slots_if_no_rdma_read_ends(monkeypatch):
+    """This is a fabric that drops every packet, and a decoder that meets all of them at once."""
+    options = HOST | {"nixl_staging": "128KiB", "timeout": 60}
+    count = MIN_SLOTS + 1
+    all_connect = threading.Barrier(count)
+    take_slot = Reads.take_slot
+
+    def take_slot_last_once_the_others_are_abandoned(reads):
+        if all_connect.wait(30) == 0:
+            until(reads.shortage)
+        return take_slot(reads)
+
+    monkeypatch.setattr(agent.Agent, "has_ended", lambda agent, handle: False)
+    monkeypatch.setattr(Reads, "take_slot", take_slot_last_once_the_others_are_abandoned)
+    with ExitStack() as stack:
+        prefillers = [
+            stack.enter_context(Prefiller([SHAPE], options=options)) for _ in range(count)
+        ]
+        decoder = stack.enter_context(Decoder(SHAPE, **options))
+        decoder.connector.transports._usable["nixl"].reads()._timeout = 0.2
+
+        def connect(prefiller):
+            prefiller.hide("shm")
+            return open_reader(decoder, prefiller.connectors[0].endpoint).transport
+
+        with ThreadPoolExecutor(count) as threads:
+            assert list(threads.map(connect, prefillers)) == ["tcp"] * count
 
 
 @pytest.mark.slow

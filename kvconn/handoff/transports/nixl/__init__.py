@@ -12,6 +12,7 @@ devices.py    This machine's RDMA devices.
 """
 
 from kvconn.handoff.transports.nixl.messages import NAME
+from kvconn.handoff.transports.nixl.reads import AllSlotsAbandoned
 from kvconn.handoff.transports.nixl.transport import NixlTransport
 
-__all__ = ["NAME", "NixlTransport"]
+__all__ = ["NAME", "AllSlotsAbandoned", "NixlTransport"]

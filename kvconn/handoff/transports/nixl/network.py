@@ -9,6 +9,7 @@ import ctypes
 import fcntl
 import ipaddress
 import os
+import re
 import socket
 import struct
 from contextlib import suppress
@@ -47,11 +48,20 @@ def choose_network(rank: Rank, has_rdma: bool) -> Network:
         settings["TLS"] = "^tcp"
     else:
         settings["NET_DEVICES"] = _interface_with(_own_address(options))
-    if not uses_rdma or "UCX_TLS" in os.environ:
+    if not uses_rdma or environment_allows_tcp():
         settings["TCP_CONN_NB"] = "y"  # A connect that gets no answer would block for minutes.
         if options.ports:
             settings["TCP_PORT_RANGE"] = f"{options.ports[0]}-{options.ports[-1]}"
     return Network(uses_rdma, settings)
+
+
+def environment_allows_tcp() -> bool:
+    """Return whether UCX_TLS, which overrides kvconn's settings, turns UCX's TCP on."""
+    value = os.environ.get("UCX_TLS", "")
+    names = set(re.findall(r"\w+", value.lower()))
+    if value.startswith("^"):  # The list then names what is forbidden.
+        return "tcp" not in names
+    return bool(names & {"tcp", "all"})
 
 
 def tcp_bytes_received() -> dict[int, int]:

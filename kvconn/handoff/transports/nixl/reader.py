@@ -76,8 +76,6 @@ class NixlReader(TwoSidedReader):
             if not tokens_fit(rank, pairs, slot_bytes):
                 raise TransferError("the prefiller would send chunks that are less than a token")
             if self.over_tcp:
-                if rank.options.backend != NAME:
-                    raise FailedTrial(_OVER_TCP)
                 slot_bytes = min(slot_bytes, HOST_SLOT_BYTES)  # A chunk must not take seconds.
             self._rings = self._staging.rings(pairs, slot_bytes)
             self._connection.send(Acceptance(slot_bytes))

@@ -33,6 +33,13 @@ TIMEOUTS_PER_SLOT = 2
 MAX_UNUSED_PEERS = 256
 
 
+class AllSlotsAbandoned(TransferError):
+    """No read can start until some prefiller resumes or dies, so `auto` uses another transport."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, cause=Cause.LOCAL_LIMIT)
+
+
 @dataclass(eq=False)
 class Read:
     """One read into one slot."""
@@ -125,12 +132,12 @@ class Reads:
         )
 
     def take_slot(self) -> int:
-        if self._abandoned and (shortage := self.shortage()):
-            raise TransferError(shortage, cause=Cause.LOCAL_LIMIT)
+        self._raise_if_all_abandoned()
         slot = self.staging.pool.take(TIMEOUTS_PER_SLOT * self._timeout)
         if slot is None:
+            self._raise_if_all_abandoned()
             busy = "this process is out of staging for NIXL; raise nixl_staging"
-            raise TransferError(self.shortage() or busy, cause=Cause.LOCAL_LIMIT)
+            raise TransferError(busy, cause=Cause.LOCAL_LIMIT)
         return slot
 
     def start(self, read: Read, source: Region) -> None:
@@ -175,6 +182,10 @@ class Reads:
             self._release(read)
         self._abandoned.clear()
         self.staging.close()
+
+    def _raise_if_all_abandoned(self) -> None:
+        if self._abandoned and (shortage := self.shortage()):
+            raise AllSlotsAbandoned(shortage)
 
     def _has_ended(self, read: Read) -> bool:
         """Return whether a read has succeeded, or raise NixlError if it has failed."""

@@ -10,7 +10,7 @@ from kvconn.handoff.transports.base import Handshake, NetworkTransport, Reader, 
 from kvconn.handoff.transports.nixl import sender
 from kvconn.handoff.transports.nixl.devices import rdma_support
 from kvconn.handoff.transports.nixl.messages import NAME
-from kvconn.handoff.transports.nixl.network import choose_network
+from kvconn.handoff.transports.nixl.network import choose_network, environment_allows_tcp
 from kvconn.handoff.transports.nixl.reader import NixlReader
 from kvconn.handoff.transports.nixl.reads import Reads
 from kvconn.handoff.transports.nixl.staging import Staging
@@ -82,3 +82,5 @@ def _check_auto(rank: Rank, obstacle: str | None) -> None:
         raise Unusable("host is not set")
     if rank.options.ports:
         raise Unusable("ports is set, and RDMA cannot keep to them")
+    if environment_allows_tcp():
+        raise Unusable("UCX_TLS allows tcp, so UCX would listen on every interface; unset it")
