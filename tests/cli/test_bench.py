@@ -10,7 +10,9 @@ import pytest
 
 from kvconn import cli
 from kvconn.cli.bench import fleet
+from kvconn.cli.bench.client.network import shaped_network
 from kvconn.cli.bench.report import Output, SweepRow, sweep_table
+from kvconn.cli.bench.targets import with_targets
 from tests.helpers.commands import run_python
 
 # It runs the command with its stores in the folder argv[1], and not in /dev/shm.
@@ -45,6 +47,37 @@ def test_bench_prints_only_json():
         if row["bytes"]:
             assert row["gbps"] > 0
             assert row["limit_gbps"] > 0
+
+
+@pytest.mark.slow
+def test_the_nixl_transport_and_encryption_have_targets_from_the_same_run():
+    pytest.importorskip("nixl")
+    flags = ["--shape=llama-8b", "--backend=nixl", "--backend=tcp", "--encrypt"]
+    rows = bench_rows("--tokens=64", "--repeat=1", *flags)
+    assert all(row["exact"] for row in rows)
+    found = {(row["backend"], row["measure"]): row for row in rows}
+    five_times_nixl = pytest.approx(5 * found["nixl", "read"]["gbps"], abs=0.001)
+    assert found["kvconn-nixl", "hand-off"]["target_gbps"] == five_times_nixl
+    share_of_tcp = pytest.approx(0.6 * found["tcp", "hand-off"]["gbps"], abs=0.001)
+    assert found["tcp-tls", "hand-off"]["target_gbps"] == share_of_tcp
+    try:
+        with shaped_network():
+            pass
+    except ValueError as error:
+        pytest.skip(str(error))
+    assert found["tcp", "25 Gbit/s"]["target"] is None
+    assert found["tcp-tls", "25 Gbit/s"]["target_gbps"] == pytest.approx(2.8125, abs=0.001)
+
+
+@pytest.mark.parametrize(
+    ("gbps", "exact", "verdict"), [(100, True, "met"), (99, True, "missed"), (100, False, "missed")]
+)
+def test_only_an_exact_row_that_is_fast_enough_meets_its_target(gbps, exact, verdict):
+    peer = SweepRow("llama-8b", "nixl", "read", 4096, 1, ms=1, gbps=20, limit_gbps=999, exact=True)
+    ours = peer._replace(backend="kvconn-nixl", measure="hand-off", gbps=gbps, exact=exact)
+    table = sweep_table(with_targets([ours, peer]), "a GPU")
+    assert table.splitlines()[-1].split()[:2] == [verdict, "kvconn-nixl,"]
+    assert "Targets" not in sweep_table(with_targets([ours]), "a GPU")  # NIXL's own read failed.
 
 
 def test_the_table_shows_only_the_time_of_a_lookup():
@@ -96,7 +129,7 @@ def test_bench_refuses_a_chart_before_it_measures(name, reason, tmp_path, capsys
     assert "[1/" not in error
 
 
-@pytest.mark.parametrize("flag", ["--shape=llama-8b", "--backend=tcp", "--tokens=9"])
+@pytest.mark.parametrize("flag", ["--shape=llama-8b", "--backend=tcp", "--tokens=9", "--encrypt"])
 def test_bench_refuses_a_flag_that_would_do_nothing(flag, capsys):
     assert cli.main(["bench", "--proxy", flag]) == 1
     assert flag.partition("=")[0] in capsys.readouterr().err

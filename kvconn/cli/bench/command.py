@@ -29,7 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         type=str.lower,
         choices=(*TRANSPORTS, STORE),
-        help="repeatable; default: shm on every shape, and the others on the first",
+        help="repeatable; default: shm on every shape, and the others but nixl on the first",
+    )
+    parser.add_argument(
+        "--encrypt",
+        action="store_true",
+        help="also time tcp with encryption, on loopback and at 25 Gbit/s",
     )
     parser.add_argument("--tokens", type=count(), help="default: 4096 on a GPU, 512 on a CPU")
     parser.add_argument("--repeat", type=count(), default=15, help="runs for each median")
@@ -95,6 +100,8 @@ def _refuse_unused_flags(args: argparse.Namespace) -> None:
     has_own_shapes = has_own_sizes or args.compression is not None
     if has_own_shapes and (args.shape or args.backend):
         raise ValueError("this benchmark has its own shapes; leave out --shape and --backend")
+    if args.encrypt and (has_own_shapes or args.plot):
+        raise ValueError("only the default benchmark times encryption; leave out --encrypt")
     if has_own_sizes and args.tokens:
         raise ValueError("this benchmark has its own sizes; leave out --tokens")
     if has_own_shapes and args.plot and not args.client:
@@ -199,5 +206,6 @@ def _run_sweep(args: argparse.Namespace, device: str, output: Output) -> int:
         tokens=args.tokens,
         repeat=args.repeat,
         plot=args.plot,
+        encrypt=args.encrypt,
     )
     return sweep.run(output)

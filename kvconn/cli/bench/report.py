@@ -17,7 +17,11 @@ MIB = 1 << 20
 PLOT_FORMATS = (".svg", ".png", ".pdf")
 PLOTTED_MEASURES = ("hand-off", "load", "read")  # Whole transfers, and not their parts.
 
-_TABLE_LINE = "{:<22}{:<10}{:<10}{:>6}{:>10}{:>9}{:>9}{:>7}{:>7}{:>9}{:>10}"
+# The back end "nixl" is NIXL's own read, so kvconn's transport of that name goes by another.
+NIXL_TRANSPORT = "kvconn-nixl"
+ENCRYPTED_TCP = "tcp-tls"
+
+_TABLE_LINE = "{:<22}{:<13}{:<10}{:>6}{:>10}{:>9}{:>9}{:>7}{:>7}{:>9}{:>10}"
 _HEADINGS = (
     "shape",
     "back end",
@@ -66,6 +70,9 @@ class SweepRow(NamedTuple):
     # The memory that both processes gained, from before they connected to after the last run.
     gpu_mib: float | None = None
     host_mib: float | None = None
+    # What the row should reach, in words and as a speed. Most rows have no target.
+    target: str | None = None
+    target_gbps: float | None = None
 
 
 def to_ms(seconds: float) -> float:
@@ -99,7 +106,16 @@ def sweep_table(rows: Sequence[SweepRow], hardware: str) -> str:
     lines = [hardware, "", _TABLE_LINE.format(*_HEADINGS)]
     for row in rows:
         lines.append(_TABLE_LINE.format(*_cells(row)).rstrip())
+    verdicts = [_verdict(row, row.target_gbps) for row in rows if row.target_gbps is not None]
+    if verdicts:
+        lines += ["", "Targets, which are set for 4,096 tokens on an H100:", *verdicts]
     return "\n".join(lines)
+
+
+def _verdict(row: SweepRow, target_gbps: float) -> str:
+    outcome = "met" if row.exact and row.gbps >= target_gbps else "missed"
+    figures = f"{row.gbps:.2f} GB/s, and {row.target} is {target_gbps:.2f}"
+    return f"{outcome:<8}{row.backend}, {row.measure}: {figures}"
 
 
 def _cells(row: SweepRow) -> list[str]:
@@ -180,6 +196,7 @@ def _curves(rows: Sequence[SweepRow]) -> dict[_Curve, dict[float, float]]:
             label = row.backend.replace("nixl", "NIXL").replace("-", " ")
             curves[_Curve(label, "s--")][mib] = row.gbps
         else:
-            curves[_Curve(f"kvconn {row.backend}", "o-")][mib] = row.gbps
-            curves[_Curve(f"limit of {row.backend}", ":")][mib] = row.limit_gbps
+            name = row.backend.removeprefix("kvconn-")
+            curves[_Curve(f"kvconn {name}", "o-")][mib] = row.gbps
+            curves[_Curve(f"limit of {name}", ":")][mib] = row.limit_gbps
     return curves

@@ -5,16 +5,27 @@ import itertools
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from kvconn.cli.bench import report
 from kvconn.cli.bench.baselines import NixlSide
-from kvconn.cli.bench.report import MIB, Output, SweepRow, to_gbps, to_ms
+from kvconn.cli.bench.client.network import Network, shaped_network
+from kvconn.cli.bench.report import (
+    ENCRYPTED_TCP,
+    MIB,
+    NIXL_TRANSPORT,
+    Output,
+    SweepRow,
+    to_gbps,
+    to_ms,
+)
 from kvconn.cli.bench.sample import SOURCE_SEED, Sample, Timing, quick_runs
 from kvconn.cli.bench.shapes import CONVERSIONS, SHAPES
 from kvconn.cli.bench.sides import BenchDecoder, BenchPair, BenchPrefiller, KernelTimes, RingTimes
 from kvconn.cli.bench.store import LOOKUP_ENTRIES, measure_store
+from kvconn.cli.bench.targets import SLOW_LINK, with_targets
 from kvconn.cli.child import Child, ChildError
 from kvconn.config.options import STORE
 
@@ -29,6 +40,10 @@ IDLE_SECONDS = 0.02  # This is long enough for a core to sleep and lose its cach
 MAX_LIMIT_BYTES = 512 << 20  # A link is no faster for more bytes than these.
 MAX_NCCL_RUNS = 5
 MAX_NIXL_TCP_RUNS = 3
+MAX_SLOW_LINK_RUNS = 7
+
+# Each way in which NIXL reads by itself, and the back ends of kvconn that it is compared with.
+NIXL_PEERS = {"nixl": ("shm", "shm-ring", NIXL_TRANSPORT), "nixl-tcp": ("tcp",)}
 
 
 @dataclass(frozen=True)
@@ -41,21 +56,23 @@ class Sweep:
     tokens: int | None
     repeat: int
     plot: Path | None
+    encrypt: bool = False
 
     def run(self, output: Output) -> int:
         """Measure and print. Return 1 if kvconn moved a wrong byte, whatever NIXL did."""
         if self.device != "cuda" and "nccl" in (self.backends or ()):
             raise ValueError("the nccl transport needs a GPU")
+        if self.encrypt and "tcp" not in self._backends(first_case=True):
+            raise ValueError("--encrypt times the tcp transport; add --backend tcp")
         if self.plot:
             report.check_plot(self.plot)
 
-        with (
-            Child(BenchPrefiller, self.device) as prefiller,
-            Child(BenchDecoder, self.device) as decoder,
-        ):
-            ours = list(self._measure_kvconn(BenchPair(prefiller, decoder), output))
-            hardware = decoder.call("hardware")
-        rows = [*ours, *self._measure_nixl(ours, output)]
+        with self._start_pair() as pair:
+            ours = list(self._measure_kvconn(pair, output))
+            hardware = pair.decoder.call("hardware")
+        if self.encrypt:
+            ours += self._measure_slow_link(output)
+        rows = with_targets([*ours, *self._measure_nixl(ours, output)])
 
         names = self._shape_names()
         rows.sort(key=lambda row: (names.index(row.shape), row.tokens))
@@ -63,6 +80,14 @@ class Sweep:
         if self.plot:
             report.draw_plot(rows, hardware, self.plot)
         return 0 if all(row.exact for row in ours) else 1
+
+    @contextmanager
+    def _start_pair(self) -> Iterator[BenchPair]:
+        with (
+            Child(BenchPrefiller, self.device) as prefiller,
+            Child(BenchDecoder, self.device) as decoder,
+        ):
+            yield BenchPair(prefiller, decoder)
 
     def _shape_names(self) -> list[str]:
         default = PLOT_SHAPES if self.plot else SHAPES
@@ -99,7 +124,9 @@ class Sweep:
                 if backend == STORE:
                     yield from case.store()
                 elif backend == "tcp":
-                    yield case.tcp()
+                    yield from case.tcp(self.encrypt)
+                elif backend == "nixl":
+                    yield case.nixl()
                 elif backend == "nccl":
                     yield case.nccl()
                 else:
@@ -107,28 +134,43 @@ class Sweep:
                     if self.device == "cuda" and not self.plot:
                         yield from case.shm_parts()
 
+    def _measure_slow_link(self, output: Output) -> Iterator[SweepRow]:
+        """Time the first shape on a slow link, between processes in the link's own namespace."""
+        name = self._shape_names()[0]
+        output.progress(f"{name}: {SLOW_LINK.name}")
+        with ExitStack() as stack:
+            try:
+                network = stack.enter_context(shaped_network("do without these rows"))
+            except ValueError as error:
+                print(f"The rows for {SLOW_LINK.name} are left out: {error}", file=sys.stderr)
+                return
+            pair = stack.enter_context(self._start_pair())
+            case = SweepCase(pair, name, self._sizes()[0], self.device, self.repeat)
+            yield from case.slow_link(network)
+
     def _measure_nixl(self, ours: Sequence[SweepRow], output: Output) -> Iterator[SweepRow]:
         if not importlib.util.find_spec("nixl"):
             output.progress("NIXL is not installed, so there is no peer to compare with.")
             return
-        for transport in ("shm", "tcp"):
+        for peer, backends in NIXL_PEERS.items():
             # The first row of each case over a transport is its whole hand-off.
             hand_offs: dict[tuple[str, int], SweepRow] = {}
             for row in ours:
-                if row.backend.startswith(transport):
+                if row.backend in backends:
                     hand_offs.setdefault((row.shape, row.tokens), row)
-            if not hand_offs:
+            # With --encrypt, tcp is there only as the peer of encrypted tcp.
+            if not hand_offs or (self.encrypt and peer == "nixl-tcp"):
                 continue
             try:
-                yield from self._nixl_rows(list(hand_offs.values()), transport == "tcp", output)
+                yield from self._nixl_rows(list(hand_offs.values()), peer, output)
             except ChildError as error:
                 print(f"NIXL failed, and its remaining rows are left out: {error}", file=sys.stderr)
 
     def _nixl_rows(
-        self, hand_offs: Sequence[SweepRow], over_tcp: bool, output: Output
+        self, hand_offs: Sequence[SweepRow], backend: str, output: Output
     ) -> Iterator[SweepRow]:
         """Yield NIXL's figure for each of kvconn's, against the same limit."""
-        backend = "nixl-tcp" if over_tcp else "nixl"
+        over_tcp = backend == "nixl-tcp"
         repeat = min(self.repeat, MAX_NIXL_TCP_RUNS) if over_tcp else self.repeat
         with (
             Child(NixlSide, self.device, over_tcp) as server,
@@ -190,10 +232,32 @@ class SweepCase:
         drain = Timing(ring.drain, ring.exact)
         yield self._row("shm-ring", "from host", ring.copy_from_host, drain)
 
-    def tcp(self) -> SweepRow:
+    def nixl(self) -> SweepRow:
+        limit = self._pair.decoder.call("time_contiguous_copy", self._repeat)
+        row = self._hand_off("hand-off", limit, self._repeat, backend="nixl")
+        return row._replace(backend=NIXL_TRANSPORT)
+
+    def tcp(self, also_encrypted: bool) -> Iterator[SweepRow]:
         seconds = self._pair.time_plain_sockets(self._limit_bytes, self._repeat)
         limit = seconds * self._request.nbytes / self._limit_bytes
-        return self._hand_off("hand-off", limit, self._repeat, backend="tcp")
+        yield self._hand_off("hand-off", limit, self._repeat, backend="tcp")
+        if also_encrypted:
+            row = self._hand_off("hand-off", limit, self._repeat, backend="tcp", encrypt=True)
+            yield row._replace(backend=ENCRYPTED_TCP)
+
+    def slow_link(self, network: Network) -> Iterator[SweepRow]:
+        """Yield tcp's figures on SLOW_LINK, in the clear and encrypted."""
+        network.use(SLOW_LINK)
+        limit = self._request.nbytes * 8 / (network.measure(SLOW_LINK) * 1e9)
+        measure = f"{SLOW_LINK.gbit:g} Gbit/s"
+        repeat = min(self._repeat, MAX_SLOW_LINK_RUNS)
+        options = {"backend": "tcp", "ports": network.prefiller_ports}
+        for backend, encrypt in ("tcp", False), (ENCRYPTED_TCP, True):
+            before = network.shaped_bytes()
+            row = self._hand_off(measure, limit, repeat, 0, encrypt=encrypt, **options)
+            if network.shaped_bytes() - before < repeat * row.bytes:
+                raise ValueError(f"the KV did not cross the link of {measure}; run this again")
+            yield row._replace(backend=backend)
 
     def nccl(self) -> SweepRow:
         repeat = min(self._repeat, MAX_NCCL_RUNS)

@@ -30,7 +30,6 @@ from kvconn.net.sockets import LOOPBACK
 
 STEP_TOKENS = 8192  # This is vLLM's default on an H100.
 SPARE_TOKENS = 2048  # Every cache holds this many beyond the longest prompt, or beyond four steps.
-PREFILLER_PORTS = 8
 LATE_SECONDS = 120  # A server is given up this long after the first of its kind has answered.
 LOG_TAIL_CHARACTERS = 3000
 
@@ -56,10 +55,10 @@ class Target(NamedTuple):
 class Deployment(ExitStack):
     """A model, the servers that run it, and their files. The main thread owns it."""
 
-    def __init__(self, settings: Settings, kv_port: int) -> None:
+    def __init__(self, settings: Settings, prefiller_ports: str) -> None:
         super().__init__()
         self._settings = settings
-        self._kv_port = kv_port
+        self._prefiller_ports = prefiller_ports
         config = MODELS[settings.model]
         self.bytes_per_token = kv_bytes_per_token(config)
         self.model = self.enter_context(RandomModel(config))
@@ -116,7 +115,7 @@ class Deployment(ExitStack):
                 options.update(self._settings.options)
         if name == paths.PREFILLER:
             # A rank listens before its scheduler does, so the KV leaves from the first port.
-            options["ports"] = f"{self._kv_port}-{self._kv_port + PREFILLER_PORTS - 1}"
+            options["ports"] = self._prefiller_ports
         tokens = max(*self._settings.sizes, 4 * STEP_TOKENS) + SPARE_TOKENS
         flags = [f"--max-num-batched-tokens={STEP_TOKENS}", *FLAGS]
         cache_bytes = tokens * self.bytes_per_token

@@ -20,6 +20,7 @@ from kvconn.net.sockets import LOOPBACK
 BURST_SECONDS = 0.0004
 MIN_BURST_BYTES = 128 << 10  # A burst must hold a packet, and loopback's have 64 KiB.
 
+PREFILLER_PORTS = 8
 PLAIN_SOCKETS = 8
 PLAIN_SECONDS = 0.1
 MAX_PLAIN_BYTES = 512 << 20
@@ -27,7 +28,6 @@ PLAIN_RUNS = 3
 
 _CLONE_NEWNET = 0x40000000  # From <linux/sched.h>.
 _TRIAL_LINK = Link("tcp", 100)  # Using it shows at once whether the kernel can shape in some way.
-_WITHOUT_SHAPING = "or measure only --link shm and --link tcp"
 
 
 class Network:
@@ -41,6 +41,8 @@ class Network:
     def __init__(self) -> None:
         self.kv_port = free_port()
         self._plain_port = free_port()
+        # A prefiller's rank listens on the first port of its option `ports`.
+        self.prefiller_ports = f"{self.kv_port}-{self.kv_port + PREFILLER_PORTS - 1}"
 
     def use(self, link: Link) -> None:
         """Give the KV this link's rate."""
@@ -108,16 +110,19 @@ class ShapedLoopback(_Shaped):
 
 
 @contextmanager
-def shaped_network() -> Iterator[Network]:
-    """Move this thread to a new namespace, which its new threads and processes then share."""
+def shaped_network(otherwise: str = "measure no slow link") -> Iterator[Network]:
+    """Move this thread to a new namespace, which its new threads and processes then share.
+
+    If it cannot, it raises ValueError, which advises the user to fix that or to do `otherwise`.
+    """
     if not (shutil.which("ip") and shutil.which("tc")):
-        raise ValueError(f"a slow link needs ip and tc; install iproute2, {_WITHOUT_SHAPING}")
+        raise ValueError(f"a slow link needs ip and tc; install iproute2, or {otherwise}")
     libc = ctypes.CDLL(None, use_errno=True)
     with Path("/proc/thread-self/ns/net").open() as previous:
         if libc.unshare(_CLONE_NEWNET):
             raise ValueError(
                 f"cannot make a network namespace ({os.strerror(ctypes.get_errno())}); "
-                f"run as root or under `unshare --map-root-user`, {_WITHOUT_SHAPING}"
+                f"run as root or under `unshare --map-root-user`, or {otherwise}"
             )
         try:
             _run("ip link set lo up")

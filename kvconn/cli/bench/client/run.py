@@ -103,9 +103,10 @@ def _take_steps(settings: Settings, steps: Sequence[Step], device: str) -> Itera
     wanted = [(name, step.link) for step in steps for name in step.paths]
     engines = {engine for name, link in wanted for engine in paths.engines(name, link)}
     is_shaped = any(step.link.is_shaped for step in steps)
+    otherwise = "measure only --link shm and --link tcp"
     with (
-        shaped_network() if is_shaped else nullcontext(Network()) as network,
-        Deployment(settings, network.kv_port) as servers,
+        shaped_network(otherwise) if is_shaped else nullcontext(Network()) as network,
+        Deployment(settings, network.prefiller_ports) as servers,
     ):
         began = time.monotonic()
         servers.start(wanted)
