@@ -16,15 +16,17 @@ import pytest
 import torch
 
 from kvconn import cli
-from kvconn.cli.doctor import checks, command, engine, handoff, local, remote
+from kvconn.cli.doctor import checks, command, engine, handoff, local, rdma, remote
 from kvconn.cli.doctor.report import Finding, Report
 from kvconn.cli.doctor.settings import Settings, read_settings
 from kvconn.cli.doctor.store import check_store
 from kvconn.config.options import Options
+from kvconn.handoff.transports.nixl import agent, devices
 from kvconn.net import sockets
 from kvconn.store.backends import open_store
 from tests.helpers.hosts import ip, two_hosts
 from tests.helpers.store.places import PASSWORD, place
+from tests.helpers.transports import allow_ucx_tcp
 
 DOCTOR = [sys.executable, "-m", "kvconn", "doctor"]
 
@@ -76,6 +78,11 @@ def test_a_healthy_host(device, tmp_path):
         expected |= {"gpu", "cupy", "nccl", "gpu pair"}
     if importlib.util.find_spec("vllm"):
         expected |= {"vllm", "plugin"}
+    if importlib.util.find_spec("nixl"):
+        expected.add("nixl")
+    if not devices.rdma_support().obstacle:
+        expected.add("rdma")
+        expected.discard("nixl")  # It is then a note, since host is not set.
     assert {name for name in found if found[name].level == "ok"} == expected
     facts = found["hand-off"].facts
     assert facts["backend"] == ("shm" if device == "cuda" else "shm-ring")
@@ -91,6 +98,16 @@ def test_the_engines_json_decides_the_transport(doctor, backend):
     assert status == 0
     assert found["hand-off"].facts["backend"] == backend
     assert "not shm: " in found["back end"].text
+
+
+@pytest.mark.slow
+def test_encryption_is_tried_though_this_host_would_use_shm(doctor):
+    status, found = doctor("--encrypt", "--device=cpu")
+    assert status == 0
+    assert found["tls"].level == "ok"
+    assert found["hand-off"].facts["backend"] == "shm-ring"
+    assert found["encrypt"].level == "ok"
+    assert found["encrypt"].facts["backend"] == "tcp"
 
 
 def test_a_failure_has_a_fix_and_sets_the_status(doctor, tmp_path):
@@ -223,6 +240,50 @@ def test_ports_that_are_taken():
         assert "in use" in ports.text
         with pytest.raises(ValueError, match="needs 3 free ports"):
             remote.DoctorListener(settings)
+
+
+def pretend_rdma(monkeypatch, folder, state):
+    """Make the checks see one RoCE device, in a folder that is laid out as the kernel's is."""
+    port = folder / "mlx5_0/ports/1"
+    port.mkdir(parents=True)
+    for name, text in {"state": state, "link_layer": "Ethernet", "rate": "400 Gb/sec"}.items():
+        (port / name).write_text(f"{text}\n")
+    monkeypatch.setattr(devices, "SYSFS", folder)
+    monkeypatch.setattr(devices, "DEVICE_FILES", folder)
+
+
+@pytest.mark.parametrize(("state", "level"), [("4: ACTIVE", "ok"), ("1: DOWN", "warn")])
+def test_rdma_devices_are_listed(state, level, monkeypatch, tmp_path):
+    pretend_rdma(monkeypatch, tmp_path, state)
+    finding = only(rdma.check_rdma(on_cpu()))
+    assert finding.level == level
+    assert finding.text.endswith(f"mlx5_0:1 is {state[3:]}, Ethernet, 400 Gb/sec")
+    assert only(finding.facts["rdma_devices"])["name"] == "mlx5_0:1"
+
+
+@pytest.mark.parametrize(
+    ("state", "options", "with_nixl", "without_nixl"),
+    [
+        ("4: ACTIVE", {"host": "127.0.0.1"}, "warn", "warn"),
+        ("4: ACTIVE", {}, "note", "warn"),
+        ("4: ACTIVE", {"host": "127.0.0.1", "encrypt": True}, "ok", "note"),
+        ("4: ACTIVE", {"host": "127.0.0.1", "backend": "nixl"}, "fail", "fail"),
+        ("4: ACTIVE", {"backend": "nixl"}, "warn", "fail"),
+        ("1: DOWN", {"host": "127.0.0.1", "backend": "nixl"}, "warn", "fail"),
+        ("1: DOWN", {"host": "127.0.0.1"}, "ok", "note"),
+    ],
+)
+def test_nixl_matters_as_much_as_engines_would_use_it(
+    state, options, with_nixl, without_nixl, monkeypatch, tmp_path
+):
+    """UCX cannot open the pretended device. tests/verbs has one that it can."""
+    pytest.importorskip("nixl")
+    monkeypatch.setenv("UCX_NET_DEVICES", "none")  # This keeps it from any real one.
+    pretend_rdma(monkeypatch, tmp_path, state)
+    assert only(rdma.check_nixl(on_cpu(**options))).level == with_nixl
+    monkeypatch.setitem(sys.modules, "nixl._bindings", None)
+    agent.load.cache_clear()
+    assert only(rdma.check_nixl(on_cpu(**options))).level == without_nixl
 
 
 def test_without_vllm(monkeypatch):
@@ -370,10 +431,10 @@ def peer(hosts):
             process.kill()
 
 
-def peer_failure(hosts, address, timeout=2):
+def peer_failure(hosts, address, timeout=2, **options):
     """Check the path to `address`, and return the one failure that this must find."""
     with hosts[1].entered():
-        finding = only(remote.check_peer(on_cpu(timeout=timeout), address))
+        finding = only(remote.check_peer(on_cpu(timeout=timeout, **options), address))
     assert finding.level == "fail"
     assert finding.fix
     return finding
@@ -392,6 +453,37 @@ def test_between_hosts_after_strangers_have_called(hosts, peer, doctor):
     assert found["hand-off"].facts["backend"] == "tcp"
     assert "not shm: the prefiller is on another host" in found["back end"].text
     assert "5 more of its ports" in found["peer"].text
+
+
+@pytest.mark.slow
+def test_between_hosts_that_encrypt_and_that_differ_in_it(hosts, peer):
+    with hosts[0].entered():
+        listener = remote.DoctorListener(on_cpu(host=hosts[0].address, encrypt=True))
+    address = listener.address
+    with closing(listener), hosts[1].entered():
+        found = {each.check: each for each in remote.check_peer(on_cpu(encrypt=True), address)}
+        in_the_clear = peer_failure(hosts, address)
+    assert {finding.level for finding in found.values()} == {"ok"}
+    assert "encrypted with TLS 1.3" in found["peer"].text
+    assert "encrypted with TLS 1.3" in found["back end"].text
+    assert in_the_clear.facts == {"cause": "encrypt"}
+    assert f"only {address} has" in in_the_clear.text
+    assert "only this host has" in peer_failure(hosts, peer, encrypt=True).text
+
+
+@pytest.mark.slow
+def test_nixl_to_a_peer_is_measured_with_a_warning_if_it_uses_tcp(monkeypatch):
+    """This stays on loopback, since UCX finds interfaces in /sys, which shows no namespace's."""
+    pytest.importorskip("nixl")
+    monkeypatch.setattr(handoff, "MAX_LOADS", 2)
+    allow_ucx_tcp(monkeypatch)
+    settings = on_cpu(backend="nixl")
+    with closing(remote.DoctorListener(settings)) as listener:
+        found = {each.check: each for each in remote.check_peer(settings, listener.address)}
+    assert found["back end"].level == "warn"
+    assert "over TCP" in found["back end"].text
+    assert "UCX_TLS" in found["back end"].fix
+    assert found["hand-off"].facts["backend"] == "nixl"
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from typing import Any
 
 from kvconn.config.options import Options
 
-PACKAGES = ("kvconn", "torch", "vllm", "sglang", "cupy", "cupy-cuda12x", "cupy-cuda13x")
+PACKAGES = ("kvconn", "torch", "vllm", "sglang", "cupy", "cupy-cuda12x", "cupy-cuda13x", "nixl")
 VARIABLES = (
     "CUDA_VISIBLE_DEVICES",
     "NCCL_P2P_DISABLE",
@@ -25,6 +25,9 @@ VARIABLES = (
     "NCCL_SOCKET_IFNAME",
     "PYTORCH_ALLOC_CONF",
     "PYTORCH_CUDA_ALLOC_CONF",
+    "UCX_NET_DEVICES",
+    "UCX_PROTOS",
+    "UCX_TLS",
     "VLLM_PLUGINS",
 )
 NVIDIA_SMI_QUERIES = {

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from kvconn.cli.child import Child, ChildError, print_to_stderr
-from kvconn.cli.doctor import bug_report, engine, handoff, local, pairs, remote, store
+from kvconn.cli.doctor import bug_report, engine, handoff, local, pairs, rdma, remote, store
 from kvconn.cli.doctor.report import CHECK_SECONDS, FAIL, NOTE, Finding, Report
 from kvconn.cli.doctor.settings import Settings
 from kvconn.config.options import STORE
@@ -24,8 +24,11 @@ CHECKS: dict[str, Check] = {
     "gpu": local.check_gpus,
     "cupy": local.check_cupy,
     "nccl": local.check_nccl,
+    "rdma": rdma.check_rdma,
+    "nixl": rdma.check_nixl,
     "memory": local.check_memory,
     "secret": local.check_secret,
+    "tls": local.check_tls,
     "network": local.check_network,
     "store": store.check_store,
     "vllm": engine.check_vllm,
@@ -59,6 +62,7 @@ def run(
         report.add(remote.check_peer(settings, peer))
     else:
         report.add(handoff.check_local_hand_off(settings, gpus))
+        report.add(handoff.check_encryption(settings, gpus))
         report.add(pairs.check_gpu_pairs(settings, gpus))
     return report.finish()
 
@@ -90,7 +94,7 @@ def run_in_child(checks: Mapping[str, Check], settings: Settings) -> Iterator[Fi
 def _obstacle_to_hand_off(settings: Settings, failed: set[str], listen: bool) -> str | None:
     if settings.options.backend == STORE:
         return "these engines hand off through the store, and do not connect to each other"
-    needed = ["gpu", "cupy", "secret"]
+    needed = ["gpu", "cupy", "secret", "tls"]
     if listen:
         needed.append("network")
     for name in needed:

@@ -12,7 +12,7 @@ from kvconn.cli.doctor.settings import read_settings
 
 # The options that also have a flag, with its help.
 OPTION_FLAGS = {
-    "backend": "auto, shm, nccl, tcp or store",
+    "backend": "auto, shm, nixl, nccl, tcp or store",
     "host": "the address at which other hosts reach this one",
     "ports": "the ports that a prefiller may listen on, such as 9000-9015",
     "secret_file": "the file with the secret that peers share",
@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kv-transfer-config", metavar="JSON", help="as the engines get it")
     for name, text in OPTION_FLAGS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", help=text)
+    parser.add_argument("--encrypt", action="store_const", const=True, help="also try TLS")
     add_device(parser)
     side = parser.add_mutually_exclusive_group()
     side.add_argument("--listen", action="store_true", help="be the prefiller for a --peer")
@@ -34,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Run the checks, and return 1 if any of them fails."""
-    flags = {name: getattr(args, name) for name in OPTION_FLAGS}
+    flags = {name: getattr(args, name) for name in (*OPTION_FLAGS, "encrypt")}
     settings = read_settings(args.kv_transfer_config, flags, args.device)
 
     from kvconn.cli.doctor import checks

@@ -38,6 +38,7 @@ MAX_LOADS = 6
 ENOUGH_SECONDS = 5
 
 RING_FIX = 'Use GPUs with peer access, or accept the slower way with "map_gpu":false.'
+UCX_TCP_FIX = 'Unset UCX_TLS and UCX_PROTOS. Without RDMA at both ends, use "backend":"tcp".'
 FAILURE_FIX = "Fix the cause; where one transport is forced, try --backend auto."
 
 
@@ -99,7 +100,9 @@ class DoctorDecoder(DoctorSide):
 def check_local_hand_off(settings: Settings, gpus: int) -> Iterator[Finding]:
     """Hand off between two processes of this host."""
     # Running engines may hold the ports, so this pair takes any that are free on loopback.
-    settings = settings._replace(options=replace(settings.options, host=None, ports=None))
+    # Only nixl keeps its host, without which it would not use RDMA.
+    host = settings.options.host if settings.options.backend == "nixl" else None
+    settings = settings._replace(options=replace(settings.options, host=host, ports=None))
     if gpus == 1 and settings.options.backend == "nccl":
         text = "NCCL takes two ranks on one GPU only if they pass for two hosts, as these do"
         yield Finding(CHECK, NOTE, text, "Give each engine its own NCCL_HOSTID.")
@@ -118,6 +121,16 @@ def check_local_hand_off(settings: Settings, gpus: int) -> Iterator[Finding]:
             prefiller.call("close", timeout=CHECK_SECONDS)
     except ChildError as error:
         yield describe_failure(error)
+
+
+def check_encryption(settings: Settings, gpus: int) -> Iterator[Finding]:
+    """Hand off over encrypted tcp, as between hosts. Engines on one host would not try it."""
+    if not settings.options.encrypt or settings.options.backend == "tcp":
+        return
+    over_tcp = settings._replace(options=replace(settings.options, backend="tcp"))
+    *_, outcome = check_local_hand_off(over_tcp, gpus)
+    text = f"over tcp with TLS 1.3, as between hosts: {outcome.text}"
+    yield outcome._replace(check="encrypt", text=text)
 
 
 def environment(side: int, gpus: int) -> dict[str, str]:
@@ -162,7 +175,8 @@ def measure(
 def _describe_choice(choice: Choice, subject: str) -> Finding:
     text = f"{subject} use {choice.describe()}"
     if choice.slow:
-        return Finding("back end", WARN, text, RING_FIX)
+        fix = UCX_TCP_FIX if choice.transport == "nixl" else RING_FIX
+        return Finding("back end", WARN, text, fix)
     return Finding("back end", OK, text)
 
 

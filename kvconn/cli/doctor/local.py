@@ -1,4 +1,4 @@
-"""The checks of this host: its GPUs, CuPy, NCCL, shared memory, the secret and the addresses.
+"""The checks of this host: its GPUs, CuPy, NCCL, shared memory, the secret, TLS and addresses.
 
 Engines may be running meanwhile, so only the check of the copy kernel takes GPU memory.
 """
@@ -22,7 +22,7 @@ from kvconn.cli.doctor.settings import Settings
 from kvconn.config import secret
 from kvconn.copy import kernel, memory
 from kvconn.handoff.transports.nccl import bindings
-from kvconn.net import sockets
+from kvconn.net import sockets, tls
 
 NVIDIA_DEVICE = "/dev/nvidiactl"
 GPU_MEMORY_FIX = "Choose GPUs with 1 GiB free through CUDA_VISIBLE_DEVICES, or add --device cpu."
@@ -156,6 +156,17 @@ def check_secret(settings: Settings) -> Iterator[Finding]:
         yield Finding("secret", WARN, text, f"Run: chmod o-rw {shlex.quote(str(path))}")
     else:
         yield Finding("secret", OK, f"from {path}")
+
+
+def check_tls(settings: Settings) -> Iterator[Finding]:
+    if not settings.options.encrypt:
+        return
+    try:
+        tls.check_available()
+    except ValueError as error:
+        yield from_error("tls", error)
+    else:
+        yield Finding("tls", OK, "OpenSSL loads, so engines can encrypt")
 
 
 def check_network(settings: Settings) -> Iterator[Finding]:

@@ -5,7 +5,7 @@ so that each fault gets its own name:
 
     step                                                        causes of failure
     1. It connects to the listener.                             unreachable, loopback
-    2. Each proves that it holds the secret.                    no doctor, secret
+    2. Each proves that it holds the secret.                    no doctor, secret, encrypt
     3. They exchange versions.                                  version
     4. It dials every address in the listener's PrefillerInfo.  loopback, address, firewall
     5. It sends a TicketRequest for each load, and loads.       those of any hand-off
@@ -16,6 +16,7 @@ If the connection is lost after step 2, the cause is "broken".
 import os
 import re
 import shlex
+import socket
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
@@ -28,6 +29,7 @@ from kvconn.cli.doctor.local import host_of, is_loopback
 from kvconn.cli.doctor.report import CHECK_SECONDS, FAIL, OK, WARN, Finding, from_error
 from kvconn.cli.doctor.settings import Settings
 from kvconn.config import secret
+from kvconn.config.options import Options
 from kvconn.errors import TransferError
 from kvconn.executor import Executor
 from kvconn.net import sockets, wire
@@ -194,16 +196,9 @@ def check_peer(settings: Settings, address: str) -> Iterator[Finding]:
     with sock:
         try:
             dialled_ip = sock.getpeername()[0]
-            connection = Connection(
-                sock, LISTENER_NAME, options.secret, options.timeout, dialled=True
-            )
-        except (HungUp, OSError):
-            text = f"{address} takes a connection, but does not answer as `{LISTEN}` does"
-            yield _failure("no doctor", text, "Give the address that it prints, not an engine's.")
-            return
-        except WrongSecret:
-            text = f"{address} has another secret, or is not `{LISTEN}`"
-            yield _failure("secret", text, f"Give both the same {secret.VARIABLE} or secret_file.")
+            connection = _authenticate(sock, options, options.encrypt)
+        except (HungUp, OSError, WrongSecret) as error:
+            yield _describe_refusal(address, options, error)
             return
         try:
             yield from _check_connected_peer(connection, settings, address, dialled_ip)
@@ -212,6 +207,34 @@ def check_peer(settings: Settings, address: str) -> Iterator[Finding]:
         except (OSError, TransferError) as error:
             text = f"the connection to {address} broke: {str(error) or 'it fell silent'}"
             yield _failure("broken", text, "See what the listener printed, and try again.")
+
+
+def _authenticate(sock: socket.socket, options: Options, encrypt: bool) -> Connection:
+    return Connection(
+        sock, LISTENER_NAME, options.secret, options.timeout, dialled=True, encrypt=encrypt
+    )
+
+
+def _describe_refusal(address: str, options: Options, error: Exception) -> Finding:
+    if _differs_in_encryption(address, options):
+        which = "this host" if options.encrypt else address
+        text = f"the secret is the same, but only {which} has the option encrypt"
+        return _failure("encrypt", text, "Give both the same value of encrypt.")
+    if isinstance(error, WrongSecret):
+        text = f"{address} has another secret, or is not `{LISTEN}`"
+        return _failure("secret", text, f"Give both the same {secret.VARIABLE} or secret_file.")
+    text = f"{address} takes a connection, but does not answer as `{LISTEN}` does"
+    return _failure("no doctor", text, "Give the address that it prints, not an engine's.")
+
+
+def _differs_in_encryption(address: str, options: Options) -> bool:
+    """Try the handshake that the options do not ask for, and send nothing after it."""
+    try:
+        with sockets.dial(address, options.timeout) as sock:
+            _authenticate(sock, options, not options.encrypt)
+    except (OSError, TransferError, ValueError):  # A host without OpenSSL raises ValueError.
+        return False
+    return True
 
 
 def _check_connected_peer(
@@ -233,6 +256,8 @@ def _check_connected_peer(
         yield failure
         return
     text = f"{address} has the same secret, and {len(info.addresses)} more of its ports answer"
+    if connection.encrypted:
+        text += "; the connection is encrypted with TLS 1.3"
     yield Finding("peer", OK, text)
 
     def offer() -> str:
