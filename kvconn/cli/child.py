@@ -16,6 +16,7 @@ from kvconn.errors import TransferError
 
 CALL_SECONDS = 3600
 EXIT_SECONDS = 10
+CONTEXT = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
 
 
 class ChildError(RuntimeError):
@@ -34,9 +35,8 @@ class Child:
     """
 
     def __init__(self, factory: Callable[..., object], *args: object) -> None:
-        context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork.
-        self._pipe, child_end = context.Pipe()
-        self.process = context.Process(target=_serve, args=(child_end, factory, args), daemon=True)
+        self._pipe, child_end = CONTEXT.Pipe()
+        self.process = CONTEXT.Process(target=_serve, args=(child_end, factory, args), daemon=True)
         self.process.start()
         child_end.close()
 

@@ -148,11 +148,11 @@ class Decoder(ExitStack):
         self.connector.start_loads()
         self.connector.clear()
 
-    def finish(self, count=1):
+    def finish(self, count=1, seconds=30):
         """Wait for `count` loads to be reported, release their claims, and return the results."""
         results = []
         while len(results) < count:
-            new = self.connector.poll(timeout=30)
+            new = self.connector.poll(timeout=seconds)
             assert new, "a load was never reported"
             results += new
         for result in results:
