@@ -206,9 +206,7 @@ class SweepCase:
         self._limit_bytes = min(self._request.nbytes, MAX_LIMIT_BYTES)
 
     def shm(self) -> SweepRow:
-        limit = self._pair.decoder.call("time_contiguous_copy", self._repeat)
-        repeat = quick_runs(self._repeat) if self._device == "cuda" else self._repeat
-        return self._hand_off("hand-off", limit, repeat)
+        return self._within_host()
 
     def shm_parts(self) -> Iterator[SweepRow]:
         """Yield the other figures for shm on a GPU: the kernel, idle cores, and the host ring."""
@@ -233,9 +231,13 @@ class SweepCase:
         yield self._row("shm-ring", "from host", ring.copy_from_host, drain)
 
     def nixl(self) -> SweepRow:
+        return self._within_host(backend="nixl")._replace(backend=NIXL_TRANSPORT)
+
+    def _within_host(self, **options: object) -> SweepRow:
+        """Time hand-offs that cross no socket, and whose limit is therefore a contiguous copy."""
         limit = self._pair.decoder.call("time_contiguous_copy", self._repeat)
-        row = self._hand_off("hand-off", limit, self._repeat, backend="nixl")
-        return row._replace(backend=NIXL_TRANSPORT)
+        repeat = quick_runs(self._repeat) if self._device == "cuda" else self._repeat
+        return self._hand_off("hand-off", limit, repeat, pause=0, **options)
 
     def tcp(self, also_encrypted: bool) -> Iterator[SweepRow]:
         seconds = self._pair.time_plain_sockets(self._limit_bytes, self._repeat)
@@ -254,7 +256,7 @@ class SweepCase:
         options = {"backend": "tcp", "ports": network.prefiller_ports}
         for backend, encrypt in ("tcp", False), (ENCRYPTED_TCP, True):
             before = network.shaped_bytes()
-            row = self._hand_off(measure, limit, repeat, 0, encrypt=encrypt, **options)
+            row = self._hand_off(measure, limit, repeat, pause=0, encrypt=encrypt, **options)
             if network.shaped_bytes() - before < repeat * row.bytes:
                 raise ValueError(f"the KV did not cross the link of {measure}; run this again")
             yield row._replace(backend=backend)
