@@ -286,6 +286,15 @@ def test_nixl_matters_as_much_as_engines_would_use_it(
     assert only(rdma.check_nixl(on_cpu(**options))).level == without_nixl
 
 
+def test_a_ucx_tls_that_keeps_auto_from_nixl_is_a_warning(monkeypatch, tmp_path):
+    pytest.importorskip("nixl")
+    monkeypatch.setenv("UCX_TLS", "all")
+    pretend_rdma(monkeypatch, tmp_path, "4: ACTIVE")
+    finding = only(rdma.check_nixl(on_cpu(host="127.0.0.1")))
+    assert finding.level == "warn"
+    assert finding.fix == "Unset UCX_TLS."
+
+
 def test_without_vllm(monkeypatch):
     monkeypatch.setitem(sys.modules, "vllm", None)
     assert only(engine.check_vllm(on_cpu())).level == "note"

@@ -10,13 +10,15 @@ from kvconn.cli.doctor.settings import Settings
 from kvconn.config.options import Options
 from kvconn.handoff.transports.base import Unusable
 from kvconn.handoff.transports.nixl import NAME, agent
-from kvconn.handoff.transports.nixl.devices import DEVICE_FILES, RdmaDevice, rdma_support
+from kvconn.handoff.transports.nixl.devices import (
+    DEVICE_FILES,
+    DRIVER_FIX,
+    RdmaDevice,
+    rdma_support,
+)
+from kvconn.handoff.transports.nixl.network import environment_allows_tcp
 
 DEVICE_FIX = f"Bring a port up, as `rdma link` shows it, and give the container {DEVICE_FILES}."
-DRIVER_FIX = (
-    "See what UCX printed. NIXL's wheel lacks the drivers of some devices, so install "
-    "ibverbs-providers and set LD_PRELOAD=libibverbs.so.1. Also check `ulimit -l`."
-)
 INSTALL_FIX = "Install kvconn with the extra [nixl]."
 RDMA_FIX = 'Give both engines an RDMA device and the option host, or use "backend":"auto".'
 
@@ -56,11 +58,14 @@ def check_nixl(settings: Settings) -> Iterator[Finding]:
             yield Finding("nixl", NOTE, f"{problem}, and these engines would not use it")
         return
     if is_forced and no_rdma:
-        text = f"NIXL loads, but {no_rdma}; UCX would have only TCP to reach another host"
+        text = f"NIXL loads, but {no_rdma}; it cannot reach another host"
         yield Finding("nixl", WARN, text, RDMA_FIX)
     elif is_wanted and (no_rdma or options.ports):
         text = "NIXL loads, but auto tries RDMA only if host is set and ports is not"
         yield Finding("nixl", NOTE, text)
+    elif is_wanted and environment_allows_tcp():
+        text = "NIXL loads, but auto does not try it while UCX_TLS allows tcp"
+        yield Finding("nixl", WARN, text, "Unset UCX_TLS.")
     elif is_forced or is_wanted:
         yield _start_ucx(options, level_of_failure=FAIL if is_forced else WARN)
     else:
@@ -74,5 +79,6 @@ def _start_ucx(options: Options, level_of_failure: str) -> Finding:
     try:
         Connector(cache, parsed=only_nixl, serve=False).close()
     except ValueError as error:
-        return Finding("nixl", level_of_failure, f"NIXL cannot use RDMA: {error}", DRIVER_FIX)
+        problem = str(error).removesuffix(f". {DRIVER_FIX}")
+        return Finding("nixl", level_of_failure, f"NIXL cannot use RDMA: {problem}", DRIVER_FIX)
     return Finding("nixl", OK, "NIXL starts with RDMA, and registers host memory")

@@ -343,7 +343,7 @@ def _run_trial(challenger: Reader, fallback: Reader, row_bytes: int) -> str | No
         return f"it failed a trial: {error!r}"
     if speed > to_beat:
         return None
-    return f"it moved {speed:.1f} GB/s against {to_beat:.1f}"
+    return f"it moved {speed:.3g} GB/s against {to_beat:.3g}"
 
 
 def _measure_speed(reader: Reader, row_bytes: int) -> float:

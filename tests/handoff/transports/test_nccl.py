@@ -224,7 +224,7 @@ def test_auto_keeps_fake_nccl_only_if_it_wins_the_trial(fake_nccl, monkeypatch, 
         assert decoder.exact()
         if winner == "tcp":
             (choice,) = decoder.connector.transports.choices
-            assert choice.passed_over["nccl"] == "it moved 0.5 GB/s against 1.0"
+            assert choice.passed_over["nccl"] == "it moved 0.5 GB/s against 1"
             until(lambda: not communicators(decoder))
 
             monkeypatch.setattr(bindings, "Communicator", None)  # The trial is not run again.

@@ -150,7 +150,9 @@ def test_engines_whose_ucx_cannot_start_use_tcp(monkeypatch):
     with Prefiller([SHAPE], options=HOST) as prefiller, Decoder(SHAPE, **HOST) as decoder:
         prefiller.hide("shm")
         assert hand_off(prefiller, decoder) == "tcp"
-        assert "could not start UCX" in decoder.connector.transports.choices[0].passed_over["nixl"]
+        reason = decoder.connector.transports.choices[0].passed_over["nixl"]
+    assert "could not start UCX" in reason
+    assert "LD_PRELOAD" in reason
 
 
 @pytest.mark.slow
@@ -167,7 +169,7 @@ def test_auto_keeps_the_faster_and_times_a_peer_only_once(speed, winner, monkeyp
             assert [hand_off(prefiller, decoder, name) for name in "ab"] == [winner] * 2
     assert sorted(timed) == ["nixl", "tcp"]
     (line,) = caplog.messages
-    assert ("not nixl: it moved 0.5 GB/s against 1.0" in line) == (winner == "tcp")
+    assert ("not nixl: it moved 0.5 GB/s against 1" in line) == (winner == "tcp")
 
 
 @pytest.mark.slow

@@ -12,6 +12,11 @@ DEVICE_FILES = Path("/dev/infiniband")
 _PEER_MEMORY_MODULES = (Path("/sys/module/nvidia_peermem"), Path("/sys/module/nv_peer_mem"))
 _ATTRIBUTE_DMA_BUF_SUPPORTED = 124  # This is a constant of cuda.h.
 
+DRIVER_FIX = (
+    "See what UCX printed. NIXL's wheel lacks the drivers of some devices, so install "
+    "ibverbs-providers and set LD_PRELOAD=libibverbs.so.1. Also check `ulimit -l`."
+)
+
 
 class RdmaDevice(NamedTuple):
     """One port of an RDMA device, in the kernel's words."""

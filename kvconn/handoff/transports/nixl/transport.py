@@ -8,7 +8,8 @@ from kvconn.copy.driver import CudaError
 from kvconn.errors import TransferError
 from kvconn.handoff.transports.base import Handshake, NetworkTransport, Reader, Unusable
 from kvconn.handoff.transports.nixl import sender
-from kvconn.handoff.transports.nixl.devices import rdma_support
+from kvconn.handoff.transports.nixl.agent import NixlError
+from kvconn.handoff.transports.nixl.devices import DRIVER_FIX, rdma_support
 from kvconn.handoff.transports.nixl.messages import NAME
 from kvconn.handoff.transports.nixl.network import choose_network, environment_allows_tcp
 from kvconn.handoff.transports.nixl.reader import NixlReader
@@ -46,6 +47,9 @@ class NixlTransport(NetworkTransport):
                 self._stack.callback(self._served.close)
             else:
                 self.reads()
+        except NixlError as error:
+            fix = f". {DRIVER_FIX}" if self._network.uses_rdma else ""
+            raise Unusable(f"{error}{fix}") from None
         except (CudaError, OSError, TransferError) as error:
             raise Unusable(str(error)) from None
 
