@@ -41,6 +41,9 @@ log = logging.getLogger(__name__)
 # Even an idle server says for this long that it is draining. A proxy checks it every second, and
 # so learns of the drain before the port closes.
 NOTICE_SECONDS = 2.0
+# vLLM stops a core with SIGTERM. Python does not act on a signal that comes just as its main thread
+# goes to sleep, which a core does after its last request. It would then be killed at the timeout.
+SETTLE_SECONDS = 0.25
 CLOSE_SECONDS = 1.0  # Clients have this long, after the time is up, to read what was sent to them.
 HEALTH_PATHS = ("/health", "/ping")
 ENDING_PATHS = ("/cancel", "/abort_requests", "/stop_profile")
@@ -96,6 +99,7 @@ class Drain:
             async with asyncio.timeout(seconds):
                 await asyncio.sleep(min(NOTICE_SECONDS, seconds / 2))
                 await self._idle.wait()
+                await asyncio.sleep(min(SETTLE_SECONDS, seconds / 4))
 
     def _end_open_requests(self) -> None:
         """End the requests that have lost their engine. vLLM would wait for them for ever."""

@@ -8,6 +8,7 @@ import contextlib
 import inspect
 import logging
 import socket
+import time
 from http import HTTPStatus
 
 import aiohttp
@@ -15,6 +16,7 @@ import pytest
 
 from kvconn.engines.vllm import api_server
 from kvconn.engines.vllm.compat.server import wrap_http_server
+from kvconn.engines.vllm.draining import SETTLE_SECONDS
 from kvconn.engines.vllm.intake import REQUESTS_PER_TURN, with_paced_intake
 from kvconn.net.health import PURPOSE_HEADER, RELEASE, says_draining
 from kvconn.proxy.client import PROBE_HEADERS
@@ -161,10 +163,12 @@ def test_a_drain_waits_for_open_requests_and_refuses_only_new_work(server_class,
             assert status == 200
         assert not engine.stopped_with
 
+        ended = time.monotonic()
         engine.stepping.set()
         status, _ = await request
         assert status == 200
         await stopping
+        assert time.monotonic() - ended > 0.9 * SETTLE_SECONDS  # The core is asleep by then.
         (time_for_cores,) = engine.stopped_with
         assert 0 < time_for_cores < 600
 
