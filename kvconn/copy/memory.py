@@ -40,6 +40,10 @@ def create_private_memory(
     return memory
 
 
+def address_of(memory: mmap.mmap | memoryview) -> int:
+    return np.frombuffer(memory, np.uint8).ctypes.data
+
+
 def _advise(memory: mmap.mmap, advice: int) -> None:
     with suppress(OSError):  # Not every kernel or sandbox takes every kind of advice.
         memory.madvise(advice)

@@ -17,13 +17,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from typing import Generic, NamedTuple, TypeVar
 
-import numpy as np
-
 from kvconn.cache.slots import packed_slots
 from kvconn.cache.spec import CacheSpec, ceil_div
 from kvconn.copy.base import Span
 from kvconn.copy.codec import Codec, make_codec
 from kvconn.copy.driver import CudaError
+from kvconn.copy.memory import address_of
 from kvconn.errors import OutOfThreads
 from kvconn.rank import Rank
 from kvconn.store.backends.file.pinned import PinnedFiles
@@ -96,7 +95,7 @@ class StagingBuffers:
         batch_entries = max(1, min(BOUNCE_BYTES // kv_bytes, slot_count // 2))
 
         self.views = client.allocate_slots(slot_count, slot_bytes)
-        base = np.frombuffer(self.views[0], np.uint8).ctypes.data
+        base = address_of(self.views[0])
         self.addresses = range(base, base + slot_count * slot_bytes, slot_bytes)
         self._free: queue.SimpleQueue[int] = queue.SimpleQueue()
         self.release(range(slot_count))

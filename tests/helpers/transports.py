@@ -126,6 +126,30 @@ def read(reader, tokens, blocks):
     reader.read(RowRange(0, blocks, blocks, 0, tokens))
 
 
+class Freezer:
+    """Stops each thread whose name begins with "frozen" at one method, until `thaw`."""
+
+    def __init__(self, monkeypatch, owner, name):
+        self._stopped = threading.Semaphore(0)
+        self._thawed = threading.Event()
+        method = getattr(owner, name)
+
+        def call_unless_frozen(*args):
+            if threading.current_thread().name.startswith("frozen") and not self._thawed.is_set():
+                self._stopped.release()
+                self._thawed.wait()
+            return method(*args)
+
+        monkeypatch.setattr(owner, name, call_unless_frozen)
+
+    def stops_another(self, timeout):
+        """Wait for one more thread to stop, and return whether one did."""
+        return self._stopped.acquire(timeout=timeout)
+
+    def thaw(self):
+        self._thawed.set()
+
+
 def run_both_ends(
     first, second, secrets=(b"secret", b"secret"), encrypt=(False, False), timeout=0.5
 ):

@@ -22,7 +22,7 @@ from kvconn.cache.slots import packed_slots, slot_rows, token_bytes
 from kvconn.cache.spec import CacheSpec
 from kvconn.copy.base import Copier
 from kvconn.copy.driver import CudaError
-from kvconn.errors import Cause, TransferError
+from kvconn.errors import Cause, Failure, TransferError
 from kvconn.handoff.transports.base import RowRange
 from kvconn.net import wire
 from kvconn.net.connection import Connection
@@ -30,6 +30,8 @@ from kvconn.rank import Rank
 
 # A trial of speed reads one block over and over, so it may ask for more rows than a cache has.
 MAX_TRIAL_ROWS = 1 << 16
+
+CHECKSUM_DIFFERS = Failure("the bytes were damaged on the way: a checksum differs", Cause.DAMAGED)
 
 _BLOCK_ID = "<i4"
 

@@ -17,7 +17,7 @@ from tests.helpers import limits
 from tests.helpers.caches import Geometry
 from tests.helpers.exponents import tame
 from tests.helpers.peers import Decoder, Prefiller, until
-from tests.helpers.transports import ENCRYPT, TCP, open_reader, read
+from tests.helpers.transports import ENCRYPT, TCP, Freezer, open_reader, read
 
 SHAPE = Geometry(heads=4, widths=(128, 128), blocks=128)
 TOKENS = 2000  # These are 12 MB, which is more than a socket's buffers hold.
@@ -147,17 +147,7 @@ def test_a_decoder_that_is_short_of_descriptors_does_not_settle_for_tcp():
 def test_frozen_decoders_starve_no_other_and_go_on_where_they_were(device, monkeypatch, options):
     monkeypatch.setattr("kvconn.net.listener.MIN_THREADS", 2)
     options = options | {"tcp_sockets": 1, "ring_size": "4MiB"}
-    frozen = threading.Semaphore(0)
-    thaw = threading.Event()
-    read_into = Connection.read_into
-
-    def read_unless_frozen(connection, buffer):
-        if threading.current_thread().name.startswith("frozen") and not thaw.is_set():
-            frozen.release()
-            thaw.wait()
-        read_into(connection, buffer)
-
-    monkeypatch.setattr(Connection, "read_into", read_unless_frozen)
+    freezer = Freezer(monkeypatch, Connection, "read_into")
     with ExitStack() as stack:
         prefiller = stack.enter_context(Prefiller([SHAPE], device, options | {"timeout": 60}))
         kv = tame(prefiller.raws[0])
@@ -165,13 +155,13 @@ def test_frozen_decoders_starve_no_other_and_go_on_where_they_were(device, monke
         decoders = [stack.enter_context(Decoder(SHAPE, device, **options)) for _ in range(4)]
         sound, *others = [open_reader(each, prefiller.connectors[0].endpoint) for each in decoders]
         threads = stack.enter_context(ThreadPoolExecutor(3, "frozen"))
-        stack.callback(thaw.set)
+        stack.callback(freezer.thaw)
         everything = (SHAPE.blocks * SHAPE.block_size, range(SHAPE.blocks))
         reads = [threads.submit(read, reader, *everything) for reader in others]
-        assert all(frozen.acquire(timeout=10) for _ in others)
+        assert all(freezer.stops_another(timeout=10) for _ in others)
         read(sound, *everything)
         assert not any(each.done() for each in reads)
-        thaw.set()
+        freezer.thaw()
         for each in reads:
             each.result()
         assert all(decoder.raw.equal(kv) for decoder in decoders)

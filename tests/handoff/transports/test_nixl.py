@@ -24,7 +24,7 @@ from kvconn.handoff.transports.nixl.staging import MIN_SLOTS, SlotPool
 from tests.helpers import ROOT
 from tests.helpers.caches import Geometry
 from tests.helpers.peers import Decoder, Prefiller, until
-from tests.helpers.transports import NIXL, SMALL_NIXL, allow_ucx_tcp, open_reader, read
+from tests.helpers.transports import NIXL, SMALL_NIXL, Freezer, allow_ucx_tcp, open_reader, read
 
 pytestmark = pytest.mark.slow
 
@@ -225,29 +225,19 @@ def test_closing_a_decoder_ends_its_abandoned_reads(monkeypatch):
 
 def test_frozen_decoders_starve_no_other_and_discard_what_they_read_late(device, monkeypatch):
     """Their slots are refilled for another decoder before they read them."""
-    frozen = threading.Semaphore(0)
-    thaw = threading.Event()
-    start = Agent.start
-
-    def start_unless_frozen(agent, handle):
-        if threading.current_thread().name.startswith("frozen") and not thaw.is_set():
-            frozen.release()
-            thaw.wait()
-        start(agent, handle)
-
     with ExitStack() as stack:
         prefiller = stack.enter_context(Child(ImpatientPrefiller, device))
         endpoint = prefiller.call("endpoint")
         decoders = [stack.enter_context(Decoder(SHAPE, device, **PATIENT)) for _ in range(6)]
         sound, *others = [open_reader(decoder, endpoint) for decoder in decoders]
-        monkeypatch.setattr(Agent, "start", start_unless_frozen)
+        freezer = Freezer(monkeypatch, Agent, "start")
         threads = stack.enter_context(ThreadPoolExecutor(len(others), "frozen"))
-        stack.callback(thaw.set)
+        stack.callback(freezer.thaw)
         reads = [threads.submit(read, reader, TOKENS, BLOCKS) for reader in others]
-        assert all(frozen.acquire(timeout=30) for _ in others)
+        assert all(freezer.stops_another(timeout=30) for _ in others)
         read(sound, TOKENS, BLOCKS)
         assert not any(each.done() for each in reads)
-        thaw.set()
+        freezer.thaw()
         for each in reads:
             each.result()
         _, expected = SHAPE.build(0)

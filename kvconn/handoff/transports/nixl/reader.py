@@ -32,7 +32,7 @@ from kvconn.handoff.transports.nixl.messages import (
 from kvconn.handoff.transports.nixl.network import tcp_bytes_received
 from kvconn.handoff.transports.nixl.reads import Read, Reads
 from kvconn.handoff.transports.nixl.staging import HOST_SLOT_BYTES, KNOWN_BYTES, known_bytes
-from kvconn.handoff.transports.ring import Chunk, ReadRequest, tokens_fit
+from kvconn.handoff.transports.ring import CHECKSUM_DIFFERS, Chunk, ReadRequest, tokens_fit
 from kvconn.net.connection import HungUp
 from kvconn.rank import Rank
 
@@ -174,9 +174,7 @@ class NixlReader(TwoSidedReader):
         if not 0 <= notice.confirmed <= len(self._intact):
             raise TransferError("the prefiller confirmed chunks that it had not sent")
         if not all(self._intact[: notice.confirmed]):
-            raise TransferError(
-                "the bytes were damaged on the way: a checksum differs", cause=Cause.DAMAGED
-            )
+            raise CHECKSUM_DIFFERS.as_error()
         return sum(chunk.tokens for chunk in chunks[: notice.confirmed])
 
     def _fetch(self, rows: RowRange, chunk: Chunk, notice: ChunkNotice) -> None:

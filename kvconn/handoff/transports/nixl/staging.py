@@ -19,7 +19,7 @@ from kvconn.copy import driver
 from kvconn.copy.checksum import PARTS, RESULT_BYTES
 from kvconn.copy.free_memory import SPARE_BYTES, require_free_memory
 from kvconn.copy.host import bytes_at
-from kvconn.copy.memory import create_private_memory
+from kvconn.copy.memory import address_of, create_private_memory
 from kvconn.handoff.transports.nixl.agent import Agent, NixlError
 from kvconn.handoff.transports.nixl.devices import reaches_gpu
 from kvconn.handoff.transports.nixl.messages import Region
@@ -173,7 +173,7 @@ class Staging:
         on_gpu = self._rank.cache.device != "cpu"
         memory = create_private_memory(size, hide_from_forks=True, prefault=on_gpu)
         self._memory.enter_context(memory)
-        address = np.frombuffer(memory, np.uint8).ctypes.data
+        address = address_of(memory)
         return address, pin(self._rank.copier, address, size, self._memory)
 
     def _register(self, region: Region, offsets: range, for_plans: int) -> None:

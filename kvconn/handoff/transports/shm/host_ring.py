@@ -12,8 +12,6 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
-import numpy as np
-
 from kvconn.cache.groups import SlicesByPair
 from kvconn.cache.sharding import HeadSlice
 from kvconn.cache.slots import slot_layer, slot_rows
@@ -201,7 +199,7 @@ def map_rings(
     if shape.slots < MIN_SLOTS or os.fstat(fd).st_size != size:
         raise TransferError("the peer's ring does not have the size that it should")
     mapped = stack.enter_context(mmap.mmap(fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE))
-    address = np.frombuffer(mapped, np.uint8).ctypes.data
+    address = memory.address_of(mapped)
     base = pin(rank.copier, address, size, stack)
     rings = []
     for slices, layout in zip(pairs, layouts, strict=True):

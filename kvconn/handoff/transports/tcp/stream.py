@@ -18,9 +18,15 @@ from kvconn.cache.groups import SlicesByPair, uniform_group_of
 from kvconn.cache.plan import Blocks
 from kvconn.cache.slots import slot_rows, token_bytes
 from kvconn.copy.codec.format import possible
-from kvconn.errors import Cause, TransferError
+from kvconn.errors import TransferError
 from kvconn.handoff.transports.base import HandshakeReply
-from kvconn.handoff.transports.ring import CheckedRead, Chunk, ReadRequest, receive_read
+from kvconn.handoff.transports.ring import (
+    CHECKSUM_DIFFERS,
+    CheckedRead,
+    Chunk,
+    ReadRequest,
+    receive_read,
+)
 from kvconn.handoff.transports.tcp.bounce import BouncePool
 from kvconn.handoff.transports.tcp.buffers import Buffer, BufferPool
 from kvconn.net import wire
@@ -266,6 +272,4 @@ class Sender(_End):
 
 def _compare_checksums(ours: int, theirs: int) -> None:
     if ours != theirs:
-        raise TransferError(
-            "the bytes were damaged on the way: a checksum differs", cause=Cause.DAMAGED
-        )
+        raise CHECKSUM_DIFFERS.as_error()
