@@ -30,8 +30,8 @@ IDENTITY = b"kvconn"
 HEADER_BYTES = 5
 RECORD_BYTES = 16 << 10  # The most plaintext in one record.
 RECORD_OVERHEAD = 22  # Its header, its type and its tag.
-# These are the most plaintext in one call. Each call waits for the GIL once, so large is good. But
-# what has been encrypted for a stalled peer must be kept, and a receiver waits for all of it.
+# These are the most plaintext in one call. Each call waits for the GIL once, so larger is faster.
+# A sender takes less, because it must keep what it has encrypted for a peer that stalls.
 SEND_BYTES = 2 << 20
 RECEIVE_BYTES = 8 << 20
 # RFC 8446 allows one AES-GCM key about 24 million records, and OpenSSL does not count them.
@@ -40,7 +40,7 @@ MAX_HANDSHAKE_RECORD_BYTES = 4096
 
 _OUTGOING_BYTES = SEND_BYTES + 2 * RECORD_BYTES  # These leave room for the records' overhead.
 _INCOMING_BYTES = RECEIVE_BYTES + 2 * RECORD_BYTES
-_PipeArray = ctypes.c_char * _INCOMING_BYTES
+_BufferArray = ctypes.c_char * _INCOMING_BYTES
 _KEY_BYTES = 32
 _HANDSHAKE_RECORD = 22  # The type of a record of the handshake that is not encrypted.
 
@@ -68,7 +68,7 @@ class Tls:
         self._library = openssl.load()
         self._dialled = dialled
         self._lock = threading.Lock()  # It guards OpenSSL's objects, and is never held in a wait.
-        self._wanted = HEADER_BYTES  # This many bytes complete a record or its header.
+        self._wanted = HEADER_BYTES  # This many more bytes end the next header or record.
         self._unsent = memoryview(b"")  # Ciphertext that the socket has not taken yet.
         self._unreported = 0  # The plaintext behind it that `send_some` has not counted yet.
         self._records = 0  # The number sent with the current key.
@@ -114,7 +114,7 @@ class Tls:
         try:
             ciphertext = ciphertext[send(ciphertext) :]
         finally:
-            # A rest is copied out of the pipe, since another thread may be the one to send it.
+            # A rest is copied out of the BIO pair, since another thread may be the one to send it.
             self._unsent = memoryview(bytes(ciphertext))
         # Ciphertext is a little longer than its plaintext, so this errs low until all has left.
         count = self._unreported - len(ciphertext)
@@ -125,9 +125,9 @@ class Tls:
 
     def encrypt(self, data: memoryview) -> memoryview:
         """Return the records for up to SEND_BYTES. They last until this thread next uses TLS."""
-        pipe = _pipe()
+        bio_pair = _thread_bio_pair()
         library = _library_for(len(data))
-        with self._attached(pipe):
+        with self._attached(bio_pair):
             if self._records >= RECORDS_PER_KEY:
                 library.SSL_key_update(self._ssl, openssl.SSL_KEY_UPDATE_NOT_REQUESTED)
                 self._records = 0
@@ -136,21 +136,21 @@ class Tls:
             error = openssl.take_error()
             if written != len(data):
                 raise TransferError(f"cannot encrypt: {error}", cause=Cause.CONNECTION)
-            return pipe.take_output()
+            return bio_pair.take_output()
 
     def receive_some(self, buffer: memoryview, receive: MoveSome) -> int:
         """Fill the start of `buffer` with bytes that TLS has verified, and return how many.
 
         Return 0 if the peer has hung up, and raise BlockingIOError if no record is whole yet.
         """
-        pipe = _pipe()
+        bio_pair = _thread_bio_pair()
         buffer = buffer[:RECEIVE_BYTES]
         received = 0
         if not self.has_plaintext:
-            received = receive(pipe.room()[: self._least_ciphertext(len(buffer))])
+            received = receive(bio_pair.room()[: self._least_ciphertext(len(buffer))])
             if not received:
                 return 0
-        count = self._decrypt(pipe, received, buffer)
+        count = self._decrypt(bio_pair, received, buffer)
         if count <= 0:
             raise BlockingIOError
         return count
@@ -160,14 +160,14 @@ class Tls:
         return not self._unsent
 
     def _shake_hands(self, record: bytes) -> bytes:
-        pipe = _pipe()
-        pipe.room()[: len(record)] = record
-        with self._attached(pipe):
-            pipe.fill(len(record))
+        bio_pair = _thread_bio_pair()
+        bio_pair.room()[: len(record)] = record
+        with self._attached(bio_pair):
+            bio_pair.fill(len(record))
             done = self._library.SSL_do_handshake(self._ssl) == 1
             error = openssl.take_error()
-            is_waiting = bool(pipe.wanted())
-            answer = bytes(pipe.take_output())
+            is_waiting = bool(bio_pair.wanted())
+            answer = bytes(bio_pair.take_output())
         if error or not (done or is_waiting):
             raise _wrong_secret(error or "the peer ended the handshake", answer)
         if done:
@@ -181,13 +181,13 @@ class Tls:
         overhead = in_later_records // RECORD_BYTES * RECORD_OVERHEAD
         return self._wanted + in_later_records + overhead
 
-    def _decrypt(self, pipe: "_Pipe", received: int, buffer: memoryview) -> int:
+    def _decrypt(self, bio_pair: "_BioPair", received: int, buffer: memoryview) -> int:
         library = _library_for(received)
-        with self._attached(pipe):
-            pipe.fill(received)
+        with self._attached(bio_pair):
+            bio_pair.fill(received)
             count: int = library.BIO_read(self._plaintext, _address_of(buffer), len(buffer))
             error = openssl.take_error()
-            self._wanted = pipe.wanted() or HEADER_BYTES
+            self._wanted = bio_pair.wanted() or HEADER_BYTES
             pending = self._library.BIO_ctrl(self._plaintext, openssl.BIO_CTRL_PENDING, 0, None)
             self.has_plaintext = pending > 0
         if error:
@@ -198,18 +198,18 @@ class Tls:
         return count
 
     @contextlib.contextmanager
-    def _attached(self, pipe: "_Pipe") -> Iterator[None]:
-        """Lend a thread's pipe to this connection, and leave it empty for the next."""
+    def _attached(self, bio_pair: "_BioPair") -> Iterator[None]:
+        """Lend a thread's BIO pair to this connection, and leave it empty for the next."""
         library = self._library
         with self._lock:
             library.ERR_clear_error()  # Another user of OpenSSL may have left one on this thread.
-            library.BIO_up_ref(pipe.inner)  # SSL_set_bio takes over one reference.
-            library.SSL_set_bio(self._ssl, pipe.inner, pipe.inner)
+            library.BIO_up_ref(bio_pair.inner)  # SSL_set_bio takes over one reference.
+            library.SSL_set_bio(self._ssl, bio_pair.inner, bio_pair.inner)
             try:
                 yield
             finally:
                 library.SSL_set_bio(self._ssl, None, None)
-                pipe.clear()
+                bio_pair.clear()
 
     def _allocate(self) -> tuple[int, int]:
         """Return OpenSSL's connection, and the filter from which its plaintext is read.
@@ -254,8 +254,8 @@ class Tls:
         self.receive_key = derive(key.raw, bytes([not self._dialled]))
 
 
-class _Pipe:
-    """The two buffers through which ciphertext passes between OpenSSL and sockets.
+class _BioPair:
+    """OpenSSL's pair of buffers, through which ciphertext passes between it and sockets.
 
     Each thread has one, so that an idle connection holds none. OpenSSL uses the inner end.
     """
@@ -294,17 +294,17 @@ class _Pipe:
     def _view(self, size: int) -> memoryview:
         if size <= 0 or not self._start.value:
             return memoryview(b"")
-        return memoryview(_PipeArray.from_address(self._start.value)).cast("B")[:size]
+        return memoryview(_BufferArray.from_address(self._start.value)).cast("B")[:size]
 
 
 _threads = threading.local()
 
 
-def _pipe() -> _Pipe:
-    if not hasattr(_threads, "pipe"):
-        _threads.pipe = _Pipe()
-    pipe: _Pipe = _threads.pipe
-    return pipe
+def _thread_bio_pair() -> _BioPair:
+    if not hasattr(_threads, "bio_pair"):
+        _threads.bio_pair = _BioPair()
+    bio_pair: _BioPair = _threads.bio_pair
+    return bio_pair
 
 
 @functools.cache
@@ -329,7 +329,7 @@ def _context() -> int:
 
 
 def _is_one_message(body: bytes) -> bool:
-    """A message of the handshake begins with one byte for its type, and three for its length."""
+    """Return whether a record's body is one message: a type, a three-byte length, and the rest."""
     return len(body) == 4 + int.from_bytes(body[1:4])
 
 
@@ -340,7 +340,7 @@ def _wrong_secret(reason: str, answer: bytes = b"") -> WrongSecret:
 
 def _library_for(size: int) -> ctypes.CDLL:
     """Keep the GIL for a call on few bytes, for the reason that short_calls.py gives."""
-    return openssl.load(keep_gil=size <= short_calls.MAX_BYTES)
+    return openssl.load() if size <= short_calls.MAX_BYTES else openssl.load(keep_gil=False)
 
 
 def _address_of(data: memoryview) -> int:

@@ -112,7 +112,8 @@ def lacking(prefiller: Endpoint, decoder: Endpoint) -> dict[str, str]:
 
 def no_transport(reasons: dict[str, str]) -> str:
     """Explain that no transport can be used, given the reason for each."""
-    details = "; ".join(f"not {name}: {reasons[name]}" for name in TRANSPORTS)
-    if len(set(reasons.values())) == 1:
+    if len(set(reasons.values())) == 1:  # A reason that all of them share is given once.
         details = reasons[TRANSPORTS[0]]
+    else:
+        details = "; ".join(f"not {name}: {reasons[name]}" for name in TRANSPORTS)
     return f"no transport reaches the prefiller: {details}"
