@@ -10,7 +10,7 @@ import ipaddress
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +23,11 @@ STORE = "store"  # With this value of `backend`, a hand-off goes through the sto
 
 MAX_SECONDS = 3600
 MAX_NAMESPACE_LENGTH = 256
+MAX_TIERS = 4
+MAX_TTL_DAYS = 3650
 
 _SECOND_UNITS = {"": 1, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_TTL_UNITS = {**_SECOND_UNITS, "d": 86400}
 _QUANTITY = re.compile(r"(?P<number>(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*(?P<unit>[a-z]*)")
 _WHOLE_NUMBER = re.compile(r"\d{1,9}(\.0)?")  # JSON may have turned 8 into 8.0.
 _NAME_OR_IPV4 = re.compile(r"[\w.-]{1,253}")
@@ -51,10 +54,12 @@ class Options:
     nixl_staging: int = 256 << 20
     nccl_staging: int = 128 << 20
     nccl_peers: int = 16
-    store: Location | None = None
+    store: Location | None = None  # The nearest tier, and often the only one.
+    far_stores: tuple[Location, ...] = ()  # The other tiers, with the nearest first.
     store_size: int | None = None
     store_namespace: str = ""
     store_pin: bool | None = None
+    store_ttl: float | None = None
     proxy: str | None = None
     url: str | None = None
     compress: bool | None = None
@@ -69,7 +74,9 @@ class Options:
         values = {}
         for key, value in settings.items():
             _check_known(key)
-            if value is not None:
+            if key == "store" and isinstance(value, list | tuple):
+                values.update(_read_tiers(value))
+            elif value is not None:
                 values[key] = _read_option(key, value)
         options = cls(**values)
         options._check_store()
@@ -80,6 +87,17 @@ class Options:
     def secret(self) -> bytes:
         """The shared secret, which is read on first use and then kept."""
         return load_secret(self.secret_file)
+
+    @property
+    def tiers(self) -> tuple["Options", ...]:
+        """The options for each tier of the store as if it were the only one, nearest first."""
+        if self.store is None:
+            return ()
+        far = [
+            replace(self, store=location, far_stores=(), store_size=None, store_pin=None)
+            for location in self.far_stores
+        ]
+        return (replace(self, far_stores=()), *far)
 
     def secret_if_available(self) -> bytes | None:
         """Return the secret, or None if none was given and the default one cannot be made.
@@ -127,6 +145,13 @@ def _read_option(key: str, value: object) -> Any:
         # In a store's URL that could not be parsed, the password could be anywhere.
         shown = key if key == "store" or may_hold_password(value) else f"{key}={value!r}"
         raise ValueError(f"kvconn option {shown}: {error}") from None
+
+
+def _read_tiers(urls: list[object] | tuple[object, ...]) -> dict[str, Any]:
+    if not 1 <= len(urls) <= MAX_TIERS:
+        raise ValueError(f"kvconn option store: list 1 to {MAX_TIERS} URLs, with the nearest first")
+    nearest, *far = (_read_option("store", url) for url in urls)
+    return {"store": nearest, "far_stores": tuple(far)}
 
 
 def read_seconds(low: float) -> Callable[[str], float]:
@@ -201,6 +226,11 @@ def _read_store_size(text: str) -> int:
     return read_bytes(text, 1 << 20, 1 << 50, 'use 1MiB to 1024TiB, such as "64GiB"')
 
 
+def _read_ttl(text: str) -> float:
+    hint = f'use 1 second to {MAX_TTL_DAYS} days, such as "30min", "12h" or "7d"'
+    return _read_quantity(text, _TTL_UNITS, 1, MAX_TTL_DAYS * _TTL_UNITS["d"], hint)
+
+
 def _read_namespace(text: str) -> str:
     if len(text) > MAX_NAMESPACE_LENGTH:
         raise ValueError(f"use at most {MAX_NAMESPACE_LENGTH} characters")
@@ -246,6 +276,7 @@ _READERS: dict[str, Callable[[str], object]] = {
     "store_size": _read_store_size,
     "store_namespace": _read_namespace,
     "store_pin": _read_flag_or_auto,
+    "store_ttl": _read_ttl,
     "compress": _read_flag_or_auto,
     "first_token": _read_flag,
     "push": _read_flag,

@@ -5,6 +5,7 @@ A store may lose, cut or mix up what it keeps, so a load succeeds only if each o
 """
 
 import struct
+import time
 import zlib
 from typing import NamedTuple
 
@@ -18,13 +19,14 @@ MAGIC = b"KVCONN\r\n"
 VERSION = 1
 HEADER_BYTES = 128
 MAX_PAYLOAD_BYTES = 256 << 20
+NEVER = 0  # The expiry time of an entry that has no time to live.
 
 # The codecs.
 RAW = 0
 EXPONENTS = 1
 
 # The magic, the version, the codec, the fields of Header, and zeros. A CRC-32 of these follows.
-_FIELDS = struct.Struct("<8sHHI32sQQQ52x")
+_FIELDS = struct.Struct("<8sHHI32sQQQQ44x")
 
 
 class BadEntry(Exception):
@@ -56,10 +58,16 @@ class Header(NamedTuple):
     size: int  # The bytes of KV.
     stored_size: int  # The bytes that follow the header, which are fewer if they are compressed.
     checksum: int  # The checksum of the KV before any compression.
+    expires_at: int = NEVER  # In nanoseconds of the wall clock.
 
     @property
     def compressed(self) -> bool:
         return self.stored_size < self.size
+
+
+def expiry_time(ttl: float | None) -> int:
+    """Return when an entry that is saved now expires, given the option `store_ttl`."""
+    return NEVER if ttl is None else time.time_ns() + round(ttl * 1e9)
 
 
 def pack_header(header: Header) -> bytes:

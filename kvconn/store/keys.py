@@ -11,6 +11,7 @@ at only one position. They are stored whole at such a position, which is called 
 Stored data depends on every hash in this file. docs/format.md specifies them.
 """
 
+import copy
 import hashlib
 import json
 import struct
@@ -138,8 +139,16 @@ class HashChain:
             (position, hashlib.sha256(extra_key).digest()) for position, extra_key in extra_keys
         )
         self._hashes = [root]  # The root, and then the hash of each whole chunk.
-        for stop in range(CHUNK_TOKENS, self.tokens + 1, CHUNK_TOKENS):
-            self._hashes.append(self._hash_up_to(stop))
+        self._hash_new_chunks()
+
+    def extended(self, tokens: Sequence[int]) -> "HashChain":
+        """Return the chain of this prompt followed by `tokens`."""
+        chain = copy.copy(self)
+        chain.tokens += len(tokens)
+        chain._packed_tokens = self._packed_tokens + pack_tokens(tokens)
+        chain._hashes = list(self._hashes)
+        chain._hash_new_chunks()
+        return chain
 
     def prefix(self, tokens: int) -> Prefix:
         whole_chunks = tokens // CHUNK_TOKENS
@@ -156,6 +165,10 @@ class HashChain:
     def prompt_hash(self) -> bytes:
         """Return a hash that covers the whole prompt. It is empty if the prompt is."""
         return self._hash_up_to(self.tokens) if self.tokens else b""
+
+    def _hash_new_chunks(self) -> None:
+        for stop in range(len(self._hashes) * CHUNK_TOKENS, self.tokens + 1, CHUNK_TOKENS):
+            self._hashes.append(self._hash_up_to(stop))
 
     def _hash_up_to(self, stop: int) -> bytes:
         """Return the hash of the last chunk that the prompt would have if it ended at `stop`."""

@@ -48,6 +48,7 @@ class _StoredPrompt:
     """A request's lookup, and the saves made for it since. The scheduler's thread owns it."""
 
     lookup: Lookup
+    chain: HashChain  # That of the lookup, followed by any generated tokens that are to be saved.
     # This part of every key is empty for shared keys, and random for an engine's private keys.
     # For a prompt with media, the digest of the processor's files follows. With a store ticket,
     # the epoch is the prefiller's.
@@ -131,7 +132,8 @@ class Prefixes:
         own_epoch = self._identity.epoch + (self._media_digest if marks else b"")
         epoch = theirs.epoch if theirs else own_epoch
         lookup = self._new_lookup(epoch, context, tokens, marks, hand_off=theirs is not None)
-        prompt = _StoredPrompt(lookup, epoch, epoch == own_epoch, PromptSaves(request_id))
+        has_own_keys = epoch == own_epoch
+        prompt = _StoredPrompt(lookup, lookup.chain, epoch, has_own_keys, PromptSaves(request_id))
         if theirs:
             check_store_ticket(theirs, self._ticket_for(prompt))
             self._check_media_processor(theirs)
@@ -175,7 +177,7 @@ class Prefixes:
         unfinished saves may hold does not apply.
         """
         prompt = self._prompt(request_id)
-        chain = prompt.lookup.chain
+        chain = prompt.chain
         if computed < chain.tokens:
             stop = _round_down(computed, CHUNK_TOKENS)
         elif hand_off:
@@ -253,6 +255,11 @@ class Prefixes:
         epoch = os.urandom(PRIVATE_EPOCH_BYTES)
         self._identity = self._identity._replace(resets=resets, epoch=epoch)
 
+    def extend(self, request_id: str, tokens: Sequence[int]) -> None:
+        """Add generated tokens to a prompt's end, so that later saves treat them as part of it."""
+        prompt = self._prompt(request_id)
+        prompt.chain = prompt.chain.extended(tokens)
+
     def allow_lag(self, tokens: int) -> None:
         """Let unfinished saves hold blocks for `tokens` more tokens, up to half of the cache.
 
@@ -301,7 +308,7 @@ class Prefixes:
         There is none if that checkpoint is already stored, or if the store cannot take it now.
         """
         prompt = self._prompt(request_id)
-        chain = prompt.lookup.chain
+        chain = prompt.chain
         if not 0 < position <= chain.tokens or prompt.has_checkpoint(position):
             return None
         prefix = Prefix(position, hashes=(), access_time=0, checkpoint=chain.checkpoint(position))

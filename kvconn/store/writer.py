@@ -169,6 +169,7 @@ class StoreWriter:
                 size=rows * shard.token_bytes,
                 stored_size=gathered.stored_sizes[index],
                 checksum=gathered.checksums[index],
+                expires_at=entry.expiry_time(self._rank.options.store_ttl),
             )
             headers.append(header)
         return headers
