@@ -1,4 +1,4 @@
-"""Finding the secret with which peers sign their messages and tickets, and the proxy's key.
+"""Finding the secret that signs messages and tickets and seals entries, and the proxy's key.
 
 Engines of one user on one machine need no set-up, because they share a file that the first of them
 makes. Code that has Options should use `Options.secret`, which reads the secret only once.
@@ -44,6 +44,11 @@ def load_secret(path: Path | None) -> bytes:
             "Set the option secret_file to a file that both engines can read."
         ) from None
     return _checked(raw, f"the secret {path}")
+
+
+def uses_default_secret(path: Path | None) -> bool:
+    """Return whether `load_secret` reads the default file, which no other host has."""
+    return path is None and VARIABLE not in os.environ
 
 
 def load_admin_key(path: Path | None) -> bytes | None:

@@ -5,8 +5,6 @@ A store may lose, cut or mix up what it keeps, so a load succeeds only if each o
 """
 
 import struct
-import time
-import zlib
 from typing import NamedTuple
 
 import numpy as np
@@ -14,12 +12,19 @@ import numpy as np
 from kvconn.copy import checksum
 from kvconn.copy.codec import format as codec_format
 from kvconn.errors import Cause, Failure
+from kvconn.store.header import (
+    HEADER_BYTES,
+    MAGIC,
+    NEVER,
+    PLAIN,
+    SEALED,
+    has_expired,
+    version_of,
+    with_crc,
+)
+from kvconn.store.header import expiry_time as expiry_time
 
-MAGIC = b"KVCONN\r\n"
-VERSION = 1
-HEADER_BYTES = 128
 MAX_PAYLOAD_BYTES = 256 << 20
-NEVER = 0  # The expiry time of an entry that has no time to live.
 
 # The codecs.
 RAW = 0
@@ -33,9 +38,10 @@ class BadEntry(Exception):
     """An entry cannot be loaded. The message says what is wrong with it."""
 
     summary: str
+    cause = Cause.DAMAGED
 
     def as_failure(self) -> Failure:
-        return Failure(f"{self.summary}: {self}", Cause.DAMAGED)
+        return Failure(f"{self.summary}: {self}", self.cause)
 
 
 class Damaged(BadEntry):
@@ -48,6 +54,19 @@ class Foreign(BadEntry):
     """An entry is intact, but a later release wrote it. It should be left for that release."""
 
     summary = "an entry is from a later release"
+
+
+class Sealed(Foreign):
+    """An entry is sealed, and the caller lacks its secret. It should be left for those with it."""
+
+    summary = "an entry is sealed"
+
+
+class Expired(BadEntry):
+    """An entry's time to live is over. It should be deleted, and counts as evicted."""
+
+    summary = "an entry has expired"
+    cause = Cause.EVICTED
 
 
 class Header(NamedTuple):
@@ -65,15 +84,9 @@ class Header(NamedTuple):
         return self.stored_size < self.size
 
 
-def expiry_time(ttl: float | None) -> int:
-    """Return when an entry that is saved now expires, given the option `store_ttl`."""
-    return NEVER if ttl is None else time.time_ns() + round(ttl * 1e9)
-
-
 def pack_header(header: Header) -> bytes:
     codec = EXPONENTS if header.compressed else RAW
-    fields = _FIELDS.pack(MAGIC, VERSION, codec, *header)
-    return fields + zlib.crc32(fields).to_bytes(4, "little")
+    return with_crc(_FIELDS.pack(MAGIC, PLAIN, codec, *header))
 
 
 def read_header(buffer: memoryview, size: int, key: bytes, kv_bytes: int | None = None) -> Header:
@@ -82,15 +95,17 @@ def read_header(buffer: memoryview, size: int, key: bytes, kv_bytes: int | None 
     `buffer` holds at least the entry's first bytes, and `size` is its size in the store, with any
     padding. A caller that knows how much KV the entry must hold passes `kv_bytes`.
     """
+    if size == 0:  # A backend reports this size for an entry that it has but cannot deliver.
+        raise Damaged("it is cut short, cannot be read, or fails authentication")
     if min(size, len(buffer)) < HEADER_BYTES:
         raise Damaged("it is cut short")
-    fields = buffer[: _FIELDS.size]
-    crc = int.from_bytes(buffer[_FIELDS.size : HEADER_BYTES], "little")
-    magic, version, codec, *header_fields = _FIELDS.unpack(fields)
-    header = Header(*header_fields)
-    if magic != MAGIC or zlib.crc32(fields) != crc:
+    if version_of(buffer) is None:
         raise Damaged("its header fails its check")
-    if version != VERSION or codec not in (RAW, EXPONENTS):
+    _, version, codec, *header_fields = _FIELDS.unpack_from(buffer)
+    header = Header(*header_fields)
+    if version == SEALED:
+        raise Sealed("it needs the option encrypt, and its writer's secret")
+    if version != PLAIN or codec not in (RAW, EXPONENTS):
         raise Foreign(f"it has format {version} and codec {codec}; upgrade kvconn")
     if header.key != key:
         raise Damaged("it belongs to another key")
@@ -103,7 +118,15 @@ def read_header(buffer: memoryview, size: int, key: bytes, kv_bytes: int | None 
     is_expected = kv_bytes is None or header.size == kv_bytes
     if not (sizes_agree and is_whole and is_expected):
         raise Damaged("it has the wrong length")
+    if has_expired(header.expires_at):
+        raise Expired("its writer's store_ttl has passed")
     return header
+
+
+def claimed_key(buffer: memoryview) -> bytes:
+    """Return the key that an entry's header names, without checking the header."""
+    _, _, _, *header_fields = _FIELDS.unpack_from(buffer)
+    return Header(*header_fields).key
 
 
 def check_sum(header: Header, computed: int) -> None:

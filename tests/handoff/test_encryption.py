@@ -168,14 +168,6 @@ def test_engines_on_one_host_still_share_memory():
         assert_exact(decoder)
 
 
-@pytest.mark.parametrize("scheme", ["redis", "mooncake"])
-def test_a_store_that_would_get_kv_in_the_clear_is_refused_at_start_up(scheme):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        store = f"{scheme}://127.0.0.1:{server.getsockname()[1]}"
-        with pytest.raises(ValueError, match=r"in the clear\. Use rediss://"):
-            kvconn.Connector(SHAPE.build(0)[0], store=store, **ENCRYPT)
-
-
 def test_without_openssl_start_up_fails_and_names_the_package(monkeypatch):
     monkeypatch.setattr(openssl, "LIBRARY", "libssl.so.none")
     monkeypatch.setattr(openssl, "load", openssl.load.__wrapped__)
