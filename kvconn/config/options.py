@@ -7,6 +7,7 @@ to type instead. The commands use some of the readers for their flags too.
 import difflib
 import functools
 import ipaddress
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -14,6 +15,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from kvconn.config.lists import split_sizes, split_urls
 from kvconn.config.retired import refuse_retired
 from kvconn.config.secret import NoDefaultSecret, load_secret
 from kvconn.config.urls import MAX_PORT, Location, may_hold_password, read_url
@@ -25,6 +27,10 @@ MAX_SECONDS = 3600
 MAX_NAMESPACE_LENGTH = 256
 MAX_TIERS = 4
 MAX_TTL_DAYS = 3650
+
+_LISTS = ("store", "store_size")  # These options have an item for each tier.
+_NO_SIZE = ("auto", "none", "null")
+_NEEDS_STORE = 'kvconn needs the option store too, such as "file:///dev/shm/kv"'
 
 _SECOND_UNITS = {"": 1, "ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _TTL_UNITS = {**_SECOND_UNITS, "d": 86400}
@@ -56,10 +62,12 @@ class Options:
     nccl_peers: int = 16
     store: Location | None = None  # The nearest tier, and often the only one.
     far_stores: tuple[Location, ...] = ()  # The other tiers, with the nearest first.
-    store_size: int | None = None
+    store_size: int | None = None  # That of the nearest tier.
+    far_sizes: tuple[int | None, ...] = ()  # That of each other tier, or empty if none was given.
     store_namespace: str = ""
     store_pin: bool | None = None
     store_ttl: float | None = None
+    store_answers: bool = True
     proxy: str | None = None
     url: str | None = None
     compress: bool | None = None
@@ -74,11 +82,9 @@ class Options:
         values = {}
         for key, value in settings.items():
             _check_known(key)
-            if key == "store" and isinstance(value, list | tuple):
-                values.update(_read_tiers(value))
-            elif value is not None:
+            if value is not None and key not in _LISTS:
                 values[key] = _read_option(key, value)
-        options = cls(**values)
+        options = cls(**values)._with_tiers(settings.get("store"), settings.get("store_size"))
         options._check_store()
         options._check_proxy()
         return options
@@ -93,11 +99,16 @@ class Options:
         """The options for each tier of the store as if it were the only one, nearest first."""
         if self.store is None:
             return ()
+        nearest = replace(self, far_stores=(), far_sizes=())
+        sizes = self.far_sizes or [None] * len(self.far_stores)
         far = [
-            replace(self, store=location, far_stores=(), store_size=None, store_pin=None)
-            for location in self.far_stores
+            replace(nearest, store=location, store_size=size, store_pin=None)
+            for location, size in zip(self.far_stores, sizes, strict=True)
         ]
-        return (replace(self, far_stores=()), *far)
+        if self.encrypt:  # The secret seals every tier, and a pipe can be read only once.
+            for tier in (nearest, *far):
+                vars(tier)["secret"] = self.secret
+        return (nearest, *far)
 
     def secret_if_available(self) -> bytes | None:
         """Return the secret, or None if none was given and the default one cannot be made.
@@ -109,14 +120,27 @@ class Options:
         except NoDefaultSecret:
             return None
 
+    def _with_tiers(self, urls: object, sizes: object) -> "Options":
+        """Add the options `store` and `store_size`, each of which may be a list."""
+        if urls is None:
+            if sizes is not None and any(_read_sizes(sizes)):
+                raise ValueError(_NEEDS_STORE)
+            return self
+        locations = _read_locations(urls)
+        tier_sizes = _size_of_each_tier(locations, [None] if sizes is None else _read_sizes(sizes))
+        far_sizes = tuple(tier_sizes[1:])
+        return replace(
+            self,
+            store=locations[0],
+            far_stores=tuple(locations[1:]),
+            store_size=tier_sizes[0],
+            far_sizes=far_sizes if any(size is not None for size in far_sizes) else (),
+        )
+
     def _check_store(self) -> None:
-        if self.store is None:
-            if self.backend == STORE or self.store_size or self.store_namespace or self.store_pin:
-                raise ValueError('kvconn needs the option store too, such as "file:///dev/shm/kv"')
-        elif self.store_size is not None and self.store.scheme.startswith("redis"):
-            raise ValueError("kvconn option store_size: set Redis's own maxmemory instead")
-        elif self.store_size == 0 and self.store.scheme == "file":
-            raise ValueError("kvconn option store_size: a folder needs 1MiB or more")
+        uses_store = self.backend == STORE or self.store_namespace or self.store_pin
+        if self.store is None and (uses_store or self.store_ttl):
+            raise ValueError(_NEEDS_STORE)
 
     def _check_proxy(self) -> None:
         if bool(self.proxy) != bool(self.url):
@@ -147,11 +171,52 @@ def _read_option(key: str, value: object) -> Any:
         raise ValueError(f"kvconn option {shown}: {error}") from None
 
 
-def _read_tiers(urls: list[object] | tuple[object, ...]) -> dict[str, Any]:
+def _read_locations(value: object) -> list[Location]:
+    urls = split_urls(value)
     if not 1 <= len(urls) <= MAX_TIERS:
         raise ValueError(f"kvconn option store: list 1 to {MAX_TIERS} URLs, with the nearest first")
-    nearest, *far = (_read_option("store", url) for url in urls)
-    return {"store": nearest, "far_stores": tuple(far)}
+    locations = [_read_option("store", url) for url in urls]
+    names = [os.path.normpath(location.folder or str(location)) for location in locations]
+    for location, name in zip(locations, names, strict=True):
+        if names.count(name) > 1:
+            raise ValueError(f"kvconn option store: {location} is listed twice")
+    return locations
+
+
+def _read_sizes(value: object) -> list[int | None]:
+    """Read one size or a list of them. None stands for a tier's default."""
+    return [
+        None if str(size).strip().lower() in _NO_SIZE else _read_option("store_size", size)
+        for size in split_sizes(value)
+    ]
+
+
+def _size_of_each_tier(locations: list[Location], sizes: list[int | None]) -> list[int | None]:
+    """Match sizes to tiers. A single size is for the nearest tier that takes one."""
+    if len(sizes) == 1:
+        sized = [tier for tier, location in enumerate(locations) if not _own_limit(location)]
+        chosen = sized[0] if sized else 0
+        sizes = [sizes[0] if tier == chosen else None for tier in range(len(locations))]
+    if len(sizes) != len(locations):
+        raise ValueError(
+            f"kvconn option store_size: give one size, or one for each URL of store, which has "
+            f'{len(locations)}. Write "auto" for a tier that needs none'
+        )
+    for location, size in zip(locations, sizes, strict=True):
+        if size is not None and (limit := _own_limit(location)):
+            raise ValueError(f"kvconn option store_size: set {limit} instead")
+        if size == 0 and location.scheme == "file":
+            raise ValueError("kvconn option store_size: a folder needs 1MiB or more")
+    return sizes
+
+
+def _own_limit(location: Location) -> str | None:
+    """Name what limits the size of a store that takes no `store_size`."""
+    if location.scheme.startswith("redis"):
+        return "Redis's own maxmemory"
+    if location.scheme == "s3":
+        return "a lifecycle rule on the S3 bucket"
+    return None
 
 
 def read_seconds(low: float) -> Callable[[str], float]:
@@ -277,6 +342,7 @@ _READERS: dict[str, Callable[[str], object]] = {
     "store_namespace": _read_namespace,
     "store_pin": _read_flag_or_auto,
     "store_ttl": _read_ttl,
+    "store_answers": _read_flag,
     "compress": _read_flag_or_auto,
     "first_token": _read_flag,
     "push": _read_flag,

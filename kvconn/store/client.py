@@ -1,8 +1,8 @@
-"""The one way to reach a store: calls, deadlines, health, the deny-list and warnings.
+"""The one way to reach a tier of a store: calls, deadlines, health, the deny-list and warnings.
 
 A storage backend only keeps bytes, and any call to it may fail or hang. The client adds what every
 user of a store needs on top of that. The scheduler's Prefixes, each rank's StoreWork and
-SGLang's PageStore each have a client, and none of them sees the backend behind it.
+SGLang's PageStore each have a client for each tier, and none of them sees the backend behind it.
 
 A client is in one of four states. In all but the first, `outage` gives the reason, and callers
 treat the store as empty without calling it.
@@ -16,9 +16,9 @@ treat the store as empty without calling it.
     down      a probe, sent twice a second, is answered      up
     any       `close`                                        closed
 
-A StoreWork never marks its client down. It reports each failure in a Result, and the scheduler's
-client gives the warning. That client also keeps the deny-list, which holds the keys of entries that
-cannot be loaded and were not deleted. Lookups treat those keys as absent for a while.
+With one tier, a StoreWork never marks its client down. It reports each failure in a Result, and the
+scheduler's client gives the warning. That client also keeps the deny-list, which holds the keys of
+entries that cannot be loaded and were not deleted. Lookups treat those keys as absent for a while.
 """
 
 import logging
@@ -91,7 +91,7 @@ class StoreClient:
     def __init__(
         self, options: Options, *, moves_kv: bool = False, warn_each_outage: bool = False
     ) -> None:
-        self._options = options
+        self.options = options
         self._warn_each_outage = warn_each_outage
         self._backend = open_store(options, moves_kv=moves_kv)
         self.batched = self._backend.batched
@@ -146,23 +146,27 @@ class StoreClient:
 
     # Threads and memory for those calls.
 
-    def add_threads(self, count: int) -> StoreThreads:
+    def add_threads(self, count: int, timeout: float | None = None) -> StoreThreads:
         """Return threads for calls that may hang. They end when the client closes.
 
-        Each kind of work takes threads of its own, so that no load waits behind a save.
+        Each kind of work takes threads of its own, so that no load waits behind a save. A call
+        may be silent for `timeout`, which is that of the options unless it is given.
         """
-        threads = StoreThreads(count, self._options.timeout)
+        threads = StoreThreads(count, timeout or self.options.timeout)
         self._threads.append(threads)
         return threads
 
-    def allocate_slots(self, count: int, size: int) -> list[memoryview]:
+    def allocate_slots(
+        self, count: int, size: int, others: Iterable["StoreClient"] = ()
+    ) -> list[memoryview]:
         """Return `count` adjoining buffers of `size` bytes, for use with `get` and `put`.
 
         Nothing frees them explicitly, since a call that was given up may still use one. The memory
-        goes when its last view does.
+        goes when its last view does. The clients of `others` may use the buffers too.
         """
         view = memoryview(create_private_memory(count * size))
-        self._backend.pin(view)
+        for client in (self, *others):
+            client._backend.pin(view)
         return [view[start : start + size] for start in range(0, count * size, size)]
 
     # Health.
@@ -191,7 +195,7 @@ class StoreClient:
         if watched is None:
             return None
         now = time.monotonic()
-        timeout = self._options.timeout
+        timeout = self.options.timeout
         # A hit saves only a prefill, so a request should not wait a whole timeout for one.
         if now - watched.moved_at > timeout / 4:
             return Failure(timeout_message(timeout / 4), Cause.TIMEOUT)
@@ -225,7 +229,7 @@ class StoreClient:
             self._failure = None
         if self._warn_each_outage:
             self._warned_at.pop(_OUTAGE, None)
-        log.info("kvconn: the store %s is back", self._options.store)
+        log.info("kvconn: the store %s is back", self.options.store)
 
     def warn(self, failure: Failure, *, still_readable: bool = False) -> None:
         """Log a failure, unless one of its kind was logged in the last ten minutes.
@@ -241,9 +245,7 @@ class StoreClient:
         now = time.monotonic()
         if now - self._warned_at.get(kind, -math.inf) > WARN_SECONDS:
             self._warned_at[kind] = now
-            log.warning(
-                "kvconn: the store %s is degraded: %s", self._options.store, failure.message
-            )
+            log.warning("kvconn: the store %s is degraded: %s", self.options.store, failure.message)
 
     # The deny-list.
 

@@ -21,6 +21,7 @@ from kvconn import cli
 from kvconn.cli.serve import add_arguments, command_line, logs, plan, traces
 from kvconn.cli.serve.flags import flag_of
 from kvconn.cli.vllm_process import Client
+from kvconn.config.options import Options
 from kvconn.engines.vllm.compat.flags import DeclaredFlag, installed_flags
 from tests.helpers.peers import until
 
@@ -156,6 +157,27 @@ def test_other_flags_and_options_reach_the_engines(dry_run, any_install):
         "kv_load_failure_policy": "recompute",
         "kv_connector_extra_config": {"lease": "5s", "store": "file:///kv"},
     }
+
+
+@pytest.mark.parametrize(
+    ("in_file", "typed"),
+    [
+        ("", ["--store", "file:///a b", "--store=redis://far"]),
+        ("", ["--option", "store=file:///a b", "--option", "store=redis://far"]),
+        ("", ["--option", 'store=["file:///a b", "redis://far"]']),
+        ("store: [file:///a b, redis://far]", []),
+        ("option: {store: [file:///a b, redis://far], store_size: [1GiB, null]}", []),
+        ("store: [file:///old]", ["--store", "file:///a b", "--store", "redis://far"]),
+        ("option: {store: file:///old}", ["--option", "store=file:///a b,redis://far"]),
+    ],
+)
+def test_the_tiers_of_a_store_reach_the_engines(dry_run, tmp_path, in_file, typed):
+    file = tmp_path / "serve.yaml"
+    file.write_text(in_file)
+    words = dry_run("--config", str(file), *typed).commands["decoder-0"]
+    config = json.loads(words[words.index("--kv-transfer-config") + 1])
+    tiers = Options.parse(config["kv_connector_extra_config"]).tiers
+    assert [str(tier.store) for tier in tiers] == ["file:///a b", "redis://far:6379"]
 
 
 @pytest.mark.parametrize(

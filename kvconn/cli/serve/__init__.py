@@ -64,7 +64,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             help=f"vLLM's flags for {name}s alone, as in --{role}-flags='--max-num-seqs 8'",
         )
     parser.add_argument(
-        "--store", metavar="URL", help="share prefixes through it, such as file:///dev/shm/kv"
+        "--store",
+        action="append",
+        default=[],
+        metavar="URL",
+        help="share prefixes through it, such as file:///dev/shm/kv; repeat it for farther tiers",
     )
     parser.add_argument(
         "--option",
@@ -110,9 +114,9 @@ def run(args: argparse.Namespace, unknown_words: Sequence[str], argv: Sequence[s
     if not command_line.names.complete and any(group.flags for group in groups):
         print("vLLM's flags are not checked, as no supported vLLM is installed.", file=sys.stderr)
 
-    raw_options = dict(args.option)
-    if args.store:
-        raw_options["store"] = args.store
+    raw_options: dict[str, str | list[str]] = dict(args.option)
+    if urls := command_line.store_urls():
+        raw_options["store"] = urls[0] if len(urls) == 1 else urls
     options = Options.parse(raw_options)
     if options.proxy:
         raise ValueError("it starts a proxy of its own; remove the options proxy and url")
@@ -166,7 +170,8 @@ def _check_requirements(options: Options) -> None:
     if plugins is not None and "kvconn" not in plugins.split(","):
         raise ValueError("VLLM_PLUGINS keeps vLLM from loading kvconn; add kvconn to that list")
     _ = options.secret  # Reading the secret checks it, and creates the default one.
-    check_store(options)
+    for tier in options.tiers:
+        check_store(tier)
 
 
 def _make_writable_folder(folder: Path) -> None:

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 
 from kvconn.cli.serve import plan, refusals
 from kvconn.cli.serve.children import say
-from kvconn.cli.serve.config_file import Setting, read_settings
+from kvconn.cli.serve.config_file import Setting, as_text, read_settings
 from kvconn.cli.serve.flags import Flag, FlagNames, UnknownFlagError, is_flag, last, split_flags
 from kvconn.engines.vllm.compat.flags import DeclaredFlag, installed_flags, parser_flags
 
@@ -69,6 +69,9 @@ class CommandLine:
                 self._set_own(_own_words(setting), setting.as_flag())
             else:
                 self._settings.append(setting)
+        self._file_stores = self.args.store
+        self._file_option_count = len(self.args.option)
+        self.args.store = []
         parser.parse_known_args(words, self.args)
         self._flags = []
         for flag in split_flags(unknown_words):
@@ -76,6 +79,18 @@ class CommandLine:
                 self._set_own([flag.name, *flag.values], flag)
             else:
                 self._flags.append(flag)
+
+    def store_urls(self) -> list[str]:
+        """Return the tiers of the store. The command line's replace the file's, and do not add.
+
+        As `--store` wins over the option `store`, it does so even from the file.
+        """
+        options = self.args.option
+        count = self._file_option_count
+        typed = [value for key, value in options[count:] if key == "store"]
+        in_file = [value for key, value in options[:count] if key == "store"]
+        flags = [url for url in self.args.store or self._file_stores if url]
+        return flags or typed or in_file
 
     def engine_group(self, role: str) -> plan.EngineGroup:
         """Return what was asked for in one role. Raise ValueError for a flag that cannot work."""
@@ -175,10 +190,12 @@ def _own_words(setting: Setting) -> list[str]:
         return [flag.name]
     if flag.name.endswith("-flags") and isinstance(setting.value, dict):
         raise flag.error(f"write flags as text, as in `{setting.key}: --max-num-seqs 8`")
+    if flag.name == "--store":
+        return [f"--store={url}" for url in flag.values]
     if flag.name != "--option":
         return [f"{flag.name}={' '.join(flag.values)}"]
     if isinstance(setting.value, dict):
-        return [f"--option={key}={value}" for key, value in setting.value.items()]
+        return [f"--option={key}={as_text(value)}" for key, value in setting.value.items()]
     return [f"--option={value}" for value in flag.values]
 
 

@@ -24,9 +24,9 @@ class Setting(NamedTuple):
         if isinstance(self.value, bool):
             words = [name]
         elif isinstance(self.value, list) and self.key.replace("_", "-") not in JSON_LIST_KEYS:
-            words = [name, *map(_as_text, self.value)]
+            words = [name, *map(as_text, self.value)]
         else:
-            words = [f"{name}={_as_text(self.value)}"]
+            words = [f"{name}={as_text(self.value)}"]
         return flag_of(words)._replace(file=self.file)
 
 
@@ -72,7 +72,7 @@ def _read_yaml(file: str) -> object:
         raise ValueError(f"{file} is nested too deeply") from None
 
 
-def _as_text(value: object) -> str:
+def as_text(value: object) -> str:
     if isinstance(value, dict | list):
         return json.dumps(value, default=str)  # YAML has dates, which JSON lacks.
     return str(value)

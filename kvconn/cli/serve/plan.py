@@ -72,7 +72,7 @@ class Deployment(NamedTuple):
     """All that the user asked for."""
 
     groups: Sequence[EngineGroup]
-    raw_options: Mapping[str, str]  # kvconn's options as they were typed. The engines parse them.
+    raw_options: Mapping[str, object]  # kvconn's options as typed. The engines parse them.
     host: str  # Where the proxy listens.
     port: int
     secret_file: Path | None
@@ -294,7 +294,7 @@ def _environment(placement: _Placement) -> dict[str, str]:
     return env
 
 
-def _connector_flags(role: str, raw_options: Mapping[str, str]) -> list[str]:
+def _connector_flags(role: str, raw_options: Mapping[str, object]) -> list[str]:
     config: dict[str, object] = {
         "kv_connector": "kvconn",
         "kv_role": KV_ROLES[role],
