@@ -24,9 +24,12 @@ class DirectAccess(Protocol):
         """Read one entry as `get` does, but into two buffers. `head` is filled first."""
 
     def put_with(
-        self, key: bytes, fill: Callable[[int], None], size: int, access_time: int
+        self, key: bytes, fill: Callable[[int], None], size: int, access_time: int, expires_at: int
     ) -> None:
-        """Store one entry that `fill` writes to a descriptor. `fill` may be called twice."""
+        """Store one entry that `fill` writes to a descriptor. `fill` may be called twice.
+
+        `expires_at` is the time that the entry's header gives.
+        """
 
     def pin_files(self, size: int, pin: "Pin") -> "PinnedFiles":
         """Keep entries of up to `size` bytes in files that a GPU can read and write by DMA."""
@@ -43,6 +46,10 @@ class StorageBackend(Protocol):
     An access time says when an entry was last wanted, in nanoseconds of the wall clock. A backend
     that does its own eviction removes the entry with the earliest access time first. Callers give a
     prompt's keys in order and with falling access times, so its tail is evicted before its head.
+
+    A value may begin with a header that gives an expiry time, which header.py reads. From that time
+    on, `find` does not report the entry, a `put` after that `find` replaces it, and the backend
+    removes it even if nobody asks for it. `get` may still return it, so readers check the time too.
     """
 
     batched: bool  # Whether one call for many entries is faster than a thread for each entry.

@@ -28,7 +28,7 @@ from kvconn.store import entry
 from kvconn.store.backends.base import DirectAccess
 from kvconn.store.backends.file.files import write_all
 from kvconn.store.client import KEYS_PER_CALL, StoreClient
-from kvconn.store.entry import HEADER_BYTES
+from kvconn.store.header import HEADER_BYTES, expiry_time
 from kvconn.store.host_pages.keys import ENTRY_BYTES, KeySpace
 from kvconn.store.host_pages.memory import Page, contiguous_view, gather, scatter
 from kvconn.store.keys import ACCESS_STEP_NS
@@ -148,19 +148,22 @@ class PageReader:
         self._slots = SlotPool(client, threads)
 
     def load(self, task: Task, guard: CancellationGuard) -> Task:
-        """Return the segments that were loaded, or raise StoreError. Delete damaged entries."""
-        damaged_keys: list[bytes] = []
+        """Return the segments that were loaded, or raise StoreError.
+
+        Entries that are damaged or have expired are deleted.
+        """
+        keys_to_delete: list[bytes] = []
         direct = self._client.direct
         views = _contiguous_views(task) if direct else None
         if direct and views:
-            loaded = self._load_in_place(direct, task, views, guard, damaged_keys)
+            loaded = self._load_in_place(direct, task, views, guard, keys_to_delete)
         else:
-            loaded = self._load_through_slot(task, guard, damaged_keys)
-        if damaged_keys:
+            loaded = self._load_through_slot(task, guard, keys_to_delete)
+        if keys_to_delete:
             try:
-                self._client.delete(damaged_keys)
+                self._client.delete(keys_to_delete)
             except StoreError:
-                self._client.deny(damaged_keys)
+                self._client.deny(keys_to_delete)
         return loaded
 
     def _load_in_place(
@@ -169,26 +172,26 @@ class PageReader:
         task: Task,
         views: Sequence[np.ndarray],
         guard: CancellationGuard,
-        damaged_keys: list[bytes],
+        keys_to_delete: list[bytes],
     ) -> Task:
         loaded = []
         header_buffer = memoryview(bytearray(HEADER_BYTES))
         for segment, kv in zip(task, views, strict=True):
             with guard:
                 size = direct.get_split(segment.key, header_buffer, kv.data)
-                if self._check(segment, header_buffer, kv, size, damaged_keys):
+                if self._check(segment, header_buffer, kv, size, keys_to_delete):
                     loaded.append(segment)
         return loaded
 
     def _load_through_slot(
-        self, task: Task, guard: CancellationGuard, damaged_keys: list[bytes]
+        self, task: Task, guard: CancellationGuard, keys_to_delete: list[bytes]
     ) -> Task:
         loaded = []
         with self._slots.buffers_for(task) as buffers:
             sizes = self._client.get([segment.key for segment in task], buffers)
             for segment, buffer, size in zip(task, buffers, sizes, strict=True):
                 kv = _kv_in(buffer)
-                if self._check(segment, buffer, kv, size, damaged_keys):
+                if self._check(segment, buffer, kv, size, keys_to_delete):
                     with guard:
                         scatter(segment.page, segment.start, kv)
                     loaded.append(segment)
@@ -200,9 +203,9 @@ class PageReader:
         first_bytes: memoryview,
         kv: np.ndarray,
         size: int | None,
-        damaged_keys: list[bytes],
+        keys_to_delete: list[bytes],
     ) -> bool:
-        """Return whether a fetched entry is usable. Add its key to `damaged_keys` if damaged."""
+        """Return whether a fetched entry is usable. If it should go, add it to `keys_to_delete`."""
         if size is None:
             return False
         try:
@@ -211,11 +214,12 @@ class PageReader:
                 raise entry.Foreign("it is a compressed page; upgrade kvconn")
             entry.check_sum(header, checksum.of_bytes(kv))
         except entry.BadEntry as error:
-            self._client.warn(error.as_failure())
-            if isinstance(error, entry.Damaged):
-                damaged_keys.append(segment.key)
-            else:
+            if not isinstance(error, entry.Expired):
+                self._client.warn(error.as_failure())
+            if isinstance(error, entry.Foreign):
                 self._client.deny([segment.key])
+            else:
+                keys_to_delete.append(segment.key)
             return False
         return True
 
@@ -223,8 +227,9 @@ class PageReader:
 class PageWriter:
     """The slots that saves pass through. All the threads that save share it."""
 
-    def __init__(self, client: StoreClient, threads: int) -> None:
+    def __init__(self, client: StoreClient, threads: int, ttl: float | None) -> None:
         self._client = client
+        self._ttl = ttl
         self._slots = SlotPool(client, threads)
 
     def save(self, task: Task, guard: CancellationGuard) -> Task:
@@ -234,35 +239,44 @@ class PageWriter:
         missing = [segment for segment, there in zip(task, found, strict=True) if not there]
         direct = self._client.direct
         views = _contiguous_views(missing) if direct else None
+        expires_at = expiry_time(self._ttl)
         if direct and views:
             for segment, kv in zip(missing, views, strict=True):
-                fill = partial(_write_entry, segment.key, kv, guard)
-                direct.put_with(segment.key, fill, HEADER_BYTES + segment.size, segment.access_time)
+                fill = partial(_write_entry, segment.key, kv, expires_at, guard)
+                size = HEADER_BYTES + segment.size
+                direct.put_with(segment.key, fill, size, segment.access_time, expires_at)
         elif missing:
-            self._save_through_slot(missing, guard)
+            self._save_through_slot(missing, expires_at, guard)
         return task
 
-    def _save_through_slot(self, task: Task, guard: CancellationGuard) -> None:
+    def _save_through_slot(self, task: Task, expires_at: int, guard: CancellationGuard) -> None:
         with self._slots.buffers_for(task) as buffers:
             for segment, buffer in zip(task, buffers, strict=True):
                 kv = _kv_in(buffer)
                 with guard:
                     gather(segment.page, segment.start, kv)
-                buffer[:HEADER_BYTES] = _packed_header(segment.key, kv)
+                buffer[:HEADER_BYTES] = _packed_header(segment.key, kv, expires_at)
             keys = [segment.key for segment in task]
             self._client.put(keys, buffers, [segment.access_time for segment in task])
 
 
-def _write_entry(key: bytes, kv: np.ndarray, guard: CancellationGuard, fd: int) -> None:
+def _write_entry(
+    key: bytes, kv: np.ndarray, expires_at: int, guard: CancellationGuard, fd: int
+) -> None:
     """Write an entry to a file on tmpfs, straight from the engine's page."""
     with guard:
-        write_all(memoryview(_packed_header(key, kv)), fd)
+        write_all(memoryview(_packed_header(key, kv, expires_at)), fd)
         write_all(kv.data, fd)
 
 
-def _packed_header(key: bytes, kv: np.ndarray) -> bytes:
+def _packed_header(key: bytes, kv: np.ndarray, expires_at: int) -> bytes:
     header = entry.Header(
-        tokens=1, key=key, size=len(kv), stored_size=len(kv), checksum=checksum.of_bytes(kv)
+        tokens=1,
+        key=key,
+        size=len(kv),
+        stored_size=len(kv),
+        checksum=checksum.of_bytes(kv),
+        expires_at=expires_at,
     )
     return entry.pack_header(header)
 

@@ -63,7 +63,7 @@ class PageStore:
         reader = PageReader(client, threads)
         self._loads = _Direction(client.add_threads(threads), reader.load, error_is_outage=True)
         # A store that refuses a save may only be full, and can then still be read.
-        writer = PageWriter(client, threads)
+        writer = PageWriter(client, threads, options.store_ttl)
         self._saves = _Direction(client.add_threads(threads), writer.save, error_is_outage=False)
         self._lookups.submit(client.probe)  # Connect before the first lookup.
 

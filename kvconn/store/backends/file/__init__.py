@@ -6,6 +6,7 @@ so their names and meanings never change.
     NAME                an entry, whose modification time is its access time
     NAME.part-RANDOM    a temporary file, which is renamed to NAME once it is whole
     tally               the usage counter; see eviction.py
+    expiry              it shows that entries may expire; see expiry.py
     pool-SIZE/          files that a GPU keeps pinned; see pinned.py
 """
 
@@ -21,9 +22,11 @@ from kvconn.errors import Cause, Failure, StoreError, cause_of
 from kvconn.store.backends.base import DirectAccess, name_of
 from kvconn.store.backends.file import files
 from kvconn.store.backends.file.eviction import LruQuota, NewEntry
-from kvconn.store.backends.file.pinned import Pin, PinnedFiles, free_pools
+from kvconn.store.backends.file.expiry import FolderExpiry
+from kvconn.store.backends.file.pinned import Pin, PinnedFiles, erase_expired_files, free_pools
 from kvconn.store.backends.file.scan import TEMP_INFIX, list_entries, remove_abandoned_files
 from kvconn.store.backends.progress import note_progress
+from kvconn.store.header import NEVER, expiry_of
 
 FOLDER = "kvconn-store"
 MAX_DEFAULT_TMPFS_BYTES = 16 << 30
@@ -51,14 +54,21 @@ class FileStore:
         self.direct: DirectAccess | None = self if on_tmpfs else None
         limit = limit or _default_limit(disk_bytes, on_tmpfs)
         self._quota = LruQuota(self._folder, limit, timeout, self._sharing)
+        self._expiry = FolderExpiry(
+            self._folder,
+            self._sharing,
+            remove=self._quota.remove_if_expired,
+            after_sweep=partial(erase_expired_files, self._folder),
+        )
         # Memory is never slow, so there is no progress to show.
         self._read_file = _read_from_memory if on_tmpfs else files.read_from_disk
         self._write_file = files.write_all if on_tmpfs else files.write_to_disk
 
     def find(self, keys: Sequence[bytes], access_times: Sequence[int]) -> list[bool]:
         with as_store_errors():
+            touch = _touch_unless_expired if self._expiry.is_in_use() else _touch
             wanted = zip(keys, access_times, strict=True)
-            return [_touch(self._path(key), access_time) for key, access_time in wanted]
+            return [touch(self._path(key), access_time) for key, access_time in wanted]
 
     def get(self, keys: Sequence[bytes], buffers: Sequence[memoryview]) -> list[int | None]:
         with as_store_errors():
@@ -73,10 +83,11 @@ class FileStore:
         self, keys: Sequence[bytes], values: Sequence[memoryview], access_times: Sequence[int]
     ) -> None:
         for key, value, access_time in zip(keys, values, access_times, strict=True):
-            self.put_with(key, partial(self._write_file, value), len(value), access_time)
+            fill = partial(self._write_file, value)
+            self.put_with(key, fill, len(value), access_time, expiry_of(value))
 
     def put_with(
-        self, key: bytes, fill: Callable[[int], None], size: int, access_time: int
+        self, key: bytes, fill: Callable[[int], None], size: int, access_time: int, expires_at: int
     ) -> None:
         with as_store_errors():
             note_progress()
@@ -91,6 +102,8 @@ class FileStore:
                 remove_abandoned_files(self._folder)
                 self._quota.evict_for_full_disk(size, access_time)
                 self._write(key, fill, size, access_time)
+            if expires_at != NEVER:
+                self._expiry.announce()
 
     def delete(self, keys: Sequence[bytes]) -> None:
         with as_store_errors():
@@ -101,18 +114,19 @@ class FileStore:
             yield from list_entries(self._folder)
 
     def pin_files(self, size: int, pin: Pin) -> PinnedFiles:
-        return PinnedFiles(self._folder, self._quota, size, pin)
+        return PinnedFiles(self._folder, self._quota, self._expiry, size, pin)
 
     def release_storage(self) -> None:
         with as_store_errors():
             remove_abandoned_files(self._folder)
             free_pools(self._folder)
+            self._expiry.forget()
 
     def pin(self, memory: memoryview) -> None:
         """Do nothing, because a file can be read into any memory."""
 
     def close(self) -> None:
-        """Do nothing, because no file is open."""
+        self._expiry.close()
 
     def _path(self, key: bytes) -> str:
         return self._folder + name_of(key)
@@ -192,6 +206,10 @@ def _touch(path: str, access_time: int) -> bool:
     except OSError:
         os.stat(path)  # A file that cannot be changed is still a hit if it can be seen.
     return True
+
+
+def _touch_unless_expired(path: str, access_time: int) -> bool:
+    return _touch(path, access_time) and not files.file_has_expired(path)
 
 
 def _set_access_time(path: str, access_time: int) -> None:

@@ -23,7 +23,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvconn.errors import Cause, StoreError
-from kvconn.store.backends.file.files import Sharing, share
+from kvconn.store.backends.file.files import Sharing, file_has_expired, share
 from kvconn.store.backends.file.scan import Candidate, Scan, folder_timeout, size_on_disk
 from kvconn.store.backends.progress import note_progress
 
@@ -86,7 +86,7 @@ class LruQuota:
         self._warned_of_full_disk = False
 
     def admit(self, entries: Iterable[NewEntry], place: Place) -> None:
-        """Make room for each entry in turn, and `place` it unless its name is already taken."""
+        """Make room for each entry in turn, and `place` it unless a live entry has its name."""
         waiting = deque(entries)
         scanned_for_this_entry = False
         if not self._has_scanned:
@@ -149,10 +149,16 @@ class LruQuota:
             with suppress(OSError, StoreError), self._locked_usage() as usage:
                 usage.used = max(usage.used - freed, 0)
 
+    def remove_if_expired(self, name: str) -> None:
+        """Delete an expired entry. Under the lock, no writer can replace it after the check."""
+        note_progress()
+        with self._locked_usage() as usage:
+            self._evict_if_expired(usage, name)
+
     def _try_admit(self, usage: _Usage, entry: NewEntry, place: Place, excess: int) -> bool:
         """Return False if the candidates do not free enough room for the entry."""
         path = self._folder + entry.name
-        if os.access(path, os.F_OK):
+        if os.access(path, os.F_OK) and not self._evict_if_expired(usage, entry.name):
             return True
         size = size_on_disk(entry.size)
         self._evict_down_to(usage, self.limit - size, entry.access_time)
@@ -179,19 +185,27 @@ class LruQuota:
             if self._candidates[0].age_order > access_time:
                 break
             with suppress(FileNotFoundError):
-                self._evict(usage, heapq.heappop(self._candidates))
-            if len(usage.pending_close) > MAX_PENDING_CLOSES:
-                os.close(usage.pending_close.pop())
+                candidate = heapq.heappop(self._candidates)
+                self._evict(usage, candidate.name, seen_access_time=candidate.access_time)
             note_progress()
         return usage.used <= target
 
-    def _evict(self, usage: _Usage, candidate: Candidate) -> None:
-        """Delete a candidate's file, unless it has been used since the scan."""
-        path = self._folder + candidate.name
+    def _evict_if_expired(self, usage: _Usage, name: str) -> bool:
+        is_expired = file_has_expired(self._folder + name)
+        if is_expired:
+            with suppress(FileNotFoundError):
+                self._evict(usage, name)
+        return is_expired
+
+    def _evict(self, usage: _Usage, name: str, *, seen_access_time: int | None = None) -> None:
+        """Delete an entry's file, unless it has been used since a scan saw its access time."""
+        if len(usage.pending_close) >= MAX_PENDING_CLOSES:
+            os.close(usage.pending_close.pop())
+        path = self._folder + name
         fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)
         usage.pending_close.append(fd)
         status = os.fstat(fd)
-        if status.st_mtime_ns != candidate.access_time:
+        if seen_access_time not in (None, status.st_mtime_ns):
             return
         os.unlink(path)
         usage.used -= size_on_disk(status.st_size)

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from kvconn.store.backends.progress import note_progress
+from kvconn.store.header import HEADER_BYTES, expiry_of, has_expired
 
 # A disk is read and written in pieces of this size, so that a slow one shows its progress.
 PIECE_BYTES = 1 << 20
@@ -56,6 +57,19 @@ def share(fd: int, sharing: Sharing | None) -> None:
         if sharing.group is not None and status.st_gid != sharing.group:
             os.fchown(fd, -1, sharing.group)
         os.fchmod(fd, stat.S_IMODE(status.st_mode) | sharing.mode)
+
+
+def file_has_expired(path: str) -> bool:
+    """Return whether a file's header says so. Only a load judges a file that cannot be read."""
+    try:
+        with opened(path, os.O_RDONLY) as fd:
+            return header_has_expired(fd)
+    except OSError:
+        return False
+
+
+def header_has_expired(fd: int) -> bool:
+    return has_expired(expiry_of(os.pread(fd, HEADER_BYTES, 0)))
 
 
 def read_from_disk(fd: int, buffer: memoryview) -> int:

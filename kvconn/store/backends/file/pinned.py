@@ -33,7 +33,10 @@ from typing import NamedTuple
 from kvconn.executor import Executor
 from kvconn.store.backends.base import key_of, name_of
 from kvconn.store.backends.file.eviction import LruQuota, NewEntry
-from kvconn.store.backends.file.files import share
+from kvconn.store.backends.file.expiry import FolderExpiry
+from kvconn.store.backends.file.files import PIECE_BYTES, header_has_expired, opened, share
+from kvconn.store.backends.progress import note_progress
+from kvconn.store.header import NEVER, expiry_of
 
 SCAN_SECONDS = 1  # While the store is full, the least time between two scans for free files.
 MAPPING_THREADS = 8
@@ -92,10 +95,13 @@ class PinnedFiles:
     from a file that someone has truncated.
     """
 
-    def __init__(self, folder: str, quota: LruQuota, size: int, pin: Pin) -> None:
+    def __init__(
+        self, folder: str, quota: LruQuota, expiry: FolderExpiry, size: int, pin: Pin
+    ) -> None:
         self._folder = folder
         self._pool_folder = f"{folder}pool-{size}/"
         self._quota = quota
+        self._expiry = expiry
         self._size = size
         self._files: dict[int, MappedFile] = {}  # By inode.
         names = _file_names(quota.limit, size)
@@ -161,6 +167,8 @@ class PinnedFiles:
         access_times: Sequence[int],
     ) -> None:
         """Turn reserved files, which already hold their KV, into entries."""
+        if any(expiry_of(header) != NEVER for header in headers):
+            self._expiry.announce()
         entries = []
         for file, key, header, access_time in zip(
             reserved, keys, headers, access_times, strict=True
@@ -288,15 +296,47 @@ def free_pools(folder: str, spare: str | None = None) -> bool:
 
     Entries outlive their pool, since each has a link of its own.
     """
-    pool_folders = [
-        f"{folder}{name}/" for name in os.listdir(folder) if _POOL_FOLDER.fullmatch(name)
-    ]
     in_use = False
-    for pool_folder in pool_folders:
+    for pool_folder in _pool_folders(folder):
         if pool_folder != spare:
             with suppress(OSError):
                 in_use |= not _free_pool(pool_folder)
     return not in_use
+
+
+def erase_expired_files(folder: str) -> None:
+    """Overwrite the free files of every pool that still hold the KV of an expired entry."""
+    for pool_folder in _pool_folders(folder):
+        for name in _pool_files(pool_folder):
+            note_progress()
+            with suppress(OSError), opened(pool_folder + name, os.O_RDWR) as fd:
+                _erase_if_expired(fd)
+
+
+def _erase_if_expired(fd: int) -> None:
+    if not header_has_expired(fd):
+        return
+    fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)  # This raises if a writer has reserved the file.
+    status = os.fstat(fd)
+    if status.st_nlink != 1:
+        return
+    # Truncating the file would detach it from the memory that GPUs have pinned. The header goes
+    # last, so that the next sweep finishes the work if this process dies.
+    zeros = memoryview(bytes(PIECE_BYTES))
+    for start in reversed(range(0, status.st_size, PIECE_BYTES)):
+        os.pwrite(fd, zeros[: status.st_size - start], start)
+
+
+def _pool_folders(folder: str) -> list[str]:
+    return [f"{folder}{name}/" for name in os.listdir(folder) if _POOL_FOLDER.fullmatch(name)]
+
+
+def _pool_files(pool_folder: str) -> list[str]:
+    """Return the names of the files that kvconn has made in a pool's folder."""
+    # A symbolic link in the folder's place could lead to the entries of another store.
+    if os.path.islink(pool_folder.removesuffix("/")):
+        return []
+    return [name for name in os.listdir(pool_folder) if key_of(name)]
 
 
 def _free_pool(pool_folder: str) -> bool:
@@ -319,11 +359,8 @@ def _free_pool(pool_folder: str) -> bool:
 
 def _delete_pool_files(pool_folder: str, keep: Collection[str] = ()) -> None:
     """Delete the files that kvconn has made in a pool's folder, except those named in `keep`."""
-    # A symbolic link in the folder's place could lead to the entries of another store.
-    if os.path.islink(pool_folder.removesuffix("/")):
-        return
-    for name in os.listdir(pool_folder):
-        if key_of(name) and name not in keep:
+    for name in _pool_files(pool_folder):
+        if name not in keep:
             with suppress(FileNotFoundError):
                 os.unlink(pool_folder + name)
 

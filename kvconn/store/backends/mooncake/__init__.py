@@ -1,29 +1,35 @@
 """The `mooncake://` backend. Mooncake's master keeps the index, and its clients keep the entries.
 
 Each client may contribute some of its memory to the store. This module has the store's calls and
-Mooncake's status codes, and client.py starts and stops the native client.
+Mooncake's status codes. client.py starts and stops the native client, and expiry.py removes entries
+when they expire.
 """
 
 import http.client
+import itertools
 import json
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from typing import NamedTuple
 
 from kvconn.config.options import Options
 from kvconn.config.urls import Location
 from kvconn.errors import Cause, Failure, StoreError
 from kvconn.store.backends.base import KEY_BYTES, DirectAccess, key_of, name_of
+from kvconn.store.backends.buffers import BufferPool
 from kvconn.store.backends.mooncake.client import (
     ManagedClient,
     MooncakeSettings,
     NativeClient,
     address_of,
 )
+from kvconn.store.backends.mooncake.expiry import WrittenEntries
 from kvconn.store.backends.mooncake.sockets import bytes_moved
 from kvconn.store.backends.progress import measure_progress_by, note_progress
+from kvconn.store.header import HEADER_BYTES, expiry_of, has_expired
 
 DEFAULT_STORE_BYTES = 4 << 30
 MIN_STORE_BYTES = 16 << 20
@@ -65,7 +71,8 @@ class _NamedBuffer(NamedTuple):
 class MooncakeStore:
     """A Mooncake client, and the limit on its transfers in flight. Any thread may use it.
 
-    Access times are ignored, because the master evicts by its own clock.
+    Access times are ignored, because the master evicts by its own clock. The master knows no
+    expiry times, so a lookup has to read headers. Only a client with the option `store_ttl` does.
     """
 
     batched = True
@@ -82,11 +89,19 @@ class MooncakeStore:
         self._contributed_bytes = size if contributes_memory else 0
         self._client = ManagedClient(location, settings, options, self._contributed_bytes)
         self._batches_in_flight = threading.Semaphore(BATCHES_AT_ONCE)
+        self._lookups_read_headers = options.store_ttl is not None
+        self._header_buffers = BufferPool(self.pin)
+        self._written = WrittenEntries(self._remove_expired)
 
     def find(self, keys: Sequence[bytes], access_times: Sequence[int]) -> list[bool]:
         with self._client.call() as native:
             codes = native.batch_is_exist(_names(keys))
-            return [_checked(code) == EXISTS for code in codes]
+            found = [_checked(code) == EXISTS for code in codes]
+        if not self._lookups_read_headers:
+            return found
+        # Mooncake would ignore a put to an expired entry's key, so that entry has to go now.
+        expired = self._remove_expired(list(itertools.compress(keys, found)))
+        return [there and key not in expired for key, there in zip(keys, found, strict=True)]
 
     def get(self, keys: Sequence[bytes], buffers: Sequence[memoryview]) -> list[int | None]:
         sizes = []
@@ -100,6 +115,7 @@ class MooncakeStore:
     def put(
         self, keys: Sequence[bytes], values: Sequence[memoryview], access_times: Sequence[int]
     ) -> None:
+        self._written.note(keys, values)
         with self._client.call() as native:
             for batch in _batches(keys, values):
                 self._put_batch(native, batch)
@@ -133,7 +149,26 @@ class MooncakeStore:
         self._client.register(memory)
 
     def close(self) -> None:
+        self._written.close()
         self._client.close()
+
+    def _remove_expired(self, keys: Sequence[bytes]) -> set[bytes]:
+        """Delete and return those of the entries whose headers say that they have expired."""
+        if not keys:
+            return set()
+        expired = set()
+        sizes = [HEADER_BYTES] * len(keys)
+        with self._header_buffers.take(sizes) as headers, self._client.call() as native:
+            codes = []
+            for batch in _batches(keys, headers):
+                codes += self._transfer(partial(_read_first_bytes, native), batch)
+            # If a header cannot be read, the entry is left for a load to judge.
+            for key, header, code in zip(keys, headers, codes, strict=True):
+                if code == HEADER_BYTES and has_expired(expiry_of(header)):
+                    expired.add(key)
+        if expired:
+            self.delete(list(expired))
+        return expired
 
     def _put_batch(self, native: NativeClient, batch: Sequence[_NamedBuffer]) -> None:
         """Put the entries, and try again with those that find no room.
@@ -184,6 +219,17 @@ def _batches(keys: Sequence[bytes], buffers: Sequence[memoryview]) -> list[list[
 
 def _names(keys: Sequence[bytes]) -> list[str]:
     return [name_of(key) for key in keys]
+
+
+def _read_first_bytes(
+    native: NativeClient, names: Sequence[str], addresses: Sequence[int], sizes: Sequence[int]
+) -> list[int]:
+    """Like `batch_get_into`, but read only as much of each entry as its buffer holds."""
+    at_start = [[[0]] for _ in names]
+    own_names = [[name] for name in names]
+    own_sizes = [[[size]] for size in sizes]
+    codes = native.get_into_ranges(list(addresses), own_names, at_start, at_start, own_sizes)
+    return [code for ((code,),) in codes]
 
 
 def _size_read(native: NativeClient, entry: _NamedBuffer, code: int) -> int | None:

@@ -62,6 +62,17 @@ class NativeClient(Protocol):
         self, names: Sequence[str], addresses: Sequence[int], sizes: Sequence[int], /
     ) -> list[int]: ...
 
+    def get_into_ranges(
+        self,
+        addresses: list[int],
+        names: list[list[str]],
+        buffer_offsets: list[list[list[int]]],
+        entry_offsets: list[list[list[int]]],
+        sizes: list[list[list[int]]],
+        /,
+    ) -> list[list[list[int]]]:
+        """Read parts of entries. The lists go by buffer, then by entry, and then by part."""
+
     def batch_put_from(
         self, names: Sequence[str], addresses: Sequence[int], sizes: Sequence[int], /
     ) -> list[int]: ...

@@ -26,6 +26,7 @@ from kvconn.store.backends.redis.connections import (
     RedisNode,
 )
 from kvconn.store.backends.redis.errors import check_certificates, explain
+from kvconn.store.header import NEVER, expiry_of
 
 MAX_REDIRECTS = 4
 SCAN_COUNT = 1000
@@ -69,7 +70,7 @@ class RedisStore:
     def put(
         self, keys: Sequence[bytes], values: Sequence[memoryview], access_times: Sequence[int]
     ) -> None:
-        self._run([("SET", name_of(key), value) for key, value in zip(keys, values, strict=True)])
+        self._run([_set_arguments(key, value) for key, value in zip(keys, values, strict=True)])
 
     def delete(self, keys: Sequence[bytes]) -> None:
         self._run([("DEL", name_of(key)) for key in keys])
@@ -218,6 +219,16 @@ class RedisStore:
             if not moved and length.result():
                 sizes[key] = length.reply
         return _ScanPage(next_cursor, sizes)
+
+
+def _set_arguments(key: bytes, value: memoryview) -> Arguments:
+    """Return the SET for an entry, with its time to live if it has one."""
+    expires_at = expiry_of(value)
+    if expires_at == NEVER:
+        return ("SET", name_of(key), value)
+    # A duration, unlike a time of day, does not depend on the server's clock. It must be positive.
+    milliseconds = max((expires_at - time.time_ns()) // 10**6, 1)
+    return ("SET", name_of(key), value, "PX", milliseconds)
 
 
 def _read_slot_map(slots: RedisCommand) -> tuple[list[RedisNode], list[RedisNode]]:

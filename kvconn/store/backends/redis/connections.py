@@ -65,8 +65,7 @@ class RedisCommand:
     @property
     def value_bytes(self) -> int:
         """The size of the value that the command sends, or 0."""
-        value = self.args[-1]
-        return value.nbytes if isinstance(value, memoryview) else 0
+        return sum(value.nbytes for value in self.args if isinstance(value, memoryview))
 
     @property
     def moves_value(self) -> bool:

@@ -1,16 +1,16 @@
 """The wrapper that seals a backend's entries, for the option `encrypt`.
 
 Callers use it as they use any backend, with their own keys and plain values. The backend inside
-sees only stored keys and sealed values, and only in the wrapper's own buffers.
+sees only the stored keys and sealed values that cipher.py makes.
 
-    cipher.py    the names, and sealing and opening one entry
-    buffers.py   the memory that holds sealed values during a call
+Those values lie in the wrapper's own buffers. A sealed value is longer than the caller's buffer,
+and a caller may need its plain value again after a `put`, so nothing is sealed in place.
 """
 
 from collections.abc import Iterator, Sequence
 
 from kvconn.store.backends.base import DirectAccess, StorageBackend
-from kvconn.store.backends.sealed.buffers import BufferPool
+from kvconn.store.backends.buffers import BufferPool
 from kvconn.store.backends.sealed.cipher import OVERHEAD_BYTES, Cipher, erase
 from kvconn.store.entry import BadEntry
 

@@ -1,8 +1,7 @@
-"""The memory that holds sealed values while a backend reads or writes them.
+"""Memory of a backend's own, for bytes that do not belong in a caller's buffers.
 
-A sealed value is longer than the caller's buffer, and a caller may need its plain value again after
-a `put`, so nothing is sealed in place. Mooncake can use only memory that has been registered with
-it, which is slow, so the buffers are kept and used again.
+Mooncake can use only memory that has been registered with it, which is slow, so the buffers are
+kept and used again.
 """
 
 import bisect
