@@ -40,7 +40,18 @@ KV_POOL = str(PoolName.KV)
 MAX_SPEED_SAMPLES = 4096
 
 # One JSON object holds both kvconn's options and SGLang's own.
-KVCONN_OPTIONS = ("store", "store_size", "store_namespace", "timeout", "lease", "ring_size", "host")
+KVCONN_OPTIONS = (
+    "store",
+    "store_size",
+    "store_namespace",
+    "store_ttl",
+    "encrypt",
+    "secret_file",
+    "timeout",
+    "lease",
+    "ring_size",
+    "host",
+)
 SGLANG_OPTIONS = (
     "backend_name",
     "module_path",
@@ -86,7 +97,8 @@ class KVConnStorage(HiCacheStorage):
         self._load_samples: deque[_SpeedSample] = deque(maxlen=MAX_SPEED_SAMPLES)
         self._save_samples: deque[_SpeedSample] = deque(maxlen=MAX_SPEED_SAMPLES)
         self._store = PageStore(options)
-        log.info("kvconn: SGLang's pages go to the store %s", options.store)
+        locations = ", ".join(str(tier.store) for tier in options.tiers)
+        log.info("kvconn: SGLang's pages go to the store %s", locations)
         if not storage_config.extra_config.get("interface_v1"):
             log.warning('kvconn: SGLang copies every page once more; set "interface_v1":1')
 

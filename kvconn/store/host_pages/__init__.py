@@ -4,7 +4,8 @@ SGLang copies KV from the GPU to host memory on its own, and hashes its own prom
 needs no plans, no GPU and no prefix hashes. It shares the store client and the entry format with
 the path that vLLM uses.
 
-    page_store.py   PageStore, which finds, loads and saves pages with deadlines
+    page_store.py   PageStore, which finds, loads and saves pages across the tiers
+    tier.py         the same in one tier, with deadlines
     entries.py      the copies between pages and entries, on the store's threads
     keys.py         the keys of a page's entries
     memory.py       a page as it lies in the engine's memory

@@ -12,7 +12,6 @@ import mmap
 import os
 import queue
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
@@ -31,7 +30,6 @@ from kvconn.store.client import KEYS_PER_CALL, StoreClient
 from kvconn.store.header import HEADER_BYTES, expiry_time
 from kvconn.store.host_pages.keys import ENTRY_BYTES, KeySpace
 from kvconn.store.host_pages.memory import Page, contiguous_view, gather, scatter
-from kvconn.store.keys import ACCESS_STEP_NS
 
 SLOT_BYTES = ENTRY_BYTES + mmap.PAGESIZE  # The extra is room for a header.
 ENTRY_ALIGNMENT = 64  # Entries that share a slot begin at its multiples.
@@ -78,10 +76,19 @@ class CancellationGuard:
             self._changed.wait_for(lambda: self._threads_inside == 0)
 
 
+class NamedPage(NamedTuple):
+    """One page of a PageStore call."""
+
+    number: int  # Its place in that call.
+    name: str
+    access_time: int
+    memory: Page  # It is empty in a lookup.
+
+
 class PageSegment(NamedTuple):
     """The bytes of a page that one entry holds."""
 
-    page_index: int  # The page's place in its PageStore call.
+    page_number: int
     key: bytes
     access_time: int
     page: Page
@@ -93,24 +100,20 @@ class PageSegment(NamedTuple):
 Task = list[PageSegment]
 
 
-def split_into_tasks(
-    key_space: KeySpace, names: Sequence[str], pages: Sequence[Page]
-) -> Iterator[Task]:
+def split_into_tasks(key_space: KeySpace, pages: Sequence[NamedPage]) -> Iterator[Task]:
     """Cut pages into segments, and group small ones to share a wake-up and a round trip."""
     task: Task = []
     used_bytes = 0
-    now = time.time_ns()
-    for page_index, (name, page) in enumerate(zip(names, pages, strict=True)):
-        access_time = now - page_index * ACCESS_STEP_NS
+    for page in pages:
         for number, size in enumerate(key_space.entry_sizes):
             needed_bytes = _bytes_in_slot(size)
             if used_bytes + needed_bytes > SLOT_BYTES or len(task) == KEYS_PER_CALL:
                 yield task
                 task = []
                 used_bytes = 0
-            key = key_space.key(name, number)
+            key = key_space.key(page.name, number)
             start = number * ENTRY_BYTES
-            task.append(PageSegment(page_index, key, access_time, page, start, size))
+            task.append(PageSegment(page.number, key, page.access_time, page.memory, start, size))
             used_bytes += needed_bytes
     if task:
         yield task
