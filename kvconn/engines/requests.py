@@ -105,6 +105,14 @@ class OfferState:
 
 
 @dataclass
+class AnswerState:
+    """How far a request's generated tokens have been saved. Positions count from the prompt's 0."""
+
+    due_at: int  # Nothing more is done until this many positions have their final KV.
+    hashed_tokens: int | None = None  # The positions that have keys, once there is a lookup.
+
+
+@dataclass
 class StoreState:
     """A request's use of the store: its latest lookup, its loads, and whether it is being saved."""
 
@@ -115,6 +123,7 @@ class StoreState:
     wait_until: float = 0.0  # Until then, an idle scheduler may block for the lookup.
     load_attempts: int = 0
     saving: bool = False  # What the next steps compute of the prompt is to be saved.
+    answer: AnswerState | None = None  # Without it, generated tokens are not saved.
     outage_counted: bool = False
 
 

@@ -7,7 +7,8 @@ keeps passwords out of the log. The rest is imported when vLLM looks that name u
     scheduler   a request's way through the scheduler; it calls the next three
     prefill     the prefiller's side of a direct hand-off, with the help of `streams`
     decode      the decoder's side of a direct hand-off
-    store       lookups, loads and saves
+    store       lookups, loads and saves, with the help of `saves`
+    answers     saves of generated tokens
     first_token the prefiller's token as the first token, with `token_rules` and `sampling`
     cache       vLLM's cache and block tables in kvconn's terms
     identity    what the engine's KV depends on

@@ -259,6 +259,9 @@ class SchedulerBlocks:
         self.needs_checkpoints = any(
             group.stored and not group.full_attention for group in self.groups
         )
+        self.stored_states = [  # The groups whose recurrent states go into checkpoints.
+            index for index, group in enumerate(self.groups) if group.stored and group.state
+        ]
         # A token takes room in each group of full attention, and all groups share the pool.
         blocks_per_token = sum(
             1 / group.block_size for group in self.groups if group.full_attention
@@ -283,6 +286,19 @@ class SchedulerBlocks:
                 gone = len(table) - table[::-1].index(vllm_null)
                 table = [NULL_BLOCK] * gone + list(table[gone:])
             tables.append(table)
+        return BlockTables(tables)
+
+    def cached_states(self, request: compat.Request, position: int) -> BlockTables | None:
+        """Return tables with only the request's states at `position`, if vLLM has them cached."""
+        index = position // self.pool.hash_block_size - 1
+        if index >= len(request.block_hashes):
+            return None
+        blocks = self.pool.get_cached_block(request.block_hashes[index], self.stored_states)
+        if blocks is None:
+            return None
+        tables: list[list[int]] = [[] for _ in self.groups]
+        for group, block in zip(self.stored_states, blocks, strict=True):
+            tables[group].append(block.block_id)
         return BlockTables(tables)
 
     def can_resume(self, tables: BlockTables, stop: int, stored_only: bool = False) -> bool:

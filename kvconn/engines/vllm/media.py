@@ -20,6 +20,17 @@ NOT_HASHED = (
     "send the media with no uuid and no mm_hashes"
 )
 SHIFTED = "mrope_position_delta stands for media that this engine was not sent; send it the media"
+# Under M-RoPE, a worker works out a new request's positions from all its tokens. Some models search
+# those for the markers of media, which a generated token may look like. These take the places of
+# media from the request instead.
+SAFE_MROPE_ARCHITECTURES = {
+    "Glm4vForConditionalGeneration",
+    "Glm4vMoeForConditionalGeneration",
+    "Qwen2VLForConditionalGeneration",
+    "Qwen2_5_VLForConditionalGeneration",
+    "Qwen3VLForConditionalGeneration",
+    "Qwen3VLMoeForConditionalGeneration",
+}
 
 
 class MediaRules:
@@ -51,6 +62,12 @@ class MediaRules:
         doubt = self._doubt(request)
         if doubt:
             raise TransferError(doubt, cause=Cause.OTHER_PROMPT)
+
+    def may_search_tokens(self, request: compat.Request) -> bool:
+        """Return whether the request's positions may change if generated tokens join its prompt."""
+        if not (request.mm_features and self._model.uses_mrope):
+            return False
+        return self._model.architecture not in SAFE_MROPE_ARCHITECTURES
 
     def _doubt(self, request: compat.Request) -> str | None:
         if not request.mm_features:

@@ -133,22 +133,41 @@ class Prompt:
         """Whether the KV of this prompt without its last token would serve for this prompt."""
         return self.limit > 1 and self._rules.reach < Reach.PROMPT
 
+    @property
+    def may_share_answer(self) -> bool:
+        """Whether a prompt that goes on with this one's answer would have the same keys and KV."""
+        request = self.request
+        # The context has all of a prompt's embeddings, and the first tokens of a drafter's.
+        if request.prompt_embeds is not None or request.num_prompt_tokens < self._rules.lookahead:
+            return False
+        # Nothing says that an unknown input acts on generated tokens as it does on a prompt.
+        if self._other_inputs or attends_ahead(self._rules.reach, request):
+            return False
+        return not self._rules.media.may_search_tokens(request)
+
+    def may_use_store(self) -> bool:
+        """Return whether the request may still use a store. Its adapter's files can change."""
+        self._check_adapter_again()
+        if self.unshared:
+            return False
+        lora = self.request.lora_request
+        if lora and self._adapter and not self._adapter.storable:
+            _warn_once(
+                f"the adapter {lora.lora_path!r} does not use the store, since it is in no local "
+                "folder or has changed there. Give each version a folder of its own."
+            )
+            return False
+        return True
+
     def store_inputs(self, count: int | None = None) -> StoreInputs | None:
         """Describe the first `count` positions for a store, or return None if it must not be used.
 
         A drafter's KV at a position depends on the next few tokens. So each position is named by
         the token that far ahead of it, and the tokens that this skips go into the context.
         """
-        self._check_adapter_again()
-        if self.unshared:
+        if not self.may_use_store():
             return None
         request = self.original
-        if request.lora_request and self._adapter and not self._adapter.storable:
-            _warn_once(
-                f"the adapter {request.lora_request.lora_path!r} does not use the store, since it "
-                "is in no local folder or has changed there. Give each version a folder of its own."
-            )
-            return None
         context = self._context()
         tokens = _token_ids(request)
         is_one_piece = attends_ahead(self._rules.reach, request)

@@ -10,6 +10,7 @@ vLLM's hooks arrive here and move the request through the phases of `kvconn.engi
     loads_ended        Every rank has reported the load.                           LOAD_ENDED
     blocks_allocated   vLLM calls this again, for the rest of the prompt.          PREFILLING
     plan_step          The step computes the end of the prompt.                    GENERATING
+    plan_step          Save each chunk of the answer, once vLLM has accepted it.
     finish_request     Put a ticket into the reply, if one was asked for.          LEASED or DONE
 
 A failed load leads to LOAD_FAILED, and from there to another load or to computing the prompt. If
@@ -33,6 +34,7 @@ from kvconn.config.options import STORE, Options
 from kvconn.connector import Step
 from kvconn.engines.requests import LoadSource, Phase, RequestTable
 from kvconn.engines.vllm import causality, compat, metrics
+from kvconn.engines.vllm.answers import saves_answers
 from kvconn.engines.vllm.cache import SchedulerBlocks
 from kvconn.engines.vllm.decode import DecodeSide
 from kvconn.engines.vllm.first_token import TokenReceiver, TokenSender
@@ -52,6 +54,7 @@ from kvconn.handoff.producer import Producer
 from kvconn.loads import Load, Result
 from kvconn.net.registration import DECODE, PREFILL, Registration
 from kvconn.rank import Endpoint
+from kvconn.store.prefixes import Prefixes
 from kvconn.tracing import RecordedSpan
 
 log = logging.getLogger(__name__)
@@ -88,7 +91,8 @@ class Scheduler:
         self._prompt_rules = PromptRules(config, causality.find_reach(core, config))
         self._store: StoreSide | None = None
         if options.store:
-            self._store = StoreSide(config, options, model, ranks, blocks)
+            with_answers = saves_answers(core, config, options)
+            self._store = StoreSide(config, options, model, ranks, blocks, with_answers)
         consumer = Consumer(model, ranks, parsed=options)
         self._hooks = _hook_outputs(core, self._before_output)
         token_hooks = self._hooks if options.first_token else None
@@ -143,6 +147,10 @@ class Scheduler:
             self._prefill.close()
         if self._store:
             self._store.close()
+
+    @property
+    def prefixes(self) -> Prefixes | None:
+        return self._store.prefixes if self._store else None
 
     # Arrival.
 
@@ -292,7 +300,8 @@ class Scheduler:
             completes_offer = self._prefill.plan_step(output, chunks)
             streams = self._prefill.streams.plan_step(output, chunks)
         self._decode.break_deadlock(output.total_num_scheduled_tokens)
-        saves = self._store.plan_saves(output, chunks) if self._store else ()
+        generating = self._requests.in_phase(Phase.GENERATING)
+        saves = self._store.plan_saves(output, chunks, generating) if self._store else ()
         for chunk in chunks:
             if chunk.ends_prompt:
                 self._requests.move(chunk.state, Phase.GENERATING)
@@ -365,7 +374,7 @@ class Scheduler:
             return True
         if self._prefill and self._prefill.streams.has_news:
             return True
-        return self._store is not None and self._store.holds_blocks
+        return self._store is not None and self._store.needs_step
 
     def take_events(self) -> list[object]:
         return self._store.take_events() if self._store else []
@@ -386,7 +395,7 @@ class Scheduler:
         prefilled = _is_prefilled(state.prompt.request)
         outcome = PrefillOutcome()
         if self._store:
-            outcome = PrefillOutcome(self._store.finish_request(state, prefilled))
+            outcome = PrefillOutcome(self._store.finish_request(state, block_ids, prefilled))
         if self._prefill:
             outcome = self._prefill.finish_request(
                 state, block_ids, prefilled, self._updates.resets

@@ -2,7 +2,8 @@
 
 A request that may use the store has a `store` record. Its prompt is looked up in the background
 while it waits, and vLLM is told that it can load what was found. Each step that computes more of
-the prompt then makes saves, which hold their blocks until every rank has reported them.
+the prompt then makes saves, which hold their blocks until every rank has reported them. answers.py
+goes on from the prompt's end.
 
 A hand-off through the store is the same with two differences. The prefiller saves every token and
 gives a store ticket, and the decoder's lookup waits for all that the ticket promises.
@@ -11,17 +12,18 @@ gives a store ticket, and the decoder's lookup waits for all that the ticket pro
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from kvconn.cache.groups import BlockTables
 from kvconn.config.options import Options
 from kvconn.engines.requests import PlannedLoad, StoreState
 from kvconn.engines.vllm import compat, metrics
+from kvconn.engines.vllm.answers import AnswerSaves
 from kvconn.engines.vllm.cache import SchedulerBlocks
 from kvconn.engines.vllm.identity import lookahead, store_identity
 from kvconn.engines.vllm.kv_events import KVEvents
 from kvconn.engines.vllm.prompt import PrefillChunk, Prompt, State
+from kvconn.engines.vllm.saves import HeldSaves
 from kvconn.errors import Failure, TransferError
 from kvconn.loads import Grant, Result
 from kvconn.rank import Endpoint
@@ -41,13 +43,6 @@ IDLE_WAIT_SECONDS = 0.005
 StateBlocks = dict[int, list[int]]  # The table of each group that keeps a recurrent state.
 
 
-class _HeldSave(NamedTuple):
-    """A save that some rank has yet to report. It may outlive its request."""
-
-    request: compat.Request
-    held_blocks: tuple[int, ...]
-
-
 class StoreSide:
     """Holds the Prefixes and the open saves. The scheduler's thread owns it."""
 
@@ -58,20 +53,19 @@ class StoreSide:
         model: dict[str, str],
         ranks: Sequence[Endpoint],
         blocks: SchedulerBlocks,
+        saves_answers: bool,
     ) -> None:
         self._blocks = blocks
         self._lookahead = lookahead(config)
         self._events = KVEvents(blocks)
-        self._open_saves: dict[int, _HeldSave] = {}  # By the save's number.
         # A load costs a step or two, so one that gains less than a block is not worth it.
         block_sizes = [group.block_size for group in blocks.groups]
         self._min_load_tokens = min(CHUNK_TOKENS, *block_sizes)
-        self._state_groups = {
-            index for index, group in enumerate(blocks.groups) if group.stored and group.state
-        }
 
         self._prefixes = Prefixes(store_identity(model, config, options), ranks, parsed=options)
         self._prefixes.allow_lag(LAG_STEPS * config.scheduler_config.max_num_batched_tokens)
+        self._saves = HeldSaves(self._prefixes, blocks, self._events)
+        self._answers = AnswerSaves(config, self._prefixes, blocks, self._saves, saves_answers)
         # An engine that starts without weights has a `store_namespace` for those that it is sent.
         no_weights = config.load_config.load_format == "dummy"
         self._shares_after_update = bool(no_weights and config.weight_transfer_config)
@@ -80,8 +74,12 @@ class StoreSide:
         self._prefixes.close()
 
     @property
-    def holds_blocks(self) -> bool:
-        return bool(self._open_saves)
+    def prefixes(self) -> Prefixes:
+        return self._prefixes
+
+    @property
+    def needs_step(self) -> bool:
+        return self._saves.holds_blocks or self._answers.needs_step
 
     def take_events(self) -> list[object]:
         return self._events.take()
@@ -90,9 +88,10 @@ class StoreSide:
 
     def add_request(self, state: State, ticket: str | None, hand_off: bool) -> None:
         """Start the lookup. A request that has a claim is looked up only if the claim misses."""
+        self._answers.forget(state.request_id)  # A finished request may have had this id.
         if state.prompt.request.resumable:  # A streamed prompt changes as it goes.
             return
-        state.store = StoreState(ticket, hand_off)
+        state.store = StoreState(ticket, hand_off, answer=self._answers.start(state))
         if hand_off or not state.claim:
             self._look_up(state, state.store)
 
@@ -165,6 +164,7 @@ class StoreSide:
         metrics.observe("lookups")
         store.looked_up = True
         store.saving = True
+        store.answer = self._answers.start(state, store.lookup_tokens)
         store.wait_until = time.monotonic() + IDLE_WAIT_SECONDS
 
     def _tokens_to_look_up(self, prompt: Prompt) -> int:
@@ -204,68 +204,61 @@ class StoreSide:
     # Saves.
 
     def plan_saves(
-        self, output: compat.SchedulerOutput, chunks: Iterable[PrefillChunk]
+        self,
+        output: compat.SchedulerOutput,
+        chunks: Iterable[PrefillChunk],
+        generating: Mapping[str, State],
     ) -> list[Save]:
-        """Return the saves of what this step computes, and hold the blocks that they read."""
+        """Return the saves that go with this step. Their blocks are held until they end."""
         # Another connector's synchronous load may be reported as failed after its KV was saved.
         # vLLM does not say which of the step's new requests has such a load, so none is saved.
         unsafe = set()
         if output.has_sync_kv_loads:
             unsafe = {new.req_id for new in output.scheduled_new_reqs}
 
-        saves = []
         for chunk in chunks:
             store = chunk.state.store
-            if store is None or not store.saving:
+            if store is None:
                 continue
             if chunk.state.request_id in unsafe:
                 store.saving = False
-                continue
+                store.answer = None
+            if store.saving:
+                self._save_chunk(chunk, store.hand_off, output.kv_connector_block_state)
             if chunk.ends_prompt:
                 store.saving = False
-            for save in self._saves_of(chunk, store.hand_off, output.kv_connector_block_state):
-                held = self._blocks.hold(self._prefixes.blocks_read(save))
-                self._open_saves[save.number] = _HeldSave(chunk.state.prompt.request, held)
-                saves.append(save)
-        return saves
+        self._answers.plan_step(output, generating)
+        return self._saves.take_unsent()
 
     def report(self, results: Iterable[Result]) -> None:
-        """Take the ranks' results of loads and saves, and free the blocks of saves that ended."""
-        for result in results:
-            self._prefixes.report(result)
-        for save, error in self._prefixes.ended():
-            ended = self._open_saves.pop(save.number)
-            self._blocks.free(ended.held_blocks)
-            if not error:
-                self._events.saved(ended.request, save)
+        self._saves.report(results)
 
-    def _saves_of(
+    def _save_chunk(
         self, chunk: PrefillChunk, hand_off: bool, step_blocks: compat.StepBlocks
-    ) -> Iterator[Save]:
-        """Yield the save of the full-attention layers, and then one for each checkpoint."""
+    ) -> None:
+        """Make the save of the full-attention layers, and then one for each checkpoint."""
+        request = chunk.state.prompt.request
         request_id = chunk.state.request_id
         block_ids = step_blocks.get_block_ids(request_id)
         tables = self._blocks.tables(block_ids, chunk.stop)
         save = self._prefixes.save(request_id, tables, chunk.stop, hand_off=hand_off)
-        if save:
-            yield save
+        self._saves.add(request, save)
         if not self._blocks.needs_checkpoints:
             return
         for position, states in self._checkpoints(chunk, hand_off, step_blocks).items():
             tables = self._blocks.tables(block_ids, position)
             tables = BlockTables(states.get(group, table) for group, table in enumerate(tables))
-            if not self._blocks.can_resume(tables, position, stored_only=True):
-                continue
-            save = self._prefixes.save_checkpoint(request_id, tables, position, hand_off)
-            if save:
-                yield save
+            if self._blocks.can_resume(tables, position, stored_only=True):
+                save = self._prefixes.save_checkpoint(request_id, tables, position, hand_off)
+                self._saves.add(request, save)
 
     def _checkpoints(
         self, chunk: PrefillChunk, hand_off: bool, step_blocks: compat.StepBlocks
     ) -> Mapping[int, StateBlocks]:
         """Return the positions that can be saved as checkpoints, with the states' blocks there."""
         request_id = chunk.state.request_id
-        if not self._state_groups:  # Windows can be saved anywhere, while vLLM still has them.
+        state_groups = set(self._blocks.stored_states)
+        if not state_groups:  # Windows can be saved anywhere, while vLLM still has them.
             wanted = self._prefixes.wanted_checkpoints(request_id, hand_off)
             return {position: {} for position in wanted if position <= chunk.stop}
 
@@ -274,9 +267,7 @@ class StoreSide:
         for group, block, position in step_blocks.boundary_state_offloads.get(request_id, ()):
             copies[position][group] = [block]
         checkpoints = {
-            position: states
-            for position, states in copies.items()
-            if states.keys() == self._state_groups
+            position: states for position, states in copies.items() if states.keys() == state_groups
         }
         limit = chunk.state.prompt.limit
         if hand_off and chunk.stop >= limit:  # The request ends here, so its last state stays.
@@ -285,15 +276,17 @@ class StoreSide:
 
     # The end of a request, and resets.
 
-    def finish_request(self, state: State, prefilled: bool) -> str | None:
-        """Return a store ticket, if the request is a hand-off that went into the store."""
+    def finish_request(
+        self, state: State, block_ids: compat.BlockIds, prefilled: bool
+    ) -> str | None:
+        """Save the rest of the answer. Return a store ticket, if a hand-off went into the store."""
         ticket = None
         if state.store and state.store.hand_off and prefilled:
             try:
                 ticket = self._prefixes.offer(state.request_id)
             except TransferError as error:  # Prefixes has already warned of the reason.
                 log.debug("kvconn: request %r gets no ticket: %s", state.request_id, error)
-        self._prefixes.release(state.request_id)
+        self._answers.finish_request(state, block_ids)
         return ticket
 
     def reset(self, resets: int, unfinished: Iterable[State]) -> None:
@@ -315,12 +308,14 @@ class StoreSide:
 
     def _forget_lookups(self, unfinished: Iterable[State]) -> None:
         self._events.remove_all()
+        self._answers.forget_all()
         for state in unfinished:
             if state.store:
                 state.store.ticket = None
                 state.store.hand_off = False
                 state.store.looked_up = False
                 state.store.saving = False
+                state.store.answer = None
 
 
 def _last_loadable(prompt: Prompt) -> int:

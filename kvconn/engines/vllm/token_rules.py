@@ -7,22 +7,12 @@ from kvconn.engines.vllm import compat, sampling
 from kvconn.engines.vllm.cache import SchedulerBlocks
 from kvconn.engines.vllm.causality import Reach
 from kvconn.engines.vllm.identity import has_drafter
+from kvconn.engines.vllm.media import MediaRules
 from kvconn.engines.vllm.params import transfer_params
 
 log = logging.getLogger(__name__)
 
 MAX_LOGPROBS = 128  # A ticket passes through HTTP. This many add about 2 kB to it.
-# Under M-RoPE, a worker works out a new request's positions from all its tokens, the first token
-# included. Some models search those for the markers of media, and raise if they find one too many.
-# These take the places of media from the request instead.
-SAFE_MROPE_ARCHITECTURES = {
-    "Glm4vForConditionalGeneration",
-    "Glm4vMoeForConditionalGeneration",
-    "Qwen2VLForConditionalGeneration",
-    "Qwen2_5_VLForConditionalGeneration",
-    "Qwen3VLForConditionalGeneration",
-    "Qwen3VLMoeForConditionalGeneration",
-}
 
 
 class Skip(enum.StrEnum):
@@ -52,6 +42,7 @@ class TokenRules:
         hooks: compat.OutputHooks | None,
     ) -> None:
         self.config = config
+        self._media = MediaRules(config)
         self.groups = len(blocks.groups)
         self.engine_skip = _engine_skip(config, blocks, reach, hooks)
         # A decoder that loads the whole prompt and then gets no token computes the last position
@@ -81,8 +72,7 @@ class TokenRules:
             return Skip.ONE_TOKEN
         if transfer_params(request).get("do_remote_decode"):  # Its reply is to have a ticket.
             return Skip.REQUEST
-        may_search_tokens = model.uses_mrope and model.architecture not in SAFE_MROPE_ARCHITECTURES
-        if request.mm_features and may_search_tokens:
+        if self._media.may_search_tokens(request):
             return Skip.ENGINE
         # One engine would verify drafts for the second token, and here there are none. That changes
         # what a seed draws, and the count of drafts that a reply may hold.

@@ -49,9 +49,9 @@ def rig(tmp_path, monkeypatch):
         torch.set_num_threads(1)
         stack.callback(envs.disable_envs_cache)  # An engine core freezes vLLM's environment.
 
-        def start(kind, store=False, **options):
+        def start(kind, store=False, rig_class=Rig, **options):
             if store:
                 options |= {"store": f"file://{tmp_path}/store", "store_size": "1GiB"}
-            return stack.enter_context(closing(Rig(kind, tmp_path, **options)))
+            return stack.enter_context(closing(rig_class(kind, tmp_path, **options)))
 
         yield start

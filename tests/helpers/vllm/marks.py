@@ -24,7 +24,7 @@ class MarkedLayer:
         self._name = name
         self._group = group
         self._spec = group.specs[name]
-        self._lookahead = lookahead
+        self.lookahead = lookahead
         self._bytes = tensor.view(torch.uint8)
         _, heads, self._rows_per_page, width = self._bytes.shape
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
@@ -46,14 +46,20 @@ class MarkedLayer:
         else:
             self._run_attention(request, torch.tensor(table), start, stop)
 
+    def write_rejected(self, table, start, stop):
+        """Leave wrong marks at these positions, as rejected draft tokens do in attention layers."""
+        if self._group.manager not in (managers.MambaManager, managers.CircularBufferManager):
+            blocks, rows, positions = self._locate(torch.tensor(table), start, stop)
+            self._write(blocks, rows, torch.zeros_like(positions))
+
     def _prefix_hashes(self, request):
-        tokens = [*request.all_token_ids, *[SAMPLED] * self._lookahead]
+        tokens = [*request.all_token_ids, *[SAMPLED] * self.lookahead]
         hashes = []
         running = 0
         for token in tokens:
             running = zlib.crc32(b"%d" % token, running)
             hashes.append(running)
-        return torch.tensor(hashes[self._lookahead :])
+        return torch.tensor(hashes[self.lookahead :])
 
     def _run_mamba(self, table, start, stop):
         size = self._group.block_size

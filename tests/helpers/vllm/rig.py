@@ -251,13 +251,18 @@ class Rig:
 
     The option `first_token` is off unless it is given. With it, vLLM counts a load before its end,
     and `Reply.loaded_tokens` would not show that the load has succeeded.
+
+    With `own_process`, the core passes for one in a process of its own, as that of a server is.
     """
 
-    def __init__(self, kind, folder, policy="fail", **options):
+    worker_class = RigWorker
+
+    def __init__(self, kind, folder, policy="fail", own_process=True, **options):
         options = {"ring_size": "1MiB", "tcp_sockets": 2, "first_token": False} | options
         config = _make_config(kind, folder, policy, options)
-        worker_class = type("RigWorker", (RigWorker,), {"kind": kind})
-        self.core = EngineCore(config, worker_class, False)  # It collects no statistics.
+        worker_class = type("RigWorker", (self.worker_class,), {"kind": kind})
+        with mock.patch.object(compat, "has_own_process", lambda core: own_process):
+            self.core = EngineCore(config, worker_class, False)  # It collects no statistics.
         self.scheduler = self.core.scheduler
         self.worker = self.core.model_executor
         self.worker.scheduler = self.scheduler
@@ -299,7 +304,7 @@ class Rig:
 
     def step(self):
         """Run one step, and return its outputs for all requests."""
-        outputs_by_client, _ = self.core.step()
+        outputs_by_client = self._step_core()
         self._take_metrics()
         return [output for batch in outputs_by_client.values() for output in batch.outputs]
 
@@ -355,6 +360,10 @@ class Rig:
         if "first_tokens" in self.stats.data:
             counts["emitted"] = len(self.stats.data["first_tokens"])
         return counts
+
+    def _step_core(self):
+        outputs_by_client, _ = self.core.step()
+        return outputs_by_client
 
     def _counts(self, prefix):
         return {

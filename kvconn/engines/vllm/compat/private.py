@@ -75,6 +75,13 @@ def calling_engine_core() -> EngineCore:
     raise unsupported("the handshake did not come from an EngineCore")
 
 
+def has_own_process(engine_core: EngineCore) -> bool:
+    """Return whether a core steps by itself while it has work, and not only when it is called."""
+    from vllm.v1.engine import core
+
+    return isinstance(engine_core, core.EngineCoreProc)
+
+
 def call_id(request_id: str) -> str:
     """Return the part of a request's id that all requests of one HTTP call have in common."""
     parts = _REQUEST_ID.fullmatch(request_id)

@@ -62,6 +62,7 @@ class ModelConfig(Protocol):
     is_diffusion: bool
     hf_text_config: object
     uses_mrope: bool
+    rswa_window: int | None  # A generated token attends to the prompt, and to this many tokens.
     multimodal_config: MultiModalConfig | None
     logprobs_mode: str
     use_fp64_gumbel: bool
@@ -248,6 +249,7 @@ class BlockPool(Protocol):
 
     def touch(self, blocks: Sequence[Block]) -> None: ...
     def free_blocks(self, ordered_blocks: Iterable[Block]) -> None: ...
+    def get_cached_block(self, block_hash: bytes, groups: list[int]) -> list[Block] | None: ...
     def evict_blocks(self, block_ids: set[int]) -> None: ...
     def get_usage(self) -> float: ...
     def _build_block_stored_event(self, request: Request, **fields: object) -> BlockStored: ...
@@ -291,6 +293,8 @@ class Request(Protocol):
     max_tokens: int
     resumable: bool  # Its prompt is streamed in, and grows while it runs.
     abort_immediately: bool  # It stands for a call that the front end has rejected.
+    all_token_ids: Sequence[int]  # The prompt's, and then those that vLLM has accepted.
+    num_tokens: int
     num_prompt_tokens: int
     num_computed_tokens: int
     num_in_flight_tokens: int
