@@ -27,8 +27,10 @@ from kvconn.handoff.transports.registry import Transports
 from kvconn.loads import STOPPED, Grant, Load, Result
 from kvconn.rank import Rank
 from kvconn.store.keys import Prefix
+from kvconn.store.reader import StoreJob
 from kvconn.store.save import Save
-from kvconn.store.worker import StoreJob, StoreWork, unsaved
+from kvconn.store.tiers import Series
+from kvconn.store.worker import StoreWork, unsaved
 from kvconn.tracing import span
 
 _LONGEST_WAIT_SECONDS = TIMEOUT_MAX / 2  # A queue refuses a timeout that could overflow its clock.
@@ -172,6 +174,10 @@ class Connector:
     def poll_saves(self, timeout: float | None = 0) -> list[Result]:
         """Return the saves that have ended, after waiting up to `timeout` for the first."""
         return _take_results(self._save_results, _wait_seconds(timeout))
+
+    def take_tier_counts(self) -> dict[Series, int]:
+        """Return what the store's tiers did since the last call. This is not public."""
+        return self._store.tiers.take_counts() if self._store else {}
 
     def clear(self) -> None:
         """End the step, leaving nothing unreported.

@@ -5,8 +5,9 @@ Each rank runs it as a LoadJob, and reports a Result.
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from kvconn.cache.groups import BlockTables
 from kvconn.cache.plan import listed
@@ -22,6 +23,8 @@ class Grant:
 
     source: object = field(repr=False)  # A hand-off's Ticket, or a store's Prefix.
     tokens: int
+    # The tier of each entry that is not in a store's nearest one, by its key.
+    far_keys: Mapping[bytes, int] = field(default_factory=dict, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,14 @@ class Load:
     stop: int | None = None
 
 
+class TierWait(NamedTuple):
+    """How long a load waited for one tier of a store, and that tier's share of its tokens."""
+
+    tier: int
+    tokens: int
+    seconds: float
+
+
 @dataclass(frozen=True)
 class Result:
     """How a load or a save ended on one rank. A failed load's positions hold nothing of use."""
@@ -51,6 +62,8 @@ class Result:
     save_number: int = field(default=0, repr=False)  # The `number` of the Save, if it was one.
     unusable_keys: tuple[bytes, ...] = field(default=(), repr=False)  # Bad entries left in a store.
     streamed_bytes: int = 0  # The part of `nbytes` that was read while the prefill still ran.
+    tier: int = field(default=0, repr=False)  # The tier of a store that `error` is about.
+    tier_waits: tuple[TierWait, ...] = field(default=(), repr=False)
 
     @property
     def failure(self) -> Failure | None:

@@ -250,6 +250,6 @@ class _CopyQueue:
                 self._tiers.work_around(self.source, error.as_failure())
                 self._source_client.delete([key])
             return None
-        except entry.BadEntry:
+        except entry.BadEntry:  # It has expired, or is not for this engine to judge.
             return None
         return buffer[: entry.HEADER_BYTES + header.stored_size]

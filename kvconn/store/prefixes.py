@@ -13,65 +13,36 @@ free.
 """
 
 import hashlib
+import hmac
 import math
 import os
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Self, overload
 
 from kvconn.cache.groups import BlockTables
 from kvconn.cache.identity import media_digest, model_digest
-from kvconn.cache.spec import CacheSpec
 from kvconn.config.options import STORE, Options
 from kvconn.config.secret import NO_SECRET
 from kvconn.errors import Cause, Failure, OutOfThreads, TransferError
 from kvconn.loads import Grant, Result
 from kvconn.rank import Endpoint
-from kvconn.store.client import StoreClient
 from kvconn.store.keys import CHUNK_TOKENS, TAIL_STEP, ExtraKeys, HashChain, Prefix, root_hash
-from kvconn.store.lookup import Lookup, LookupThread
+from kvconn.store.lookup import Lookups
+from kvconn.store.prompt import StoredPrompt, load_alignment, round_down
 from kvconn.store.save import DROPPED, OpenSaves, PromptSaves, Save
+from kvconn.store.search import Lookup
+from kvconn.store.speeds import Speeds
 from kvconn.store.ticket import (
     StoreTicket,
     check_store_ticket,
     read_store_ticket,
     write_store_ticket,
 )
+from kvconn.store.tiers import Tiers
 
 OUTAGE_CHECK_SECONDS = 0.05  # How often `grant` checks for an outage while it waits.
 PRIVATE_EPOCH_BYTES = 16
-
-
-@dataclass
-class _StoredPrompt:
-    """A request's lookup, and the saves made for it since. The scheduler's thread owns it."""
-
-    lookup: Lookup
-    chain: HashChain  # That of the lookup, followed by any generated tokens that are to be saved.
-    # This part of every key is empty for shared keys, and random for an engine's private keys.
-    # For a prompt with media, the digest of the processor's files follows. With a store ticket,
-    # the epoch is the prefiller's.
-    epoch: bytes
-    has_own_keys: bool  # Under a prefiller's other keys, this engine only loads.
-    saves: PromptSaves
-    # A prompt with media is also looked up without that digest, as the first release stored it and
-    # as text is stored. Saves ignore this lookup, so they copy what it finds to the prompt's keys.
-    fallback: Lookup | None = None
-    saved_tokens: int = 0  # Saves have been made up to here, though they may not have ended.
-    saved_checkpoints: set[int] = field(default_factory=set)
-
-    @property
-    def lookups(self) -> list[Lookup]:
-        return [self.lookup, self.fallback] if self.fallback else [self.lookup]
-
-    def covered_tokens(self) -> int:
-        """Return how many tokens' chunks are in the store or on their way to it."""
-        return max(self.saved_tokens, self.lookup.chunk_tokens)
-
-    def has_checkpoint(self, position: int) -> bool:
-        """Return whether the checkpoint at `position` is in the store or on its way to it."""
-        return position == self.lookup.hit_tokens or position in self.saved_checkpoints
 
 
 class Prefixes:
@@ -99,17 +70,21 @@ class Prefixes:
         self._secret = self._options.secret_if_available()  # Only tickets need it.
         layout = hashlib.sha256(b"".join(sorted(self._saves.shards))).digest()
         # This is what the engine's tickets say, apart from the prompt.
-        self._identity = StoreTicket(model_digest(model), layout, resets=0, epoch=b"", prompt=b"")
+        self._identity = StoreTicket(
+            model_digest(model), layout, 0, epoch=b"", prompt=b"", sealed=self._options.encrypt
+        )
         self._media_digest = media_digest(model)
-        self._prompts: dict[str, _StoredPrompt] = {}
+        self._prompts: dict[str, StoredPrompt] = {}
         shards = list(self._saves.shards.values())
         self._needs_checkpoints = not all(shard.full_attention for shard in shards)
-        self.alignment = _alignment(ranks[0].cache)
-        self._client = StoreClient(self._options, warn_each_outage=True)
+        self.alignment = load_alignment(ranks[0].cache)
+        # With several tiers, a failed load marks its tier down too.
+        self.tiers = Tiers(self._options, warn_each_outage=not self._options.far_stores)
+        self.speeds = Speeds(len(self.tiers.clients))
         try:
-            self._lookups = LookupThread(self._client, shards, self._options.timeout)
+            self._lookups = Lookups(self.tiers, self.speeds, shards)
         except OutOfThreads:
-            self._client.close()
+            self.tiers.close()
             raise
 
     def look_up(
@@ -133,7 +108,7 @@ class Prefixes:
         epoch = theirs.epoch if theirs else own_epoch
         lookup = self._new_lookup(epoch, context, tokens, marks, hand_off=theirs is not None)
         has_own_keys = epoch == own_epoch
-        prompt = _StoredPrompt(lookup, lookup.chain, epoch, has_own_keys, PromptSaves(request_id))
+        prompt = StoredPrompt(lookup, lookup.chain, epoch, has_own_keys, PromptSaves(request_id))
         if theirs:
             check_store_ticket(theirs, self._ticket_for(prompt))
             self._check_media_processor(theirs)
@@ -150,17 +125,13 @@ class Prefixes:
     def grant(self, request_id: str, timeout: float) -> Grant | None: ...
     def grant(self, request_id: str, timeout: float | None = None) -> Grant | None:
         """Return what the lookup found, which may be no tokens, or None if `timeout` passes."""
-        lookups = self._prompt(request_id).lookups
+        prompt = self._prompt(request_id)
         give_up_at = math.inf if timeout is None else time.monotonic() + timeout
-        if not all(self._wait_for(lookup, give_up_at) for lookup in lookups):
+        if not all(self._wait_for(lookup, give_up_at) for lookup in prompt.lookups):
             return None
-        lookup = max(lookups, key=lambda lookup: lookup.hit_tokens)  # The first wins a tie.
-        tokens = 0 if self._warn_of_outage() else lookup.hit_tokens
-        if tokens and self._needs_checkpoints:
-            # The checkpoint may lie inside a chunk, whose key depends on all of that chunk.
-            chunks = lookup.chain.prefix(lookup.chunk_tokens)
-            return Grant(chunks._replace(checkpoint=lookup.chain.checkpoint(tokens)), tokens)
-        return Grant(lookup.chain.prefix(tokens), tokens)
+        if self._warn_of_outage():
+            return Grant(prompt.lookup.chain.prefix(0), 0)
+        return prompt.grant(self._needs_checkpoints)
 
     def save(
         self,
@@ -179,15 +150,15 @@ class Prefixes:
         prompt = self._prompt(request_id)
         chain = prompt.chain
         if computed < chain.tokens:
-            stop = _round_down(computed, CHUNK_TOKENS)
+            stop = round_down(computed, CHUNK_TOKENS)
         elif hand_off:
             stop = chain.tokens
         else:
-            stop = _round_down(chain.tokens, TAIL_STEP)
-        covered = prompt.covered_tokens()
+            stop = round_down(chain.tokens, TAIL_STEP)
+        covered = prompt.covered_tokens() if self._trusts_hit(hand_off) else prompt.saved_tokens
         if stop <= covered:
             return None
-        start = _round_down(covered, CHUNK_TOKENS)
+        start = round_down(covered, CHUNK_TOKENS)
         save = self._open_save(prompt, blocks, start, chain.prefix(stop), hand_off)
         if save:
             prompt.saved_tokens = stop
@@ -200,24 +171,25 @@ class Prefixes:
         lacks_chunks = prompt.covered_tokens() < chain.tokens
         lacks_checkpoint = self._needs_checkpoints and not prompt.has_checkpoint(chain.tokens)
         if prompt.saves.failed or lacks_chunks or lacks_checkpoint:
-            raise TransferError(f"the store {self._options.store} did not take the prompt")
+            raise TransferError(f"the store {self.tiers} did not take the prompt")
         return write_store_ticket(self._ticket_secret(), self._ticket_for(prompt))
 
     def report(self, result: Result) -> None:
         """Take one rank's result of a load or a save. Those of direct hand-offs are ignored."""
         if result.backend != STORE:
             return
-        failure = result.failure
-        if failure:
-            self._client.warn(failure)
+        for wait in result.tier_waits:
+            self.speeds.note_load(wait)
         is_save = self._saves.report(result)
-        if failure and not is_save:
-            self._client.deny(result.unusable_keys)
+        failure = result.failure
+        if failure is None:
+            return
+        self.tiers.report(result.tier, failure, of_load=not is_save)
+        if not is_save:
+            self.tiers.clients[result.tier].deny(result.unusable_keys)
             # Saves skip what the lookup found. Some of that may be gone, so they must not skip it.
             if prompt := self._prompts.get(result.request_id):
-                for lookup in prompt.lookups:
-                    lookup.chunk_tokens = 0
-                    lookup.hit_tokens = 0
+                prompt.forget_hits()
 
     def ended(self) -> list[tuple[Save, str | None]]:
         """Return the saves that every rank has reported, each once, with its error if it failed."""
@@ -235,7 +207,7 @@ class Prefixes:
 
     def close(self) -> None:
         self._lookups.close()
-        self._client.close()
+        self.tiers.close()
 
     def __enter__(self) -> Self:
         return self
@@ -243,7 +215,7 @@ class Prefixes:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    # The methods below serve the vLLM adapter, and are not part of the public interface.
+    # The methods below, `tiers` and `speeds` serve the vLLM adapter, and are not public.
 
     def use_private_keys(self, resets: int) -> None:
         """Forget all requests, and from now on use keys that no other engine looks up.
@@ -272,16 +244,22 @@ class Prefixes:
         return self._saves.blocks_read(save)
 
     def outage(self) -> Failure | None:
-        """Return why the store cannot be used just now, or None if it can."""
-        return self._client.outage()
+        """Return why no tier of the store can be used just now, or None if one can."""
+        return self.tiers.outage()
+
+    def farthest_tier(self, request_id: str) -> int:
+        """Return the farthest tier that has a part of a request's hit."""
+        prompt = self._prompts.get(request_id)
+        return max(prompt.best_lookup().hit.far_keys.values(), default=0) if prompt else 0
 
     def why_incomplete(self) -> Failure:
         """Explain a lookup that had a ticket, and that has just ended without the whole prompt."""
-        store = self._options.store
-        if outage := self._client.outage():
+        for tier, outage in self.tiers.outages().items():
+            store = self.tiers.clients[tier].options.store
             return Failure(f"the store {store} is degraded: {outage.message}", outage.cause)
         return Failure(
-            f"no more of the prefiller's KV reached {store} within {self._options.timeout:g} s. "
+            f"no more of the prefiller's KV reached {self.tiers} "
+            f"within {self._options.timeout:g} s. "
             "If the prefiller is up and has logged no failed save, its writes are slow; "
             "raise the option timeout on this decoder",
             Cause.STORE_SLOW,
@@ -294,10 +272,10 @@ class Prefixes:
         since other prompts are likely to branch off there too. It is 0 if nothing was found.
         """
         lookup = self._prompt(request_id).lookup
-        branch = _round_down(lookup.chunk_tokens, lookup.checkpoint_step)
+        branch = round_down(lookup.hit.chunk_tokens, lookup.checkpoint_step)
         end = lookup.chain.tokens
         if not hand_off:
-            end = _round_down(end, lookup.checkpoint_step)
+            end = round_down(end, lookup.checkpoint_step)
         return sorted({branch, end})
 
     def save_checkpoint(
@@ -309,7 +287,9 @@ class Prefixes:
         """
         prompt = self._prompt(request_id)
         chain = prompt.chain
-        if not 0 < position <= chain.tokens or prompt.has_checkpoint(position):
+        if not 0 < position <= chain.tokens or position in prompt.saved_checkpoints:
+            return None
+        if self._trusts_hit(hand_off) and prompt.has_checkpoint(position):
             return None
         prefix = Prefix(position, hashes=(), access_time=0, checkpoint=chain.checkpoint(position))
         save = self._open_save(prompt, tables, position, prefix, hand_off)
@@ -320,18 +300,26 @@ class Prefixes:
     def missing_chunks(self, request_id: str, found: int) -> Sequence[bytes]:
         """Return the hashes of the chunks that a lookup missed after the `found` tokens.
 
-        During an outage there are none, since a miss then says nothing about what is stored.
+        There are none if some tier was not asked, since a miss then says nothing of what is stored.
         """
-        chain = self._prompt(request_id).lookup.chain
-        stop = _round_down(chain.tokens, TAIL_STEP)
-        if found >= stop or self._client.outage():
+        lookup = self._prompt(request_id).lookup
+        chain = lookup.chain
+        stop = round_down(chain.tokens, TAIL_STEP)
+        if found >= stop or lookup.passed_over or self.tiers.outages():
             return ()
         return chain.prefix(stop).hashes[found // CHUNK_TOKENS :]
 
-    def _prompt(self, request_id: str) -> _StoredPrompt:
+    def _prompt(self, request_id: str) -> StoredPrompt:
         if request_id not in self._prompts:
             raise ValueError(f"request {request_id!r} has no lookup; call look_up first")
         return self._prompts[request_id]
+
+    def _trusts_hit(self, hand_off: bool) -> bool:
+        """Return whether a save may skip what its lookup found.
+
+        A hand-off must reach every tier, since the decoder may share only one of them.
+        """
+        return not (hand_off and self.tiers.several)
 
     def _ticket_secret(self) -> bytes:
         if self._secret is None:
@@ -354,8 +342,11 @@ class Prefixes:
             checkpoint_step=math.lcm(TAIL_STEP, self.alignment),
         )
 
-    def _ticket_for(self, prompt: _StoredPrompt) -> StoreTicket:
-        return self._identity._replace(epoch=prompt.epoch, prompt=prompt.lookup.chain.prompt_hash())
+    def _ticket_for(self, prompt: StoredPrompt) -> StoreTicket:
+        digest = prompt.lookup.chain.prompt_hash()
+        if self._identity.sealed:  # Anyone can read a ticket, and could confirm a guessed prompt.
+            digest = hmac.digest(self._ticket_secret(), b"kvconn sealed ticket" + digest, "sha256")
+        return self._identity._replace(epoch=prompt.epoch, prompt=digest)
 
     def _check_media_processor(self, theirs: StoreTicket) -> None:
         """A prefiller of the first release does not say how it processes media, and is trusted."""
@@ -381,7 +372,7 @@ class Prefixes:
 
     def _open_save(
         self,
-        prompt: _StoredPrompt,
+        prompt: StoredPrompt,
         blocks: Sequence[int] | BlockTables,
         start: int,
         prefix: Prefix,
@@ -389,32 +380,24 @@ class Prefixes:
     ) -> Save | None:
         if prompt.saves.failed or not prompt.has_own_keys or self._warn_of_outage():
             return None
-        seconds = self._options.lease if hand_off else self._options.timeout
+        down_tiers = self.tiers.outages()
         save = self._saves.open(
-            prompt.saves, blocks, start, prefix, seconds=seconds, required=hand_off
+            prompt.saves,
+            blocks,
+            start,
+            prefix,
+            seconds=self._options.lease if hand_off else self._options.timeout,
+            hand_off=hand_off,
+            of_answer=prompt.chain is not prompt.lookup.chain,
+            down_tiers=tuple(down_tiers),
         )
         if save is None:
-            self._client.warn(DROPPED)
+            self.tiers.clients[0].warn(DROPPED)
         return save
 
     def _warn_of_outage(self) -> bool:
-        """Return whether the store has an outage, and warn if so, as it now affects a request."""
-        outage = self._client.outage()
-        if outage:
-            self._client.warn(outage)
-        return outage is not None
-
-
-def _alignment(cache: CacheSpec) -> int:
-    """Return the number of tokens at whose multiples a load may end.
-
-    The engine rebuilds any cache group that a store leaves out. It can do so only from a position
-    that is a block boundary in every stored group.
-    """
-    if all(group.stored for group in cache.groups):
-        return 1
-    return math.lcm(*(group.block_size for group in cache.groups if group.stored))
-
-
-def _round_down(tokens: int, step: int) -> int:
-    return tokens - tokens % step
+        """Warn of each tier that is down, as it now affects a request. Return whether all are."""
+        outages = self.tiers.outages()
+        for tier, outage in outages.items():
+            self.tiers.clients[tier].warn(outage)
+        return len(outages) == len(self.tiers.clients)

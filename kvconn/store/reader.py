@@ -10,23 +10,28 @@ earlier ones.
 
 The KV is in the cache before its checksum is known. That is safe because a load with a bad entry
 is reported as failed, and the engine then uses none of its positions.
+
+Each entry is read from the tier in which the lookup found it.
 """
 
-from collections import deque
+import itertools
+import time
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from kvconn.cache.plan import Plan, Route, plan, used_blocks
-from kvconn.copy.base import MAX_IN_FLIGHT, Sums
+from kvconn.config.options import STORE
+from kvconn.copy.base import MAX_IN_FLIGHT, Fence, Sums
 from kvconn.errors import Cause, Failure, StoreError
-from kvconn.loads import LoadJob
+from kvconn.loads import Load, LoadJob, Result, TierWait
 from kvconn.rank import Rank
 from kvconn.store import entry
-from kvconn.store.backends.file.pinned import PinnedFiles
-from kvconn.store.calls import Deadline
+from kvconn.store.calls import Call, Deadline
 from kvconn.store.client import StoreClient
 from kvconn.store.keys import Prefix
+from kvconn.store.pinning import PinnedTier
 from kvconn.store.staging import EntryBatch, SlotCall, StagingBuffers
 
 EVICTED = Failure(
@@ -35,26 +40,53 @@ EVICTED = Failure(
 )
 
 
-class BadEntries(StoreError):
-    """A load met entries that were absent, damaged or from a later release.
+class StoreJob(LoadJob):
+    """A load of a stored prefix, and its account of what each tier supplied."""
 
-    `unusable_keys` are those that remain in the store, which lookups must now pass over.
-    """
+    def __init__(self, load: Load, fence: Fence, prefix: Prefix) -> None:
+        super().__init__(load, fence)
+        self.prefix = prefix
+        self.far_keys = load.grant.far_keys
+        self.farthest_tier = max(self.far_keys.values(), default=0)
+        self.blamed_tier = self.farthest_tier  # A failure is reported as this tier's.
+        self.unusable_keys: Sequence[bytes] = ()  # The bad entries that remain in that tier.
+        self.tier_bytes: Counter[int] = Counter()
+        self.tier_seconds: dict[int, float] = defaultdict(float)
 
-    def __init__(self, failure: Failure, unusable_keys: Sequence[bytes]) -> None:
-        super().__init__(failure.message, cause=failure.cause)
-        self.unusable_keys = tuple(unusable_keys)
+    def succeeded(self, backend: str, nbytes: int) -> Result:
+        tokens = self.stop - self.start
+        read_bytes = self.tier_bytes.total()
+        waits = [
+            TierWait(tier, tokens * share // read_bytes, self.tier_seconds[tier])
+            for tier, share in self.tier_bytes.items()
+        ]
+        return replace(super().succeeded(backend, nbytes), tier_waits=tuple(waits))
+
+    def failed(self, failure: Failure) -> Result:
+        # Prefixes.report knows a store's results by their backend, even if they are failures.
+        return replace(
+            super().failed(failure),
+            backend=STORE,
+            tier=self.blamed_tier,
+            unusable_keys=tuple(self.unusable_keys),
+        )
 
 
 class StoreReader:
-    """What all of a rank's loads share: buffers and routes. The thread `kvconn-fetch` owns it."""
+    """The buffers and routes of the loads that go as far as one tier. `kvconn-fetch` owns it.
 
-    def __init__(self, rank: Rank, client: StoreClient, pinned: PinnedFiles | None) -> None:
+    `clients` are those of that tier and of the nearer ones.
+    """
+
+    def __init__(
+        self, rank: Rank, clients: Sequence[StoreClient], pinned: PinnedTier | None
+    ) -> None:
         self.rank = rank
-        self.client = client
+        self.clients = clients
         self.pinned = pinned
+        *nearer, client = clients
         # Any engine may have written compressed entries, whatever this one's options are.
-        self.staging = StagingBuffers(rank, client, with_codec=True)
+        self.staging = StagingBuffers(rank, client, nearer, with_codec=True)
         self.routes: dict[bytes, Route] = {}
         for shard in self.staging.shards:
             source = self.staging.bounce_cache(shard)
@@ -63,8 +95,7 @@ class StoreReader:
 
     def read(
         self,
-        job: LoadJob,
-        prefix: Prefix,
+        job: StoreJob,
         deadline: Deadline,
         before_batch: Callable[["LoadPipeline"], None],
     ) -> int:
@@ -72,6 +103,7 @@ class StoreReader:
 
         `before_batch` may run other loads, once it has drained the pipeline that it is given.
         """
+        prefix = job.prefix
         if prefix.checkpoint and job.stop != prefix.checkpoint.position:
             raise ValueError("a window or a state cannot be loaded for part of its prompt")
         nbytes = 0
@@ -104,6 +136,7 @@ class _BatchInFlight:
 
     batch: EntryBatch
     keys: list[bytes]
+    tiers: list[int]
     fetched: list[_FetchedEntry] = field(default_factory=list)
     slots: Sequence[int] = ()
     calls: Sequence[SlotCall[list[int | None]]] = ()
@@ -135,10 +168,9 @@ class LoadPipeline:
     removes all of a prompt's damaged entries, and the next load does not fail on another.
     """
 
-    def __init__(self, reader: StoreReader, job: LoadJob, deadline: Deadline) -> None:
+    def __init__(self, reader: StoreReader, job: StoreJob, deadline: Deadline) -> None:
         self.deadline = deadline
         self._reader = reader
-        self._client = reader.client
         self._staging = reader.staging
         self._job = job
         self._fetching: deque[_BatchInFlight] = deque()
@@ -147,8 +179,9 @@ class LoadPipeline:
         self._last_plan: Plan | None = None
         self._last_plan_key: _PlanKey | None = None
         self._failure: Failure | None = None
-        self._damaged_keys: list[bytes] = []
-        self._foreign_keys: list[bytes] = []
+        self._failed_tier = 0
+        self._keys_to_delete: dict[int, list[bytes]] = defaultdict(list)  # By tier.
+        self._foreign_keys: dict[int, list[bytes]] = defaultdict(list)
 
     def run(self, prefix: Prefix, before_batch: Callable[["LoadPipeline"], None]) -> None:
         try:
@@ -176,10 +209,13 @@ class LoadPipeline:
 
     def _fetch(self, batch: EntryBatch) -> None:
         keys = batch.keys()
-        in_place = self._locate_pinned(keys)
+        tiers = [self._tier_of(key) for key in keys]
+        for tier, size in zip(tiers, batch.kv_sizes(), strict=True):
+            self._job.tier_bytes[tier] += size
+        in_place = None if any(tiers) else self._locate_pinned(keys)
         if in_place:
             # A pinned file may be reused as soon as it is evicted, so its copy starts at once.
-            self._fetching.append(_BatchInFlight(batch, keys, fetched=in_place))
+            self._fetching.append(_BatchInFlight(batch, keys, tiers, fetched=in_place))
             while self._fetching:
                 self._advance()
             return
@@ -187,9 +223,19 @@ class LoadPipeline:
         while staging.free_slots() < len(keys) and (self._fetching or self._copying):
             self._advance()
         slots = staging.acquire(len(keys), self.deadline)
-        buffers = [staging.views[slot] for slot in slots]
-        calls = staging.start_calls(self._client.get, slots, keys, buffers)
-        self._fetching.append(_BatchInFlight(batch, keys, slots=slots, calls=calls))
+        calls = []
+        for tier, run in itertools.groupby(range(len(keys)), tiers.__getitem__):
+            indexes = list(run)
+            own = slice(indexes[0], indexes[-1] + 1)
+            client = self._reader.clients[tier]
+            buffers = [staging.views[slot] for slot in slots[own]]
+            calls += staging.start_calls(
+                client.get, slots[own], keys[own], buffers, batched=client.batched
+            )
+        self._fetching.append(_BatchInFlight(batch, keys, tiers, slots=slots, calls=calls))
+
+    def _tier_of(self, key: bytes) -> int:
+        return self._job.far_keys.get(key, 0)
 
     def _locate_pinned(self, keys: Sequence[bytes]) -> list[_FetchedEntry] | None:
         """Return where the entries lie, if every one of them is in a pinned file."""
@@ -198,7 +244,7 @@ class LoadPipeline:
             return None
         entries = []
         for key in keys:
-            location = pinned.locate(key, entry.HEADER_BYTES)
+            location = pinned.files.locate(key, entry.HEADER_BYTES)
             if location is None:
                 return None
             entries.append(_FetchedEntry(*location))
@@ -221,7 +267,7 @@ class LoadPipeline:
         in_flight = self._fetching[0]  # It stays there for `_abandon`, in case this raises.
         batch = in_flight.batch
         for call, slots in in_flight.calls:
-            sizes = staging.threads.wait(call, self.deadline)
+            sizes = self._wait(call, in_flight.tiers[len(in_flight.fetched)])
             for slot, size in zip(slots, sizes, strict=True):
                 fetched = _FetchedEntry(staging.addresses[slot], staging.views[slot], size)
                 in_flight.fetched.append(fetched)
@@ -244,6 +290,16 @@ class LoadPipeline:
             wait_for_sums = staging.bounce_buffer.scatter(copy_plan, spans)
         self._fetching.popleft()
         self._copying.append(_Copy(in_flight, wait_for_sums))
+
+    def _wait(self, call: Call[list[int | None]], tier: int) -> list[int | None]:
+        began = time.monotonic()
+        try:
+            sizes = self._staging.threads.wait(call, self.deadline)
+        except StoreError:
+            self._job.blamed_tier = tier
+            raise
+        self._job.tier_seconds[tier] += time.monotonic() - began
+        return sizes
 
     def _plan(self, batch: EntryBatch) -> Plan:
         """Plan the copy from the bounce buffer. Shards with the same chunks mostly share a plan."""
@@ -268,7 +324,7 @@ class LoadPipeline:
 
     def _read_header(self, key: bytes, fetched: _FetchedEntry, kv_size: int) -> entry.Header | None:
         if fetched.size is None:
-            self._failure = self._failure or EVICTED
+            self._fail(key, EVICTED)
             return None
         try:
             return entry.read_header(fetched.first_bytes, fetched.size, key, kv_size)
@@ -291,27 +347,35 @@ class LoadPipeline:
                 self._reject(header.key, error)
 
     def _reject(self, key: bytes, error: entry.BadEntry) -> None:
-        self._failure = error.as_failure()
-        if isinstance(error, entry.Damaged):
-            self._damaged_keys.append(key)
-        else:
-            self._foreign_keys.append(key)
+        self._fail(key, error.as_failure())
+        keys = self._foreign_keys if isinstance(error, entry.Foreign) else self._keys_to_delete
+        keys[self._tier_of(key)].append(key)
 
-    def _clean_up(self, failure: Failure) -> BadEntries:
+    def _fail(self, key: bytes, failure: Failure) -> None:
+        """Note why the load fails. Damage matters more than an entry that is merely gone."""
+        if self._failure is None or failure.cause != Cause.EVICTED:
+            self._failure = failure
+            self._failed_tier = self._tier_of(key)
+
+    def _clean_up(self, failure: Failure) -> StoreError:
         """Delete the damaged entries, so that they are saved anew, and return the load's error."""
-        client = self._client
         threads = self._staging.threads
-        damaged = self._damaged_keys
-        try:
-            still_there = threads.call(self.deadline, client.find, damaged, [0] * len(damaged))
-            if any(still_there):
-                threads.call(self.deadline, client.delete, damaged)
-            elif not self._foreign_keys:
-                # A pinned file that was evicted and rewritten during the load only looks damaged.
-                failure = EVICTED
-        except StoreError:
-            return BadEntries(failure, self._foreign_keys + damaged)
-        return BadEntries(failure, self._foreign_keys)
+        unusable_keys = self._foreign_keys
+        was_there = False
+        for tier, keys in self._keys_to_delete.items():
+            client = self._reader.clients[tier]
+            try:
+                if any(threads.call(self.deadline, client.find, keys, [0] * len(keys))):
+                    was_there = True
+                    threads.call(self.deadline, client.delete, keys)
+            except StoreError:
+                unusable_keys[tier] += keys
+        if not was_there and not unusable_keys:
+            # A pinned file that was evicted and rewritten during the load only looks damaged.
+            failure = EVICTED
+        self._job.blamed_tier = self._failed_tier
+        self._job.unusable_keys = unusable_keys.get(self._failed_tier, ())
+        return StoreError(failure.message, cause=failure.cause)
 
     def _abandon(self) -> None:
         """Wait until the device has stopped writing, and arrange for every slot to come back."""

@@ -40,6 +40,9 @@ class Save:
     seconds: float = field(repr=False)
     # For each head shard that several ranks hold, by its digest, the names of those ranks.
     holders: Mapping[bytes, Sequence[bytes]] = field(repr=False)
+    hand_off: bool = field(default=False, repr=False)  # A decoder is waiting for it.
+    of_answer: bool = field(default=False, repr=False)  # It has generated tokens.
+    down_tiers: tuple[int, ...] = field(default=(), repr=False)  # Lookups have found these down.
 
     @property
     def stop(self) -> int:
@@ -54,6 +57,14 @@ class PromptSaves:
     last_number: int = 0
     held_blocks: int = 0
     failed: bool = False  # Once one has failed, later ones would be of no use.
+
+
+@dataclass
+class _Account:
+    """The blocks that the open saves of one kind hold, and how many they may."""
+
+    limit: int
+    held_blocks: int = 0
 
 
 @dataclass
@@ -84,16 +95,17 @@ class OpenSaves:
         self._rank_count = len(ranks)
         caches = [rank.cache for rank in ranks]
         self._smallest_cache = min(caches, key=lambda cache: cache.num_blocks)
-        self._max_held_blocks = self._smallest_cache.num_blocks // 4
-        self._held_blocks = 0
+        # Answers have an account of their own, so that they cannot crowd out prompts.
+        self._prompts_account = _Account(self._smallest_cache.num_blocks // 4)
+        self._answers_account = _Account(self._smallest_cache.num_blocks // 4)
         self._numbers = itertools.count(1)
         self._open: dict[int, _OpenSave] = {}
         self._ended: list[tuple[Save, str | None]] = []
 
     def allow_lag(self, tokens: int) -> None:
-        """Raise the limit by the blocks that hold `tokens` tokens, but at most double it."""
+        """Raise the prompts' limit by the blocks that hold `tokens`, but at most double it."""
         blocks = tokens // self._smallest_cache.block_size
-        self._max_held_blocks += min(blocks, self._max_held_blocks)
+        self._prompts_account.limit += min(blocks, self._prompts_account.limit)
 
     def open(
         self,
@@ -103,16 +115,20 @@ class OpenSaves:
         prefix: Prefix,
         *,
         seconds: float,
-        required: bool,
+        hand_off: bool,
+        of_answer: bool,
+        down_tiers: tuple[int, ...],
     ) -> Save | None:
-        """Make a save, or return None if it is not `required` and there is no room for it.
+        """Make a save, or return None if there is no room for it. A hand-off always has room.
 
-        Only other prompts' saves can crowd one out, so that a long prompt alone is stored whole.
+        Only other prompts' saves can crowd a prompt's out, so that a long one alone is stored
+        whole.
         """
         read = self._blocks_to_read(BlockTables.of(blocks), start, prefix)
-        others_hold_blocks = self._held_blocks > prompt.held_blocks
-        over_limit = self._held_blocks + len(read) > self._max_held_blocks
-        if others_hold_blocks and over_limit and not required:
+        account = self._account(of_answer)
+        others_hold_blocks = account.held_blocks > (0 if of_answer else prompt.held_blocks)
+        over_limit = account.held_blocks + len(read) > account.limit
+        if others_hold_blocks and over_limit and not hand_off:
             return None
         if not isinstance(blocks, BlockTables):
             blocks = list(blocks)  # The caller may go on changing its own list.
@@ -125,9 +141,12 @@ class OpenSaves:
             follows=prompt.last_number,
             seconds=seconds,
             holders=self._holders,
+            hand_off=hand_off,
+            of_answer=of_answer,
+            down_tiers=down_tiers,
         )
         self._open[save.number] = _OpenSave(save, prompt, read, self._rank_count)
-        self._held_blocks += len(read)
+        account.held_blocks += len(read)
         prompt.held_blocks += len(read)
         prompt.last_number = save.number
         return save
@@ -146,7 +165,7 @@ class OpenSaves:
         open_save.ranks_left -= 1
         if open_save.ranks_left == 0:
             del self._open[result.save_number]
-            self._held_blocks -= len(open_save.blocks)
+            self._account(open_save.save.of_answer).held_blocks -= len(open_save.blocks)
             open_save.prompt.held_blocks -= len(open_save.blocks)
             self._ended.append((open_save.save, open_save.error))
         return True
@@ -155,6 +174,9 @@ class OpenSaves:
         ended = self._ended
         self._ended = []
         return ended
+
+    def _account(self, of_answer: bool) -> _Account:
+        return self._answers_account if of_answer else self._prompts_account
 
     def _blocks_to_read(self, tables: BlockTables, start: int, prefix: Prefix) -> list[int]:
         """Return the blocks that a save would read. Raise ValueError if the tables lack any."""

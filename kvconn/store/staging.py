@@ -6,11 +6,10 @@ The store's calls touch only slots, so one that hangs can be given up without da
 The bounce buffer is on the cache's device. There the KV gets its checksum, is compressed or
 decompressed, and is copied to or from its blocks by a plan.
 
-A folder on tmpfs can be pinned as a whole. Its files then take the place of the slots, and the CPU
-copies no KV.
+A folder on tmpfs can be pinned as a whole. Its files then take the place of the slots, as
+pinning.py describes.
 """
 
-import logging
 import mmap
 import queue
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,11 +20,8 @@ from kvconn.cache.slots import packed_slots
 from kvconn.cache.spec import CacheSpec, ceil_div
 from kvconn.copy.base import Span
 from kvconn.copy.codec import Codec, make_codec
-from kvconn.copy.driver import CudaError
 from kvconn.copy.memory import address_of
-from kvconn.errors import OutOfThreads
 from kvconn.rank import Rank
-from kvconn.store.backends.file.pinned import PinnedFiles
 from kvconn.store.calls import Call, Deadline
 from kvconn.store.client import StoreClient
 from kvconn.store.entry import HEADER_BYTES, MAX_PAYLOAD_BYTES
@@ -39,8 +35,6 @@ from kvconn.store.keys import (
     head_shards,
     rows_per_entry,
 )
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -81,28 +75,35 @@ class StagingBuffers:
     """The slots, bounce buffer, codec and store threads of a rank's loads, or of its saves.
 
     The thread that loads or saves owns it, but any thread may release slots. A slot is known by its
-    index in `views` and `addresses`.
+    index in `views` and `addresses`. The threads are those of `client`, but they may also use the
+    slots in calls to the `others`.
     """
 
-    def __init__(self, rank: Rank, client: StoreClient, *, with_codec: bool) -> None:
+    def __init__(
+        self,
+        rank: Rank,
+        client: StoreClient,
+        others: Sequence[StoreClient] = (),
+        *,
+        with_codec: bool,
+    ) -> None:
         self._rank = rank
-        self._client = client
         self.shards = head_shards(rank.cache)
         kv_bytes = _largest_kv_bytes(rank.cache)
-        slot_bytes = _slot_bytes(rank.cache)
+        slot_size = slot_bytes(rank.cache)
         slot_count = max(2, min(rank.options.ring_size // kv_bytes, MAX_SLOTS))
         # A batch takes at most half of the slots, so that the store and the device work at once.
         batch_entries = max(1, min(BOUNCE_BYTES // kv_bytes, slot_count // 2))
 
-        self.views = client.allocate_slots(slot_count, slot_bytes)
+        self.views = client.allocate_slots(slot_count, slot_size, others)
         base = address_of(self.views[0])
-        self.addresses = range(base, base + slot_count * slot_bytes, slot_bytes)
+        self.addresses = range(base, base + slot_count * slot_size, slot_size)
         self._free: queue.SimpleQueue[int] = queue.SimpleQueue()
         self.release(range(slot_count))
 
         self.codec: Codec | None = None
         with ExitStack() as stack:
-            stack.enter_context(rank.copier.pin(base, slot_count * slot_bytes))
+            stack.enter_context(rank.copier.pin(base, slot_count * slot_size))
             self.bounce_buffer = rank.copier.bounce_buffer(kv_bytes, batch_entries)
             stack.callback(self.bounce_buffer.close)
             if with_codec:
@@ -172,45 +173,23 @@ class StagingBuffers:
         started.call.future.add_done_callback(lambda _: self.release(started.slots))
 
     def start_calls(
-        self, function: Callable[..., T], slots: Sequence[int], *arguments: Sequence[object]
+        self,
+        function: Callable[..., T],
+        slots: Sequence[int],
+        *arguments: Sequence[object],
+        batched: bool,
     ) -> list[SlotCall[T]]:
-        """Start one call for all the slots, or one for each if the store works better that way.
+        """Start one call for all the slots if the store is `batched`, or else one for each.
 
         Each of `arguments` has an item for each slot, and a call gets the items of its own slots.
         """
-        slots_per_call = len(slots) if self._client.batched else 1
+        slots_per_call = len(slots) if batched else 1
         calls = []
         for first in range(0, len(slots), slots_per_call):
             own = slice(first, first + slots_per_call)
             call = self.threads.submit(function, *(items[own] for items in arguments))
             calls.append(SlotCall(call, slots[own]))
         return calls
-
-
-def pin_store(rank: Rank, client: StoreClient) -> PinnedFiles | None:
-    """Pin the store's files if that is possible and wanted, and log which it is and why."""
-    wanted = rank.options.store_pin  # None leaves the choice to kvconn.
-    location = rank.options.store
-    level = logging.INFO
-    if not client.direct:
-        reason = "only a folder on tmpfs can be pinned"
-    elif wanted is False:
-        reason = "store_pin is false"
-    elif wanted is None and rank.cache.device != "cuda":
-        reason = "the cache is not on a GPU"
-    else:
-        try:
-            pinned = client.direct.pin_files(_slot_bytes(rank.cache), rank.copier.pin)
-        except (CudaError, OSError, OutOfThreads, ValueError) as error:
-            level = logging.WARNING
-            reason = f"it cannot be pinned: {error}"
-        else:
-            log.info("kvconn: %s is pinned, so the CPU copies none of its KV", location)
-            return pinned
-    if wanted:
-        raise ValueError(f"kvconn option store_pin=true: {reason}")
-    log.log(level, "kvconn: the CPU copies KV to and from %s, as %s", location, reason)
-    return None
 
 
 def _largest_kv_bytes(cache: CacheSpec) -> int:
@@ -221,6 +200,6 @@ def _largest_kv_bytes(cache: CacheSpec) -> int:
     return size
 
 
-def _slot_bytes(cache: CacheSpec) -> int:
+def slot_bytes(cache: CacheSpec) -> int:
     """Return the size of a slot or a pinned file: the largest entry, in whole memory pages."""
     return ceil_div(HEADER_BYTES + _largest_kv_bytes(cache), mmap.PAGESIZE) * mmap.PAGESIZE

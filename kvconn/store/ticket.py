@@ -19,7 +19,8 @@ class StoreTicket(NamedTuple):
     layout: bytes  # The digest of all the engine's head shards.
     resets: int  # How often the engine's cache has been reset.
     epoch: bytes  # Empty at first, and random after each reset. It is part of every key.
-    prompt: bytes  # The hash of the prompt's last chunk.
+    prompt: bytes  # The hash of the prompt's last chunk, which is keyed if the store is sealed.
+    sealed: bool = False  # Whether the option `encrypt` is set.
 
 
 def write_store_ticket(secret: bytes, ticket: StoreTicket) -> str:
@@ -48,6 +49,12 @@ def check_store_ticket(theirs: StoreTicket, ours: StoreTicket) -> None:
         )
     if theirs.resets != ours.resets:
         raise TransferError(unequal_resets(theirs.resets, ours.resets), cause=Cause.OTHER_MODEL)
+    if theirs.sealed != ours.sealed:
+        raise TransferError(
+            "only one of the two engines has the option encrypt, so they share no entries; "
+            "set it on both",
+            cause=Cause.NO_TRANSPORT,
+        )
     if theirs.prompt != ours.prompt:
         raise TransferError(
             "the ticket is for another prompt, adapter, image, salt or store_namespace",

@@ -16,6 +16,8 @@ from kvconn.store.client import StoreClient
 
 # A tier that fails a call with one of these is gone. With any other, it may only be full or busy.
 _OUTAGE_CAUSES = (Cause.CONNECTION, Cause.TIMEOUT)
+# A load that fails with one of these says nothing against its tier's other entries.
+_NOT_THE_TIERS_FAULT = (Cause.DAMAGED, Cause.EVICTED, Cause.LOCAL_LIMIT)
 
 
 class Series(NamedTuple):
@@ -65,6 +67,15 @@ class Tiers:
         """Return the nearest tier's outage if every tier has one, and otherwise None."""
         outages = self.outages()
         return outages[0] if len(outages) == len(self.clients) else None
+
+    def report(self, tier: int, failure: Failure, *, of_load: bool) -> None:
+        """Log and count a load or a save that has failed."""
+        client = self.clients[tier]
+        client.warn(failure)
+        self.count(Series("failures", tier, failure.cause))
+        # The tier may still answer lookups. The request's next one must look in the others.
+        if self.several and of_load and failure.cause not in _NOT_THE_TIERS_FAULT:
+            client.mark_down(failure)
 
     def work_around(self, tier: int, failure: Failure) -> None:
         """Log and count a failure that no Result reports, and leave the tier alone if gone."""

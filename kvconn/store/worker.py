@@ -1,38 +1,37 @@
 """A rank's side of a store: it runs loads and saves, and reports each of them exactly once.
 
-Loads run in turn on the thread `kvconn-fetch` and saves on `kvconn-save`, so that a load never
-waits behind a save. Those two threads drive the GPU. They leave every call that may hang to the
-`kvconn-store` threads, and wait for it as calls.py describes. Each load or save has these states:
+Loads run in turn on a thread `kvconn-fetch` and saves on `kvconn-save`, so that a load never waits
+behind a save. Those threads drive the GPU. They leave every call that may hang to the
+`kvconn-store` threads, and wait for it as calls.py describes.
 
-    State     Event                                        Reported as
-    waiting   its turn comes                               (it is now running)
-    waiting   a much longer load lets it go ahead          (it is now running)
-    waiting   `settle` is called                           failed: the connector has stopped
-    waiting   no thread can start for it                   failed: a local limit
-    waiting   two in a row before it get no answer         failed: the store did not answer
-    running   it ends, and no longer touches the cache     its own result
+Each tier has a `kvconn-fetch` and buffers of its own, and a load runs on those of the farthest tier
+that it needs. So no load waits for a tier beyond that. A save goes to the nearest tier that takes
+it. After either, copier.py brings the entries to the other tiers.
 """
 
+import itertools
 import time
-from collections import deque
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Iterable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 from kvconn.config.options import STORE
 from kvconn.copy.base import Fence
-from kvconn.errors import Cause, Failure
-from kvconn.executor import Executor
-from kvconn.loads import STOPPED, Load, LoadJob, Result
+from kvconn.errors import Cause, Failure, StoreError
+from kvconn.loads import Result
 from kvconn.rank import Rank
-from kvconn.store.calls import FAILURES_OF_A_DEAD_STORE, Deadline, as_store_error
-from kvconn.store.client import StoreClient
-from kvconn.store.keys import Prefix
-from kvconn.store.reader import BadEntries, LoadPipeline, StoreReader
+from kvconn.store.calls import Deadline
+from kvconn.store.copier import StoredEntry, TierCopier
+from kvconn.store.keys import EntryRef
+from kvconn.store.pinning import pin_store
+from kvconn.store.reader import LoadPipeline, StoreJob, StoreReader
 from kvconn.store.save import Save
-from kvconn.store.staging import pin_store
+from kvconn.store.staging import slot_bytes
+from kvconn.store.tasks import Report, Skipped, Task, TaskQueue
+from kvconn.store.tiers import Series, Tiers
 from kvconn.store.writer import StoreWriter
 from kvconn.tracing import span
 
@@ -42,20 +41,10 @@ SHORTER_FACTOR = 4
 # A load has `lease` from its start, so that a slow one ahead of it does not use up its time. With
 # its wait in the queue it has this many times as long.
 LEASES_WITH_WAITING = 2
+# A save that fails with one of these is behind, or would fail in any tier.
+_NO_USE_TRYING_ANOTHER_TIER = (Cause.STORE_SLOW, Cause.LOCAL_LIMIT)
 
-Report = Callable[[Result], None]
-
-
-class StoreJob(LoadJob):
-    """A load of a stored prefix."""
-
-    def __init__(self, load: Load, fence: Fence, prefix: Prefix) -> None:
-        super().__init__(load, fence)
-        self.prefix = prefix
-
-    def failed(self, failure: Failure) -> Result:
-        # Prefixes.report knows a store's results by their backend, even if they are failures.
-        return replace(super().failed(failure), backend=STORE)
+_FEWER_TIERS = Failure("this rank has fewer tiers than Prefixes; give both the same option store")
 
 
 def unsaved(save: Save, failure: Failure) -> Result:
@@ -69,93 +58,13 @@ def unsaved(save: Save, failure: Failure) -> Result:
     )
 
 
-class _Skipped(Exception):
-    """A save has failed without calling the store, so it says nothing of the store's health."""
-
-    def __init__(self, failure: Failure) -> None:
-        self.failure = failure
-
-
-@dataclass(eq=False)
-class _Task:
-    """A load or a save, reduced to what is needed to run it and to report it."""
-
-    run: Callable[[], Result]
-    failed: Callable[[Failure], Result]
-    report: Report
-    tokens: int
-
-
-class _TaskQueue:
-    """The waiting loads or saves, and the one thread that runs them. Any thread may use it.
-
-    Whoever takes a task out of the queue must report it, and only one thread can take it.
-    """
-
-    def __init__(self, name: str) -> None:
-        self._executor = Executor(name)
-        self._waiting: dict[_Task, bool] = {}  # An ordered set, with the oldest first.
-        self._timeouts_in_a_row = 0
-
-    def submit(self, task: _Task) -> None:
-        self._waiting[task] = True
-        future = self._executor.submit(self.run, task)
-        if future.done() and (error := future.exception()):
-            self._fail(task, Failure.of(error))
-
-    def waiting_within(self, tokens: int) -> list[_Task]:
-        """Return the waiting tasks that have at most this many tokens, with the oldest first."""
-        return [task for task in self._waiting.copy() if 0 < task.tokens <= tokens]
-
-    def run(self, task: _Task) -> None:
-        """Run and report a task, unless it has already left the queue. This does not raise."""
-        if not self._take(task):
-            return
-        try:
-            result = task.run()
-        except _Skipped as skipped:
-            task.report(task.failed(skipped.failure))
-            return
-        except ValueError as error:
-            result = task.failed(Failure.of(error))
-        except Exception as error:
-            result = task.failed(Failure.of(as_store_error(error)))
-        task.report(result)
-        failure = result.failure
-        if failure and failure.cause == Cause.TIMEOUT:
-            self._timeouts_in_a_row += 1
-            if self._timeouts_in_a_row >= FAILURES_OF_A_DEAD_STORE:
-                self._fail_waiting(failure)
-        else:
-            self._timeouts_in_a_row = 0
-
-    def settle(self) -> None:
-        self._fail_waiting(STOPPED)
-        self._executor.wait_idle()
-
-    def close(self) -> None:
-        self._executor.close()
-        self._executor.join()
-
-    def _take(self, task: _Task) -> bool:
-        return self._waiting.pop(task, False)
-
-    def _fail(self, task: _Task, failure: Failure) -> None:
-        if self._take(task):
-            task.report(task.failed(failure))
-
-    def _fail_waiting(self, failure: Failure) -> None:
-        for task in self._waiting.copy():
-            self._fail(task, failure)
-
-
 class _LoadTurn:
     """One load's time limit, and the shorter loads that it lets go ahead. `kvconn-fetch` owns it.
 
     Together those have no more tokens than the load itself, so they cannot starve it.
     """
 
-    def __init__(self, loads: _TaskQueue, tokens: int, submitted_at: float, lease: float) -> None:
+    def __init__(self, loads: TaskQueue, tokens: int, submitted_at: float, lease: float) -> None:
         self._loads = loads
         self._short_tokens = tokens // SHORTER_FACTOR
         self._spare_tokens = tokens
@@ -185,7 +94,7 @@ class _FailedSave(NamedTuple):
 
 
 class StoreWork:
-    """A rank's store client, reader, writer and two threads. The model's thread calls it.
+    """A rank's readers, writers and queues, and its copier. The model's thread calls it.
 
     `name` is the rank's `Endpoint.store_name`. A `report` function may be called on any thread.
     """
@@ -194,61 +103,99 @@ class StoreWork:
         self._rank = rank
         self._failed_saves: deque[_FailedSave] = deque(maxlen=REMEMBERED_FAILED_SAVES)
         with ExitStack() as stack:
-            client = StoreClient(rank.options, moves_kv=True)
-            stack.callback(client.close)
-            pinned = pin_store(rank, client)
+            self.tiers = stack.enter_context(closing(Tiers(rank.options, moves_kv=True)))
+            clients = self.tiers.clients
+            pinned = pin_store(rank, clients[0])
             if pinned:
-                stack.callback(pinned.close)
-            self._writer = StoreWriter(rank, client, pinned, name)
-            stack.callback(self._writer.close)
-            self._reader = StoreReader(rank, client, pinned)
-            stack.callback(self._reader.close)
-            self._loads = stack.enter_context(closing(_TaskQueue("kvconn-fetch")))
-            self._saves = stack.enter_context(closing(_TaskQueue("kvconn-save")))
+                stack.callback(pinned.files.close)
+            copier = TierCopier(self.tiers, slot_bytes(rank.cache), pinned.put if pinned else None)
+            self._copier = stack.enter_context(closing(copier))
+            self._writers: list[StoreWriter] = []
+            self._readers: list[StoreReader] = []
+            self._loads: list[TaskQueue] = []
+            for tier, client in enumerate(clients):
+                writer = StoreWriter(rank, client, None if tier else pinned, name)
+                self._writers.append(stack.enter_context(closing(writer)))
+                reader = StoreReader(rank, clients[: tier + 1], pinned)
+                self._readers.append(stack.enter_context(closing(reader)))
+                self._loads.append(stack.enter_context(closing(TaskQueue("kvconn-fetch"))))
+            self._saves = stack.enter_context(closing(TaskQueue("kvconn-save")))
             stack.callback(self.settle)
             self._stack = stack.pop_all()
 
     def load(self, job: StoreJob, report: Report) -> None:
+        if job.farthest_tier >= len(self._loads):
+            report(job.failed(_FEWER_TIERS))
+            return
         run = partial(self._load, job, time.monotonic())
-        self._loads.submit(_Task(run, job.failed, report, job.stop - job.start))
+        self._loads[job.farthest_tier].submit(Task(run, job.failed, report, job.stop - job.start))
 
     def save(self, save: Save, fence: Fence, report: Report) -> None:
         """Start a save, which reads the cache only after `fence`."""
         run = partial(self._save, save, fence, time.monotonic())
         failed = partial(self._save_failed, save)
-        self._saves.submit(_Task(run, failed, report, save.stop - save.start))
+        tokens = save.stop - save.start
+        self._saves.submit(Task(run, failed, report, tokens, can_wait=save.of_answer))
 
     def settle(self) -> None:
-        """Fail the loads and saves that are waiting, and return once the running ones end."""
-        self._loads.settle()
-        self._saves.settle()
+        """Fail the loads and saves that are waiting, and return once the running ones end.
+
+        Copies between tiers go on, since they do not touch the cache.
+        """
+        for tasks in (*self._loads, self._saves):
+            tasks.settle()
 
     def close(self) -> None:
         self._stack.close()
 
     def _load(self, job: StoreJob, submitted_at: float) -> Result:
-        turn = _LoadTurn(self._loads, job.stop - job.start, submitted_at, self._rank.options.lease)
-        try:
-            with span("copy", job.request_id):
-                nbytes = self._reader.read(
-                    job, job.prefix, turn.deadline(), turn.let_short_loads_go
-                )
-        except BadEntries as error:
-            return replace(job.failed(Failure.of(error)), unusable_keys=error.unusable_keys)
+        loads = self._loads[job.farthest_tier]
+        reader = self._readers[job.farthest_tier]
+        turn = _LoadTurn(loads, job.stop - job.start, submitted_at, self._rank.options.lease)
+        with span("copy", job.request_id):
+            nbytes = reader.read(job, turn.deadline(), turn.let_short_loads_go)
+        for tier, share in job.tier_bytes.items():
+            self.tiers.count(Series("bytes", tier, "load"), share)
+        if self.tiers.several:
+            self._copy_loaded(job, reader)
         return job.succeeded(STORE, nbytes)
+
+    def _copy_loaded(self, job: StoreJob, reader: StoreReader) -> None:
+        """Copy the whole prefix, as what was loaded is of no use without the part before it."""
+        by_tier: dict[int, list[EntryRef]] = defaultdict(list)
+        for batch in itertools.chain.from_iterable(reader.staging.rounds(job.prefix, 0, job.stop)):
+            for ref in batch.entries:
+                by_tier[job.far_keys.get(ref.key, 0)].append(ref)
+        for tier, entries in by_tier.items():
+            self._copier.loaded(tier, _as_stored(entries))
 
     def _save(self, save: Save, fence: Fence, submitted_at: float) -> Result:
         for earlier in list(self._failed_saves):  # The model's thread may add one meanwhile.
             if earlier.number == save.follows:
-                raise _Skipped(earlier.failure)
+                raise Skipped(earlier.failure)
         began = time.monotonic()
         with span("wait", save.request_id), self._rank.copier.device_context():
             fence.synchronize()
         computed_at = time.monotonic()
         # The wait for the model to compute the KV does not count against the store.
         drop_at = submitted_at + save.seconds + (computed_at - began)
-        with span("save", save.request_id):
-            nbytes = self._writer.write(save, drop_at)
+        candidates = self._tiers_for(save)
+        while True:
+            tier = candidates.pop(0)
+            tried_at = time.monotonic()
+            try:
+                with span("save", save.request_id):
+                    nbytes = self._writers[tier].write(save, drop_at)
+                break
+            except StoreError as error:
+                failure = Failure.of(error)
+            if not candidates or failure.cause in _NO_USE_TRYING_ANOTHER_TIER:
+                return replace(self._save_failed(save, failure), tier=tier)
+            self.tiers.work_around(tier, failure)
+            drop_at += time.monotonic() - tried_at
+        self.tiers.count(Series("bytes", tier, "save"), nbytes)
+        if self.tiers.several:
+            self._copy_saved(save, tier)
         return Result(
             save.request_id,
             backend=STORE,
@@ -257,7 +204,24 @@ class StoreWork:
             save_number=save.number,
         )
 
+    def _tiers_for(self, save: Save) -> list[int]:
+        """Return the tiers that are up, or else the nearest, whose failure will say why."""
+        down = {*save.down_tiers, *self.tiers.outages()}
+        return [tier for tier in range(len(self._writers)) if tier not in down] or [0]
+
+    def _copy_saved(self, save: Save, tier: int) -> None:
+        writer = self._writers[tier]
+        if not save.follows and not save.prefix.checkpoint:
+            # Some tier has the prompt's head, but that does not show that all of them do.
+            self._copier.recheck(tier, _as_stored(writer.own_entries(save, 0, save.start)))
+        saved = _as_stored(writer.own_entries(save, save.start, save.stop))
+        self._copier.saved(tier, saved, urgent=save.hand_off)
+
     def _save_failed(self, save: Save, failure: Failure) -> Result:
         """Remember a failure, so that the prompt's later saves fail for the same reason."""
         self._failed_saves.append(_FailedSave(save.number, failure))
         return unsaved(save, failure)
+
+
+def _as_stored(entries: Iterable[EntryRef]) -> list[StoredEntry]:
+    return [StoredEntry(ref.key, ref.access_time) for ref in entries]

@@ -18,11 +18,11 @@ from kvconn.copy.codec.format import TILE_BYTES
 from kvconn.errors import Cause, StoreError
 from kvconn.rank import Rank
 from kvconn.store import entry
-from kvconn.store.backends.file import as_store_errors
-from kvconn.store.backends.file.pinned import PinnedFiles
 from kvconn.store.calls import Call, Deadline
 from kvconn.store.client import StoreClient
+from kvconn.store.header import expiry_time
 from kvconn.store.keys import EntryRef, HeadShard
+from kvconn.store.pinning import PinnedTier
 from kvconn.store.save import DROPPED, Save
 from kvconn.store.staging import EntryBatch, StagingBuffers
 
@@ -37,16 +37,17 @@ class _Gathered(NamedTuple):
 
 
 class StoreWriter:
-    """What all of a rank's saves share: buffers and routes. The thread `kvconn-save` owns it."""
+    """What a rank's saves to one tier share: buffers and routes. `kvconn-save` owns it."""
 
     def __init__(
-        self, rank: Rank, client: StoreClient, pinned: PinnedFiles | None, name: bytes
+        self, rank: Rank, client: StoreClient, pinned: PinnedTier | None, name: bytes
     ) -> None:
         self._rank = rank
         self._client = client
         self._pinned = pinned
         self._name = name
-        self._staging = StagingBuffers(rank, client, with_codec=_choose_compression(rank, pinned))
+        compress = _choose_compression(rank, pinned)
+        self._staging = StagingBuffers(rank, client, with_codec=compress)
         self._routes: dict[bytes, Route] = {}
         # Whether KV shrinks depends on its dtype, which can differ only between uniform groups.
         self._compression_backoffs: dict[int, Backoff] = {}
@@ -66,7 +67,7 @@ class StoreWriter:
         threads = self._staging.threads
         rounds = list(self._staging.rounds(save.prefix, save.start, save.stop))
         last_round.check()
-        missing_keys = self._find_missing(save, itertools.chain.from_iterable(rounds), deadline)
+        missing_keys = self._find_missing(self._own(save, rounds), deadline)
         nbytes = 0
         puts: deque[Call[None]] = deque()
         try:
@@ -88,16 +89,21 @@ class StoreWriter:
             raise
         return nbytes
 
+    def own_entries(self, save: Save, start: int, stop: int) -> list[EntryRef]:
+        """Return this rank's entries of a save's prefix, for positions `start` to `stop`."""
+        return self._own(save, self._staging.rounds(save.prefix, start, stop))
+
     def close(self) -> None:
         self._staging.close()
 
-    def _find_missing(
-        self, save: Save, batches: Iterable[EntryBatch], deadline: Deadline
-    ) -> set[bytes]:
-        """Return the keys that are this rank's to write, and that the store lacks."""
+    def _own(self, save: Save, rounds: Iterable[list[EntryBatch]]) -> list[EntryRef]:
         own: list[EntryRef] = []
-        for batch in batches:
+        for batch in itertools.chain.from_iterable(rounds):
             own += [ref for ref in batch.entries if self._is_own(save, batch.shard, ref)]
+        return own
+
+    def _find_missing(self, own: Sequence[EntryRef], deadline: Deadline) -> set[bytes]:
+        """Return the keys of those entries that the store lacks."""
         keys = [ref.key for ref in own]
         access_times = [ref.access_time for ref in own]
         found = self._staging.threads.call(deadline, self._client.find, keys, access_times)
@@ -125,20 +131,23 @@ class StoreWriter:
             value[: entry.HEADER_BYTES] = entry.pack_header(header)
             values.append(value)
         keys = batch.keys()
-        calls = staging.start_calls(self._client.put, slots, keys, values, batch.access_times())
+        client = self._client
+        calls = staging.start_calls(
+            client.put, slots, keys, values, batch.access_times(), batched=client.batched
+        )
         for started in calls:
             staging.release_after(started)
         return [started.call for started in calls]
 
-    def _put_in_place(self, pinned: PinnedFiles, save: Save, batch: EntryBatch) -> bool:
+    def _put_in_place(self, pinned: PinnedTier, save: Save, batch: EntryBatch) -> bool:
         """Gather a batch straight into pinned files. Return False if too few of them are free."""
         access_times = batch.access_times()
-        with as_store_errors(), pinned.reserve(access_times) as files:
+        with pinned.reserve(access_times) as files:
             if not files:
                 return False
             headers = self._gather(save, batch, [file.mapped.address for file in files])
             packed_headers = [entry.pack_header(header) for header in headers]
-            pinned.commit(files, batch.keys(), packed_headers, access_times)
+            pinned.files.commit(files, batch.keys(), packed_headers, access_times)
             return True
 
     def _gather(
@@ -169,7 +178,7 @@ class StoreWriter:
                 size=rows * shard.token_bytes,
                 stored_size=gathered.stored_sizes[index],
                 checksum=gathered.checksums[index],
-                expires_at=entry.expiry_time(self._rank.options.store_ttl),
+                expires_at=expiry_time(self._rank.options.store_ttl),
             )
             headers.append(header)
         return headers
@@ -196,12 +205,15 @@ def _only_missing(batches: Iterable[EntryBatch], missing_keys: set[bytes]) -> It
                 yield EntryBatch(batch.shard, list(run))
 
 
-def _choose_compression(rank: Rank, pinned: PinnedFiles | None) -> bool:
+def _choose_compression(rank: Rank, pinned: PinnedTier | None) -> bool:
     """Return whether this rank compresses new entries, and log why."""
     wanted = rank.options.compress  # None leaves the choice to kvconn.
     if wanted is not None:
         compress = wanted
         reason = f"compress is {str(wanted).lower()}"
+    elif rank.options.encrypt:
+        compress = False
+        reason = "the size of a sealed entry would say something about its KV"
     elif pinned:
         compress = False
         reason = "a pinned folder's files have one size"

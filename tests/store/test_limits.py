@@ -64,7 +64,8 @@ def meet_real_limits(stores):
         with Engine([MLA], **options) as engine:
             wait_for_idle_threads_to_end()
             # Otherwise the calls could use a connection that is already open.
-            connections = getattr(engine.ranks[0]._store._reader.client._backend, "_connections", 0)
+            backend = engine.ranks[0]._store.tiers.clients[0]._backend
+            connections = getattr(backend, "_connections", 0)
             if connections:
                 connections.drop_idle()
             fail_and_recover(engine, spare_descriptors(0), "out of file descriptors")

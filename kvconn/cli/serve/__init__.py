@@ -170,8 +170,7 @@ def _check_requirements(options: Options) -> None:
     if plugins is not None and "kvconn" not in plugins.split(","):
         raise ValueError("VLLM_PLUGINS keeps vLLM from loading kvconn; add kvconn to that list")
     _ = options.secret  # Reading the secret checks it, and creates the default one.
-    for tier in options.tiers:
-        check_store(tier)
+    check_store(options)
 
 
 def _make_writable_folder(folder: Path) -> None:

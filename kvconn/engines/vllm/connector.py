@@ -115,8 +115,7 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         """
         options = Options.parse(kv_transfer_config.kv_connector_extra_config)
         load_secret(options.secret_file)
-        for tier in options.tiers:
-            check_store(tier)
+        check_store(options)
         serves = kv_transfer_config.is_kv_producer and options.backend != STORE
         if serves:  # No other hook is sure to be called in the front end's process.
             keep_calls_on_one_rank()

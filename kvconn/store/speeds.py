@@ -1,0 +1,106 @@
+"""Whether a tier is worth asking for a prompt, or computing the prompt would be clearly quicker.
+
+Three things are measured: how fast the engine prefills, how long loads wait for each tier, and how
+long a lookup waits for a tier that turns out to have nothing. Lookups pass over a tier only on
+strong evidence, because a busy host makes any one measurement slow.
+
+    State         Event                                             Next state
+    asked         three loads, or three misses, in a row are slow   passed over
+    passed over   `RETRY_SECONDS` go by                             on trial
+    on trial      a load or a miss is slow again                    passed over
+    any           a load or a miss is quick                         asked
+
+While a tier is on trial, one lookup in every `TRIAL_GAP_SECONDS` asks it.
+"""
+
+import math
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass, field
+
+from kvconn.loads import TierWait
+from kvconn.store.keys import CHUNK_TOKENS
+
+# A tier must be expected to take this many times as long as computing, and this much longer still.
+SLOWER_FACTOR = 1.5
+MIN_LOST_SECONDS = 0.25
+SLOW_IN_A_ROW = 3
+RETRY_SECONDS = 30
+TRIAL_GAP_SECONDS = 2
+PREFILL_SAMPLES = 8
+
+
+class _SlowRun:
+    """The costs of a tier's latest waits, since its last quick one."""
+
+    def __init__(self) -> None:
+        self.costs: deque[float] = deque(maxlen=SLOW_IN_A_ROW)
+        self._ended_at = -math.inf
+
+    def add(self, cost: float, seconds: float) -> None:
+        """Record a wait that has just ended. Waits that overlap, as of a load's ranks, are one."""
+        now = time.monotonic()
+        if now - seconds >= self._ended_at:
+            self.costs.append(cost)
+            self._ended_at = now
+
+    def expected_cost(self) -> float:
+        return min(self.costs) if len(self.costs) == SLOW_IN_A_ROW else 0
+
+
+@dataclass
+class _TierSpeed:
+    loads: _SlowRun = field(default_factory=_SlowRun)  # In seconds for each token.
+    misses: _SlowRun = field(default_factory=_SlowRun)  # In seconds.
+    retry_at: float = 0
+
+
+class Speeds:
+    """What is known of the engine's speed and of each tier's. Any thread may use it."""
+
+    def __init__(self, tier_count: int) -> None:
+        self._lock = threading.Lock()
+        self._tiers = [_TierSpeed() for _ in range(tier_count)]
+        self._prefills: deque[float] = deque(maxlen=PREFILL_SAMPLES)  # In seconds for each token.
+
+    def note_prefill(self, tokens: int, seconds: float) -> None:
+        with self._lock:
+            self._prefills.append(seconds / tokens)
+
+    def note_load(self, wait: TierWait) -> None:
+        speed = self._tiers[wait.tier]
+        cost = wait.seconds / max(wait.tokens, 1)
+        with self._lock:
+            # A short load is mostly latency, so it can show that a tier is quick but not slow.
+            if wait.seconds >= MIN_LOST_SECONDS and wait.tokens >= CHUNK_TOKENS:
+                speed.loads.add(cost, wait.seconds)
+                speed.retry_at = time.monotonic() + RETRY_SECONDS
+            elif speed.loads.costs and cost < speed.loads.costs[-1]:
+                speed.loads.costs.clear()
+
+    def note_lookup(self, tier: int, seconds: float, *, missed: bool) -> None:
+        speed = self._tiers[tier]
+        with self._lock:
+            if seconds < MIN_LOST_SECONDS:
+                speed.misses.costs.clear()
+            elif missed:
+                speed.misses.add(seconds, seconds)
+                speed.retry_at = time.monotonic() + RETRY_SECONDS
+
+    def is_worth_asking(self, tier: int, tokens: int) -> bool:
+        """Return whether a lookup that still lacks `tokens` should ask this tier."""
+        speed = self._tiers[tier]
+        with self._lock:
+            tier_seconds = speed.misses.expected_cost()
+            compute_seconds = 0.0
+            if self._prefills:  # Otherwise there is nothing to compare a load with.
+                compute_seconds = tokens * sum(self._prefills) / len(self._prefills)
+                tier_seconds = max(tier_seconds, tokens * speed.loads.expected_cost())
+            if tier_seconds <= SLOWER_FACTOR * compute_seconds + MIN_LOST_SECONDS:
+                return True
+            now = time.monotonic()
+            if now < speed.retry_at:
+                return False
+            speed.retry_at = now + TRIAL_GAP_SECONDS
+            return True
