@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 
+from tests.helpers.store.aws import away_from_aws
 from tests.helpers.store.engines import Engine
 
 SLOW_MARKERS = {"slow", "engine", "network"}
@@ -16,6 +17,13 @@ COSTLY_FIXTURES = "pair", "fleet", "way"
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="skip the tests that take long")
+
+
+def pytest_configure(config):
+    """Keep every test, and every process that one starts, away from AWS."""
+    stack = ExitStack()
+    stack.enter_context(away_from_aws())
+    config.add_cleanup(stack.close)
 
 
 @pytest.hookimpl(tryfirst=True)  # pytest-xdist reads the groups in its own hook.

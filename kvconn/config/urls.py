@@ -15,6 +15,20 @@ _QUERY_KEYS = {
     "mooncake": ("metadata", "protocol", "device", "metrics_port"),
 }
 
+# Each setting of an S3 store, under the names that people know from other tools.
+_S3_QUERY_KEYS = {
+    **dict.fromkeys(("endpoint", "endpoint_url", "endpoint_override"), "endpoint"),
+    **dict.fromkeys(("region", "region_name"), "region"),
+    **dict.fromkeys(("profile", "profile_name"), "profile"),
+}
+_S3_CREDENTIALS_FIX = (
+    "s3:// takes no credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or use a profile"
+)
+_S3_BUCKET = re.compile(r"[\w.-]{3,255}", re.ASCII)
+_S3_REGION = re.compile(r"[a-z\d]([a-z\d-]{0,61}[a-z\d])?", re.ASCII | re.IGNORECASE)
+_LOOPBACK_HOST = re.compile(r"localhost|127(\.\d+){3}|\[::1\]")
+MAX_S3_PREFIX_BYTES = 900  # An object's whole name may have 1,024.
+
 # What follows "scheme://" in a store's URL. Unlike urllib, this takes an unescaped password.
 _STORE_SERVER = re.compile(
     r"""
@@ -28,11 +42,11 @@ _STORE_SERVER = re.compile(
 )
 
 # A password that was not escaped may hold any character, so this takes the rest of the line. It
-# skips a URL that is plainly just a host, and that ends a quoted value in a dictionary.
+# skips a URL that is plainly just a host, and that ends a quoted value in a dictionary or a list.
 _REDIS_URL_IN_TEXT = re.compile(
     r"""
     (?P<scheme> (?:rediss?|valkeys?):// )
-    (?! [\w.-]+ (?: :\d+ )? (?: /\d* )? ["'][,}] )
+    (?! [\w.-]+ (?: :\d+ )? (?: /\d* )? ["'] \]? [,}] )
     (?P<rest>.*)
     """,
     re.IGNORECASE | re.VERBOSE,
@@ -47,12 +61,21 @@ _OTHER_URL_IN_TEXT = re.compile(
         # The quoted value of one of kvconn's options that has an @, with or without a scheme.
       | \b (?:proxy|url|store) ["']: \s? (?P<quote>["'])
         (?= (?: (?! (?P=quote) [,}] ) [^@] ){0,1000}+ @ ) (?: \w+:// )?
+        # An item of the list of stores that has an @. The list may be given as text.
+      | \bstore ["']: \s? ["']? \[ (?: \\?["'] [^@"']*+ ["'] , \s? )*+ \\?["']
+        (?= (?: (?! ["'] \] ["']? [,}] ) [^@] ){0,1000}+ @ ) (?: \w+:// )?
     )
     (?P<rest>.*)
     """,
     re.VERBOSE,
 )
-_PASSWORD_IN_QUERY = re.compile(r"(?P<key>[?&](?:password|api_key|token)=)[^\s\"']+", re.IGNORECASE)
+_PASSWORD_IN_QUERY = re.compile(
+    r"""
+    (?P<key> [?&] [\w.-]{0,30} (?: password | secret | token | key | key[_-]?id ) = )
+    [^\s"']+
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
 
 # Text that has none of the characters that set off a password in a URL, or only a host and port.
 _PLAIN_TEXT = re.compile(r"(?:\w+://)?[^:@?%]*+(?::\s*\d{0,6})?(?:/[^:@?%]*)?")
@@ -80,7 +103,7 @@ def join_host_port(host: str, port: int) -> str:
 
 @dataclass(frozen=True)
 class Location:
-    """A store's parsed URL, which names a folder or a server. Printing it shows no password."""
+    """A store's parsed URL, which names a folder, a server or a bucket. It prints no password."""
 
     scheme: str
     folder: str = ""
@@ -90,14 +113,25 @@ class Location:
     user: str | None = field(default=None, repr=False)
     password: str | None = field(default=None, repr=False)
     settings: dict[str, str] = field(default_factory=dict, repr=False)  # What follows the "?".
+    bucket: str = ""
+    prefix: str = ""  # The folder within the bucket, with no slash at either end.
 
     @property
     def address(self) -> str:
         return join_host_port(self.host, self.port)
 
+    @property
+    def request_per_key(self) -> bool:
+        """Whether the store takes a request for each key, so that a lookup should ask for few."""
+        return self.scheme == "s3"
+
     def __str__(self) -> str:
         if self.folder:
             return f"file://{self.folder}"
+        if self.bucket:
+            endpoint = self.settings.get("endpoint")
+            query = f"?endpoint={endpoint}" if endpoint else ""
+            return f"s3://{self.bucket}/{self.prefix}".rstrip("/") + query
         if self.database:
             return f"{self.scheme}://{self.address}/{self.database}"
         return f"{self.scheme}://{self.address}"
@@ -107,10 +141,15 @@ class Location:
         """Read a store's URL. An error repeats no part of it, since any part may be a password."""
         scheme, separator, rest = url.strip().partition("://")
         scheme = scheme.lower()
-        if not separator or scheme not in ("file", *_DEFAULT_PORTS):
-            raise ValueError("use file:///folder, redis://host, rediss://host or mooncake://host")
+        if not separator or scheme not in ("file", "s3", *_DEFAULT_PORTS):
+            raise ValueError(
+                "use file:///folder, redis://host, rediss://host, mooncake://host "
+                "or s3://bucket/prefix"
+            )
         if scheme == "file":
             return cls(scheme, folder=_read_folder(rest))
+        if scheme == "s3":
+            return _read_bucket(rest)
         return _read_server(scheme, rest)
 
 
@@ -167,6 +206,55 @@ def _read_query(scheme: str, query: str) -> dict[str, str]:
     return settings
 
 
+def _read_bucket(text: str) -> Location:
+    if "@" in text or _PASSWORD_IN_QUERY.search(text):
+        raise ValueError(_S3_CREDENTIALS_FIX)
+    path, _, query = text.partition("?")
+    bucket, *folders = path.split("/")
+    if not _S3_BUCKET.fullmatch(bucket):
+        raise ValueError(
+            "give a bucket and, if need be, a server: s3://bucket/prefix?endpoint=http://host:9000"
+        )
+    prefix = unquote("/".join(filter(None, folders)))
+    # Servers and proxies disagree on what such parts of a path mean.
+    has_dots = not {".", ".."}.isdisjoint(prefix.split("/"))
+    if has_dots or not prefix.isprintable() or len(prefix.encode()) > MAX_S3_PREFIX_BYTES:
+        raise ValueError(
+            f"give a prefix of at most {MAX_S3_PREFIX_BYTES} bytes of plain text, without . or .."
+        )
+    return Location("s3", bucket=bucket, prefix=prefix, settings=_read_s3_query(query))
+
+
+def _read_s3_query(query: str) -> dict[str, str]:
+    settings = {}
+    for pair in filter(None, query.split("&")):
+        key, _, value = pair.partition("=")
+        name = _S3_QUERY_KEYS.get(key.strip().lower().replace("-", "_"))
+        if name is None:
+            raise ValueError("after ?, s3:// takes endpoint, region and profile, joined by &")
+        # An empty value is what a template leaves for a variable that is not set.
+        if value := unquote(value).strip():
+            settings[name] = value
+    if "endpoint" in settings:
+        settings["endpoint"] = _read_endpoint(settings["endpoint"])
+    if "region" in settings and not _S3_REGION.fullmatch(settings["region"]):
+        raise ValueError("give a region by its code, as in region=eu-west-1")
+    return settings
+
+
+def _read_endpoint(text: str) -> str:
+    """Return an S3 server's URL. Without a scheme it uses TLS, unless it is on this machine."""
+    match = _HTTP_URL.fullmatch(text)
+    if not match or not match["host"] or not _is_valid_port(match["port"]):
+        raise ValueError("give a server's address as the endpoint, as in endpoint=http://host:9000")
+    host = match["host"].lower()
+    default_scheme = "http" if _LOOPBACK_HOST.fullmatch(host) else "https"
+    scheme = (match["scheme"] or default_scheme).lower()
+    port = f":{match['port']}" if match["port"] else ""
+    path = (match["path"] or "").rstrip("/")
+    return f"{scheme}://{host}{port}{path}"
+
+
 def _is_valid_port(digits: str | None) -> bool:
     """Say whether a URL's port is in range or was left out."""
     return digits is None or 0 < int(digits) <= MAX_PORT
@@ -190,7 +278,9 @@ def may_hold_password(value: object) -> bool:
 
 def _hide_password(match: re.Match[str]) -> str:
     _, at_sign, after_credentials = match["rest"].rpartition("@")
-    if "password=" in match["rest"].lower():  # Some clients take the password in the query.
+    # Some clients take a password in the query, and what follows an @ there is no host.
+    query_secret = _PASSWORD_IN_QUERY.search(match["rest"])
+    if "password=" in match["rest"].lower() or (query_secret and at_sign):
         return f"{match['scheme']}***@"
     if at_sign:
         return f"{match['scheme']}***@{after_credentials}"

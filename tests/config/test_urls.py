@@ -50,11 +50,31 @@ def test_a_bad_url_is_refused_without_showing_a_password(typed):
         ("redis://:p@s/s#?@[::1]:7/2", {"host": "::1", "database": 2, "password": "p@s/s#?"}),
         ("rediss://me:p%40@h?ssl_ca_certs=/a%20b", {"user": "me", "password": "p@"}),
         ("mooncake://10.0.0.5?protocol=rdma", {"port": 50051, "settings": {"protocol": "rdma"}}),
+        ("s3://kv-cache", {"bucket": "kv-cache", "prefix": "", "settings": {}}),
+        (" S3://kv.cache//a b/c%3F/\n", {"bucket": "kv.cache", "prefix": "a b/c?"}),
+        ("s3://kvs?region_name=auto&profile=me", {"settings": {"region": "auto", "profile": "me"}}),
+        ("s3://kvs/a?endpoint=&region=", {"settings": {}}),
     ],
 )
 def test_urls_as_people_type_them(url, fields):
     location = Options.parse({"store": url}).store
     assert {name: getattr(location, name) for name in fields} == fields
+
+
+@pytest.mark.parametrize(
+    ("query", "endpoint"),
+    [
+        ("endpoint=http://minio:9000/", "http://minio:9000"),
+        ("endpoint_url=HTTP%3A%2F%2FMinio%3A9000", "http://minio:9000"),
+        ("Endpoint-URL=storage.example", "https://storage.example"),
+        ("endpoint_override=localhost:9000", "http://localhost:9000"),
+        ("endpoint=[::1]:9000/s3/", "http://[::1]:9000/s3"),
+    ],
+)
+def test_an_endpoint_as_people_type_it(query, endpoint):
+    location = Options.parse({"store": f"s3://kvs/a/?{query}"}).store
+    assert str(location) == f"s3://kvs/a?endpoint={endpoint}"
+    assert Options.parse({"store": str(location)}).store == location
 
 
 @pytest.mark.parametrize(
@@ -69,6 +89,17 @@ def test_urls_as_people_type_them(url, fields):
         ({"store": "redis://h?password=hunter2"}, ":PASSWORD@host"),
         ({"store": "redis://h?pass=hunter2"}, "takes nothing"),
         ({"store": "redis://h:1/0?password=a@hunter2"}, ":PASSWORD@host"),
+        ({"store": "s3://KEY:hunter2/x@kvs"}, "AWS_SECRET_ACCESS_KEY"),
+        ({"store": "s3://kvs?aws_secret_access_key=hunter2"}, "AWS_SECRET_ACCESS_KEY"),
+        ({"store": "s3://kvs?endpoint=http://u:hunter2%40h"}, "endpoint=http://host:9000"),
+        ({"store": "s3://minio:9000/kvs"}, "give a bucket"),
+        ({"store": "s3://"}, "give a bucket"),
+        ({"store": "https://kvs.storage.example"}, "s3://bucket/prefix"),
+        ({"store": "s3://kvs/a/%2E./b"}, "give a prefix"),
+        ({"store": "s3://kvs/a%0Ab"}, "give a prefix"),
+        ({"store": "s3://kvs/" + "é" * 451}, "at most 900 bytes"),
+        ({"store": "s3://kvs?region=EU (Ireland)"}, "region=eu-west-1"),
+        ({"store": "s3://kvs?host=h"}, "takes endpoint, region and profile"),
         ({"backend": "redis://:hunter2@h"}, "choose one of"),
         ({"backend": "store"}, "needs the option store"),
         ({"store": "redis://h", "store_size": "1GiB"}, "maxmemory"),
@@ -123,10 +154,20 @@ def test_the_password_may_come_from_the_environment(monkeypatch):
         ('{"url":"http://u:1/w@h"}', '{"url":"http://***@h"}'),
         ("http://h/?a=1&api_key=hunter2 failed", "http://h/?a=1&api_key=*** failed"),
         ("http://h:8000/a@b, http://[::1]:80 and {'url': 'h:1', 'by': 'me@h'}", None),
+        ("{'store': 's3://KEY:hunter2/+x@kvs'}", "{'store': 's3://***@kvs'}"),
+        ("{'store': 's3://kvs?secret_key=a/b+c'}", "{'store': 's3://kvs?secret_key=***'}"),
+        ("s3://kvs?AWSAccessKeyId=K&x-amz-security-token=t", "s3://kvs?AWSAccessKeyId=***"),
+        ("{'store': ['file:///a', 'redis://h'], 'name': 'me@v2'}", None),
+        ("{'store': ['redis://:a@g', 'rediss://u:b@h']}", "{'store': ['redis://***@h']}"),
+        ("{'store': ['file:///a', ':p,w@h']}", "{'store': ['file:///a', '***@h']}"),
+        ("""{'store': '["file:///a", ":pw@h"]'}""", """{'store': '***@h"]'}"""),
+        (r'{"store":"[\"file:///a\",\":pw@h\"]"}', r'{"store":"[\"file:///a\",\"***@h\"]"}'),
+        ("['redis://:a@h', 's3://kvs?secret=b@hunter2']", "['redis://***@"),
+        ("@" + "'store': [" * 20_000, None),
         ("@" + "http://" * 200_000, None),
         ("@" + "redis://" * 200_000, None),  # A quadratic search would take minutes.
     ],
-    ids=range(12),
+    ids=range(22),
 )
 @pytest.mark.timeout(20)
 def test_a_line_of_the_log_loses_its_password_and_no_more(line, shown):

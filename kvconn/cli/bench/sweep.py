@@ -57,6 +57,7 @@ class Sweep:
     repeat: int
     plot: Path | None
     encrypt: bool = False
+    stores: Sequence[str] = ()  # The URLs of the user's own stores.
 
     def run(self, output: Output) -> int:
         """Measure and print. Return 1 if kvconn moved a wrong byte, whatever NIXL did."""

@@ -1,4 +1,4 @@
-"""The storage backends, which keep entries in a folder, in Redis or in Mooncake.
+"""The storage backends, which keep entries in a folder, in Redis, in Mooncake or in S3.
 
 A backend keeps bytes under keys and knows nothing of KV caches; base.py has its contract. To add
 one, give it a row in `_BACKENDS` here, and teach kvconn/config/urls.py to read its URL. With the
@@ -40,6 +40,12 @@ def _open_mooncake(location: Location, options: Options, moves_kv: bool) -> Stor
     return MooncakeStore(location, options, contributes_memory=moves_kv)
 
 
+def _open_s3(location: Location, options: Options, moves_kv: bool) -> StorageBackend:
+    from kvconn.store.backends.s3 import S3Store
+
+    return S3Store(location, options.timeout)
+
+
 class _BackendRow(NamedTuple):
     """How to open one kind of store. Each `open` imports its backend, whose library is optional."""
 
@@ -53,6 +59,7 @@ _BACKENDS = {
     "redis": _BackendRow(_open_redis, library="redis", extra="redis"),
     "rediss": _BackendRow(_open_redis, library="redis", extra="redis"),
     "mooncake": _BackendRow(_open_mooncake, library="mooncake", extra="mooncake"),
+    "s3": _BackendRow(_open_s3, library="botocore", extra="s3"),
 }
 
 

@@ -12,10 +12,16 @@ PASSWORD = "s3cr@t/p:ss"
 def place(kind, folder):
     """Yield the options of an empty store, and its server or None.
 
+    Besides KINDS there is "s3", whose server is a relay in this process, and cannot be frozen.
     The test is skipped if the store's server or library is not installed.
     """
     if kind == "file":
         yield {"store": f"file://{folder}/a store with spaces"}, None
+    elif kind == "s3":
+        from tests.helpers.store.s3_servers import S3Relay
+
+        with S3Relay() as server:
+            yield {"store": server.url}, server
     elif kind == "redis":
         from tests.helpers.store.redis_servers import RedisServer
 
