@@ -36,6 +36,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="also time tcp with encryption, on loopback and at 25 Gbit/s",
     )
+    parser.add_argument(
+        "--store",
+        action="append",
+        metavar="URL",
+        help="repeatable; time this store against plain reads of it, and leave its entries alone",
+    )
     parser.add_argument("--tokens", type=count(), help="default: 4096 on a GPU, 512 on a CPU")
     parser.add_argument("--repeat", type=count(), default=15, help="runs for each median")
     parser.add_argument("--json", action="store_true", help="print only a list of rows")
@@ -53,7 +59,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--client", action="store_true", help="time a client's tokens, against one plain engine"
     )
     benchmark.add_argument(
-        "--engines", type=str.lower, choices=("handoff", "store"), help="time this in vLLM"
+        "--engines",
+        type=str.lower,
+        choices=("handoff", "store", "conversations", "decode"),
+        help="time this in vLLM; decode is a full batch whose generated tokens are saved",
     )
     benchmark.add_argument(
         "--compression", metavar="FILE", help="time it, on KV from examples/capture_kv.py"
@@ -102,6 +111,8 @@ def _refuse_unused_flags(args: argparse.Namespace) -> None:
         raise ValueError("this benchmark has its own shapes; leave out --shape and --backend")
     if args.encrypt and (has_own_shapes or args.plot):
         raise ValueError("only the default benchmark times encryption; leave out --encrypt")
+    if args.store and (has_own_shapes or args.plot):
+        raise ValueError("only the default benchmark times a given store; leave out --store")
     if has_own_sizes and args.tokens:
         raise ValueError("this benchmark has its own sizes; leave out --tokens")
     if has_own_shapes and args.plot and not args.client:
@@ -177,8 +188,12 @@ def _run_sglang(args: argparse.Namespace, output: Output) -> int:
 
 def _run_in_vllm(args: argparse.Namespace, device: str, output: Output) -> int:
     _require_vllm_on_gpu("--engines", device)
-    from kvconn.cli.bench import vllm_handoff, vllm_store
+    from kvconn.cli.bench import vllm_conversations, vllm_decode, vllm_handoff, vllm_store
 
+    if args.engines == "conversations":
+        return vllm_conversations.run(output)
+    if args.engines == "decode":
+        return vllm_decode.run(output)
     if args.engines == "handoff":
         return vllm_handoff.run(args.repeat, output)
     return vllm_store.run(args.repeat, output)
@@ -207,5 +222,6 @@ def _run_sweep(args: argparse.Namespace, device: str, output: Output) -> int:
         repeat=args.repeat,
         plot=args.plot,
         encrypt=args.encrypt,
+        stores=args.store or (),
     )
     return sweep.run(output)

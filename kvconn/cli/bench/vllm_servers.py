@@ -2,21 +2,28 @@
 
 import json
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from kvconn.cli.bench.store import TMPFS
 from kvconn.cli.vllm_process import Server, ServerProcess, free_port, launch
+from kvconn.executor import Executor
 from kvconn.net.sockets import LOOPBACK
+
+T = TypeVar("T")
 
 STOP_SECONDS = 15
 RESET_ATTEMPTS = 200
+SAVE_SECONDS = 0.15
+NO_CONNECTOR = "none"
 
 FLAGS = [
     "--load-format=dummy",
@@ -24,6 +31,21 @@ FLAGS = [
     "--max-num-seqs=64",
     "--max-num-batched-tokens=4096",
 ]
+SHARED_WEIGHTS_FLAGS = [
+    "--worker-extension-cls=kvconn.cli.bench.client.shared_weights.Extension",
+    "--gpu-memory-utilization=0.03",  # With a fixed cache, this only says how much must be free.
+    # Leaving out the graphs of the sizes in between speeds the start up.
+    "--cudagraph-capture-sizes",
+    *(str(1 << power) for power in range(10)),
+]
+
+
+class TargetRow(NamedTuple):
+    """A target of a benchmark in vLLM, and how the run did."""
+
+    target: str
+    measured: str
+    met: bool
 
 
 class ServerSpec(NamedTuple):
@@ -74,6 +96,18 @@ class RandomModel(ExitStack):
     def random_prompt(self, tokens: int) -> list[int]:
         return random.choices(self._vocabulary, k=tokens)
 
+    def require_room(self, nbytes: float) -> None:
+        """Raise ValueError unless tmpfs has room for stores of this size."""
+        if shutil.disk_usage(self.folder).free < nbytes:
+            raise ValueError(f"this needs {nbytes / 2**30:.0f} GiB free in {self.folder.parent}")
+
+    def with_shared_weights(self, spec: ServerSpec) -> ServerSpec:
+        """Have a server keep one layer's weights for all layers, which leaves room for caches."""
+        # Engines that compile the same model at the same time must not write the same files.
+        compiled = self.enter_context(tempfile.TemporaryDirectory(prefix="kvconn-bench-"))
+        env = {"VLLM_CACHE_ROOT": compiled, **spec.env}
+        return spec._replace(flags=[*SHARED_WEIGHTS_FLAGS, *spec.flags], env=env)
+
     @contextmanager
     def serving(self, *specs: ServerSpec) -> Iterator[list[Server]]:
         """Start the servers together, and give them to the caller once all are ready."""
@@ -112,6 +146,32 @@ def stop_servers(servers: Sequence[ServerProcess]) -> None:
         server.stop()
 
 
+def take_turns(
+    measure_once: Callable[[RandomModel, Server], T],
+    model: RandomModel,
+    servers: Mapping[str, Server],
+    repeat: int,
+    warm_up: int,
+) -> dict[str, list[T]]:
+    """Measure each server in turn, again and again, and return the results after the warm-up."""
+    results = defaultdict(list)
+    for turn in range(warm_up + repeat):
+        for name, server in servers.items():
+            result = measure_once(model, server)
+            if turn >= warm_up:
+                results[name].append(result)
+    return results
+
+
+def run_at_once(calls: Sequence[Callable[[], T]], at_once: int) -> tuple[list[T], float]:
+    """Make the calls in order, `at_once` at a time. Return their results, and the seconds taken."""
+    with closing(Executor("kvconn-bench", at_once)) as executor:
+        began = time.perf_counter()
+        futures = [executor.submit(call) for call in calls]
+        results = [future.result() for future in futures]
+        return results, time.perf_counter() - began
+
+
 def time_first_token(server: Server, prompt: Sequence[int], **fields: Any) -> float:
     """Return the seconds that a request for one token takes. `fields` go into its body."""
     began = time.perf_counter()
@@ -127,3 +187,16 @@ def reset_prefix_cache(server: Server) -> None:
             return
         time.sleep(0.05)
     raise ValueError("vLLM does not let go of its blocks")
+
+
+def reset_after_saves(server: Server) -> None:
+    """Empty vLLM's own prefix cache, once a connector has had time to save from it."""
+    time.sleep(SAVE_SECONDS)
+    reset_prefix_cache(server)
+
+
+def targets_table(targets: Sequence[TargetRow]) -> str:
+    lines = []
+    for target, measured, met in targets:
+        lines.append(f"{'met' if met else 'missed':<8}{target}: {measured}")
+    return "\n".join(lines)

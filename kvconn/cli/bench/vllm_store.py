@@ -4,26 +4,23 @@ Three servers share the GPU and take turns: one with no connector, one with kvco
 vLLM's OffloadingConnector.
 """
 
-import shutil
 import statistics
-import time
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
 
 from kvconn.cli.bench.report import Output
 from kvconn.cli.bench.shapes import LLAMA_8B
 from kvconn.cli.bench.vllm_servers import (
+    NO_CONNECTOR,
     RandomModel,
     ServerSpec,
-    reset_prefix_cache,
+    reset_after_saves,
+    run_at_once,
+    take_turns,
     time_first_token,
 )
 from kvconn.cli.vllm_process import Server
-from kvconn.executor import Executor
-
-T = TypeVar("T")
 
 TOKENS = 4096
 CACHE_BYTES = 6 << 30
@@ -33,8 +30,6 @@ ROUNDS = 5
 ROUND_PROMPTS = 32
 AT_ONCE = 8
 CHECKED_PROMPTS = 8  # A round's last prompts are asked for again, to see whether they were saved.
-SAVE_SECONDS = 0.15
-NO_CONNECTOR = "none"
 
 
 class VllmStoreRow(NamedTuple):
@@ -66,8 +61,7 @@ def run(repeat: int, output: Output) -> int:
 
 
 def measure(model: RandomModel, repeat: int, output: Output) -> list[VllmStoreRow]:
-    if shutil.disk_usage(model.folder).free < TMPFS_BYTES:
-        raise ValueError(f"this needs {TMPFS_BYTES / 2**30:.0f} GiB free in {model.folder.parent}")
+    model.require_room(TMPFS_BYTES)
     kvconn_options = {"store": f"file://{model.folder}", "store_size": STORE_BYTES}
     specs = [
         ServerSpec(CACHE_BYTES),
@@ -80,36 +74,20 @@ def measure(model: RandomModel, repeat: int, output: Output) -> list[VllmStoreRo
     with model.serving(*specs) as started:
         servers = dict(zip(names, started, strict=True))
         output.progress("Timing first tokens.")
-        first_tokens = _take_turns(_time_miss_and_hit, model, servers, repeat, warm_up=2)
+        first_tokens = take_turns(_time_miss_and_hit, model, servers, repeat, warm_up=2)
         output.progress("Timing prefills.")
-        rounds = _take_turns(_time_prefills, model, servers, ROUNDS, warm_up=1)
+        rounds = take_turns(_time_prefills, model, servers, ROUNDS, warm_up=1)
     return [_row(name, first_tokens[name], rounds[name], rounds[NO_CONNECTOR]) for name in names]
-
-
-def _take_turns(
-    measure_once: Callable[[RandomModel, Server], T],
-    model: RandomModel,
-    servers: Mapping[str, Server],
-    repeat: int,
-    warm_up: int,
-) -> dict[str, list[T]]:
-    results = defaultdict(list)
-    for turn in range(warm_up + repeat):
-        for name, server in servers.items():
-            result = measure_once(model, server)
-            if turn >= warm_up:
-                results[name].append(result)
-    return results
 
 
 def _time_miss_and_hit(model: RandomModel, server: Server) -> _MissAndHit:
     """Time a new prompt, and then the same prompt once only the store can have it."""
     prompt = model.random_prompt(TOKENS + 1)
     miss_seconds = time_first_token(server, prompt)
-    _reset_after_saves(server)
+    reset_after_saves(server)
     loaded_before = server.loaded_tokens()
     hit_seconds = time_first_token(server, prompt)
-    _reset_after_saves(server)
+    reset_after_saves(server)
     loaded_tokens = server.loaded_tokens() - loaded_before
     return _MissAndHit(miss_seconds, hit_seconds, loaded_tokens / TOKENS)
 
@@ -117,28 +95,18 @@ def _time_miss_and_hit(model: RandomModel, server: Server) -> _MissAndHit:
 def _time_prefills(model: RandomModel, server: Server) -> _PrefillRound:
     """Time a burst of new prompts, and then check that the saves kept up with it."""
     prompts = [model.random_prompt(TOKENS) for _ in range(ROUND_PROMPTS)]
-    with closing(Executor("kvconn-bench", AT_ONCE)) as executor:
-        began = time.perf_counter()
-        futures = [executor.submit(server.complete, prompt, 1) for prompt in prompts]
-        for future in futures:
-            future.result()
-        seconds = time.perf_counter() - began
+    _, seconds = run_at_once([partial(server.complete, prompt, 1) for prompt in prompts], AT_ONCE)
 
-    _reset_after_saves(server)
+    reset_after_saves(server)
     loaded_before = server.loaded_tokens()
     for prompt in prompts[-CHECKED_PROMPTS:]:
         server.complete([*prompt, 1], 1)  # With one more token, all of the prompt can be loaded.
-    _reset_after_saves(server)
+    reset_after_saves(server)
     loaded_tokens = server.loaded_tokens() - loaded_before
     return _PrefillRound(
         tokens_per_s=ROUND_PROMPTS * TOKENS / seconds,
         saved=loaded_tokens / (CHECKED_PROMPTS * TOKENS),
     )
-
-
-def _reset_after_saves(server: Server) -> None:
-    time.sleep(SAVE_SECONDS)
-    reset_prefix_cache(server)
 
 
 def _row(

@@ -8,7 +8,15 @@ import pytest
 
 from kvconn import cli
 from kvconn.cli import vllm_process
-from kvconn.cli.bench import command, overload, shapes, vllm_handoff, vllm_servers
+from kvconn.cli.bench import (
+    command,
+    overload,
+    shapes,
+    vllm_conversations,
+    vllm_decode,
+    vllm_handoff,
+    vllm_servers,
+)
 from kvconn.cli.bench.client import deployment, parts, paths, settings
 from kvconn.cli.bench.report import Output
 from tests.helpers.models import VOCAB
@@ -73,6 +81,52 @@ def test_the_hand_off_benchmark_counts_only_real_loads(monkeypatch):
     assert sizes == [(129, 1, 1), (129, 1, 10), (129, 3, 3), (513, 1, 1)]
     no_connector_line = vllm_handoff.table(rows).splitlines()[-2]
     assert no_connector_line.endswith("100.0%  100.0%")
+
+
+def run_in_vllm(monkeypatch, capsys, benchmark):
+    """Run `kvconn bench --engines`, and return its rows by connector, and its targets by name."""
+    monkeypatch.setattr(command, "_require_vllm_on_gpu", lambda flag, device: None)
+    assert cli.main(["bench", f"--engines={benchmark}", "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)
+    by_connector = {row["connector"]: row for row in rows if "connector" in row}
+    return by_connector, {row["target"]: row["met"] for row in rows if "target" in row}
+
+
+def test_the_conversations_benchmark_counts_what_is_computed_again(monkeypatch, capsys):
+    workload = vllm_conversations.Workload(
+        shapes.TINY_LLAMA, conversations=12, at_once=2, history=256, question=20, answer=32
+    )
+    if servers.GPU:
+        workload = workload._replace(config=SMALL_MODEL)
+    else:  # vLLM's OffloadingConnector needs a GPU.
+        monkeypatch.setattr(vllm_conversations, "CONNECTORS", ("none", "kvconn"))
+    monkeypatch.setattr(vllm_conversations, "WORKLOAD", workload)
+    # Each turn leaves two unfinished chunks, which are as long as these histories.
+    monkeypatch.setattr(vllm_conversations, "STORE_PER_CACHE", 40)
+    rows, targets = run_in_vllm(monkeypatch, capsys, "conversations")
+
+    assert rows["none"]["computed_again"] > 0.95 and rows["none"]["loaded"] == 0
+    # An answer is an eighth of a history, and the rounding of a last chunk a thirtieth.
+    assert 0 < rows["kvconn"]["computed_again"] < 0.06
+    assert rows["kvconn"]["loaded"] > 0.85
+    assert all(0 < row["first_token_ms"] <= row["first_token_p90_ms"] for row in rows.values())
+    assert {"first token ahead of none", "throughput ahead of none"} < targets.keys()
+
+
+def test_the_decode_benchmark_checks_that_answers_were_saved(monkeypatch, capsys):
+    workload = vllm_decode.Workload(
+        SMALL_MODEL if servers.GPU else shapes.TINY_LLAMA,
+        clients=4,
+        prompt_tokens=range(16, 32),
+        answer_tokens=80,
+        rounds=1,
+        cache_bytes=64 << 20,
+        store_bytes=64 << 20,
+    )
+    monkeypatch.setattr(vllm_decode, "WORKLOAD", workload)
+    rows, targets = run_in_vllm(monkeypatch, capsys, "decode")
+    assert (rows["none"]["saved"], rows["kvconn"]["saved"]) == (0, 1)
+    assert list(targets.values()) == [rows["kvconn"]["of_none"] >= 0.98]
 
 
 def test_the_client_benchmark_survives_a_failed_path_and_voids_one_that_does_not_load(
