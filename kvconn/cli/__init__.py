@@ -15,6 +15,7 @@ from kvconn.cli.arguments import add_device, count, pick_device
 from kvconn.cli.bench import command as bench
 from kvconn.cli.child import ChildError
 from kvconn.cli.doctor import command as doctor
+from kvconn.config.lists import split_urls
 from kvconn.config.options import Options
 from kvconn.config.urls import without_passwords
 
@@ -68,9 +69,19 @@ def _run(args: argparse.Namespace, unknown_flags: Sequence[str], argv: Sequence[
     if args.command == "bench":
         return bench.run(args)
     if args.command == "store":
-        options = Options.parse({"store": args.url, "host": args.host})
-        return store.run(args.action, options, args.repair, args.json)
+        return store.run(args.action, _store_options(args), args.repair, args.json)
     return demo.run(args.model, args.prompt, args.tokens, pick_device(args.device))
+
+
+def _store_options(args: argparse.Namespace) -> Options:
+    return Options.parse(
+        {
+            "store": [url for text in args.urls for url in split_urls(text)],
+            "host": args.host,
+            "encrypt": args.encrypt or args.secret_file is not None,
+            "secret_file": args.secret_file,
+        }
+    )
 
 
 def _build_parser() -> argparse.ArgumentParser:
@@ -109,12 +120,22 @@ def _add_demo_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_store_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(repair=False)  # Only `verify` has the flag.
+    parser.set_defaults(repair=False, encrypt=False, secret_file=None)  # Only `verify` has these.
     actions = parser.add_subparsers(dest="action", required=True)
     for name, summary in store.ACTIONS.items():
         action = actions.add_parser(name, help=summary, description=summary)
-        action.add_argument("url", help="such as file:///dev/shm/kv")
+        action.add_argument(
+            "urls", nargs="+", metavar="URL", help="such as file:///dev/shm/kv; one for each tier"
+        )
         action.add_argument("--host", help="for Mooncake: this machine's address")
         action.add_argument("--json", action="store_true", help="print only an object")
         if name == "verify":
-            action.add_argument("--repair", action="store_true", help="delete the damaged ones")
+            _add_verify_arguments(action)
+
+
+def _add_verify_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--repair", action="store_true", help="delete damaged and expired entries")
+    parser.add_argument(
+        "--encrypt", action="store_true", help="also open sealed entries, with the engines' secret"
+    )
+    parser.add_argument("--secret-file", help="the file with that secret; it implies --encrypt")

@@ -3,14 +3,18 @@
 import json
 import mmap
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from contextlib import closing
+from dataclasses import replace
+from typing import NamedTuple
 
 from kvconn.config.options import Options
 from kvconn.errors import StoreError
-from kvconn.store.backends import open_store
+from kvconn.store.backends import check_store, open_store
 from kvconn.store.backends.base import StorageBackend, name_of
 from kvconn.store.backends.file import FOLDER
+from kvconn.store.header import expiry_of, has_expired
 
 ACTIONS = {
     "stats": "count the entries and their bytes",
@@ -22,54 +26,110 @@ KEYS_PER_DELETE = 256
 Counts = dict[str, int]  # What the command prints, by JSON key.
 
 
+class _Task(NamedTuple):
+    """What to do in each tier."""
+
+    action: str
+    repair: bool
+    quiet: bool
+    secret: bytes | None  # With it, `verify` also opens sealed entries.
+
+
 def run(action: str, options: Options, repair: bool, as_json: bool) -> int:
-    """Run one of `ACTIONS`. Return the exit status, which is 1 if `verify` leaves damage behind."""
+    """Run one of `ACTIONS` in each tier.
+
+    Return the exit status, which is 1 if a tier cannot be used or `verify` leaves damage behind.
+    """
+    check_store(options)
+    task = _Task(action, repair, quiet=as_json, secret=options.secret if options.encrypt else None)
+    several = len(options.tiers) > 1
+    outcomes: list[dict[str, object]] = []
+    failed = False
+    for tier in options.tiers:
+        try:
+            counts = _run_in_tier(task, tier)
+        except ValueError as error:
+            if not several:
+                raise
+            print(f"kvconn store: {error}", file=sys.stderr)
+            outcomes.append({"store": str(tier.store), "error": str(error)})
+            failed = True
+            continue
+        outcomes.append({"store": str(tier.store), **counts})
+        if counts.get("damaged") and not repair:
+            failed = True
+        if not as_json:
+            phrases = [f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items()]
+            print(f"{tier.store}: {', '.join(phrases)}")
+    if as_json:
+        print(json.dumps({"tiers": outcomes} if several else outcomes[0]))
+    return 1 if failed else 0
+
+
+def _run_in_tier(task: _Task, options: Options) -> Counts:
     location = options.store
     # Opening a store makes its folder, which a mistyped URL should not do.
     if location and location.folder and not os.path.isdir(f"{location.folder}/{FOLDER}"):
         raise ValueError(f"{location.folder!r} holds no store; give the URL that the engines use")
     try:
-        with closing(open_store(options)) as store:
+        # Without `encrypt`, a store gives its entries as they lie there, whoever sealed them.
+        with closing(open_store(replace(options, encrypt=False))) as store:
             sizes = dict(store.entries())
             counts = {"entries": len(sizes), "bytes": sum(sizes.values())}
-            if action == "verify":
-                counts |= _verify(store, list(sizes), repair=repair, quiet=as_json)
-            elif action == "clear":
+            if task.action == "verify":
+                counts |= _verify(store, list(sizes), task)
+            elif task.action == "clear":
                 counts |= _clear(store, list(sizes))
+            return counts
     except StoreError as error:
         raise ValueError(f"cannot use {location}: {error}") from None
 
-    if as_json:
-        print(json.dumps({"store": str(location), **counts}))
-    else:
-        phrases = [f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items()]
-        print(f"{location}: {', '.join(phrases)}")
-    damage_remains = counts.get("damaged") and not repair
-    return 1 if damage_remains else 0
 
-
-def _verify(store: StorageBackend, keys: Sequence[bytes], *, repair: bool, quiet: bool) -> Counts:
+def _verify(store: StorageBackend, keys: Sequence[bytes], task: _Task) -> Counts:
     from kvconn.store import entry  # It imports NumPy, which `kvconn --help` must not load.
 
-    buffer = memoryview(mmap.mmap(-1, entry.HEADER_BYTES + entry.MAX_PAYLOAD_BYTES))
+    verify: Callable[[memoryview, int, bytes], object] = entry.verify
+    if task.secret:
+        from kvconn.store.backends.sealed.cipher import Cipher
+
+        verify = Cipher(task.secret).verify
+
+    # The last page is room for the headers and the seal.
+    buffer = memoryview(mmap.mmap(-1, entry.MAX_PAYLOAD_BYTES + mmap.PAGESIZE))
     store.pin(buffer)
     damaged = []
+    expired = []
+    sealed = 0
     unknown_format = 0
     for key in keys:
         (size,) = store.get([key], [buffer])
         if size is None:  # The entry has been evicted since it was listed.
             continue
+        if has_expired(expiry_of(buffer[:size])):  # This needs no secret.
+            expired.append(key)
+            continue
         try:
-            entry.verify(buffer, size, key)
+            verify(buffer, size, key)
+        except entry.Expired:
+            expired.append(key)
+        except entry.Sealed:
+            sealed += 1
         except entry.Foreign:
             unknown_format += 1
         except entry.Damaged as error:
             damaged.append(key)
-            if not quiet:
+            if not task.quiet:
                 print(f"{name_of(key)}: {error}")
-    to_delete = damaged if repair else []
+
+    to_delete = damaged + expired if task.repair else []
     _delete(store, to_delete)
-    return {"damaged": len(damaged), "unknown_format": unknown_format, "deleted": len(to_delete)}
+    counts = {"damaged": len(damaged), "unknown_format": unknown_format}
+    # These two show only in a store that has such entries.
+    if sealed:
+        counts["sealed"] = sealed
+    if expired:
+        counts["expired"] = len(expired)
+    return counts | {"deleted": len(to_delete)}
 
 
 def _clear(store: StorageBackend, keys: Sequence[bytes]) -> Counts:

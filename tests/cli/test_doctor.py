@@ -369,6 +369,19 @@ def test_a_store_keeps_its_entries(kind, tmp_path):
             assert PASSWORD not in finding.text
 
 
+@pytest.mark.slow
+def test_each_tier_has_a_finding_of_its_own(tmp_path):
+    with place("s3", tmp_path) as (options, relay):
+        no_bucket = options["store"].replace("s3://", "s3://no-")
+        urls = [f"file://{tmp_path}", no_bucket, options["store"]]
+        findings = list(check_store(on_cpu(store=urls, encrypt=True)))
+        assert [finding.level for finding in findings] == ["ok", "fail", "ok"]
+        assert all(url in finding.text for url, finding in zip(urls, findings, strict=True))
+        assert "no such bucket" in findings[1].text
+        assert relay.count("PUT") == 1
+        assert not relay.server.names(relay.prefix)
+
+
 def test_a_folder_that_cannot_be_made(tmp_path):
     (tmp_path / "file").touch()
     assert only(check_store(on_cpu(store=f"file://{tmp_path}/file/kv"))).level == "fail"

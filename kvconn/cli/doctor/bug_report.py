@@ -79,6 +79,8 @@ def _safe_options(options: Options) -> dict[str, object]:
             shown[field.name] = value if is_safe else "(set)"
     if options.store:
         shown["store"] = options.store.scheme
+    if options.far_stores:
+        shown["far_stores"] = [location.scheme for location in options.far_stores]
     return shown
 
 

@@ -108,7 +108,10 @@ def _for_hand_off(settings: Settings, gpus: int) -> Settings:
     options = replace(
         settings.options,
         store=None,
+        far_stores=(),
         store_size=None,
+        far_sizes=(),
+        store_ttl=None,
         store_namespace="",
         store_pin=None,
         proxy=None,

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from kvconn.cli.arguments import add_device
 from kvconn.cli.doctor.settings import read_settings
+from kvconn.config.lists import split_urls
 
 # The options that also have a flag, with its help.
 OPTION_FLAGS = {
@@ -16,7 +17,6 @@ OPTION_FLAGS = {
     "host": "the address at which other hosts reach this one",
     "ports": "the ports that a prefiller may listen on, such as 9000-9015",
     "secret_file": "the file with the secret that peers share",
-    "store": "a store's URL, in which an entry is written, read and deleted",
 }
 
 
@@ -24,6 +24,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--kv-transfer-config", metavar="JSON", help="as the engines get it")
     for name, text in OPTION_FLAGS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", help=text)
+    parser.add_argument(
+        "--store",
+        action="append",
+        metavar="URL",
+        help="repeatable; a store's tier, in which an entry is written, read and deleted",
+    )
     parser.add_argument("--encrypt", action="store_const", const=True, help="also try TLS")
     add_device(parser)
     side = parser.add_mutually_exclusive_group()
@@ -36,6 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Run the checks, and return 1 if any of them fails."""
     flags = {name: getattr(args, name) for name in (*OPTION_FLAGS, "encrypt")}
+    if args.store:
+        flags["store"] = [url for text in args.store for url in split_urls(text)]
     settings = read_settings(args.kv_transfer_config, flags, args.device)
 
     from kvconn.cli.doctor import checks

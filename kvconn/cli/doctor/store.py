@@ -1,4 +1,4 @@
-"""The check of the store: one small entry is written, read and deleted.
+"""The check of the store: in each tier, one small entry is written, read and deleted.
 
 Engines may be using the store, so the check takes care to leave it as it was.
 """
@@ -14,8 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
-from kvconn.cli.doctor.report import FAIL, OK, WARN, Finding
+from kvconn.cli.doctor.report import FAIL, NOTE, OK, WARN, Finding
 from kvconn.cli.doctor.settings import Settings
+from kvconn.config.options import Options
 from kvconn.config.urls import PASSWORD_VARIABLE, Location
 from kvconn.copy import checksum
 from kvconn.errors import Cause, StoreError, cause_of
@@ -33,14 +34,22 @@ REDIS_FIX = f"Check the address, the password ({PASSWORD_VARIABLE}) and the user
 FIXES = {
     "file": "Choose a folder with room, in which the engines' user may write.",
     "mooncake": "Check that mooncake_master runs at that address, and the option host.",
+    "s3": "Check the URL, and run this with the engines' AWS_ variables, profile or role.",
 }
 
 
 def check_store(settings: Settings) -> Iterator[Finding]:
-    options = settings.options
-    location = options.store
-    if not location:
+    try:
+        tiers = settings.options.tiers
+    except ValueError:  # A sealed store has no secret, which that check has reported.
+        yield Finding("store", NOTE, "not tried: with encrypt, it needs the secret check to pass")
         return
+    for options in tiers:
+        if options.store:
+            yield _check_tier(options, options.store)
+
+
+def _check_tier(options: Options, location: Location) -> Finding:
     remark = ""
     try:
         with ExitStack() as stack:
@@ -55,12 +64,11 @@ def check_store(settings: Settings) -> Iterator[Finding]:
             store = stack.enter_context(closing(open_store(options)))
             seconds = _time_round_trip(store)
     except ImportError as error:
-        yield Finding("store", FAIL, str(error), "Install that in the engines' environment.")
+        return Finding("store", FAIL, str(error), "Install that in the engines' environment.")
     except (OSError, StoreError, ValueError) as error:
-        yield _describe_failure(location, error)
-    else:
-        text = f"{location}: wrote, read and deleted an entry in {seconds * 1e3:.1f} ms{remark}"
-        yield Finding("store", OK, text)
+        return _describe_failure(location, error)
+    text = f"{location}: wrote, read and deleted an entry in {seconds * 1e3:.1f} ms{remark}"
+    return Finding("store", OK, text)
 
 
 def _temporary_folder_above(path: Path) -> tempfile.TemporaryDirectory[str]:

@@ -49,7 +49,7 @@ class Upload(io.RawIOBase):
         self._position = origins[whence] + offset
         return self._position
 
-    def read(self, size: int = -1) -> memoryview:  # type: ignore[override]
+    def read(self, size: int = -1) -> memoryview:
         note_progress()
         rest = self._value[self._position :]
         block = rest if size < 0 else rest[:size]
