@@ -121,14 +121,21 @@ def quick_runs(repeat: int) -> int:
     return min(10 * repeat, 200)
 
 
-def time_in_turn(sample: Sample, repeat: int, *actions: Callable[[], object]) -> list[float]:
+def time_in_turn(
+    sample: Sample,
+    repeat: int,
+    *actions: Callable[[], object],
+    before_each: Callable[[], object] = lambda: None,
+) -> list[float]:
     """Return the median seconds of each action, including its work on the sample's GPU.
 
     The actions take turns, so that a drift in the machine's speed affects them all alike.
+    `before_each` is not timed.
     """
     seconds: list[list[float]] = [[] for _ in actions]
     for _ in range(WARM_UP_RUNS + repeat):
         for action, runs in zip(actions, seconds, strict=True):
+            before_each()
             began = time.perf_counter()
             action()
             sample.synchronize()

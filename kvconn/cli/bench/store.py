@@ -5,7 +5,7 @@ import statistics
 import tempfile
 import time
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from kvconn.cli.harness import LOAD_SECONDS, REQUEST_ID, run_load
 from kvconn.config.options import STORE, Options
 from kvconn.store.backends import open_store
 from kvconn.store.backends.base import KEY_BYTES
+from kvconn.store.keys import head_shards
 
 TMPFS = "/dev/shm"
 LOOKUP_ENTRIES = (10_000, 100_000)
@@ -50,7 +51,7 @@ def measure_store(
             Connector(dest.cache, parsed=rank_options) as reader,
             Prefixes(MODEL, [writer.endpoint], parsed=lookup_options) as prefixes,
         ):
-            timer = _StoreTimer(source, dest, writer, reader, prefixes)
+            timer = StoreTimer(source, dest, writer, reader, prefixes)
             figures = timer.time_save_and_load(repeat)
             for entries in lookup_entries:
                 _pad_store(lookup_options, entries)
@@ -58,7 +59,7 @@ def measure_store(
             return figures
 
 
-class _StoreTimer:
+class StoreTimer:
     """Saves a request from `source` and loads it into `dest`, on the calling thread."""
 
     def __init__(
@@ -76,7 +77,7 @@ class _StoreTimer:
         dest = self._dest
         plain = dest.contiguous()
         host = torch.ones_like(plain, device="cpu", pin_memory=plain.is_cuda)
-        save, to_host = time_in_turn(dest, repeat, self._save, lambda: host.copy_(plain))
+        save, to_host = time_in_turn(dest, repeat, self.save, lambda: host.copy_(plain))
         from_host, load = time_in_turn(dest, repeat, lambda: plain.copy_(host), self._load)
 
         dest.poison()
@@ -99,13 +100,17 @@ class _StoreTimer:
             exact &= found == self._dest.tokens
         return Timing(statistics.median(seconds), exact)
 
-    def _look_up(self) -> None:
-        self._prefixes.look_up(REQUEST_ID, self._prompt, context=self._context)
-
-    def _save(self) -> None:
+    def save(self, note_keys: Callable[[list[bytes]], None] | None = None) -> None:
+        """Save the request as a new prompt. `note_keys` gets its keys before any is written."""
         self._context = os.urandom(16)
         self._look_up()
         save = self._prefixes.save(REQUEST_ID, self._source.blocks, len(self._prompt))
+        if save and note_keys:
+            shards = head_shards(self._source.cache.spec)
+            chunks = range(len(save.prefix.hashes))
+            note_keys(
+                [save.prefix.key(chunk, shard.digest) for chunk in chunks for shard in shards]
+            )
         self._writer.bind(Step(saves=[save] if save else []))
         self._writer.start_saves()
         self._writer.clear()
@@ -113,10 +118,18 @@ class _StoreTimer:
         self._report(result)
         self._prefixes.ended()
 
-    def _load(self) -> None:
+    def prepare_load(self) -> Callable[[], None]:
+        """Look up the last prompt saved, and return a function that loads it."""
         self._look_up()
         load = Load(REQUEST_ID, self._prefixes.grant(REQUEST_ID), self._dest.blocks)
-        self._report(run_load(self._reader, load))
+        return lambda: self._report(run_load(self._reader, load))
+
+    def _look_up(self) -> None:
+        self._prefixes.look_up(REQUEST_ID, self._prompt, context=self._context)
+
+    def _load(self) -> None:
+        load = self.prepare_load()
+        load()
 
     def _report(self, result: Result) -> None:
         self._prefixes.report(result)

@@ -12,6 +12,7 @@ from pathlib import Path
 from kvconn.cli.bench import report
 from kvconn.cli.bench.baselines import NixlSide
 from kvconn.cli.bench.client.network import Network, shaped_network
+from kvconn.cli.bench.given_store import measure_given_store, read_stores
 from kvconn.cli.bench.report import (
     ENCRYPTED_TCP,
     MIB,
@@ -25,9 +26,9 @@ from kvconn.cli.bench.sample import SOURCE_SEED, Sample, Timing, quick_runs
 from kvconn.cli.bench.shapes import CONVERSIONS, SHAPES
 from kvconn.cli.bench.sides import BenchDecoder, BenchPair, BenchPrefiller, KernelTimes, RingTimes
 from kvconn.cli.bench.store import LOOKUP_ENTRIES, measure_store
-from kvconn.cli.bench.targets import SLOW_LINK, with_targets
+from kvconn.cli.bench.targets import SHAPE, SLOW_LINK, with_targets
 from kvconn.cli.child import Child, ChildError
-from kvconn.config.options import STORE
+from kvconn.config.options import STORE, Options
 
 DEFAULT_TOKENS = {"cuda": 4096, "cpu": 512}
 PLOT_TOKENS = {"cuda": 16384, "cpu": 1024}
@@ -67,9 +68,10 @@ class Sweep:
             raise ValueError("--encrypt times the tcp transport; add --backend tcp")
         if self.plot:
             report.check_plot(self.plot)
+        stores = read_stores(self.stores)
 
         with self._start_pair() as pair:
-            ours = list(self._measure_kvconn(pair, output))
+            ours = list(self._measure_kvconn(pair, stores, output))
             hardware = pair.decoder.call("hardware")
         if self.encrypt:
             ours += self._measure_slow_link(output)
@@ -91,6 +93,8 @@ class Sweep:
             yield BenchPair(prefiller, decoder)
 
     def _shape_names(self) -> list[str]:
+        if self.stores and not self.shapes:
+            return [SHAPE]
         default = PLOT_SHAPES if self.plot else SHAPES
         return list(dict.fromkeys(self.shapes or default))
 
@@ -107,16 +111,21 @@ class Sweep:
         """Return the transports to measure, and the store if it is to be measured too.
 
         Unless --backend names them, the slow ones run only on the first shape, and not in a chart.
+        With --store, none runs unless it is named.
         """
         if self.backends:
             return list(dict.fromkeys(self.backends))
+        if self.stores:
+            return []
         if self.plot or not first_case:
             return ["shm"]
         if self.device == "cuda":
             return ["shm", STORE, "tcp", "nccl"]
         return ["shm", STORE, "tcp"]
 
-    def _measure_kvconn(self, pair: BenchPair, output: Output) -> Iterator[SweepRow]:
+    def _measure_kvconn(
+        self, pair: BenchPair, stores: Sequence[Options], output: Output
+    ) -> Iterator[SweepRow]:
         cases = list(itertools.product(self._shape_names(), self._sizes()))
         for number, (name, tokens) in enumerate(cases, 1):
             case = SweepCase(pair, name, tokens, self.device, self.repeat)
@@ -134,6 +143,9 @@ class Sweep:
                     yield case.shm()
                     if self.device == "cuda" and not self.plot:
                         yield from case.shm_parts()
+            for options in stores:
+                output.progress(f"[{number}/{len(cases)}] {name}: {options.store}")
+                yield from case.given_store(options)
 
     def _measure_slow_link(self, output: Output) -> Iterator[SweepRow]:
         """Time the first shape on a slow link, between processes in the link's own namespace."""
@@ -272,6 +284,13 @@ class SweepCase:
         if self._device == "cuda":
             yield from self._store("store-pin", lookup_entries=(), store_pin=True)
         yield from self._store(STORE, lookup_entries=LOOKUP_ENTRIES, store_pin=False)
+
+    def given_store(self, options: Options) -> Iterator[SweepRow]:
+        source = Sample(SHAPES[self._name], self._asked_tokens, self._device, SOURCE_SEED)
+        kind, figures = measure_given_store(source, self._repeat, options)
+        for figure in figures:
+            assert figure.limit_seconds
+            yield self._row(kind, figure.measure, figure.limit_seconds, figure.timing)
 
     def _store(
         self, backend: str, lookup_entries: Sequence[int], **options: object

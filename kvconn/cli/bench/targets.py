@@ -12,6 +12,8 @@ TIMES_NIXL = 5
 SHARE_OF_TCP = 0.6
 # A whole hand-off fills a link at this share of its rate, since it takes time to start and to end.
 SHARE_OF_LINK = 0.9
+SHARE_OF_PLAIN_READS = 0.7
+FAR_STORES = ("disk", "redis", "rediss", "s3")  # These are the rows of --store that have a target.
 
 
 def with_targets(rows: Sequence[SweepRow]) -> list[SweepRow]:
@@ -31,6 +33,9 @@ def _with_target(row: SweepRow, rows: Sequence[SweepRow]) -> SweepRow:
     elif row.backend == ENCRYPTED_TCP:
         target = f"{SHARE_OF_LINK:.0%} of the link's rate"
         gbps = SHARE_OF_LINK * SLOW_LINK.gbit / 8
+    elif row.backend in FAR_STORES:
+        target = f"{SHARE_OF_PLAIN_READS:.0%} of plain reads"
+        gbps = SHARE_OF_PLAIN_READS * row.limit_gbps
     else:
         return row
     return row._replace(target=target, target_gbps=round(gbps, 3))
