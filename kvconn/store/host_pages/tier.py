@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from kvconn.errors import Cause, Failure, StoreError
@@ -26,6 +27,7 @@ from kvconn.store.host_pages.entries import (
     thread_count,
 )
 from kvconn.store.host_pages.keys import ENTRY_BYTES, KeySpace
+from kvconn.store.sampling import find_by_sampling
 
 T = TypeVar("T")
 
@@ -55,6 +57,7 @@ class PageTier:
         options = client.options
         self._options = options
         self._client = client
+        self._samples_lookups = options.store is not None and options.store.request_per_key
         # Each thread has a slot, so `ring_size` limits their number.
         threads = max(1, min(options.ring_size // ENTRY_BYTES, thread_count()))
         self._lookups = client.add_threads(LOOKUP_THREADS, lookup_timeout)
@@ -115,7 +118,11 @@ class PageTier:
         if not keys:
             return list(pages)
         access_times = [page.access_time for page in pages for _ in numbers]
-        usable = self._ask(self._client.find_usable, keys, access_times)
+        find = partial(self._ask, self._client.find_usable)
+        if leading and self._samples_lookups:
+            usable = find_by_sampling(find, keys, access_times, shards=len(numbers))
+        else:
+            usable = find(keys, access_times)
         page_is_usable = map(all, in_batches(usable, len(numbers)))
         return list(itertools.compress(pages, page_is_usable))
 

@@ -18,6 +18,8 @@ from tests.helpers import ROOT
 from tests.helpers.models import make_model, random_prompt, shortfall
 from tests.helpers.peers import until
 from tests.helpers.sglang import NEEDS_SGLANG
+from tests.helpers.store.engines import entry_files
+from tests.helpers.store.sealing import VERSION_OFFSET, sealing
 
 pytest.importorskip("sglang", reason=NEEDS_SGLANG)
 
@@ -116,6 +118,7 @@ class SGLangServer(vllm_process.Server):
 def test_one_server_loads_what_another_has_saved(tmp_path):
     """All steps are in one test, because each server takes a long time to start."""
     store_folder = tmp_path / "store"
+    far_folder = tmp_path / "far"
     model = make_model("olmo2", tmp_path / "model")
     prompt = random_prompt(STORED_TOKENS + 9, 0)
 
@@ -151,8 +154,18 @@ def test_one_server_loads_what_another_has_saved(tmp_path):
 
         # Attaching to a running server needs a namespace.
         assert "store_namespace" in second.reattach()
-        assert "backend attached" in second.reattach(store_namespace="late")
+        tiers = [f"file://{store_folder}", f"file://{far_folder}"]
+        options = sealing(tmp_path) | {"store": tiers, "store_ttl": "1h"}
+        assert "backend attached" in second.reattach(store_namespace="late", **options)
+        unsealed = set(entries())
         check(second, model, loaded=0, entries_after=20)
+
+        # Those sealed entries reach the far tier, from which a hit brings them back.
+        until(lambda: len(entry_files(far_folder)) == 10, WAIT_SECONDS)
+        for file in set(entries()) - unsealed:
+            assert file.read_bytes()[VERSION_OFFSET] == 2
+            file.unlink()
+        check(second, model, loaded=STORED_TOKENS, entries_after=20)
 
         # After a weight update, a server neither loads nor saves.
         newer = make_model("olmo2", tmp_path / "newer", seed=1)
