@@ -13,6 +13,8 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import ROOT, released
+from tests.helpers.store.engines import contents
+from tests.helpers.store.sealing import expiry_in
 
 pytestmark = pytest.mark.network
 
@@ -104,6 +106,32 @@ def test_each_loads_what_the_other_stored(start_peers, device, compress, tmp_pat
     for seed, (writer, reader) in enumerate([(old, new), (new, old)]):
         ticket = writer.call("save", seed)
         assert reader.call("load_stored", seed, ticket) == "store"
+
+
+def test_a_released_engine_shares_entries_with_one_that_has_a_time_to_live(start_peers, tmp_path):
+    old, new = start_peers(store=f"file://{tmp_path}", new_options={"store_ttl": "1h"})
+    for seed, (writer, reader) in enumerate([(old, new), (new, old)]):
+        ticket = writer.call("save", seed)
+        assert reader.call("load_stored", seed, ticket) == "store"
+    assert {bool(expiry_in(data)) for data in contents(tmp_path).values()} == {False, True}
+
+
+def test_a_released_engine_and_its_repair_leave_sealed_entries_alone(start_peers, tmp_path):
+    store = f"file://{tmp_path}"
+    old, new = start_peers(store=store, new_options={"encrypt": True})
+    sealed_ticket = new.call("save", 0)
+    sealed_entries = len(contents(tmp_path))
+    plain_ticket = old.call("save", 0)
+    assert "another prompt" in old.call("why_not_stored", 0, sealed_ticket)
+    assert "the option encrypt" in new.call("why_not_stored", 0, plain_ticket)
+
+    repair = [sys.executable, "-P", "-m", "kvconn", "store", "verify", store, "--repair", "--json"]
+    output = subprocess.check_output(repair, env=os.environ | released.environment("released"))
+    counts = json.loads(output)
+    assert counts["unknown_format"] == sealed_entries > 0
+    assert counts["deleted"] == 0
+    assert old.call("load_stored", 0, plain_ticket) == "store"
+    assert new.call("load_stored", 0, sealed_ticket) == "store"
 
 
 def test_every_released_call_and_flag_still_exists(start_peers):

@@ -22,7 +22,6 @@ from kvconn.store.header import (
     version_of,
     with_crc,
 )
-from kvconn.store.header import expiry_time as expiry_time
 
 MAX_PAYLOAD_BYTES = 256 << 20
 

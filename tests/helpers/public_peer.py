@@ -98,6 +98,13 @@ class Peer(ExitStack):
         self.prefixes.look_up("request", prompt(seed), marks=[(300, b"image")], ticket=ticket)
         return self._load(seed, self.prefixes.grant("request"))
 
+    def why_not_stored(self, seed, ticket):
+        try:
+            self.prefixes.look_up("request", prompt(seed), marks=[(300, b"image")], ticket=ticket)
+        except kvconn.TransferError as error:
+            return str(error)
+        return "it was looked up"
+
     def signatures(self):
         """Return the parameters of every public function, constructor and method."""
         found = {}

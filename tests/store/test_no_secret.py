@@ -32,3 +32,9 @@ def test_only_a_connector_that_listens_or_has_no_store_needs_a_secret(tmp_path, 
     for arguments in ({"store": store}, {"serve": False}, named):
         with pytest.raises(ValueError, match="cannot read the secret"):
             kvconn.Connector(cache, **arguments)
+
+
+def test_a_store_is_never_sealed_without_a_secret(tmp_path, no_home):
+    cache, _ = MLA.build(0)
+    with pytest.raises(ValueError, match="cannot read the secret"):
+        kvconn.Connector(cache, serve=False, store=f"file://{tmp_path}", encrypt=True)

@@ -7,7 +7,6 @@ lock that lets one of the folder's processes sweep for all of them.
 """
 
 import fcntl
-import math
 import os
 import time
 from collections.abc import Callable
@@ -19,7 +18,6 @@ from kvconn.store.backends.file.files import Sharing, file_has_expired, opened, 
 from kvconn.store.backends.file.scan import list_entries
 
 EXPIRY_FILE = "expiry"
-RECHECK_SECONDS = 0.5  # This is less than the shortest time to live.
 
 # The pause after a sweep is at least this many times the CPU time that it took to read the folder.
 REST_FACTOR = 100
@@ -28,7 +26,7 @@ _TIME_BYTES = 8
 
 
 class FolderExpiry:
-    """What one process knows of a folder's file `expiry`, and its sweeper. Any thread may use it.
+    """A folder's file `expiry`, and this process's sweeper. Any thread may use it.
 
     `remove` deletes the named entry if it has expired, and `after_sweep` runs after each sweep.
     """
@@ -46,18 +44,13 @@ class FolderExpiry:
         self._remove = remove
         self._after_sweep = after_sweep
         self._sweeper = sweeper.Sweeper(self._sweep_if_due)
-        self._file_exists = False
-        self._checked_at = -math.inf
 
     def is_in_use(self) -> bool:
         """Return whether any of the folder's entries may have an expiry time."""
-        now = time.monotonic()
-        if now - self._checked_at > RECHECK_SECONDS:
-            self._file_exists = os.access(self._path, os.F_OK)
-            self._checked_at = now
-            if self._file_exists:
-                self._sweeper.start()
-        return self._file_exists
+        file_exists = os.access(self._path, os.F_OK)
+        if file_exists:
+            self._sweeper.start()
+        return file_exists
 
     def announce(self) -> None:
         """Tell the folder's processes that this one is writing an entry that expires."""
@@ -65,7 +58,6 @@ class FolderExpiry:
             return
         with suppress(FileExistsError), opened(self._path, os.O_CREAT | os.O_EXCL) as fd:
             share(fd, self._sharing)
-        self._file_exists = True
         self._sweeper.start()
 
     def forget(self) -> None:
