@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import kvconn
+from kvconn import cli
 from kvconn.errors import Cause
 from kvconn.store.backends import sweeper
 from kvconn.store.backends.file import expiry
@@ -152,3 +153,15 @@ def test_a_sweep_erases_the_pinned_files_of_expired_entries(
     assert engine.load(lasting) == 768
     engine.save(TOKENS)
     assert engine.load(TOKENS) == 768
+
+
+def test_clearing_ends_the_sweeps_unless_a_pool_is_in_use(start, root, device):
+    def is_swept_after_clearing():
+        assert cli.main(["store", "clear", f"file://{root}"]) == 0
+        return (root / "kvconn-store/expiry").exists()
+
+    options = {"store": f"file://{root}", "store_size": "1MiB", "store_pin": True, "device": device}
+    with start(MLA, store_ttl="1h", **options) as engine:
+        engine.save(TOKENS)
+        assert is_swept_after_clearing()
+    assert not is_swept_after_clearing()

@@ -119,8 +119,9 @@ class FileStore:
     def release_storage(self) -> None:
         with as_store_errors():
             remove_abandoned_files(self._folder)
-            free_pools(self._folder)
-            self._expiry.forget()
+            # A pool that is still in use may hold KV that a later sweep has to erase.
+            if free_pools(self._folder):
+                self._expiry.forget()
 
     def pin(self, memory: memoryview) -> None:
         """Do nothing, because a file can be read into any memory."""

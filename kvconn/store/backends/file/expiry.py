@@ -71,13 +71,14 @@ class FolderExpiry:
     def _sweep_if_due(self) -> None:
         with suppress(BlockingIOError, FileNotFoundError), opened(self._path, os.O_RDWR) as fd:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)  # This raises while another sweeps.
-            due_at = int.from_bytes(os.pread(fd, _TIME_BYTES, 0), "little")
-            # A time that is too far off comes from damage, or from a clock that was set back.
-            if 0 < due_at - time.time_ns() <= MAX_REST_NS:
-                return
-            rest_ns = self._sweep()
-            due_at = time.time_ns() + min(rest_ns, MAX_REST_NS)
-            os.pwrite(fd, due_at.to_bytes(_TIME_BYTES, "little"), 0)
+            try:
+                if _is_due(fd):
+                    rest_ns = min(self._sweep(), MAX_REST_NS)
+                    due_at = time.time_ns() + rest_ns
+                    os.pwrite(fd, due_at.to_bytes(_TIME_BYTES, "little"), 0)
+            finally:
+                # Closing would not release the lock if the process has forked meanwhile.
+                fcntl.flock(fd, fcntl.LOCK_UN)
 
     def _sweep(self) -> int:
         """Remove the expired entries, and return the nanoseconds until the next sweep is due."""
@@ -89,3 +90,10 @@ class FolderExpiry:
             self._remove(name)
         self._after_sweep()
         return max(round(sweeper.SWEEP_SECONDS * 1e9), REST_FACTOR * reading_ns)
+
+
+def _is_due(fd: int) -> bool:
+    due_at = int.from_bytes(os.pread(fd, _TIME_BYTES, 0), "little")
+    wait_ns = due_at - time.time_ns()
+    # A time that is too far off comes from damage, or from a clock that was set back.
+    return wait_ns <= 0 or wait_ns > MAX_REST_NS
