@@ -62,11 +62,13 @@ class Speeds:
     def __init__(self, tier_count: int) -> None:
         self._lock = threading.Lock()
         self._tiers = [_TierSpeed() for _ in range(tier_count)]
-        self._prefills: deque[float] = deque(maxlen=PREFILL_SAMPLES)  # In seconds for each token.
+        self._prefill_tokens: deque[int] = deque(maxlen=PREFILL_SAMPLES)
+        self._prefill_seconds: deque[float] = deque(maxlen=PREFILL_SAMPLES)
 
     def note_prefill(self, tokens: int, seconds: float) -> None:
         with self._lock:
-            self._prefills.append(seconds / tokens)
+            self._prefill_tokens.append(tokens)
+            self._prefill_seconds.append(seconds)
 
     def note_load(self, wait: TierWait) -> None:
         speed = self._tiers[wait.tier]
@@ -94,8 +96,8 @@ class Speeds:
         with self._lock:
             tier_seconds = speed.misses.expected_cost()
             compute_seconds = 0.0
-            if self._prefills:  # Otherwise there is nothing to compare a load with.
-                compute_seconds = tokens * sum(self._prefills) / len(self._prefills)
+            if self._prefill_tokens:  # Otherwise there is nothing to compare a load with.
+                compute_seconds = tokens * sum(self._prefill_seconds) / sum(self._prefill_tokens)
                 tier_seconds = max(tier_seconds, tokens * speed.loads.expected_cost())
             if tier_seconds <= SLOWER_FACTOR * compute_seconds + MIN_LOST_SECONDS:
                 return True

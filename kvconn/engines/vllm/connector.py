@@ -36,12 +36,14 @@ from kvconn.connector import Connector, Step
 from kvconn.engines.vllm import cache, compat, log_through_vllm, metrics
 from kvconn.engines.vllm.calls import keep_calls_on_one_rank
 from kvconn.engines.vllm.identity import has_drafter
+from kvconn.engines.vllm.prefill_speed import PrefillTimer
 from kvconn.engines.vllm.profiling import can_profile
 from kvconn.engines.vllm.scheduler import Scheduler
 from kvconn.loads import Result
 from kvconn.net import sockets
 from kvconn.rank import Endpoint
 from kvconn.store.backends import check_store
+from kvconn.store.prefixes import Prefixes
 
 log = logging.getLogger(__name__)
 
@@ -96,6 +98,11 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         if self._options.store:  # Any store may evict an entry, and that must not fail a request.
             vllm_config.kv_transfer_config.kv_load_failure_policy = "recompute"
 
+        # These are used only in the scheduler's role, and only with a store.
+        self._prefixes: Prefixes | None = None
+        self._prefill_timer: PrefillTimer | None = None
+        self._tiers_up: list[bool] = []  # As the metrics last showed them.
+
         # These are used only in a worker's role.
         self._worker: Connector | None = None
         self._signalling_layers: frozenset[str] = frozenset()
@@ -139,8 +146,20 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         return True
 
     def get_kv_connector_stats(self) -> metrics.Stats | None:
+        if self._worker:
+            metrics.record_tier_counts(self._worker.take_tier_counts())
+        if self._prefixes:
+            self._record_tiers(self._prefixes)
         observations = metrics.take_observations()
         return metrics.Stats(observations) if observations else None
+
+    def _record_tiers(self, prefixes: Prefixes) -> None:
+        metrics.record_tier_counts(prefixes.tiers.take_counts())
+        tiers_up = [client.outage() is None for client in prefixes.tiers.clients]
+        if tiers_up != self._tiers_up:
+            self._tiers_up = tiers_up
+            for tier, is_up in enumerate(tiers_up):
+                metrics.observe(f"tier_up {tier}", int(is_up))
 
     @classmethod
     def build_kv_connector_stats(cls, data: metrics.Observations | None = None) -> metrics.Stats:
@@ -176,6 +195,9 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         blocks = cache.SchedulerBlocks(self._cache_config, compat.block_pool(self))
         core = compat.calling_engine_core()
         self._scheduler = Scheduler(core, self._config, self._options, ranks, blocks)
+        self._prefixes = self._scheduler.prefixes
+        if self._prefixes:
+            self._prefill_timer = PrefillTimer(self._prefixes.speeds)
 
     def on_new_request(self, request: compat.Request) -> None:
         self._scheduler.add_request(request)
@@ -204,16 +226,18 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         self, request: compat.Request, blocks: compat.AllocatedBlocks, num_external_tokens: int
     ) -> None:
         self._scheduler.blocks_allocated(request.request_id, blocks, num_external_tokens)
+        if self._prefill_timer:
+            self._prefill_timer.add_request(request)
 
     def get_external_cache_hit_sources(
         self, request: compat.Request, num_external_tokens: int
     ) -> dict[CacheHitSource, int]:
         if not num_external_tokens:
             return {}
-        store = self._options.store
-        if not (store and self._scheduler.loads_from_store(request.request_id)):
+        stores = (self._options.store, *self._options.far_stores)
+        if not (self._prefixes and self._scheduler.loads_from_store(request.request_id)):
             source = CacheHitSource.P2P
-        elif store.folder:
+        elif (store := stores[self._prefixes.farthest_tier(request.request_id)]) and store.folder:
             source = CacheHitSource.DISK
         else:
             source = CacheHitSource.EXTERNAL_UNSPECIFIED
@@ -222,6 +246,8 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
     def build_connector_meta(self, scheduler_output: compat.SchedulerOutput) -> StepMetadata:
         idle = not scheduler_output.total_num_scheduled_tokens and self._scheduler.is_idle()
         planned = self._scheduler.plan_step(scheduler_output)
+        if self._prefill_timer:
+            self._prefill_timer.step_planned(scheduler_output)
         may_wait = idle and not self._scheduler.awaits_token
         # vLLM returns a step's output before a draft model has written its KV. The ticket would
         # then leave too early, so the workers must wait for the GPU in such a step.
@@ -243,6 +269,8 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         self, request: compat.Request, block_ids: compat.BlockIds
     ) -> tuple[bool, dict[str, Any] | None]:
         reply_params = self._scheduler.finish_request(request.request_id, block_ids)
+        if self._prefill_timer:
+            self._prefill_timer.remove_request(request.request_id)
         delay_free = False  # Leases and saves hold their own references to blocks.
         return delay_free, reply_params
 
@@ -251,6 +279,8 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
         return self._scheduler.needs_step
 
     def take_events(self) -> list[object]:
+        if self._prefill_timer:  # vLLM calls this hook once it has taken in a step's output.
+            self._prefill_timer.output_arrived()
         return self._scheduler.take_events()
 
     def reset_cache(self) -> bool:

@@ -18,6 +18,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.metrics import (
 from kvconn.engines.vllm import compat
 from kvconn.errors import Failure
 from kvconn.loads import Result
+from kvconn.store.tiers import Series
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,13 @@ METRICS = {
     "failures": _Metric(Counter, ("stage", "cause"), "Tickets that missed, and work that failed"),
     "leases": _Metric(Gauge, (), "Prompts held for a decoder"),
     "leases_expired": _Metric(Counter, (), "Leases that no decoder released"),
+    "tier_up": _Metric(Gauge, ("tier",), "Whether lookups can use a tier of the store"),
+    "tier_bytes": _Metric(
+        Counter, ("tier", "operation"), "Bytes loaded from a tier, or saved or copied to it"
+    ),
+    "tier_failures": _Metric(Counter, ("tier", "cause"), "Work that failed in a tier"),
+    "tier_dropped_copies": _Metric(Counter, ("tier",), "Entries that were not copied to a tier"),
+    "tier_skips": _Metric(Counter, ("tier",), "Lookups that passed over a tier, as it is slow"),
 }
 
 # The histograms' bounds in seconds: 1, 2.5 and 5 in each decade from 0.1 ms, and then two more.
@@ -87,6 +95,11 @@ def record_result(operation: str, result: Result) -> None:
             observe("streamed_bytes", result.streamed_bytes)
 
 
+def record_tier_counts(counts: Mapping[Series, int]) -> None:
+    for series, amount in counts.items():
+        observe(f"tier_{series.name} {series.tier} {series.label}".rstrip(), amount)
+
+
 def take_observations() -> Observations:
     return {series: _observations.pop(series) for series in list(_observations)}
 
@@ -120,9 +133,9 @@ class Stats(KVConnectorStats):
             elif name == "seconds":
                 figures[f"{labels} median ms"] = round(statistics.median(values) * 1e3, 2)
                 figures[f"{labels} max ms"] = round(max(values) * 1e3, 2)
-            elif name == "leases":
-                figures[name] = values[-1]
-            elif name != "wait_seconds":
+            elif METRICS[name].kind is Gauge:
+                figures[series] = values[-1]
+            elif name not in ("wait_seconds", "tier_bytes"):
                 figures[series] = sum(values)
         return figures
 
