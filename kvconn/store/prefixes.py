@@ -114,9 +114,13 @@ class Prefixes:
             self._check_media_processor(theirs)
         elif own_epoch != self._identity.epoch:
             prompt.fallback = self._new_lookup(self._identity.epoch, context, tokens, marks)
+        if earlier := self._prompts.get(request_id):
+            prompt.load_failed = earlier.load_failed
         self.release(request_id)
         self._prompts[request_id] = prompt
         for lookup in prompt.lookups:
+            # Sampling can overlook a gap. A hand-off has some, and a failed load may have met one.
+            lookup.exact = lookup.hand_off or prompt.load_failed
             self._lookups.submit(lookup)
 
     @overload
@@ -187,9 +191,8 @@ class Prefixes:
         self.tiers.report(result.tier, failure, of_load=not is_save)
         if not is_save:
             self.tiers.clients[result.tier].deny(result.unusable_keys)
-            # Saves skip what the lookup found. Some of that may be gone, so they must not skip it.
             if prompt := self._prompts.get(result.request_id):
-                prompt.forget_hits()
+                prompt.note_failed_load()
 
     def ended(self) -> list[tuple[Save, str | None]]:
         """Return the saves that every rank has reported, each once, with its error if it failed."""

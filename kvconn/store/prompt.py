@@ -25,6 +25,7 @@ class StoredPrompt:
     # A prompt with media is also looked up without that digest, as the first release stored it and
     # as text is stored. Saves ignore this lookup, so they copy what it finds to the prompt's keys.
     fallback: Lookup | None = None
+    load_failed: bool = False  # For this request, whether with this lookup or an earlier one.
     saved_tokens: int = 0  # Saves have been made up to here, though they may not have ended.
     saved_checkpoints: set[int] = field(default_factory=set)
 
@@ -55,7 +56,9 @@ class StoredPrompt:
             prefix = chain.prefix(tokens)
         return Grant(prefix, tokens, far_keys)
 
-    def forget_hits(self) -> None:
+    def note_failed_load(self) -> None:
+        """Forget what the lookups found. Some of it may be gone, so saves must not skip it."""
+        self.load_failed = True
         for lookup in self.lookups:
             lookup.hit = Hit()
 

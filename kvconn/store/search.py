@@ -29,6 +29,7 @@ from kvconn.store.keys import (
     Prefix,
     checkpoint_entries,
 )
+from kvconn.store.sampling import find_by_sampling
 from kvconn.store.tiers import Series, Tiers
 
 # This many lookups at once may wait for a tier whose round trips are long.
@@ -55,6 +56,7 @@ class Lookup:
     deadline: float  # It is extended whenever more of the prompt is found.
     hand_off: bool  # A prefiller is storing the whole prompt, so the lookup waits for it.
     checkpoint_step: int  # Checkpoints lie at its multiples.
+    exact: bool = False  # Whether every key is asked for, even where each costs a request.
     hit: Hit = field(default_factory=Hit)
     passed_over: bool = False  # Whether some tier was not asked, because it is slow.
     done: threading.Event = field(default_factory=threading.Event)
@@ -80,8 +82,9 @@ class TierFinder:
         self._tiers = tiers
         self._timeout = tiers.options.timeout
         location = self.client.options.store
+        self.request_per_key = location is not None and location.request_per_key
         # Round trips to a distant tier take long enough to be worth saving and overlapping.
-        self.distant = tier > 0 or (location is not None and location.scheme == "s3")
+        self.distant = tier > 0 or self.request_per_key
         self._threads = None
         # A lookup thread that serves other tiers or other lookups must not hang in this tier.
         if (tiers.several or self.distant) and not self.client.direct:
@@ -147,11 +150,13 @@ class Search:
         prompt = chain.prefix(chain.tokens)
         if self.finders[-1].distant and not lookup.hand_off:
             self._ask_ahead(prompt)
+        may_sample = not lookup.exact and any(finder.request_per_key for finder in self.finders)
         chunks_per_call = 1  # Most misses show in the first chunk, so it is asked for alone.
         while self._chunk_tokens < chain.tokens and not lookup.done.is_set():
             first = self._chunk_tokens // CHUNK_TOKENS
             chunks = range(first, min(first + chunks_per_call, len(prompt.hashes)))
-            stored = self._chunks_stored([prompt] * len(chunks), chunks, self._chunk_shards)
+            prefixes = [prompt] * len(chunks)
+            stored = self._chunks_stored(prefixes, chunks, self._chunk_shards, may_sample)
             leading = len(stored) if all(stored) else stored.index(False)
             if leading:
                 self._chunk_tokens = min((first + leading) * CHUNK_TOKENS, chain.tokens)
@@ -161,6 +166,8 @@ class Search:
                     self._chunk_tokens = self._find_tail(first + leading)
                 return
             chunks_per_call = KEYS_PER_CALL // max(len(self._chunk_shards), 1) + 1
+            if may_sample:
+                chunks_per_call = len(prompt.hashes)
 
     def _ask_ahead(self, prompt: Prefix) -> None:
         """Ask for the next chunk and for its tails at once, so that a miss takes one round trip."""
@@ -195,7 +202,11 @@ class Search:
         return chunk * CHUNK_TOKENS
 
     def _chunks_stored(
-        self, prefixes: Sequence[Prefix], chunks: Sequence[int], shards: Sequence[HeadShard]
+        self,
+        prefixes: Sequence[Prefix],
+        chunks: Sequence[int],
+        shards: Sequence[HeadShard],
+        may_sample: bool = False,
     ) -> list[bool]:
         """For each prefix and its chunk, return whether all of `shards` have a usable entry."""
         keys: list[bytes] = []
@@ -203,7 +214,7 @@ class Search:
         for prefix, chunk in zip(prefixes, chunks, strict=True):
             keys += [prefix.key(chunk, shard.digest) for shard in shards]
             access_times += [prefix.chunk_access_time(chunk)] * len(shards)
-        usable = self._find(keys, access_times)
+        usable = self._find(keys, access_times, may_sample)
         count = len(shards)
         return [all(usable[index * count : (index + 1) * count]) for index in range(len(chunks))]
 
@@ -241,8 +252,13 @@ class Search:
     def _entries_usable(self, entries: Sequence[EntryRef]) -> list[bool]:
         return self._find([ref.key for ref in entries], [ref.access_time for ref in entries])
 
-    def _find(self, keys: Sequence[bytes], access_times: Sequence[int]) -> list[bool]:
-        """Return which keys some tier has. Each is asked only for those that nearer ones lack."""
+    def _find(
+        self, keys: Sequence[bytes], access_times: Sequence[int], may_sample: bool = False
+    ) -> list[bool]:
+        """Return which keys some tier has. Each is asked only for those that nearer ones lack.
+
+        With `may_sample`, the keys are those of consecutive chunks. See sampling.py.
+        """
         found = self._found
         found_before = len(found)
         for finder in self.finders:
@@ -251,7 +267,11 @@ class Search:
             if not any(unknown):
                 continue
             asked = list(itertools.compress(keys, unknown))
-            answers = finder.find(asked, list(itertools.compress(access_times, unknown)))
+            times = list(itertools.compress(access_times, unknown))
+            if may_sample and finder.request_per_key:
+                answers = find_by_sampling(finder.find, asked, times, len(self._chunk_shards))
+            else:
+                answers = finder.find(asked, times)
             found.update(dict.fromkeys(itertools.compress(asked, answers), finder.tier))
             absent.update(key for key in asked if key not in found)
         # A prefiller writes several chunks of one shard before it turns to the next shard, so it
