@@ -6,6 +6,7 @@ The scheduler decides what moves, and touches no KV:
     prompt.py     what is remembered of one request
     lookup.py     the threads that take a lookup through the tiers
     search.py     the search for a prompt's longest stored prefix
+    sampling.py   that search by samples, where each key costs a request
     speeds.py     whether a tier is worth asking, or computing would be quicker
     save.py       Save, and the record of the saves that have not ended
     ticket.py     the ticket of a hand-off through a store
@@ -27,7 +28,7 @@ Both sides share the rest:
     tiers.py      Tiers, which has a client for each URL of the option `store`
     client.py     StoreClient, which makes every call to one storage backend
     calls.py      the threads that run those calls, and the rule for waiting for one
-    backends/     the storage backends: a folder, Redis and Mooncake
+    backends/     the storage backends: a folder, Redis, Mooncake and S3
 
 `host_pages/` is a second copy path over the same client, for an engine such as SGLang that keeps
 pages of KV in host memory and names them itself.

@@ -107,7 +107,7 @@ class Lookups:
                 search.run()
         except Exception as error:  # Any failure counts as an outage, so that the thread lives on.
             finder.client.mark_down(Failure.of(as_store_error(error)))
-        if self._tiers.several and not lookup.hand_off:
+        if self._tiers.several and not lookup.hand_off and not finder.client.direct:
             seconds = time.monotonic() - began
             self._speeds.note_lookup(finder.tier, seconds, missed=lookup.hit is hit_before)
 

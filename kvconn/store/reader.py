@@ -63,11 +63,17 @@ class StoreJob(LoadJob):
         return replace(super().succeeded(backend, nbytes), tier_waits=tuple(waits))
 
     def failed(self, failure: Failure) -> Result:
+        waits = []
+        seconds = self.tier_seconds[self.blamed_tier]
+        if seconds and failure.cause in (Cause.TIMEOUT, Cause.STORE_SLOW):
+            # The whole load would have taken at least this long.
+            waits.append(TierWait(self.blamed_tier, self.stop - self.start, seconds))
         # Prefixes.report knows a store's results by their backend, even if they are failures.
         return replace(
             super().failed(failure),
             backend=STORE,
             tier=self.blamed_tier,
+            tier_waits=tuple(waits),
             unusable_keys=tuple(self.unusable_keys),
         )
 
@@ -294,12 +300,12 @@ class LoadPipeline:
     def _wait(self, call: Call[list[int | None]], tier: int) -> list[int | None]:
         began = time.monotonic()
         try:
-            sizes = self._staging.threads.wait(call, self.deadline)
+            return self._staging.threads.wait(call, self.deadline)
         except StoreError:
             self._job.blamed_tier = tier
             raise
-        self._job.tier_seconds[tier] += time.monotonic() - began
-        return sizes
+        finally:
+            self._job.tier_seconds[tier] += time.monotonic() - began
 
     def _plan(self, batch: EntryBatch) -> Plan:
         """Plan the copy from the bounce buffer. Shards with the same chunks mostly share a plan."""

@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 
 import kvconn
+from kvconn.config.urls import Location
 from kvconn.errors import Cause, StoreError
-from kvconn.store import copier, speeds
+from kvconn.store import copier, sampling, speeds
 from kvconn.store.backends.file import FileStore
 from kvconn.store.header import expiry_of
 from tests.helpers.peers import until
@@ -303,6 +304,17 @@ def test_a_damaged_entry_is_not_copied(near, far):
     assert head.name not in contents(far) | contents(near)
 
 
+def test_a_gap_that_sampling_overlooks_is_found_by_the_next_lookup(far, monkeypatch):
+    monkeypatch.setattr(Location, "request_per_key", True)
+    monkeypatch.setattr(sampling, "SAMPLES_PER_ROUND", 1)
+    tokens = prompt(1280)
+    store_in(far, tokens)
+    entry_files(far)[2].unlink()
+    with engine_on(far, **PATIENT) as engine:
+        assert engine.failed_load(tokens).cause == Cause.EVICTED
+        assert engine.load(tokens) == 512
+
+
 def test_a_tier_that_cannot_be_read_does_not_hide_the_next(near, far, monkeypatch):
     monkeypatch.setattr("kvconn.store.client.PROBE_SECONDS", 60)
     store_in(near)
@@ -419,6 +431,15 @@ def test_a_slow_tier_still_serves_hand_offs_and_is_tried_again(far, monkeypatch)
             assert engine.load(TOKENS, ticket=engine.prefixes.offer("r")) == 800
         assert engine.load(TOKENS) == 800  # This is the trial.
         assert engine.find(TOKENS) == 800
+
+
+def test_loads_that_time_out_show_that_a_tier_is_slow(far):
+    store_in(far)
+    with engine_on(far, timeout=8, lease=1) as engine, held("get", far):
+        engine.prefixes.speeds.note_prefill(800, 0.001)
+        for _ in range(speeds.SLOW_IN_A_ROW):
+            assert engine.failed_load(TOKENS).cause == Cause.STORE_SLOW
+        assert engine.find(TOKENS) == 0
 
 
 def test_a_tier_whose_misses_are_slow_is_passed_over(near, far):
