@@ -21,6 +21,7 @@ from kvconn.cli.bench.report import Output
 from kvconn.cli.bench.shapes import LLAMA_8B, kv_bytes_per_token
 from kvconn.cli.bench.vllm_servers import (
     NO_CONNECTOR,
+    ModuleServer,
     RandomModel,
     ServerSpec,
     TargetRow,
@@ -29,7 +30,7 @@ from kvconn.cli.bench.vllm_servers import (
     stop_servers,
     targets_table,
 )
-from kvconn.cli.vllm_process import CALL_SECONDS, Server, free_port
+from kvconn.cli.vllm_process import CALL_SECONDS, ENVIRONMENT, Server, ServerProcess, free_port
 from kvconn.net.sockets import LOOPBACK
 from kvconn.proxy.apis import COMPLETIONS
 
@@ -42,6 +43,7 @@ HISTORIES_PER_CACHE = 4  # In the middle round, the histories are this many time
 STORE_PER_CACHE = 7  # A store has room for the last round's histories, and their unfinished chunks.
 TIMED_ROUNDS = 3  # They follow the first round, which has no history.
 MOST_COMPUTED_AGAIN = 0.05
+LMCACHE_WAIT_SECONDS = 60  # By default, its connector waits five minutes for a server that is gone.
 
 
 class Workload(NamedTuple):
@@ -179,58 +181,70 @@ def measure(model: RandomModel, workload: Workload, output: Output) -> list[Conv
 
 @contextmanager
 def _serving(model: RandomModel, workload: Workload, output: Output) -> Iterator[dict[str, Server]]:
-    """Start all servers side by side. If LMCache's does not start, the others go on without it."""
-    names = list(CONNECTORS)
-    if importlib.util.find_spec("lmcache"):
-        names.append(LMCACHE)
-    started: dict[str, Server] = {}
-    try:
-        for name in names:
-            spec = model.with_shared_weights(_spec(name, model, workload))
-            started[name] = model.start(spec, model.folder / f"{name}.log")
-        ready = {name: started[name].wait_ready() for name in CONNECTORS}
-        if LMCACHE in started:
-            try:
-                ready[LMCACHE] = started[LMCACHE].wait_ready()
-            except ValueError as error:
-                output.progress(f"{LMCACHE} is left out, since {error}")
-        yield ready
-    finally:
-        stop_servers(list(started.values()))
-
-
-def _spec(name: str, model: RandomModel, workload: Workload) -> ServerSpec:
-    """Give each connector the same host memory, and have each save generated tokens."""
+    """Start all servers side by side. If LMCache's do not start, the others go on without it."""
     store_bytes = STORE_PER_CACHE * workload.cache_bytes
     plain = ServerSpec(workload.cache_bytes, flags=[f"--max-model-len={2 * workload.history}"])
-    options: dict[str, object]
+    specs = {name: _with_connector(plain, name, model, store_bytes) for name in CONNECTORS}
+    processes: list[ServerProcess] = []
+    try:
+        if importlib.util.find_spec("lmcache"):
+            cache_server = _start_lmcache(model, store_bytes)
+            processes.append(cache_server)
+            specs[LMCACHE] = _with_lmcache(plain, cache_server.port)
+        servers = {}
+        for name, spec in specs.items():
+            log = model.folder / f"{name}.log"
+            servers[name] = model.start(model.with_shared_weights(spec), log)
+            processes.append(servers[name])
+        for name in CONNECTORS:
+            servers[name].wait_ready()
+        try:
+            if LMCACHE in servers:
+                servers[LMCACHE].wait_ready()
+        except ValueError as error:
+            output.progress(f"{LMCACHE} is left out, since {error}")
+            del servers[LMCACHE]
+        yield servers
+    finally:
+        stop_servers(processes)
+
+
+def _with_connector(
+    plain: ServerSpec, name: str, model: RandomModel, store_bytes: int
+) -> ServerSpec:
+    """Every connector gets the same host memory, and is asked to save generated tokens."""
     if name == KVCONN:
         options = {"store": f"file://{model.folder}", "store_size": store_bytes}
-        return plain._replace(connector=KVCONN, options=options)
-    if name == OFFLOADING:
+    elif name == OFFLOADING:
         options = {"cpu_bytes_to_use": store_bytes, "offload_prompt_only": False}
-        return plain._replace(connector=OFFLOADING, options=options)
-    if name == LMCACHE:
-        return plain._replace(connector="LMCacheMPConnector", options=_lmcache_options(store_bytes))
-    return plain
+    else:
+        return plain
+    return plain._replace(connector=name, options=options)
 
 
-def _lmcache_options(store_bytes: int) -> dict[str, object]:
-    """Have LMCache's connector start its own cache server, on loopback."""
-    server_flags = [
+def _with_lmcache(plain: ServerSpec, port: int) -> ServerSpec:
+    options = {
+        "lmcache.mp.host": f"tcp://{LOOPBACK}",
+        "lmcache.mp.port": port,
+        "lmcache.mp.mq_timeout": LMCACHE_WAIT_SECONDS,
+        "lmcache.mp.save_decode_cache": True,
+    }
+    return plain._replace(connector="LMCacheMPConnector", options=options)
+
+
+def _start_lmcache(model: RandomModel, store_bytes: int) -> ModuleServer:
+    """Start the process that holds LMCache's memory. Its connector waits for it."""
+    arguments = [
+        "lmcache.v1.multiprocess.http_server",
         f"--l1-size-gb={store_bytes / 2**30}",
         "--no-l1-use-lazy",  # Its memory is then ready before any timing, like the others'.
         "--eviction-policy=LRU",
+        "--supported-transfer-mode=auto",  # An engine on a CPU needs the second of the two modes.
+        f"--http-host={LOOPBACK}",
         f"--http-port={free_port()}",
         "--disable-observability",
     ]
-    return {
-        "lmcache.mp.host": f"tcp://{LOOPBACK}",
-        "lmcache.mp.port": free_port(),
-        "lmcache.mp.autostart": True,
-        "lmcache.mp.autostart.server_args": " ".join(server_flags),
-        "lmcache.mp.save_decode_cache": True,
-    }
+    return ModuleServer(arguments, model.folder / "lmcache-server.log", ENVIRONMENT)
 
 
 def _row(name: str, rounds: Sequence[_Round]) -> ConversationsRow:

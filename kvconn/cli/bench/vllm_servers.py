@@ -67,17 +67,21 @@ def nixl_environment() -> dict[str, str]:
     }
 
 
-class Router(ServerProcess):
-    """`kvconn proxy` or vllm-router, on a free port."""
+class ModuleServer(ServerProcess):
+    """A Python module that takes `--host` and `--port`, on a free port."""
 
     def __init__(self, arguments: Sequence[str], log: Path, env: Mapping[str, str]) -> None:
-        port = free_port()
-        arguments = [*arguments, f"--host={LOOPBACK}", f"--port={port}"]
-        super().__init__(f"http://{LOOPBACK}:{port}", log, arguments, env)
+        self.port = free_port()
+        arguments = [*arguments, f"--host={LOOPBACK}", f"--port={self.port}"]
+        super().__init__(f"http://{LOOPBACK}:{self.port}", log, arguments, env)
 
     def _launch(self, arguments: Sequence[str], env: Mapping[str, str]) -> subprocess.Popen[bytes]:
         command = [sys.executable, "-P", "-m", *arguments]
         return launch(command, self.log, env, ends_with_caller=True)
+
+
+class Router(ModuleServer):
+    """`kvconn proxy` or vllm-router."""
 
 
 class RandomModel(ExitStack):

@@ -218,7 +218,7 @@ class AnswerSaves:
         answer.hashed_tokens = stop
         tables = self._blocks.tables(block_ids, stop)
         save = self._prefixes.save(state.request_id, tables, stop)
-        self._saves.add(request, save, of_answer=True)
+        self._saves.add(request, save)
         return True
 
     def _save_windows(self, request: compat.Request, block_ids: compat.BlockIds, stop: int) -> None:
@@ -248,4 +248,4 @@ class AnswerSaves:
 
     def _save_checkpoint(self, request: compat.Request, tables: BlockTables, position: int) -> None:
         save = self._prefixes.save_checkpoint(request.request_id, tables, position, hand_off=False)
-        self._saves.add(request, save, of_answer=True)
+        self._saves.add(request, save)

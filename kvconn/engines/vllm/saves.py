@@ -24,7 +24,6 @@ class _HeldSave(NamedTuple):
 
     request: compat.Request
     blocks: tuple[int, ...]
-    of_answer: bool
 
 
 class HeldSaves:
@@ -42,14 +41,14 @@ class HeldSaves:
     def holds_blocks(self) -> bool:
         return bool(self._open)
 
-    def add(self, request: compat.Request, save: Save | None, of_answer: bool = False) -> None:
+    def add(self, request: compat.Request, save: Save | None) -> None:
         """Hold the blocks of a save, if the store has given one, and queue it for the ranks."""
         if save is None:
             return
         blocks = self._blocks.hold(self._prefixes.blocks_read(save))
-        self._open[save.number] = _HeldSave(request, blocks, of_answer)
+        self._open[save.number] = _HeldSave(request, blocks)
         self._unsent.append(save)
-        if of_answer:
+        if save.of_answer:
             self.answer_blocks += len(blocks)
 
     def take_unsent(self) -> list[Save]:
@@ -64,7 +63,7 @@ class HeldSaves:
         for save, error in self._prefixes.ended():
             ended = self._open.pop(save.number)
             self._blocks.free(ended.blocks)
-            if ended.of_answer:
+            if save.of_answer:
                 self.answer_blocks -= len(ended.blocks)
             if not error:
                 self._events.saved(ended.request, save)

@@ -86,6 +86,18 @@ def test_beside_a_direct_hand_off(fleet):
     fleet.ask(fleet.writer, other, 399)
 
 
+def test_each_turn_loads_the_answers_before_it_on_another_engine(fleet):
+    """The first turn is a direct hand-off, in which the prefiller gives the first token."""
+    prompt = random_prompt(230, "turns")
+    before = fleet.reader.loaded_tokens()
+    second_turn = fleet.converse(fleet.reader, prompt, 60, fleet.writer.prefill(prompt))
+    assert fleet.reader.loaded_tokens() - before == 230
+    settle(fleet.writer)
+    fleet.ask(fleet.writer, second_turn, 288)
+    third_turn = fleet.converse(fleet.writer, second_turn, 42)  # Its last token is the 352nd.
+    fleet.ask(fleet.reader, third_turn, 336)
+
+
 def test_two_writers_of_the_same_prompts(fleet):
     servers = (fleet.writer, fleet.reader)
     before = len(entry_files(fleet.root))
@@ -243,6 +255,10 @@ def test_a_request_that_asks_for_both_roles(fleet, relay, length):
     params = relay.complete(prompt, 1, kv_transfer_params=params)["kv_transfer_params"]
     settle(relay)
     Pair(fleet.reference, relay, relay).decode(prompt, params, length - 1)
+
+
+def test_an_answer_is_saved_under_pipeline_parallelism(fleet, relay):
+    fleet.ask(relay, fleet.converse(relay, random_prompt(240, "stages"), 40), 272)
 
 
 def test_the_tries_of_one_reset_count_once(fleet, relay):

@@ -1,11 +1,13 @@
 """Caches that are more than one table of tokens, in running engines."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pytest
 
+from kvconn.engines.vllm import compat
 from tests.helpers.models import make_model, random_prompt
 from tests.helpers.vllm.fleets import Fleet, settle, warnings
 from tests.helpers.vllm.pairs import Case, Pair
@@ -115,6 +117,19 @@ def test_a_second_engine_goes_on_from_where_the_first_ended(fleet):
     first = loaded(fleet, fleet.reader, prompt)
     assert 0 < first < 1200 if fleet.cache.state else first in (1184, 1200)
     assert loaded(fleet, fleet.writer, prompt) >= first + (not fleet.cache.state) * 272
+
+
+def test_a_second_engine_goes_on_from_the_end_of_an_answer(fleet):
+    """A state is kept only at the end of a block, so this answer crosses one."""
+    if fleet.cache.state and compat.older_than("0.35"):
+        pytest.skip("by default, this vLLM keeps no state of an answer")
+    metrics = fleet.reader.call("/metrics")
+    block_size = int(re.search(r'cache_config_info{.*?\bblock_size="(\d+)"', metrics)[1])
+    end = 512 // block_size * block_size + block_size
+    prompt = random_prompt(end - 30, "answered")
+    second_turn = fleet.converse(fleet.reader, prompt, 32, fleet.writer.prefill(prompt))
+    settle(fleet.writer)
+    assert loaded(fleet, fleet.writer, second_turn) == end
 
 
 def test_a_shared_beginning_is_loaded_by_the_third_prompt(fleet):

@@ -137,8 +137,7 @@ def test_chunks_are_saved_as_drafts_are_accepted(engine, overlaps):
     requests = [first.submit(random_prompt(230 + i, "drafts"), 1000) for i in range(8)]
     for request in requests:
         generate(first, request, 45)
-    while first.scheduler.connector.has_pending_push_work():
-        first.step()
+    first.finish_saves()
     for request in requests:
         assert not request.is_finished()
         assert next_turn(second, request.all_token_ids) >= 256
@@ -195,8 +194,7 @@ def test_a_decoder_does_not_read_again_what_its_prefiller_stored(engine, monkeyp
     decoder = engine()
     prompt = random_prompt(600, "stored")
     params = prefiller.prefill(prompt)
-    while not prefiller.stats.data.get("bytes save store", [])[1:]:  # The prompt has two saves.
-        prefiller.step()
+    prefiller.finish_saves()
     request = decoder.submit(prompt, 40, **params)
     generate(decoder, request, 12)
     prefixes = decoder.scheduler.connector._scheduler.prefixes
@@ -224,8 +222,7 @@ def test_a_request_that_is_aborted_while_it_loads_again_saves_nothing_more(engin
     first = engine(arguments={"enable_prefix_caching": False})
     request = first.submit(PROMPT, 330)
     generate(first, request, 40)
-    while first.scheduler.connector.has_pending_push_work():
-        first.step()
+    first.finish_saves()
     first.scheduler.running.remove(request)
     first.scheduler._preempt_request(request, 0.0)
     while request.status != RequestStatus.WAITING_FOR_REMOTE_KVS:
@@ -241,13 +238,49 @@ def test_the_last_save_keeps_its_blocks_from_the_next_request(engine, saves_may_
     first = engine(arguments={"num_gpu_blocks_override": 40, "max_model_len": 600}, timeout=60)
     request = first.submit(PROMPT, 100)
     first.run(request)
-    for seed in range(3):
-        first.run(first.submit(random_prompt(250, seed), 1))
-        if seed == 0:
-            assert first.scheduler.has_requests()
-            saves_may_run.set()
+    first.run(first.submit(random_prompt(250, "next"), 1))
+    waiting = first.submit(random_prompt(250, "no room"), 1)
+    for _ in range(10):
+        first.step()
+    assert not waiting.is_finished()
+    saves_may_run.set()
     first.drain()
     assert next_turn(engine(), request.all_token_ids) == 288
+
+
+def test_answers_that_wait_for_the_store_crowd_out_no_prompt(engine, saves_may_run, monkeypatch):
+    """Eight answers would hold 136 of the 200 blocks, and a quarter is all that they may."""
+    written = []
+    write = StoreWriter.write
+
+    def note_and_write(writer, save, drop_at):
+        written.append(save.request_id)
+        return write(writer, save, drop_at)
+
+    monkeypatch.setattr(StoreWriter, "write", note_and_write)
+    first = engine(arguments={"num_gpu_blocks_override": 200}, timeout=60)
+    requests = [first.submit(random_prompt(10, seed), 270) for seed in range(8)]
+    while not all(request.is_finished() for request in requests):
+        first.step()
+    assert 0 < first.scheduler.get_kv_cache_usage() <= 0.26
+    first.run(first.submit(PROMPT, 1, "prompt"))
+    saves_may_run.set()
+    first.drain()
+    assert written.index("prompt") == 1  # It goes ahead of all but the one that had begun.
+    assert next_turn(engine(), PROMPT) == PROMPT_STORED
+
+
+def test_chunks_that_were_put_off_are_saved_later(engine, saves_may_run):
+    first = engine(arguments={"num_gpu_blocks_override": 128, "max_model_len": 600}, timeout=60)
+    requests = [first.submit(random_prompt(10, seed), 400) for seed in range(4)]
+    generate(first, requests[-1], 255)
+    assert first.saves.answer_blocks == 16  # One chunk fills an eighth of the cache.
+    saves_may_run.set()
+    for _ in requests:
+        first.finish_saves()
+        generate(first, requests[-1], requests[-1].num_output_tokens + 2)
+    second = engine()
+    assert [next_turn(second, request.all_token_ids) for request in requests] == [256] * 4
 
 
 @pytest.mark.parametrize("handed_off", [False, True])
@@ -257,8 +290,7 @@ def test_an_answer_that_outlives_its_weights_is_not_saved(engine, tmp_path, chan
     params = engine(store=False).prefill(PROMPT) if handed_off else {}
     request = first.submit(PROMPT, 100, **params)
     generate(first, request, 3)
-    while first.scheduler.connector.has_pending_push_work():
-        first.step()
+    first.finish_saves()
     if change == "update":
         first.update_weights(1)
     else:

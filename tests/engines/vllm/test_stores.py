@@ -51,6 +51,15 @@ def test_a_hand_off_goes_through_the_store(fleet, length):
     assert "loading from" not in fleet.reader.log.read_text()
 
 
+def test_a_prefiller_loads_the_answer_that_a_decoder_gave_in_the_turn_before(fleet):
+    prompt = random_prompt(240, "turns")
+    before = fleet.reader.loaded_tokens()
+    second_turn = fleet.converse(fleet.reader, prompt, 40, fleet.writer.prefill(prompt))
+    assert fleet.reader.loaded_tokens() - before == 239
+    settle(fleet.writer)
+    fleet.ask(fleet.writer, second_turn, 272)
+
+
 @pytest.mark.gpu
 def test_the_graphs_are_vllms_default(fleet):
     log = fleet.reader.log.read_text()

@@ -5,9 +5,11 @@ scheduling it is therefore a step ahead of the scheduler, and it computes past a
 """
 
 import random
+import time
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.outputs import DraftTokenIds
 
 from tests.helpers.vllm.rig import Rig, RigWorker
@@ -81,6 +83,19 @@ class AnsweringWorker(RigWorker):
 
 class AnsweringRig(Rig):
     worker_class = AnsweringWorker
+
+    @property
+    def saves(self):
+        return self.scheduler.connector._scheduler._store._saves
+
+    def finish_saves(self):
+        """Step until the open saves have ended, while no request goes on."""
+        self.scheduler.set_pause_state(PauseState.PAUSED_ALL)
+        deadline = time.monotonic() + 30
+        while self.saves.holds_blocks:
+            assert time.monotonic() < deadline
+            self.step()
+        self.scheduler.set_pause_state(PauseState.UNPAUSED)
 
     def _step_core(self):
         outputs_by_client, has_computed = self.core.step_fn()

@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 
-from tests.helpers.models import make_model, save_tokenizer
+from tests.helpers.models import make_model, random_prompt, save_tokenizer
 from tests.helpers.peers import until
 from tests.helpers.store.places import place
 from tests.helpers.vllm.pairs import Pair
@@ -52,6 +52,12 @@ class Fleet(ExitStack):
         """Assert a right answer with exactly `loads` tokens from the store, and await its saves."""
         Pair(reference or self.reference, server, server).decode(prompt, None, loads, **extra)
         settle(server)
+
+    def converse(self, server, prompt, answer_tokens, params=None):
+        """Have a prompt answered, await the saves, and return the prompt of the next turn."""
+        reply = server.complete(prompt, answer_tokens, kv_transfer_params=params)
+        settle(server)
+        return [*prompt, *reply["choices"][0]["token_ids"], *random_prompt(20, "question")]
 
     def hand_off(self, prompt, loads=None):
         """By default, the hand-off must load as much as one through the store does."""
