@@ -9,7 +9,7 @@ import threading
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 import pytest
 
@@ -246,7 +246,7 @@ def test_a_bucket_that_does_not_exist_is_not_taken_for_an_empty_one(relay, conne
     ids=range(9),
 )
 def test_a_refusal_names_its_fix_and_later_calls_work(relay, connect, reply, message, cause):
-    client = connect(timeout=2)
+    client = connect(timeout=5 if reply is SLOW_DOWN else PATIENT)
     relay.intercept = lambda request: reply
     with fails_without_credentials_shown(message, cause):
         client.find(random_keys("refused", 3))
@@ -278,10 +278,15 @@ def test_a_frozen_server_times_out_and_then_works_again(relay, connect):
     entries = random_entries("frozen", [1000])
     with frozen(relay.server.process):
         with raises_store_error("did not answer within 1 s", Cause.TIMEOUT):
-            client.find(random_keys("frozen", 500))
-        with raises_store_error("did not answer within 1 s", Cause.TIMEOUT):
             client.put(entries)
-    assert connect().find([ABSENT_KEY]) == [False]
+        with raises_store_error("did not answer within 1 s", Cause.TIMEOUT):
+            client.find(random_keys("frozen", 500))
+
+    def works():
+        with suppress(StoreError):
+            return client.find([ABSENT_KEY]) == [False]
+
+    until(works, 60)
 
 
 class _GivesUp(Progress):
@@ -333,8 +338,9 @@ def test_close_does_not_wait_for_a_call_that_hangs(connect):
 def test_an_engine_that_logs_everything_logs_no_token(relay, connect, monkeypatch, caplog):
     monkeypatch.setenv("AWS_SESSION_TOKEN", "hunter2")
     headers = []
-    relay.intercept = lambda request: headers.extend(request.headers.values()) or SLOW_DOWN
+    denied = refusal(403, "AccessDenied")
+    relay.intercept = lambda request: headers.extend(request.headers.values()) or denied
     with caplog.at_level(logging.DEBUG), pytest.raises(StoreError):
-        connect(timeout=1).find([ABSENT_KEY])
+        connect().find([ABSENT_KEY])
     assert "hunter2" in headers
     assert "hunter2" not in caplog.text

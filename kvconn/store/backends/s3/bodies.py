@@ -8,8 +8,8 @@ from botocore.response import StreamingBody
 
 from kvconn.store.backends.progress import note_progress
 
-# A smaller block costs more Python for each byte. A larger one shows its progress less often.
-BLOCK_BYTES = 512 << 10
+# A smaller block costs more Python for each byte. A larger one falls out of the CPU's cache.
+BLOCK_BYTES = 256 << 10
 
 
 def download(body: StreamingBody, buffer: memoryview) -> int:

@@ -14,7 +14,7 @@ from botocore.exceptions import NoCredentialsError
 from botocore.handlers import add_expect_header
 
 from kvconn.config.urls import Location
-from kvconn.errors import StoreError
+from kvconn.errors import Cause, StoreError
 from kvconn.store.backends.progress import note_progress
 from kvconn.store.backends.s3.errors import explain, is_throttled, may_pass
 
@@ -50,6 +50,9 @@ def make_boto_client(location: Location, timeout: float) -> BotoClient:
     session = botocore.session.Session(profile=location.settings.get("profile"))
     # Asking for leave to send each body would add a round trip to every write.
     session.unregister("before-call.s3", add_expect_header)
+    # Parsing each reply's date, which nothing here reads, would add a tenth to a request's work.
+    parsers = session.get_component("response_parser_factory")
+    parsers.set_parser_defaults(timestamp_parser=lambda timestamp: timestamp)
     if session.get_credentials() is None:
         raise NoCredentialsError
     # botocore reads only AWS_DEFAULT_REGION, while Amazon's other tools put AWS_REGION first.
@@ -113,7 +116,11 @@ class S3Client:
             raise StoreError("it is closed")
         # Threads that queue here without credentials must not each wait for a whole search.
         if not self._lock.acquire(timeout=self._timeout):
-            raise NoCredentialsError
+            raise StoreError(
+                f"the search for credentials has taken over {self._timeout:g} s; "
+                "check the profile or the role",
+                cause=Cause.TIMEOUT,
+            )
         try:
             if self._boto is None:
                 self._boto = make_boto_client(self._location, self._timeout)
