@@ -13,6 +13,7 @@ import json
 import os
 import shutil
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -54,8 +55,8 @@ def shared_server():
     return server
 
 
-def store_url(port, prefix, bucket=BUCKET):
-    return f"s3://{bucket}/{prefix}?endpoint=http://{HOST}:{port}"
+def store_url(port, prefix, bucket=BUCKET, scheme="http"):
+    return f"s3://{bucket}/{prefix}?endpoint={scheme}://{HOST}:{port}"
 
 
 def new_prefix():
@@ -193,10 +194,11 @@ class S3Relay:
         page_size   the most objects in one page of a listing
         intercept   a function that gets each Request, and may return a Reply of its own
 
-    `requests` has the method and the path of each request so far.
+    `requests` has the method and the path of each request so far. `tls` is a folder that
+    `make_certificates` has filled.
     """
 
-    def __init__(self, latency=0, page_size=None):
+    def __init__(self, latency=0, page_size=None, tls=None):
         self.server = shared_server()
         self.latency = latency
         self.page_size = page_size
@@ -204,9 +206,13 @@ class S3Relay:
         self.requests = []
         self._listener = _Listener((HOST, 0), _Handler)
         self._listener.relay = self
+        if tls:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(tls / "certificate.pem", tls / "key.pem")
+            self._listener.socket = context.wrap_socket(self._listener.socket, server_side=True)
         self.port = self._listener.server_address[1]
         self.prefix = new_prefix()
-        self.url = store_url(self.port, self.prefix)
+        self.url = store_url(self.port, self.prefix, scheme="https" if tls else "http")
 
     def __enter__(self):
         threading.Thread(target=self._listener.serve_forever, args=(0.02,), daemon=True).start()
@@ -269,7 +275,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(reply.body[: reply.cut_at])
         self.close_connection = reply.cut_at is not None
 
-    do_GET = do_HEAD = do_PUT = do_DELETE = relay_request
+    do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = relay_request
 
     def log_message(self, *_):
         pass

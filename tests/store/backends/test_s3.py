@@ -30,6 +30,7 @@ from tests.helpers.store.contract import (
     sizes_of,
 )
 from tests.helpers.store.places import frozen
+from tests.helpers.store.redis_servers import make_certificates
 from tests.helpers.store.s3_servers import (
     BUCKET,
     READER_KEY,
@@ -204,6 +205,28 @@ def test_credentials_that_are_missing_at_first_are_taken_from_a_profile(
     assert client.find([ABSENT_KEY]) == [False]
 
 
+def test_a_role_is_assumed_with_a_web_identity_as_in_kubernetes(
+    relay, connect, monkeypatch, tmp_path
+):
+    (tmp_path / "token").write_text("identity")
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{HOST}:{relay.port}")
+    monkeypatch.setenv("AWS_ROLE_ARN", "arn:aws:iam::123456789012:role/engines")
+    monkeypatch.setenv("AWS_WEB_IDENTITY_TOKEN_FILE", str(tmp_path / "token"))
+    client = connect()
+    relay.intercept = lambda request: refusal(403, "AccessDenied")
+    with fails_without_credentials_shown("request for credentials was refused"):
+        client.find([ABSENT_KEY])
+
+    granted = f"""<Response><AssumeRoleWithWebIdentityResult><Credentials>
+        <AccessKeyId>{ACCESS_KEY}</AccessKeyId><SecretAccessKey>{SECRET_KEY}</SecretAccessKey>
+        <SessionToken></SessionToken><Expiration>2999-01-01T00:00:00Z</Expiration>
+        </Credentials></AssumeRoleWithWebIdentityResult></Response>"""
+    relay.intercept = lambda request: request.method == "POST" and Reply(200, granted.encode())
+    assert client.find([ABSENT_KEY]) == [False]
+
+
 def test_the_endpoint_and_the_region_come_from_the_url_or_the_environment(
     relay, connect, monkeypatch
 ):
@@ -256,7 +279,20 @@ def test_a_refusal_names_its_fix_and_later_calls_work(relay, connect, reply, mes
 
 def test_an_endpoint_that_has_no_tls(relay, connect):
     with fails_without_credentials_shown("begin the endpoint with http://"):
-        connect(store_url(relay.server.port, "kv").replace("http:", "https:")).find([ABSENT_KEY])
+        connect(store_url(relay.server.port, "kv", scheme="https")).find([ABSENT_KEY])
+
+
+def test_tls_with_a_private_authority(connect, monkeypatch, tmp_path):
+    make_certificates(tmp_path)
+    entries = random_entries("tls", [300, SLOT_BYTES])
+    with S3Relay(tls=tmp_path) as relay:
+        with fails_without_credentials_shown("certificate is not trusted.*AWS_CA_BUNDLE"):
+            connect(relay.url).find(entries)
+        monkeypatch.setenv("AWS_CA_BUNDLE", str(tmp_path / "certificate.pem"))
+        client = connect(relay.url)
+        client.put(entries)
+        assert client.find([*entries, ABSENT_KEY]) == [True, True, False]
+        assert client.get(entries) == list(entries.values())
 
 
 def test_a_reply_that_breaks_off_is_never_taken_for_the_entry(relay, connect):
