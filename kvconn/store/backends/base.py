@@ -49,7 +49,8 @@ class StorageBackend(Protocol):
 
     A value may begin with a header that gives an expiry time, which header.py reads. From that time
     on, `find` does not report the entry, a `put` after that `find` replaces it, and the backend
-    removes it even if nobody asks for it. `get` may still return it, so readers check the time too.
+    removes it as well as its store allows; docs/sealing.md has each one's limits. `get` may still
+    return the entry, so readers check the time too.
     """
 
     batched: bool  # Whether one call for many entries is faster than a thread for each entry.

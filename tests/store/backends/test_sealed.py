@@ -87,6 +87,16 @@ def test_no_change_to_a_sealed_entry_opens_or_leaves_any_of_its_value(client, tm
     assert client.get(entries) == [value]
 
 
+def test_entries_that_have_changed_places_do_not_open(client, tmp_path):
+    entries = random_entries("swapped", [200, 200])
+    client.put(entries)
+    files = entry_files(tmp_path)
+    sealed = [file.read_bytes() for file in files]
+    for file, data in zip(files, reversed(sealed), strict=True):
+        file.write_bytes(data)
+    assert client.get(entries) == [b"", b""]
+
+
 def test_a_library_that_leaves_what_it_decrypted_is_cleaned_up_after(client, monkeypatch):
     """cryptography 50 does that after a failed check, and later versions do not."""
     real_cipher = cipher.AESGCM
