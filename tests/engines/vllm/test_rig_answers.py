@@ -238,11 +238,8 @@ def test_the_last_save_keeps_its_blocks_from_the_next_request(engine, saves_may_
     first = engine(arguments={"num_gpu_blocks_override": 40, "max_model_len": 600}, timeout=60)
     request = first.submit(PROMPT, 100)
     first.run(request)
-    first.run(first.submit(random_prompt(250, "next"), 1))
-    waiting = first.submit(random_prompt(250, "no room"), 1)
-    for _ in range(10):
-        first.step()
-    assert not waiting.is_finished()
+    for seed in range(3):  # Together these write to every block that is free.
+        first.run(first.submit(random_prompt(300, seed), 1))
     saves_may_run.set()
     first.drain()
     assert next_turn(engine(), request.all_token_ids) == 288
