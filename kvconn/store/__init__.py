@@ -25,10 +25,11 @@ Both sides share the rest:
 
     keys.py       how a prompt and a cache are cut into entries, and the entries' keys
     entry.py      the bytes of one entry, and their checks
+    header.py     what a backend may read of an entry: its version and expiry time
     tiers.py      Tiers, which has a client for each URL of the option `store`
     client.py     StoreClient, which makes every call to one storage backend
     calls.py      the threads that run those calls, and the rule for waiting for one
-    backends/     the storage backends: a folder, Redis, Mooncake and S3
+    backends/     the storage backends: a folder, Redis, Mooncake and S3, and their sealing
 
 `host_pages/` is a second copy path over the same client, for an engine such as SGLang that keeps
 pages of KV in host memory and names them itself.

@@ -126,7 +126,7 @@ def refuse():
 # Saves, hits and copies.
 
 
-@pytest.mark.parametrize("kind", STORE_KINDS)
+@pytest.mark.parametrize("kind", [*STORE_KINDS, pytest.param("s3", marks=pytest.mark.slow)])
 def test_a_save_reaches_the_far_tier_and_a_hit_there_fills_a_near_one(kind, tmp_path, near):
     with place(kind, tmp_path) as (options, _):
         sizes = {"store_size": ["auto", options.get("store_size")], **PATIENT}
