@@ -93,6 +93,12 @@ def next_turn(engine, history, inputs=None):
     return loaded
 
 
+def preempt(engine, request):
+    engine.finish_saves()
+    engine.scheduler.running.remove(request)
+    engine.scheduler._preempt_request(request, 0.0)
+
+
 def keeps_last_state(name):
     """Return the arguments with which vLLM keeps a copy of a generated recurrent state."""
     needs_flag = "linear" in name and compat.older_than("0.35")
@@ -211,38 +217,53 @@ def test_an_answer_is_saved_whole_across_a_preemption(engine, name):
     first = engine(kind, arguments=keeps_last_state(name))
     request = first.submit(PROMPT, 330)
     generate(first, request, 100)
-    first.scheduler.running.remove(request)
-    first.scheduler._preempt_request(request, 0.0)
+    preempt(first, request)
     first.drain()
     assert next_turn(engine(kind), request.all_token_ids) == 528
 
 
-def test_a_request_that_is_aborted_while_it_loads_again_saves_nothing_more(engine, tmp_path):
-    """vLLM counts the tokens of a load as computed from the load's start."""
-    first = engine(arguments={"enable_prefix_caching": False})
-    request = first.submit(PROMPT, 330)
-    generate(first, request, 40)
-    first.finish_saves()
-    first.scheduler.running.remove(request)
-    first.scheduler._preempt_request(request, 0.0)
-    while request.status != RequestStatus.WAITING_FOR_REMOTE_KVS:
+def test_an_abort_saves_nothing_that_is_yet_to_be_computed_again(engine):
+    first = engine(overlaps=False, arguments={"enable_prefix_caching": False})
+    request = first.submit(PROMPT, 1000)
+    generate(first, request, 360)
+    preempt(first, request)
+    while request.num_computed_tokens <= len(PROMPT):
         first.step()
-    stored = entry_files(tmp_path / "store")
+    assert request.num_computed_tokens == 512  # It has loaded 192 tokens, and run one step.
     first.abort(request)
     first.drain()
-    assert len(entry_files(tmp_path / "store")) == len(stored)
+    assert next_turn(engine(), request.all_token_ids) == 512
+
+
+def test_an_abort_saves_nothing_that_another_connector_is_still_loading(engine):
+    """vLLM counts the tokens of a load as computed from the load's start."""
+    first = engine(overlaps=False, arguments={"enable_prefix_caching": False})
+    request = first.submit(PROMPT, 1000)
+    generate(first, request, 50)
+    preempt(first, request)
+    connector = first.scheduler.connector
+    ask = connector.get_num_new_matched_tokens
+    allocated = connector.update_state_after_alloc
+    # A MultiConnector asks every child, and tells those that lose of no tokens.
+    connector.get_num_new_matched_tokens = lambda *args: (ask(*args)[0] and 240, True)
+    connector.update_state_after_alloc = lambda request, blocks, _: allocated(request, blocks, 0)
+    connector.get_external_cache_hit_sources = lambda *_: {}
+    while request.status != RequestStatus.WAITING_FOR_REMOTE_KVS:
+        first.step()
+    first.abort(request)
+    first.finish_saves()
     assert next_turn(engine(), request.all_token_ids) == PROMPT_STORED
 
 
 def test_the_last_save_keeps_its_blocks_from_the_next_request(engine, saves_may_run):
     first = engine(arguments={"num_gpu_blocks_override": 40, "max_model_len": 600}, timeout=60)
-    request = first.submit(PROMPT, 100)
+    request = first.submit(PROMPT, 50)
     first.run(request)
     for seed in range(3):  # Together these write to every block that is free.
         first.run(first.submit(random_prompt(300, seed), 1))
     saves_may_run.set()
     first.drain()
-    assert next_turn(engine(), request.all_token_ids) == 288
+    assert next_turn(engine(), request.all_token_ids) == 240
 
 
 def test_answers_that_wait_for_the_store_crowd_out_no_prompt(engine, saves_may_run, monkeypatch):
