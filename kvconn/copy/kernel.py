@@ -7,6 +7,7 @@ tile at a time.
 import ctypes
 import functools
 import importlib.util
+import signal
 import struct
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ import torch
 from kvconn.cache.plan import Checksum, Plan, Route
 from kvconn.cache.spec import ceil_div
 from kvconn.copy import checksum, driver
+from kvconn.signals import keeping_handlers
 
 THREADS = 256  # In each thread block.
 WARPS = THREADS // 32
@@ -94,7 +96,9 @@ def compile_kernels(
 ) -> tuple[Kernel, ...]:
     """Compile the named kernels for GPU `index`, once. CuPy also keeps the binary on disk."""
     cupy = import_cupy()
-    with cupy.cuda.Device(index):
+    # NVRTC sets SA_RESTART on these signals. They would then no longer wake a main thread that is
+    # waiting, so an idle engine would ignore them.
+    with cupy.cuda.Device(index), keeping_handlers(signal.SIGINT, signal.SIGTERM):
         code = source.read_text()
         return tuple(cupy.RawKernel(code, name, options).kernel for name in names)
 

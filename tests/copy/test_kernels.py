@@ -18,6 +18,19 @@ SANITIZED_TESTS = [
     "tests/store/test_reuse.py::test_random_shapes_and_spans",
 ]
 
+# It exits with status 0 only if a signal wakes its main thread, which waits as an idle engine does.
+IDLE_AFTER_COMPILING = """
+import os, queue, signal, threading
+from kvconn.copy import kernel
+
+signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+kernel.load(0)
+main = threading.main_thread().ident
+threading.Timer(1, signal.pthread_kill, (main, signal.SIGTERM)).start()
+threading.Timer(10, os._exit, (1,)).start()
+queue.Queue().get()
+"""
+
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 
 
@@ -39,6 +52,12 @@ def test_the_copy_kernels_compile(tmp_path):
 def test_the_codec_kernels_compile(tmp_path):
     binary = compile_without_warnings(cuda_codec.SOURCE, cuda_codec.OPTIONS, tmp_path)
     assert b"read_streams" in binary
+
+
+@pytest.mark.gpu
+def test_a_signal_wakes_a_process_that_has_compiled_the_kernels(tmp_path):
+    env = os.environ | {"CUPY_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", IDLE_AFTER_COMPILING], env=env, cwd=ROOT, check=True)
 
 
 @pytest.mark.gpu

@@ -120,10 +120,10 @@ async def test_a_messages_prefill_has_no_text_to_parse_as_a_tools_arguments(rig)
     assert decoder.calls[0].body["stop_sequences"] == ["end"]
 
 
-@pytest.mark.parametrize(("kind", "way"), [("function", "in-turn"), ("mcp", "skipped")])
-async def test_a_response_with_a_tool_that_vllm_runs_skips_the_prefiller(rig, kind, way):
+@pytest.mark.parametrize(("kind", "taken"), [("function", "in-turn"), ("mcp", "skipped")])
+async def test_a_response_with_a_tool_that_vllm_runs_skips_the_prefiller(rig, kind, taken):
     await rig.start()
-    assert await rig.way(RESPONSES, tools=[{"type": kind}]) == way
+    assert await rig.way(RESPONSES, tools=[{"type": kind}]) == taken
 
 
 async def test_no_engine_sees_a_chats_own_id(rig):

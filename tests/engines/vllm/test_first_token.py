@@ -209,21 +209,23 @@ def assert_equal(reply, expected, outcomes):
         assert reply == approximately(expected, LOGPROB_TOLERANCE)
 
 
-@pytest.mark.parametrize(("way", "stream"), [("router", False), ("proxy", True)])
+@pytest.mark.parametrize(("front", "stream"), [("router", False), ("proxy", True)])
 @pytest.mark.parametrize("name", CASES)
-def test_the_reply_is_a_plain_engines(fleet, name, way, stream):
+def test_the_reply_is_a_plain_engines(fleet, name, front, stream):
     if not HAS_PARSERS and ("reasoning" in name or "tool" in name):
         pytest.skip("vLLM's parsers need mistral_common")
     case = CASES[name]
-    body = make_body((name, way), case.fields, case.chat, stream)
+    body = make_body((name, front), case.fields, case.chat, stream)
     expected = ask(fleet.plain, body)
     assert case.shows in json.dumps(expected), json.dumps(expected)
     outcomes = case.outcomes
-    if way == "router" and "min_tokens" in body:  # The prefiller cannot tell whose minimum it has.
+    if (
+        front == "router" and "min_tokens" in body
+    ):  # The prefiller cannot tell whose that is.
         outcomes = {"sampling": 1}
     with counting(fleet, outcomes):
-        reply = ask(getattr(fleet, way), body)
-    if way == "router" and "n" in body:  # vLLM forwards the cache hits of the last sample.
+        reply = ask(getattr(fleet, front), body)
+    if front == "router" and "n" in body:  # vLLM forwards the cache hits of the last sample.
         for each in reply, expected:
             del each["usage"]["prompt_tokens_details"]["cached_tokens"]
     assert_equal(reply, expected, outcomes)
@@ -250,15 +252,16 @@ def test_each_prompt_of_a_call_gets_its_own_token(fleet):
         assert_equal(ask(fleet.router, body), expected, {"emitted": 3})
 
 
-@pytest.mark.parametrize("way", ["router", "proxy"])
-def test_usage_counts_what_the_prefiller_had_cached(fleet, way):
-    body = make_body(("cached", way), {}, chat=True)
+@pytest.mark.parametrize("front", ["router", "proxy"])
+def test_usage_counts_what_the_prefiller_had_cached(fleet, front):
+    body = make_body(("cached", front), {}, chat=True)
+    body["messages"][0]["content"] *= 3  # A GPU's blocks are larger.
     for server in fleet.plain, fleet.engines.prefiller:
         ask(server, body)
     expected = ask(fleet.plain, body)
     assert expected["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
     with counting(fleet, {"emitted": 1}):
-        assert ask(getattr(fleet, way), body) == expected
+        assert ask(getattr(fleet, front), body) == expected
 
 
 def test_the_token_comes_during_the_load_and_outlasts_its_failure(fleet):

@@ -17,7 +17,7 @@ from tests.helpers.vllm.proxies import Proxy
 from tests.helpers.vllm.servers import FIXED_CACHE, Server
 from tests.helpers.vllm.traffic import PROMPT_TOKENS, Traffic, completion, posted, streamed_tokens
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.long_on_gpu]
 
 PATIENCE = 180  # Every limit is this long, so that none ends a request on a slow machine.
 LONG_ANSWER = 300

@@ -24,16 +24,16 @@ def first_stats(decoder, request):
     raise AssertionError("the request gave no output")
 
 
-@pytest.mark.parametrize("way", ["store", "no load"])
-def test_the_tokens_that_the_prefiller_cached_count_as_created(rig, way):
-    options = {"store": True, "backend": "store"} if way == "store" else {}
+@pytest.mark.parametrize("source", ["store", "no load"])
+def test_the_tokens_that_the_prefiller_cached_count_as_created(rig, source):
+    options = {"store": True, "backend": "store"} if source == "store" else {}
     prefiller = rig(PLAIN, **options)
     decoder = rig(PLAIN, **options)
     prefiller.decode(PROMPT[:40])
-    if way == "no load":
+    if source == "no load":
         decoder.decode(PROMPT)
     params = prefiller.run(prefiller.submit(PROMPT, 1, do_remote_decode=True)).params
     assert params["remote_prefill_cached_tokens"] == 32
     stats = first_stats(decoder, decoder.submit(PROMPT, **params))
-    assert bool(stats.num_external_cached_tokens) == (way == "store")
+    assert bool(stats.num_external_cached_tokens) == (source == "store")
     assert (stats.num_cached_tokens, stats.num_cache_creation_tokens) == (32, 64)

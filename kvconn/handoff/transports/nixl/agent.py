@@ -4,7 +4,6 @@ This uses NIXL's bindings directly. The Python class that wraps them sets the pr
 delay to zero, which makes that thread spin on a core for as long as the process lives.
 """
 
-import ctypes
 import functools
 import importlib
 import importlib.metadata
@@ -22,6 +21,7 @@ from kvconn.errors import Cause, TransferError
 from kvconn.handoff.transports.base import Unusable
 from kvconn.handoff.transports.nixl.messages import Region
 from kvconn.rank import Rank
+from kvconn.signals import keeping_handlers
 
 # An older one may ignore the settings that keep UCX off other networks. pyproject.toml repeats it.
 MIN_VERSION = "1.5.2"
@@ -30,9 +30,9 @@ _INSTALL = "install kvconn with the extra [nixl]"
 # Traffic wakes the progress thread. It also wakes this often, since UCX can miss an event.
 PROGRESS_MICROSECONDS = 100_000
 
-# UCX takes SIGHUP for its debugging, and can take the others to print a backtrace.
+# UCX takes SIGHUP for its debugging, so an engine would outlive its terminal. It can take the
+# others to print a backtrace.
 _SIGNALS = (signal.SIGHUP, signal.SIGILL, signal.SIGBUS, signal.SIGFPE, signal.SIGSEGV)
-_SIGACTION_BYTES = 256  # This is more than `struct sigaction` has on any platform.
 
 
 class NixlError(TransferError):
@@ -50,7 +50,7 @@ def load() -> Any:
     # would be too late if its own use of NIXL began after kvconn's.
     os.environ.setdefault("UCX_RCACHE_MAX_UNRELEASED", "1024")
     try:
-        with _keeping_signal_handlers(), _keeping_logging():
+        with keeping_handlers(*_SIGNALS), _keeping_logging():
             return importlib.import_module("nixl._bindings")
     except Exception as error:  # A broken NIXL must not stop an engine that can do without it.
         raise Unusable(f"NIXL cannot be imported ({error}); {_INSTALL}") from None
@@ -88,7 +88,7 @@ class Agent:
         ucx_config = ",".join(f"{key}={value}" for key, value in settings.items())
         self._agent: Any = None
         try:
-            with self._calling("start UCX"), _keeping_signal_handlers():
+            with self._calling("start UCX"), keeping_handlers(*_SIGNALS):
                 name = f"kvconn-{secrets.token_hex(16)}"
                 self._agent = self._nixl.nixlAgent(name, self._config(serves))
                 self._agent.createBackend("UCX", {"engine_config": ucx_config})
@@ -182,20 +182,3 @@ def _keeping_logging() -> Iterator[None]:
     finally:
         logging.config.dictConfig = configure
         logging.raiseExceptions = raises
-
-
-@contextmanager
-def _keeping_signal_handlers() -> Iterator[None]:
-    """Undo what loading UCX does to signals. An engine would otherwise outlive its terminal.
-
-    Python's `signal` works only on the main thread, and does not see handlers that C code has set.
-    """
-    sigaction = ctypes.CDLL(None).sigaction
-    saved = {number: ctypes.create_string_buffer(_SIGACTION_BYTES) for number in _SIGNALS}
-    for number, action in saved.items():
-        sigaction(number, None, action)
-    try:
-        yield
-    finally:
-        for number, action in saved.items():
-            sigaction(number, action, None)
