@@ -12,8 +12,9 @@ import numpy as np
 COLUMNS = 1024
 ROW_BYTES = 4 * COLUMNS
 
-# A plan's checksum comes as this many 64-bit words, one for each thread block, to be added up.
-PARTS = 128
+# A plan's checksum comes as this many 64-bit words, one for each thread block, to be added up. An
+# H100 runs 264 of those blocks at once.
+PARTS = 256
 RESULT_BYTES = 8 * PARTS
 
 
