@@ -20,12 +20,12 @@ class Backoff:
             return False
         return True
 
-    def note(self, paid: bool) -> None:
-        """Record whether an attempt was worth its cost."""
+    def note(self, paid: bool, max_pause: int = MAX_PAUSE) -> None:
+        """Record whether an attempt was worth its cost. At most `max_pause` chances are skipped."""
         if paid:
             self._pause = 0
         elif self._pause:
-            self._pause = min(4 * self._pause, MAX_PAUSE)
+            self._pause = min(4 * self._pause, max_pause)
         else:
             self._pause = 1
         self._left_to_skip = self._pause

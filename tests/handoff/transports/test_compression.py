@@ -276,18 +276,29 @@ def test_it_follows_the_network_both_ways(size):
         assert abs(simulated.run(network, loads=loads, size=size) - expected) < 0.02
 
 
-@pytest.mark.parametrize("handicap", [{"ratio": 1}, {"codec": 1e9}])
-def test_it_stays_off_where_it_gains_nothing(handicap):
+@pytest.mark.parametrize(
+    ("handicap", "most_trials"),
+    [({"ratio": 1}, 0.02), ({"codec": 0.5e9}, 0.02), ({"codec": 1e9}, 0.07)],
+)
+def test_it_stays_off_where_it_gains_nothing(handicap, most_trials):
     simulated = SimulatedLoads()
-    assert 0 < simulated.run(network=1.25e9, **handicap) < 0.02
+    assert 0 < simulated.run(network=1.25e9, **handicap) < most_trials
     assert not any(simulated.verdicts)
+
+
+def test_it_soon_notices_that_a_network_on_which_it_lost_narrowly_has_slowed_down():
+    simulated = SimulatedLoads()
+    simulated.run(network=3.8e9, codec=3e9)
+    assert not any(simulated.verdicts)
+    simulated.run(network=1.25e9, codec=3e9, loads=20)
+    assert simulated.verdicts[-1]
 
 
 def test_a_small_gain_keeps_it_on_but_does_not_start_it():
     started = SimulatedLoads()
     started.run(network=1e9, loads=2)
     assert started.run(network=1e9, codec=1.05e9) > 0.98
-    assert SimulatedLoads().run(network=1e9, codec=1.05e9) < 0.02
+    assert SimulatedLoads().run(network=1e9, codec=1.05e9) < 0.07
 
 
 @pytest.mark.parametrize(("codec", "pays"), [(10e9, True), (2.9e9, False)])

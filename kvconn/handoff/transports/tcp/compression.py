@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from kvconn.copy.codec.backoff import Backoff
+from kvconn.copy.codec.backoff import MAX_PAUSE, Backoff
 from kvconn.copy.codec.format import TILE_BYTES, most_bytes
 
 # On a network faster than this, in bytes a second, a device's codec is not worth a trial.
@@ -16,6 +16,10 @@ WINDOW_BYTES = 64 << 20
 WINDOW_SECONDS = 0.25
 GAIN_TO_START = 1.1
 GAIN_TO_CONTINUE = 1.0
+# A trial of compression that lost but reached this share of the speed costs little, and would win
+# on a network that has slowed down. So it is repeated after at most this many windows.
+NARROW_LOSS = 0.5
+NARROW_LOSS_PAUSE = 16
 DOES_NOT_SHRINK = "the KV does not shrink"
 
 
@@ -136,7 +140,9 @@ class AdaptiveCompression:
         needed_gain = GAIN_TO_CONTINUE if self._on else GAIN_TO_START
         on = self._shrinks and compressed > raw * needed_gain
         changed = on != self._on
-        self._trials.note(paid=changed)
+        lost_narrowly = not on and self._shrinks and compressed > raw * NARROW_LOSS
+        max_pause = NARROW_LOSS_PAUSE if lost_narrowly else MAX_PAUSE
+        self._trials.note(paid=changed, max_pause=max_pause)
         self._on = on
         self._in_trial = False
         speeds = f"loads move {compressed / 1e9:.3g} GB/s with it and {raw / 1e9:.3g} without"
