@@ -105,13 +105,6 @@ class _Conversations:
         self._lengths = random.Random(0)
         self._histories: list[list[int]] = [[] for _ in range(workload.conversations)]
 
-    def warm_up(self) -> None:
-        """Have the connector save and load once, which may compile its kernels."""
-        prompt = self._model.random_prompt(self._workload.history)
-        for _ in range(2):
-            self._server.complete(prompt, 2)
-            reset_after_saves(self._server)
-
     def run_round(self) -> _Round:
         """Take every conversation one turn further."""
         workload = self._workload
@@ -169,8 +162,6 @@ def measure(model: RandomModel, workload: Workload, output: Output) -> list[Conv
     output.progress("Starting the vLLM servers, which takes a few minutes.")
     with _serving(model, workload, output) as servers:
         users = {name: _Conversations(model, servers[name], workload) for name in servers}
-        for conversations in users.values():
-            conversations.warm_up()
         rounds: dict[str, list[_Round]] = {name: [] for name in servers}
         for number in range(1 + TIMED_ROUNDS):
             output.progress(f"Round {number + 1} of {1 + TIMED_ROUNDS}.")
@@ -181,7 +172,7 @@ def measure(model: RandomModel, workload: Workload, output: Output) -> list[Conv
 
 @contextmanager
 def _serving(model: RandomModel, workload: Workload, output: Output) -> Iterator[dict[str, Server]]:
-    """Start all servers side by side. If LMCache's do not start, the others go on without it."""
+    """Start all servers side by side. If LMCache fails here, the others go on without it."""
     store_bytes = STORE_PER_CACHE * workload.cache_bytes
     plain = ServerSpec(workload.cache_bytes, flags=[f"--max-model-len={2 * workload.history}"])
     specs = {name: _with_connector(plain, name, model, store_bytes) for name in CONNECTORS}
@@ -197,16 +188,24 @@ def _serving(model: RandomModel, workload: Workload, output: Output) -> Iterator
             servers[name] = model.start(model.with_shared_weights(spec), log)
             processes.append(servers[name])
         for name in CONNECTORS:
-            servers[name].wait_ready()
+            _warm_up(servers[name], model.random_prompt(workload.history))
         try:
             if LMCACHE in servers:
-                servers[LMCACHE].wait_ready()
-        except ValueError as error:
-            output.progress(f"{LMCACHE} is left out, since {error}")
+                _warm_up(servers[LMCACHE], model.random_prompt(workload.history))
+        except (OSError, ValueError):  # A release of LMCache suits only some versions of vLLM.
+            output.progress(f"{LMCACHE} failed, and is left out:\n{servers[LMCACHE].log_tail()}")
             del servers[LMCACHE]
         yield servers
     finally:
         stop_servers(processes)
+
+
+def _warm_up(server: Server, prompt: Sequence[int]) -> None:
+    """Wait for a server, and have its connector save and load once, which may compile kernels."""
+    server.wait_ready()
+    for _ in range(2):
+        server.complete(prompt, 2)
+        reset_after_saves(server)
 
 
 def _with_connector(
