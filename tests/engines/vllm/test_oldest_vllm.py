@@ -94,6 +94,12 @@ def test_a_store_serves_engines_of_the_version_that_wrote_it(fleet):
     fleet.ask(fleet.new, prompt, loads=592)
 
 
+@pytest.mark.parametrize("name", ["old", "runner_v1"])
+def test_an_idle_engine_saves_the_end_of_an_answer(fleet, name):
+    second_turn = fleet.converse(getattr(fleet, name), random_prompt(30, name), 20)
+    fleet.ask(fleet.twin, second_turn, loads=48)
+
+
 @pytest.mark.parametrize(
     ("prefiller", "decoder", "reason"),
     [
