@@ -219,9 +219,7 @@ def test_the_reply_is_a_plain_engines(fleet, name, front, stream):
     expected = ask(fleet.plain, body)
     assert case.shows in json.dumps(expected), json.dumps(expected)
     outcomes = case.outcomes
-    if (
-        front == "router" and "min_tokens" in body
-    ):  # The prefiller cannot tell whose that is.
+    if front == "router" and "min_tokens" in body:  # The prefiller cannot tell whose that is.
         outcomes = {"sampling": 1}
     with counting(fleet, outcomes):
         reply = ask(getattr(fleet, front), body)
