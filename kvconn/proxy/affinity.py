@@ -160,8 +160,9 @@ def estimate_tokens(text: bytes) -> float:
 
 def _cuts_between(start: int, end: int) -> Iterator[int]:
     """Yield the cuts after `start` and before `end`. They lie closer near the prompt's start."""
-    while True:
-        start += min(max(start // 8, MIN_PIECE_BYTES), MAX_PIECE_BYTES)
+    while start // 8 < MAX_PIECE_BYTES:
+        start += max(start // 8, MIN_PIECE_BYTES)
         if start >= end:
             return
         yield start
+    yield from range(start + MAX_PIECE_BYTES, end, MAX_PIECE_BYTES)
