@@ -68,6 +68,7 @@ class Options:
     store_pin: bool | None = None
     store_ttl: float | None = None
     store_answers: bool = True
+    store_skip_slow: bool = True
     proxy: str | None = None
     url: str | None = None
     compress: bool | None = None
@@ -343,6 +344,7 @@ _READERS: dict[str, Callable[[str], object]] = {
     "store_pin": _read_flag_or_auto,
     "store_ttl": _read_ttl,
     "store_answers": _read_flag,
+    "store_skip_slow": _read_flag,
     "compress": _read_flag_or_auto,
     "first_token": _read_flag,
     "push": _read_flag,

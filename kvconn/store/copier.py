@@ -4,21 +4,23 @@ A save goes to one tier and a load comes from the nearest that has its entries. 
 rest. It reads from a tier and not from the cache, so it holds no block and does not use the GPU.
 
     After an entry is     It is copied to
-    saved to a tier       every farther tier that lacks it
+    saved to a tier       every farther tier that lacks it, and any nearer one that was too slow
     loaded from a tier    every other tier that lacks it
 
 Each ordered pair of tiers has a queue, threads and buffers of its own, so that a slow tier holds up
 only its own copies. A copy is dropped and counted if the queue is full or either tier fails. The
 next load of the entry makes up for that.
 
-An entry is checked whole, and is then written as it was read. It thus keeps its expiry time.
+An entry is checked, and is then written as it was read. It thus keeps its expiry time. Only the
+header of a compressed entry is checked, because a CPU decodes far more slowly than a GPU makes KV.
+The load that reads such an entry checks the rest.
 """
 
 import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import compress, permutations
 from typing import NamedTuple
@@ -61,10 +63,17 @@ class TierCopier:
             for source, dest in permutations(range(len(tiers.clients)), 2)
         ]
 
-    def saved(self, tier: int, entries: Sequence[StoredEntry], *, urgent: bool = False) -> None:
-        """Copy entries to the tiers beyond `tier`. Those that are `urgent` go ahead of others."""
+    def saved(
+        self,
+        tier: int,
+        entries: Sequence[StoredEntry],
+        *,
+        urgent: bool = False,
+        also_to: Container[int] = (),
+    ) -> None:
+        """Copy entries to the tiers beyond `tier`, and `also_to` others. `urgent` ones go first."""
         for copies in self._queues:
-            if copies.source == tier and copies.dest > tier:
+            if copies.source == tier and (copies.dest > tier or copies.dest in also_to):
                 copies.add(entries, urgent=urgent)
 
     def loaded(self, tier: int, entries: Sequence[StoredEntry]) -> None:
@@ -92,7 +101,7 @@ class _Copy:
     """One entry's copy, and the tier that it is calling, which is at fault if the copy fails."""
 
     stored: StoredEntry
-    calling: int
+    calling: int | None = None  # None while it waits for a thread, which either tier may hold.
 
 
 class _CopyQueue:
@@ -112,6 +121,8 @@ class _CopyQueue:
         self._put_pinned = put_pinned
         thread_count = max(1, min(tiers.options.ring_size // entry_bytes, MAX_THREADS))
         self._threads = self._dest_client.add_threads(thread_count)
+        # The threads above also call the source, so a wait for them says nothing of `dest`.
+        self._find_thread = self._dest_client.add_threads(1)
         self._buffers: queue.SimpleQueue[memoryview] = queue.SimpleQueue()
         readers = [self._source_client]
         for buffer in self._dest_client.allocate_slots(thread_count, entry_bytes, readers):
@@ -194,23 +205,25 @@ class _CopyQueue:
         if self._source_client.outage() or self._dest_client.outage():
             return []
         threads = self._threads
+        find = self._dest_client.find
         keys = [stored.key for stored in batch]
         access_times = [stored.access_time for stored in batch]
         try:
-            found = threads.call(self._deadline(), self._dest_client.find, keys, access_times)
+            found = self._find_thread.call(self._deadline(), find, keys, access_times)
         except Exception as error:
             self._tiers.work_around(self.dest, Failure.of(as_store_error(error)))
             return []
         present = list(compress(keys, found))
         missing = [stored for stored, there in zip(batch, found, strict=True) if not there]
-        copies = [_Copy(stored, calling=self.dest) for stored in missing]
+        copies = [_Copy(stored) for stored in missing]
         calls = [threads.submit(self._copy, copy) for copy in copies]
         for copy, call in zip(copies, calls, strict=True):
             try:
                 if threads.wait(call, self._deadline()):
                     present.append(copy.stored.key)
             except Exception as error:
-                self._tiers.work_around(copy.calling, Failure.of(as_store_error(error)))
+                if copy.calling is not None:
+                    self._tiers.work_around(copy.calling, Failure.of(as_store_error(error)))
                 break
         for call in calls:
             call.give_up()
@@ -242,8 +255,9 @@ class _CopyQueue:
         if size is None:
             return None
         try:
-            header = entry.read_header(buffer, size, key)
-            entry.verify(buffer, size, key)
+            header = entry.read_header(buffer, min(size, len(buffer)), key)
+            if not header.compressed:
+                entry.verify(buffer, size, key)
         except entry.Damaged as error:
             # A pinned file that was evicted and rewritten during the read only looks damaged.
             if any(self._source_client.find([key], [0])):

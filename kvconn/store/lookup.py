@@ -73,10 +73,11 @@ class Lookups:
 
     def _pass_on(self, search: Search, first_tier: int) -> None:
         """Queue a search for the next tier that is worth asking, or else end its lookup."""
+        asks_all = not self._tiers.options.store_skip_slow
         for finder in self._finders[first_tier:]:
             if finder.client.outage():
                 continue
-            if self._speeds.is_worth_asking(finder.tier, search.missing_tokens()):
+            if asks_all or self._speeds.is_worth_asking(finder.tier, search.missing_tokens()):
                 search.finders.append(finder)
                 self._queues[finder.tier].put(search)
                 return

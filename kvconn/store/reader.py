@@ -93,6 +93,8 @@ class StoreReader:
         *nearer, client = clients
         # Any engine may have written compressed entries, whatever this one's options are.
         self.staging = StagingBuffers(rank, client, nearer, with_codec=True)
+        # Each tier has its own threads, so that calls that hang in one hold up none in another.
+        self.threads = [*map(self.staging.add_threads, nearer), self.staging.threads]
         self.routes: dict[bytes, Route] = {}
         for shard in self.staging.shards:
             source = self.staging.bounce_cache(shard)
@@ -234,9 +236,10 @@ class LoadPipeline:
             indexes = list(run)
             own = slice(indexes[0], indexes[-1] + 1)
             client = self._reader.clients[tier]
+            threads = self._reader.threads[tier]
             buffers = [staging.views[slot] for slot in slots[own]]
             calls += staging.start_calls(
-                client.get, slots[own], keys[own], buffers, batched=client.batched
+                threads, client.get, slots[own], keys[own], buffers, batched=client.batched
             )
         self._fetching.append(_BatchInFlight(batch, keys, tiers, slots=slots, calls=calls))
 
@@ -300,7 +303,7 @@ class LoadPipeline:
     def _wait(self, call: Call[list[int | None]], tier: int) -> list[int | None]:
         began = time.monotonic()
         try:
-            return self._staging.threads.wait(call, self.deadline)
+            return self._reader.threads[tier].wait(call, self.deadline)
         except StoreError:
             self._job.blamed_tier = tier
             raise
@@ -365,11 +368,11 @@ class LoadPipeline:
 
     def _clean_up(self, failure: Failure) -> StoreError:
         """Delete the damaged entries, so that they are saved anew, and return the load's error."""
-        threads = self._staging.threads
         unusable_keys = self._foreign_keys
         was_there = False
         for tier, keys in self._keys_to_delete.items():
             client = self._reader.clients[tier]
+            threads = self._reader.threads[tier]
             try:
                 if any(threads.call(self.deadline, client.find, keys, [0] * len(keys))):
                     was_there = True

@@ -11,12 +11,15 @@ strong evidence, because a busy host makes any one measurement slow.
     any           a load or a miss is quick                         asked
 
 While a tier is on trial, one lookup in every `TRIAL_GAP_SECONDS` asks it.
+
+Each rank also measures its writes, so that its saves can pass over a tier that is slow to write.
 """
 
 import math
 import threading
 import time
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from kvconn.loads import TierWait
@@ -29,6 +32,7 @@ SLOW_IN_A_ROW = 3
 RETRY_SECONDS = 30
 TRIAL_GAP_SECONDS = 2
 PREFILL_SAMPLES = 8
+SLOW_WRITE_BYTES_PER_SECOND = 100e6  # A GPU makes KV many times faster than this.
 
 
 class _SlowRun:
@@ -106,3 +110,28 @@ class Speeds:
                 return False
             speed.retry_at = now + TRIAL_GAP_SECONDS
             return True
+
+
+class WriteSpeeds:
+    """Which tiers have lately been slow to take a rank's saves. `kvconn-save` owns it."""
+
+    def __init__(self, tier_count: int) -> None:
+        self._runs = [_SlowRun() for _ in range(tier_count)]  # In seconds for each byte.
+        self._last_slow_at = [-math.inf] * tier_count
+
+    def note(self, tier: int, nbytes: int, seconds: float) -> None:
+        """Record how much a save wrote and how long it took, whether or not it then failed."""
+        run = self._runs[tier]
+        if seconds >= max(MIN_LOST_SECONDS, nbytes / SLOW_WRITE_BYTES_PER_SECOND):
+            run.costs.append(seconds / max(nbytes, 1))
+            self._last_slow_at[tier] = time.monotonic()
+        elif nbytes:  # A save that had nothing to write does not show that the tier is quick.
+            run.costs.clear()
+
+    def in_order(self, tiers: Iterable[int]) -> list[int]:
+        """Move the slow tiers behind the others, with the slowest last."""
+        return sorted(tiers, key=self._expected_cost)
+
+    def _expected_cost(self, tier: int) -> float:
+        is_on_trial = time.monotonic() - self._last_slow_at[tier] > RETRY_SECONDS
+        return 0 if is_on_trial else self._runs[tier].expected_cost()

@@ -22,7 +22,7 @@ from kvconn.copy.base import Span
 from kvconn.copy.codec import Codec, make_codec
 from kvconn.copy.memory import address_of
 from kvconn.rank import Rank
-from kvconn.store.calls import Call, Deadline
+from kvconn.store.calls import Call, Deadline, StoreThreads
 from kvconn.store.client import StoreClient
 from kvconn.store.entry import HEADER_BYTES, MAX_PAYLOAD_BYTES
 from kvconn.store.keys import (
@@ -75,8 +75,8 @@ class StagingBuffers:
     """The slots, bounce buffer, codec and store threads of a rank's loads, or of its saves.
 
     The thread that loads or saves owns it, but any thread may release slots. A slot is known by its
-    index in `views` and `addresses`. The threads are those of `client`, but they may also use the
-    slots in calls to the `others`.
+    index in `views` and `addresses`. The threads are those of `client`, but calls to the `others`
+    may use the slots too.
     """
 
     def __init__(
@@ -109,11 +109,15 @@ class StagingBuffers:
             if with_codec:
                 self.codec = make_codec(self.bounce_buffer)
                 stack.callback(self.codec.close)
-            self.threads = client.add_threads(min(MAX_THREADS, slot_count))
+            self.threads = self.add_threads(client)
             self._stack = stack.pop_all()
 
     def close(self) -> None:
         self._stack.close()
+
+    def add_threads(self, client: StoreClient) -> StoreThreads:
+        """Return as many threads for calls to `client` as the slots can keep busy."""
+        return client.add_threads(min(MAX_THREADS, len(self.views)))
 
     def bounce_cache(self, shard: HeadShard) -> CacheSpec:
         """Describe the bounce buffer as a cache with a block for each entry, for use in plans."""
@@ -174,6 +178,7 @@ class StagingBuffers:
 
     def start_calls(
         self,
+        threads: StoreThreads,
         function: Callable[..., T],
         slots: Sequence[int],
         *arguments: Sequence[object],
@@ -187,7 +192,7 @@ class StagingBuffers:
         calls = []
         for first in range(0, len(slots), slots_per_call):
             own = slice(first, first + slots_per_call)
-            call = self.threads.submit(function, *(items[own] for items in arguments))
+            call = threads.submit(function, *(items[own] for items in arguments))
             calls.append(SlotCall(call, slots[own]))
         return calls
 

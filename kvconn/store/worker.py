@@ -6,7 +6,7 @@ behind a save. Those threads drive the GPU. They leave every call that may hang 
 
 Each tier has a `kvconn-fetch` and buffers of its own, and a load runs on those of the farthest tier
 that it needs. So no load waits for a tier beyond that. A save goes to the nearest tier that takes
-it. After either, copier.py brings the entries to the other tiers.
+it and is not slow to write. After either, copier.py brings the entries to the other tiers.
 """
 
 import itertools
@@ -29,6 +29,7 @@ from kvconn.store.keys import EntryRef
 from kvconn.store.pinning import pin_store
 from kvconn.store.reader import LoadPipeline, StoreJob, StoreReader
 from kvconn.store.save import Save
+from kvconn.store.speeds import WriteSpeeds
 from kvconn.store.staging import slot_bytes
 from kvconn.store.tasks import Report, Skipped, Task, TaskQueue
 from kvconn.store.tiers import Series, Tiers
@@ -105,6 +106,7 @@ class StoreWork:
         with ExitStack() as stack:
             self.tiers = stack.enter_context(closing(Tiers(rank.options, moves_kv=True)))
             clients = self.tiers.clients
+            self._write_speeds = WriteSpeeds(len(clients))
             pinned = pin_store(rank, clients[0])
             if pinned:
                 stack.callback(pinned.files.close)
@@ -184,8 +186,7 @@ class StoreWork:
             tier = candidates.pop(0)
             tried_at = time.monotonic()
             try:
-                with span("save", save.request_id):
-                    nbytes = self._writers[tier].write(save, drop_at)
+                nbytes = self._write(tier, save, drop_at)
                 break
             except StoreError as error:
                 failure = Failure.of(error)
@@ -195,7 +196,7 @@ class StoreWork:
             drop_at += time.monotonic() - tried_at
         self.tiers.count(Series("bytes", tier, "save"), nbytes)
         if self.tiers.several:
-            self._copy_saved(save, tier)
+            self._copy_saved(save, tier, untried=candidates)
         return Result(
             save.request_id,
             backend=STORE,
@@ -204,18 +205,32 @@ class StoreWork:
             save_number=save.number,
         )
 
-    def _tiers_for(self, save: Save) -> list[int]:
-        """Return the tiers that are up, or else the nearest, whose failure will say why."""
-        down = {*save.down_tiers, *self.tiers.outages()}
-        return [tier for tier in range(len(self._writers)) if tier not in down] or [0]
+    def _write(self, tier: int, save: Save, drop_at: float) -> int:
+        writer = self._writers[tier]
+        written_before = writer.written_bytes
+        began = time.monotonic()
+        try:
+            with span("save", save.request_id):
+                return writer.write(save, drop_at)
+        finally:
+            nbytes = writer.written_bytes - written_before
+            self._write_speeds.note(tier, nbytes, time.monotonic() - began)
 
-    def _copy_saved(self, save: Save, tier: int) -> None:
+    def _tiers_for(self, save: Save) -> list[int]:
+        """Return the tiers to try in turn. If all are down, the nearest's failure will say why."""
+        down = {*save.down_tiers, *self.tiers.outages()}
+        up = [tier for tier in range(len(self._writers)) if tier not in down]
+        if self._rank.options.store_skip_slow:
+            up = self._write_speeds.in_order(up)
+        return up or [0]
+
+    def _copy_saved(self, save: Save, tier: int, untried: list[int]) -> None:
         writer = self._writers[tier]
         if not save.follows and not save.prefix.checkpoint:
             # Some tier has the prompt's head, but that does not show that all of them do.
             self._copier.recheck(tier, _as_stored(writer.own_entries(save, 0, save.start)))
         saved = _as_stored(writer.own_entries(save, save.start, save.stop))
-        self._copier.saved(tier, saved, urgent=save.hand_off)
+        self._copier.saved(tier, saved, urgent=save.hand_off, also_to=untried)
 
     def _save_failed(self, save: Save, failure: Failure) -> Result:
         """Remember a failure, so that the prompt's later saves fail for the same reason."""

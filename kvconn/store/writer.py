@@ -46,6 +46,7 @@ class StoreWriter:
         self._client = client
         self._pinned = pinned
         self._name = name
+        self.written_bytes = 0  # The KV of every save so far, including those that then failed.
         compress = _choose_compression(rank, pinned)
         self._staging = StagingBuffers(rank, client, with_codec=compress)
         self._routes: dict[bytes, Route] = {}
@@ -68,7 +69,7 @@ class StoreWriter:
         rounds = list(self._staging.rounds(save.prefix, save.start, save.stop))
         last_round.check()
         missing_keys = self._find_missing(self._own(save, rounds), deadline)
-        nbytes = 0
+        written_before = self.written_bytes
         puts: deque[Call[None]] = deque()
         try:
             for batches in rounds:
@@ -76,7 +77,7 @@ class StoreWriter:
                 last_round.check()
                 for batch in _only_missing(batches, missing_keys):
                     puts += self._put(save, batch, deadline)
-                    nbytes += sum(batch.kv_sizes())
+                    self.written_bytes += sum(batch.kv_sizes())
                     while puts and puts[0].future.done():  # A failed put ends the save early.
                         threads.wait(puts.popleft(), deadline)
             for put in puts:
@@ -87,7 +88,7 @@ class StoreWriter:
                 for put in puts:
                     put.give_up()
             raise
-        return nbytes
+        return self.written_bytes - written_before
 
     def own_entries(self, save: Save, start: int, stop: int) -> list[EntryRef]:
         """Return this rank's entries of a save's prefix, for positions `start` to `stop`."""
@@ -131,9 +132,10 @@ class StoreWriter:
             value[: entry.HEADER_BYTES] = entry.pack_header(header)
             values.append(value)
         keys = batch.keys()
+        access_times = batch.access_times()
         client = self._client
         calls = staging.start_calls(
-            client.put, slots, keys, values, batch.access_times(), batched=client.batched
+            staging.threads, client.put, slots, keys, values, access_times, batched=client.batched
         )
         for started in calls:
             staging.release_after(started)

@@ -4,6 +4,7 @@ import threading
 import time
 from collections import Counter
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import pytest
 import kvconn
 from kvconn.config.urls import Location
 from kvconn.errors import Cause, StoreError
-from kvconn.store import copier, sampling, speeds
+from kvconn.store import copier, entry, sampling, speeds, staging
 from kvconn.store.backends.file import FileStore
 from kvconn.store.header import expiry_of
 from tests.helpers.peers import until
@@ -160,8 +161,11 @@ def test_a_prefix_is_found_across_three_tiers(near, far, redis):
 def test_a_miss_costs_the_far_tier_one_call_and_a_whole_near_hit_none(near, far):
     store_in(near)
     calls = []
-    with before_each("find", far, lambda: calls.append(1)), engine_on(near, far) as engine:
-        until(lambda: len(calls) == 2)  # The scheduler and the rank each connect.
+    with (
+        before_each("find", far, lambda: calls.append(1)),
+        engine_on(near, far, **PATIENT) as engine,
+    ):
+        until(lambda: len(calls) == 2, 30)  # The scheduler and the rank each connect.
         assert engine.find([*TOKENS, 1, 2, 3]) == 800
         assert len(calls) == 2
         assert engine.find([*TOKENS, *prompt(600, 1)]) == 800
@@ -219,6 +223,17 @@ def test_a_pinned_tier_is_filled_in_place_and_its_padding_is_not_copied(near, fa
         with before_each("get", near, refuse):
             assert engine.load(other) == 288
         assert loaded_from(engine) == {0}
+
+
+def test_a_compressed_entry_is_copied_without_being_decoded(near, far, monkeypatch):
+    with engine_on(near, far, compress=True, **PATIENT) as engine:
+        monkeypatch.setattr(entry, "_decompress", None)
+        engine.find(TOKENS)
+        engine.raws[0].bitwise_and_(0x81)  # Few exponents are left, so the KV shrinks.
+        engine.start(saves=[engine.prefixes.save("r", range(80), 800)])
+        (result,) = engine.finish("poll_saves")
+    assert 0 < sum(map(len, contents(far).values())) < result.nbytes
+    assert contents(far) == contents(near)
 
 
 @pytest.mark.parametrize("use", ["load", "save more"])
@@ -381,9 +396,66 @@ def test_a_save_that_the_near_tier_refuses_goes_to_the_next(near, far, redis):
     assert (len(contents(near)), len(contents(far)), redis.admin.dbsize()) == (0, ENTRIES, ENTRIES)
 
 
+def test_saves_pass_over_a_tier_that_is_slow_to_write(near, far, monkeypatch):
+    def saved_to(seed):
+        counts(engine)
+        assert [result.error for result in engine.save(prompt(256, seed))] == [None]
+        return {tier for _, tier, label in counts(engine) if label == "save"}
+
+    with engine_on(near, far, **PATIENT) as engine:
+        with before_each("put", near, be_slow):
+            for seed in range(speeds.SLOW_IN_A_ROW):
+                assert saved_to(seed) == {0}
+            assert saved_to("passed over") == {1}
+        until(lambda: len(contents(near)) == speeds.SLOW_IN_A_ROW + 1, 30)  # It gets a copy.
+        monkeypatch.setattr(speeds, "RETRY_SECONDS", 0)
+        assert saved_to("tried again") == {0}
+
+
+def test_a_long_save_at_a_good_speed_does_not_make_a_tier_slow():
+    writes = speeds.WriteSpeeds(2)
+    for _ in range(speeds.SLOW_IN_A_ROW):
+        writes.note(0, nbytes=1 << 30, seconds=1)
+        writes.note(1, nbytes=1 << 20, seconds=1)
+    assert writes.in_order([1, 0]) == [0, 1]
+
+
+@pytest.mark.slow
+def test_reads_that_hang_in_one_tier_are_not_blamed_on_another(near, far, monkeypatch):
+    monkeypatch.setattr(staging, "MAX_THREADS", 1)
+    store_in(near, TOKENS[:256])
+    store_in(far)
+    with engine_on(near, far, timeout=3) as engine, held("get", far):
+        for _ in range(2):  # The second load meets the first one's call, which still hangs.
+            until(lambda: engine.find(TOKENS) == 800, 30)
+            engine.start(loads=[kvconn.Load("r", engine.prefixes.grant("r"), range(80))])
+            (result,) = engine.finish("poll")
+            assert (result.cause, result.tier) == (Cause.TIMEOUT, 1)
+
+
+@pytest.mark.slow
+def test_a_copys_source_that_hangs_is_not_blamed_on_its_destination(near, far, monkeypatch):
+    monkeypatch.setattr(copier, "MAX_THREADS", 1)
+    with engine_on(near, far, timeout=3) as engine:
+        work = engine.ranks[0]._store
+        tiers = work.tiers
+        seen = Counter()
+
+        def has_dropped(count):
+            seen.update(tiers.take_counts())
+            return seen["dropped_copies", 0, ""] == count
+
+        with held("get", far):
+            for count in 1, 2:  # The second copy meets the first one's call, which still hangs.
+                until(lambda: not tiers.outages(), 30)
+                work._copier.loaded(1, [copier.StoredEntry(bytes(32), 0)])
+                until(partial(has_dropped, count), 30)
+    assert {tier for name, tier, _ in seen if name == "failures"} == {1}
+
+
 def test_close_gives_up_on_a_tier_that_hangs(near, far):
     with held("put", far) as began:
-        with engine_on(near, far, timeout=1) as engine:
+        with engine_on(near, far, timeout=3) as engine:
             engine.save(TOKENS)
             assert began.wait(30)
         assert not contents(far)
@@ -442,9 +514,11 @@ def test_loads_that_time_out_show_that_a_tier_is_slow(far):
         assert engine.find(TOKENS) == 0
 
 
-def test_a_tier_whose_misses_are_slow_is_passed_over(near, far):
+@pytest.mark.parametrize(("skip_slow", "skips"), [(True, 2), (False, 0)])
+def test_a_tier_whose_misses_are_slow_is_passed_over(near, far, skip_slow, skips):
     store_in(near)
-    with engine_on(near, far, **PATIENT) as engine, before_each("find", far, be_slow):
+    options = {"store_skip_slow": skip_slow, **PATIENT}
+    with engine_on(near, far, **options) as engine, before_each("find", far, be_slow):
         for seed in range(speeds.SLOW_IN_A_ROW + 2):
             assert engine.find([*TOKENS, *prompt(100, seed)]) == 800
-        assert counts(engine)["skips", 1, ""] == 2
+        assert counts(engine)["skips", 1, ""] == skips
