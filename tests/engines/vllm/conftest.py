@@ -52,6 +52,8 @@ def rig(tmp_path, monkeypatch):
         def start(kind, store=False, rig_class=Rig, **options):
             if store:
                 options |= {"store": f"file://{tmp_path}/store", "store_size": "1GiB"}
+            # Tests count the loaded tokens, and a busy host can make any store seem slow.
+            options.setdefault("store_skip_slow", False)
             return stack.enter_context(closing(rig_class(kind, tmp_path, **options)))
 
         yield start

@@ -19,6 +19,7 @@ WINDOWS = Case("gemma3_text", tolerance=0.4 if GPU else 0)
 def fleet(request, tmp_path_factory):
     """Both engines take both roles and share a store. Gemma adds windows and their checkpoints."""
     with Fleet("file", request.param, tmp_path_factory.mktemp("released")) as fleet:
+        del fleet.options["store_skip_slow"]  # The release would refuse it.
         old = fleet.start("released", "kv_both", env=released.environment("released"))
         new = fleet.start("new", "kv_both")
         fleet.pairs = [fleet.pair(old, new), fleet.pair(new, old)]
@@ -26,9 +27,9 @@ def fleet(request, tmp_path_factory):
             pair.may_load_all = False
             if request.param == "gemma3_text":
                 pair.case = WINDOWS
-        # vLLM's log names the file of each line, and only the release has this one.
-        assert "[pinning.py:" in old.log.read_text()
-        assert "[pinning.py:" not in new.log.read_text()
+        # vLLM's log says where each line comes from, and only the release logs from here.
+        assert "[pinning.py:32]" in old.log.read_text()
+        assert "[pinning.py:32]" not in new.log.read_text()
         yield fleet
 
 

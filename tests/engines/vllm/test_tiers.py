@@ -96,7 +96,7 @@ def with_store(store):
 
 @pytest.mark.slow
 def test_an_engine_computes_what_its_store_is_too_slow_to_load(rig, monkeypatch):
-    engine = rig(PLAIN, store=True, timeout=60, **ONLY_PROMPTS)
+    engine = rig(PLAIN, store=True, store_skip_slow=True, timeout=60, **ONLY_PROMPTS)
     prompt = random_prompt(600, "slow")
     began = time.monotonic()
     assert engine.decode(prompt) == 0

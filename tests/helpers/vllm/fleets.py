@@ -23,7 +23,9 @@ class Fleet(ExitStack):
         self.options = {}
         self.server = None
         if store_kind:
-            self.options, self.server = self.enter_context(place(store_kind, folder))
+            options, self.server = self.enter_context(place(store_kind, folder))
+            # Tests count the loaded tokens, and a busy host can make any store seem slow.
+            self.options = options | {"store_skip_slow": False}
 
     def start(
         self,
