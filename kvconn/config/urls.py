@@ -25,8 +25,12 @@ _S3_CREDENTIALS_FIX = (
     "s3:// takes no credentials; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or use a profile"
 )
 _S3_BUCKET = re.compile(r"[\w.-]{3,255}", re.ASCII)
+_S3_SETTING_IN_PATH = re.compile(
+    r"/endpoint[\w-]*=|[&;](endpoint|region|profile)[\w-]*=", re.IGNORECASE
+)
 _S3_REGION = re.compile(r"[a-z\d]([a-z\d-]{0,61}[a-z\d])?", re.ASCII | re.IGNORECASE)
 _LOOPBACK_HOST = re.compile(r"localhost|127(\.\d+){3}|\[::1\]")
+_HOST_AS_BUCKET = re.compile(r"localhost|\d+(\.\d+){3}")
 MAX_S3_PREFIX_BYTES = 900  # An object's whole name may have 1,024.
 
 # What follows "scheme://" in a store's URL. Unlike urllib, this takes an unescaped password.
@@ -211,7 +215,10 @@ def _read_bucket(text: str) -> Location:
         raise ValueError(_S3_CREDENTIALS_FIX)
     path, _, query = text.partition("?")
     bucket, *folders = path.split("/")
-    if not _S3_BUCKET.fullmatch(bucket):
+    # A server that is named in the wrong place would be ignored, and requests would go to Amazon.
+    if _S3_SETTING_IN_PATH.search(path):
+        raise ValueError("put a ? before the first setting: s3://bucket/prefix?region=eu-west-1")
+    if not _S3_BUCKET.fullmatch(bucket) or _HOST_AS_BUCKET.fullmatch(bucket):
         raise ValueError(
             "give a bucket and, if need be, a server: s3://bucket/prefix?endpoint=http://host:9000"
         )

@@ -6,7 +6,7 @@ import traceback
 import pytest
 
 from kvconn.config.options import Options
-from kvconn.config.urls import join_host_port, read_url, without_passwords
+from kvconn.config.urls import Location, join_host_port, read_url, without_passwords
 
 
 def test_only_an_ipv6_host_gets_brackets():
@@ -173,3 +173,17 @@ def test_the_password_may_come_from_the_environment(monkeypatch):
 def test_a_line_of_the_log_loses_its_password_and_no_more(line, shown):
     """Where `shown` is None, the line stays as it is."""
     assert without_passwords(line) == (shown or line)
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("s3://bucket/kv&endpoint=http://127.0.0.1:9000", "put a \\? before the first setting"),
+        ("s3://bucket/kv/endpoint_url=http://127.0.0.1:9000", "put a \\? before the first setting"),
+        ("s3://127.0.0.1/bucket", "give a bucket and, if need be, a server"),
+        ("s3://localhost/bucket", "give a bucket and, if need be, a server"),
+    ],
+)
+def test_a_misplaced_s3_server_is_not_taken_for_a_place_at_amazon(url, message):
+    with pytest.raises(ValueError, match=message):
+        Location.parse(url)

@@ -128,6 +128,35 @@ def test_a_find_sends_its_requests_side_by_side(relay, connect):
     assert len(relay.requests) == 128
 
 
+def test_a_find_that_is_queued_behind_another_shows_that_the_store_is_moving(relay, connect):
+    def hold(request):
+        assert turns.acquire(timeout=60)
+
+    def find(progress, keys):
+        with progress.tracking():
+            return client.find(keys)
+
+    from kvconn.store.backends.s3 import PARALLEL_REQUESTS
+
+    client = connect()
+    turns = threading.Semaphore(0)
+    relay.intercept = hold
+    queued = Progress()
+    with ThreadPoolExecutor(2) as threads:
+        threads.submit(find, Progress(), random_keys("ahead", 100))
+        until(lambda: len(relay.requests) == PARALLEL_REQUESTS, 60)
+        until(lambda: len(client.store._executor._unfinished) == 100, 60)
+        call = threads.submit(find, queued, random_keys("behind", 2))
+        try:
+            until(lambda: len(client.store._executor._unfinished) == 102, 60)
+            before = queued.reading()
+            turns.release()
+            until(lambda: queued.reading() != before)
+        finally:
+            turns.release(102)
+        assert call.result() == [False, False]
+
+
 def test_a_write_takes_one_round_trip(relay, connect):
     headers = []
     relay.intercept = lambda request: headers.extend(request.headers)
@@ -275,6 +304,12 @@ def test_a_refusal_names_its_fix_and_later_calls_work(relay, connect, reply, mes
         client.find(random_keys("refused", 3))
     relay.intercept = lambda request: None
     assert client.find([ABSENT_KEY]) == [False]
+
+
+def test_an_endpoint_that_the_client_refuses(relay, connect, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"{HOST}:{relay.port}")
+    with fails_without_credentials_shown("endpoint is not valid; begin it with http://"):
+        connect(f"s3://{BUCKET}").find([ABSENT_KEY])
 
 
 def test_an_endpoint_that_has_no_tls(relay, connect):

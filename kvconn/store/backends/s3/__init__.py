@@ -20,6 +20,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from kvconn.config.urls import Location
 from kvconn.executor import Executor
 from kvconn.store.backends.base import NAME_PREFIX, DirectAccess, key_of, name_of
+from kvconn.store.backends.progress import measure_progress_by
 from kvconn.store.backends.s3.bodies import Upload, download
 from kvconn.store.backends.s3.client import BotoClient, S3Client
 from kvconn.store.backends.s3.errors import is_absent
@@ -45,6 +46,7 @@ class S3Store:
         self._folder = f"{location.prefix}/" if location.prefix else ""
         self._client = S3Client(location, timeout)
         self._executor = Executor("kvconn-s3", PARALLEL_REQUESTS)
+        self._answered_requests = 0  # Only its changes matter, so it needs no lock.
 
     def find(self, keys: Sequence[bytes], access_times: Sequence[int]) -> list[bool]:
         return self._for_each(self._find_one, keys)
@@ -93,11 +95,13 @@ class S3Store:
         """Make a request for each key, side by side. The first failure ends the call."""
         if len(keys) == 1:
             return [self._client.run(partial(request, keys[0]))]
+        # All calls share the threads. One that is queued moves as long as those ahead of it do.
+        measure_progress_by(lambda: self._answered_requests)
         futures = []
         for key in keys:
             context = contextvars.copy_context()  # It takes the notes of progress to the caller.
             work = partial(request, key)
-            futures.append(self._executor.submit(context.run, self._client.run, work))
+            futures.append(self._executor.submit(context.run, self._run_and_count, work))
         try:
             for future in as_completed(futures):
                 future.result()
@@ -105,6 +109,11 @@ class S3Store:
             for future in futures:
                 future.cancel()
         return [future.result() for future in futures]
+
+    def _run_and_count(self, request: Callable[[BotoClient], T]) -> T:
+        result = self._client.run(request)
+        self._answered_requests += 1
+        return result
 
     def _object(self, key: bytes) -> dict[str, str]:
         return {"Bucket": self._bucket, "Key": self._folder + name_of(key)}

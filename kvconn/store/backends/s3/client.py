@@ -48,7 +48,7 @@ def make_boto_client(location: Location, timeout: float) -> BotoClient:
         parameter_validation=False,
     )
     session = botocore.session.Session(profile=location.settings.get("profile"))
-    # Asking for leave to send each body would add a round trip to every write.
+    # The header `Expect: 100-continue` would add a round trip to every write.
     session.unregister("before-call.s3", add_expect_header)
     # Parsing each reply's date, which nothing here reads, would add a tenth to a request's work.
     parsers = session.get_component("response_parser_factory")

@@ -26,6 +26,10 @@ THROTTLED = Failure(
     Cause.STORE_SLOW,
 )
 _FULL = Failure("it is full; raise the bucket's quota, or give it a lifecycle rule", Cause.NO_ROOM)
+_BAD_ENDPOINT = Failure(
+    "its endpoint is not valid; begin it with http:// or https://, and give an address or a host "
+    "name that has no underscore"
+)
 _EXPIRED = Failure("the credentials have expired or are not valid; renew them")
 
 _BY_CODE = {
@@ -124,6 +128,8 @@ def explain(error: Exception, location: Location, timeout: float) -> Failure:
     for error_class, failure in _BY_CLASS.items():
         if isinstance(error, error_class):
             return failure
+    if str(error).startswith("Invalid endpoint"):  # botocore has no class for this.
+        return _BAD_ENDPOINT
     if isinstance(error, _TIMEOUTS):
         return Failure(timeout_message(timeout), Cause.TIMEOUT)
     if isinstance(error, _NETWORK_ERRORS):
