@@ -4,6 +4,7 @@ import json
 import mmap
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -24,6 +25,7 @@ ACTIONS = {
 KEYS_PER_DELETE = 256
 
 Counts = dict[str, int]  # What the command prints, by JSON key.
+_Verify = Callable[[memoryview, int, bytes], object]  # It raises BadEntry.
 
 
 class _Task(NamedTuple):
@@ -88,7 +90,7 @@ def _run_in_tier(task: _Task, options: Options) -> Counts:
 def _verify(store: StorageBackend, keys: Sequence[bytes], task: _Task) -> Counts:
     from kvconn.store import entry  # It imports NumPy, which `kvconn --help` must not load.
 
-    verify: Callable[[memoryview, int, bytes], object] = entry.verify
+    verify: _Verify = entry.verify
     if task.secret:
         from kvconn.store.backends.sealed.cipher import Cipher
 
@@ -97,47 +99,48 @@ def _verify(store: StorageBackend, keys: Sequence[bytes], task: _Task) -> Counts
     # The last page is room for the headers and the seal.
     buffer = memoryview(mmap.mmap(-1, entry.MAX_PAYLOAD_BYTES + mmap.PAGESIZE))
     store.pin(buffer)
-    damaged = []
-    expired = []
-    sealed = 0
-    unknown_format = 0
+    found: Counter[str] = Counter()
     for key in keys:
         (size,) = store.get([key], [buffer])
         if size is None:  # The entry has been evicted since it was listed.
             continue
-        if has_expired(expiry_of(buffer[:size])):  # This needs no secret.
-            expired.append(key)
-            continue
-        try:
-            verify(buffer, size, key)
-        except entry.Expired:
-            expired.append(key)
-        except entry.Sealed:
-            sealed += 1
-        except entry.Foreign:
-            unknown_format += 1
-        except entry.Damaged as error:
-            damaged.append(key)
-            if not task.quiet:
-                print(f"{name_of(key)}: {error}")
+        state = _state_of(verify, buffer, size, key, quiet=task.quiet)
+        found[state] += 1
+        # The delete comes at once, because an engine may soon save a fresh entry under this key.
+        if task.repair and state in ("damaged", "expired"):
+            store.delete([key])
+            found["deleted"] += 1
 
-    to_delete = damaged + expired if task.repair else []
-    _delete(store, to_delete)
-    counts = {"damaged": len(damaged), "unknown_format": unknown_format}
-    # These two show only in a store that has such entries.
-    if sealed:
-        counts["sealed"] = sealed
-    if expired:
-        counts["expired"] = len(expired)
-    return counts | {"deleted": len(to_delete)}
+    counts = {"damaged": found["damaged"], "unknown_format": found["unknown_format"]}
+    for state in ("sealed", "expired"):  # These show only in a store that has such entries.
+        if found[state]:
+            counts[state] = found[state]
+    return counts | {"deleted": found["deleted"]}
+
+
+def _state_of(verify: _Verify, buffer: memoryview, size: int, key: bytes, *, quiet: bool) -> str:
+    """Check one entry, and return the name under which it is counted."""
+    from kvconn.store import entry
+
+    if has_expired(expiry_of(buffer[:size])):  # This needs no secret.
+        return "expired"
+    try:
+        verify(buffer, size, key)
+    except entry.Expired:
+        return "expired"
+    except entry.Sealed:
+        return "sealed"
+    except entry.Foreign:
+        return "unknown_format"
+    except entry.Damaged as error:
+        if not quiet:
+            print(f"{name_of(key)}: {error}")
+        return "damaged"
+    return "intact"
 
 
 def _clear(store: StorageBackend, keys: Sequence[bytes]) -> Counts:
-    _delete(store, keys)
-    store.release_storage()
-    return {"deleted": len(keys)}
-
-
-def _delete(store: StorageBackend, keys: Sequence[bytes]) -> None:
     for start in range(0, len(keys), KEYS_PER_DELETE):
         store.delete(keys[start : start + KEYS_PER_DELETE])
+    store.release_storage()
+    return {"deleted": len(keys)}

@@ -1,5 +1,6 @@
 """`kvconn store`, and the URLs that it and the engines take."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -10,10 +11,14 @@ import pytest
 from kvconn import cli
 from kvconn.store import entry
 from kvconn.store.backends.base import name_of
+from kvconn.store.backends.file import FileStore
+from kvconn.store.backends.sweeper import Sweeper
 from tests.helpers import ROOT
 from tests.helpers.store.contract import Client
 from tests.helpers.store.engines import MLA, Engine, entry_files, flip, prompt, with_codec
+from tests.helpers.store.needs import need_cryptography
 from tests.helpers.store.places import PASSWORD, place
+from tests.helpers.store.sealing import HOUR, Clock
 
 ENTRY_BYTES = 128 + 256 * 288  # A header, and one chunk of the cache MLA.
 
@@ -92,6 +97,7 @@ def test_each_tier_is_shown_and_one_that_fails_stops_no_other(start, tmp_path, c
 
 
 def test_sealed_entries_are_verified_only_with_their_secret(start, tmp_path, run):
+    need_cryptography()
     url = f"file://{tmp_path}"
     for name in ("right", "wrong"):
         (tmp_path / name).write_text(name * 10)
@@ -111,6 +117,7 @@ def test_sealed_entries_are_verified_only_with_their_secret(start, tmp_path, run
 @pytest.mark.parametrize("encrypt", [False, True])
 @pytest.mark.slow
 def test_repair_removes_expired_entries_without_the_secret(encrypt, tmp_path, run):
+    need_cryptography()
     with (
         place("s3", tmp_path) as (options, _),
         closing(Client(**options, encrypt=encrypt)) as client,
@@ -122,6 +129,27 @@ def test_repair_removes_expired_entries_without_the_secret(encrypt, tmp_path, ru
         assert run("verify", options["store"], "--repair")["deleted"] == 1
         assert client.get([b"a" * 32]) == [None]
         assert client.find([b"b" * 32]) == [True]
+
+
+def test_repair_spares_an_entry_that_is_saved_afresh_while_it_reads_the_others(
+    start, tmp_path, run, monkeypatch
+):
+    monkeypatch.setattr(Sweeper, "start", lambda _: None)
+    clock = Clock(monkeypatch)
+    engine = start(MLA, store_ttl="1h")
+    engine.save(prompt(512))
+    clock.advance(HOUR)
+    get = FileStore.get
+    reads = itertools.count(1)
+
+    def save_before_the_second_read(*arguments):
+        if next(reads) == 2:
+            engine.save(prompt(512))
+        return get(*arguments)
+
+    monkeypatch.setattr(FileStore, "get", save_before_the_second_read)
+    assert run("verify", f"file://{tmp_path}", "--repair")["expired"] == 1
+    assert engine.load(prompt(512)) == 512
 
 
 def test_a_folder_that_is_no_store_is_left_as_it_is(tmp_path, capsys):
