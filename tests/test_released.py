@@ -14,6 +14,7 @@ import pytest
 
 from tests.helpers import ROOT, released
 from tests.helpers.store.engines import contents
+from tests.helpers.store.needs import need_cryptography
 from tests.helpers.store.sealing import expiry_in
 
 pytestmark = pytest.mark.network
@@ -117,6 +118,7 @@ def test_a_released_engine_shares_entries_with_one_that_has_a_time_to_live(start
 
 
 def test_a_released_engine_and_its_repair_leave_sealed_entries_alone(start_peers, tmp_path):
+    need_cryptography()
     store = f"file://{tmp_path}"
     old, new = start_peers(store=store, new_options={"encrypt": True})
     sealed_ticket = new.call("save", 0)

@@ -25,6 +25,7 @@ from kvconn.handoff.transports.nixl import agent, devices
 from kvconn.net import sockets
 from kvconn.store.backends import open_store
 from tests.helpers.hosts import ip, two_hosts
+from tests.helpers.store.needs import need_cryptography
 from tests.helpers.store.places import PASSWORD, place
 from tests.helpers.transports import allow_ucx_tcp
 
@@ -371,10 +372,11 @@ def test_a_store_keeps_its_entries(kind, tmp_path):
 
 @pytest.mark.slow
 def test_each_tier_has_a_finding_of_its_own(tmp_path):
+    need_cryptography()
     with place("s3", tmp_path) as (options, relay):
         no_bucket = options["store"].replace("s3://", "s3://no-")
         urls = [f"file://{tmp_path}", no_bucket, options["store"]]
-        findings = list(check_store(on_cpu(store=urls, encrypt=True)))
+        findings = list(check_store(on_cpu(store=urls, encrypt=True, timeout=60)))
         assert [finding.level for finding in findings] == ["ok", "fail", "ok"]
         assert all(url in finding.text for url, finding in zip(urls, findings, strict=True))
         assert "no such bucket" in findings[1].text

@@ -11,7 +11,8 @@ from kvconn.errors import Cause
 from kvconn.store.backends import sweeper
 from kvconn.store.backends.file import expiry
 from tests.helpers.peers import until
-from tests.helpers.store.engines import MLA, contents, entry_files, prompt, truth, warnings
+from tests.helpers.store.engines import MLA, Engine, contents, entry_files, prompt, truth, warnings
+from tests.helpers.store.places import place
 from tests.helpers.store.sealing import (
     EXPIRY_OFFSET,
     HOUR,
@@ -42,10 +43,10 @@ def root():
 
 @pytest.fixture(params=["plain", "sealed", "pinned"])
 def options(request, root, device):
-    extra = {"plain": {"store_pin": False}, "sealed": sealing(root), "pinned": {"store_pin": True}}
-    return {"store": f"file://{root}", "store_size": "1MiB", "device": device} | extra[
-        request.param
-    ]
+    options = {"store": f"file://{root}", "store_size": "1MiB", "device": device}
+    if request.param == "sealed":
+        return options | sealing(root)
+    return options | {"store_pin": request.param == "pinned"}
 
 
 def test_an_expired_prompt_is_a_miss_and_is_saved_afresh(start, options, clock, no_sweeps, caplog):
@@ -74,6 +75,34 @@ def test_an_entry_that_expires_after_its_lookup_counts_as_evicted(start, options
     engine.assert_memory(before)
     engine.save(TOKENS)
     assert engine.load(TOKENS) == 768
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sealed", [False, True], ids=["plain", "sealed"])
+def test_s3_loads_no_expired_entry_and_takes_a_fresh_one(sealed, clock, tmp_path, caplog):
+    seal = sealing(tmp_path) if sealed else {}
+    with (
+        place("s3", tmp_path) as (options, relay),
+        Engine([MLA], store_ttl="1h", **options, **seal) as writer,
+        Engine([MLA], **options, **seal) as reader,
+    ):
+        writer.save(TOKENS)
+        assert reader.find(TOKENS) == 768
+        clock.advance(HOUR)
+        before = reader.memory_with([], [])
+        reader.start(loads=[kvconn.Load("r", reader.prefixes.grant("r"), range(MLA.blocks))])
+        (result,) = reader.finish("poll")
+        assert result.failure.cause == Cause.EVICTED
+        reader.assert_memory(before)
+        assert not relay.server.names(relay.prefix)
+
+        writer.save(TOKENS)
+        assert reader.load(TOKENS) == 768
+        clock.advance(HOUR)
+        assert reader.find(TOKENS) == 0
+        writer.save(TOKENS)
+        assert reader.load(TOKENS) == 768
+    assert not [warning for warning in warnings(caplog) if "evicted" not in warning]
 
 
 def test_a_load_deletes_an_expired_entry_that_lookups_report(start, clock, no_sweeps, tmp_path):

@@ -13,13 +13,13 @@ import zlib
 
 import msgpack
 import pytest
-from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from kvconn import cli
 from kvconn.store import entry
 from tests.helpers import SAMPLES
 from tests.helpers.caches import Geometry
 from tests.helpers.store.engines import contents, documented_checksum, key_in_name, truth
+from tests.helpers.store.needs import need_cryptography
 from tests.helpers.store.sealing import SECRET, sealing, with_field
 
 SAMPLE = SAMPLES / "store-format-1"
@@ -105,6 +105,9 @@ def documented_sealed_key(key):
 
 
 def documented_sealed_entry(stored_key, plain, salt):
+    need_cryptography()
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+
     master = mac(b"kvconn sealed entries 1", SECRET)
     derived = expand(expand(master, b"entries", 32), salt, 48)
     fields = b"KVCONN\r\n", 2, stored_key, len(plain), derived[32:], plain[72:80], salt

@@ -5,6 +5,7 @@ import pytest
 import kvconn
 from kvconn.errors import Cause
 from tests.helpers.store.engines import MLA, prompt
+from tests.helpers.store.needs import need_cryptography
 
 TOKENS = prompt(256)
 
@@ -35,6 +36,7 @@ def test_only_a_connector_that_listens_or_has_no_store_needs_a_secret(tmp_path, 
 
 
 def test_a_store_is_never_sealed_without_a_secret(tmp_path, no_home):
+    need_cryptography()
     cache, _ = MLA.build(0)
     with pytest.raises(ValueError, match="cannot read the secret"):
         kvconn.Connector(cache, serve=False, store=f"file://{tmp_path}", encrypt=True)

@@ -7,6 +7,8 @@ from contextlib import closing
 
 import pytest
 
+pytest.importorskip("cryptography", minversion="50")
+
 import kvconn
 from kvconn import cli
 from kvconn.config.options import Options

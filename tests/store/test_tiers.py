@@ -29,6 +29,7 @@ from tests.helpers.store.engines import (
     tp,
     warnings,
 )
+from tests.helpers.store.needs import need_cryptography
 from tests.helpers.store.places import frozen, place
 
 TOKENS = prompt(800)
@@ -199,6 +200,7 @@ def test_a_copy_keeps_the_expiry_time(near, far):
 
 
 def test_sealed_tiers(near, far):
+    need_cryptography()
     with engine_on(near / "other", far, encrypt=True, **PATIENT) as writer:
         writer.save(TOKENS)
     with engine_on(near, far, encrypt=True, **PATIENT) as engine:

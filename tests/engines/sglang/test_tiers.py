@@ -108,7 +108,7 @@ def test_a_frozen_tier_costs_only_its_own_hits(attach, far, tmp_path, caplog):
 @pytest.mark.parametrize("kind", ["redis", "s3"])
 def test_a_sealed_far_server_fills_the_near_tier_and_is_cleared(attach, near, tmp_path, kind):
     source, dest = pools("deepseek-v3")
-    options = sealing(tmp_path) | {"store_ttl": "1h"}
+    options = sealing(tmp_path) | {"store_ttl": "1h", "timeout": 60}
     with place(kind, tmp_path) as (server, _):
         only_far = attach(dest, server | options)
         assert all(save(attach(source, store(tmp_path, server["store"]) | options), source))
@@ -126,7 +126,7 @@ def test_a_lookup_in_s3_takes_far_fewer_requests_than_it_has_pages(attach, tmp_p
     pool = make_pool("mla", pages=200)
     keys = page_keys(250)
     with place("s3", tmp_path) as (options, relay):
-        backend = attach(pool, options | {"timeout": 30})
+        backend = attach(pool, options)
         assert all(backend.batch_set_v1(keys[:200], slots(pool, range(200))))
         relay.requests.clear()
         assert backend.batch_exists(keys) == 200

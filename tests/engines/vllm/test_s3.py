@@ -18,8 +18,8 @@ def fleet(tmp_path_factory):
         replies = itertools.cycle([None] * 6 + [SLOW_DOWN])
         fleet.server.latency = 0.03
         fleet.server.intercept = lambda request: next(replies)
-        fleet.writer = fleet.start("writer", "kv_producer", backend="store", timeout=20)
-        fleet.reader = fleet.start("reader", "kv_consumer", backend="store", timeout=20)
+        fleet.writer = fleet.start("writer", "kv_producer", backend="store")
+        fleet.reader = fleet.start("reader", "kv_consumer", backend="store")
         fleet.writer.wait_ready()
         fleet.reader.wait_ready()
         yield fleet

@@ -21,7 +21,8 @@ def place(kind, folder):
         from tests.helpers.store.s3_servers import S3Relay
 
         with S3Relay() as server:
-            yield {"store": server.url}, server
+            # On a loaded machine, the server may hold a write for longer than the default timeout.
+            yield {"store": server.url, "timeout": 60, "lease": 120}, server
     elif kind == "redis":
         from tests.helpers.store.redis_servers import RedisServer
 

@@ -81,6 +81,8 @@ class SeaweedServer:
             "master.telemetry": "false",
             "master.raftHashicorp": "true",  # With these two, the master elects itself soon.
             "master.electionTimeout": "1s",
+            "master.garbageThreshold": 1,  # A volume takes no writes while it is being compacted.
+            "volume.max": 100,  # The bucket and the server's own log each take seven at once.
             "volume.minFreeSpace": "100MiB",
             "filer.localSocket": folder / "filer.sock",
             "s3": "true",

@@ -5,6 +5,7 @@ import time
 import zlib
 
 from kvconn.store import entry, header
+from tests.helpers.store.needs import need_cryptography
 
 SECRET = b"0123456789abcdef" * 4
 OTHER_SECRET = b"fedcba9876543210" * 4
@@ -22,7 +23,11 @@ HEADER_BYTES = 128
 
 
 def sealing(folder, secret=SECRET):
-    """Return the options that seal with `secret`, which goes into a file in `folder`."""
+    """Return the options that seal with `secret`, which goes into a file in `folder`.
+
+    The test is skipped if the library that seals is not installed.
+    """
+    need_cryptography()
     file = folder / f"secret-{zlib.crc32(secret)}"
     file.write_bytes(secret)
     return {"encrypt": True, "secret_file": str(file)}

@@ -6,6 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import pytest
+
+pytest.importorskip("cryptography", minversion="50")
+
 from cryptography.exceptions import InvalidTag
 
 from kvconn.config.options import Options
