@@ -86,6 +86,8 @@ def test_the_hand_off_benchmark_counts_only_real_loads(monkeypatch):
 def run_in_vllm(monkeypatch, capsys, benchmark):
     """Run `kvconn bench --engines`, and return its rows by connector, and its targets by name."""
     monkeypatch.setattr(command, "_require_vllm_on_gpu", lambda flag, device: None)
+    if servers.GPU:  # Its blocks would be longer than these answers, and a load must gain a block.
+        monkeypatch.setattr(vllm_servers, "FLAGS", [*vllm_servers.FLAGS, "--block-size=16"])
     assert cli.main(["bench", f"--engines={benchmark}", "--json"]) == 0
     rows = json.loads(capsys.readouterr().out)
     by_connector = {row["connector"]: row for row in rows if "connector" in row}
