@@ -79,7 +79,7 @@ class Adapters:
         self._by_path_and_id: dict[tuple[str, int], _FirstUse] = {}
         self._by_path: dict[str, _FirstUse] = {}
         # The path that each id had first. Workers keep that adapter, whatever path follows. None
-        # stands for a path that came too late to be remembered.
+        # stands for a path that is in doubt, or that came too late to be remembered.
         self._paths: dict[int, str | None] = {}
 
     def close(self) -> None:
@@ -96,6 +96,11 @@ class Adapters:
         if snapshot.content is None:
             raise _doubt(f"kvconn cannot read the adapter {path!r}; put it in a local folder")
         return Adapter(snapshot.content, self._is_storable(with_any_id.unchanged_snapshot(files)))
+
+    def note_loaded(self, lora: compat.LoRARequest) -> None:
+        """Note a call that loads an adapter. If that replaces another, its id is now in doubt."""
+        if self._paths.get(lora.lora_int_id, lora.lora_path) != lora.lora_path:
+            self._paths[lora.lora_int_id] = None
 
     def _is_storable(self, first: _Snapshot | None) -> bool:
         """Judge an adapter by the first snapshot of its path, which is None if it has changed.

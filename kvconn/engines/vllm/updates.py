@@ -51,7 +51,7 @@ class Updates:
         self._decode = decode
         self._store = store
         self._stale = StaleKV(core.scheduler, pool, stop_sharing)
-        self._weights = Weights(core, config, self._weights_changed)
+        self._weights = Weights(core, config, self._weights_changed, self._adapter_loaded)
 
     def close(self) -> None:
         self._weights.close()
@@ -67,7 +67,7 @@ class Updates:
         self._rules.weights = self._weights.name
 
     def add_request(self, state: State) -> None:
-        self._stale.add_request(state)
+        self._stale.add_request(state, self._requests.unfinished())
 
     def mismatch(self, resets: int, weights: str) -> Failure | None:
         """Return why a prefiller with these `resets` and `weights` may compute other KV."""
@@ -90,6 +90,10 @@ class Updates:
         self._store.reset(self.resets, self._requests.unfinished())
         # A load that began before the reset would put the old weights' KV into the cache.
         return not self._requests.any_loading_from(LoadSource.STORE)
+
+    def _adapter_loaded(self, lora: compat.LoRARequest) -> None:
+        self._rules.adapters.note_loaded(lora)
+        self._stale.adapter_loaded(lora, self._requests.unfinished())
 
     def _weights_changed(self) -> None:
         self._rules.weights = self._weights.name

@@ -31,6 +31,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from vllm.lora.request import LoRARequest
+
 from kvconn.engines.vllm import compat
 from kvconn.engines.vllm.weight_sums import RankSums, content_name, sum_weights
 from kvconn.errors import Cause, Failure
@@ -88,13 +90,19 @@ class Weights:
     """Watches one engine's weights. The scheduler's thread owns it, and calls the workers too.
 
     `on_change` is called between steps, before any step is planned for the new weights.
+    `on_adapter` is called just before the workers are told to load a LoRA adapter.
     """
 
     def __init__(
-        self, core: compat.EngineCore, config: compat.VllmConfig, on_change: Callable[[], None]
+        self,
+        core: compat.EngineCore,
+        config: compat.VllmConfig,
+        on_change: Callable[[], None],
+        on_adapter: Callable[[compat.LoRARequest], None],
     ) -> None:
         self._core = core
         self._on_change = on_change
+        self._on_adapter = on_adapter
         self._call_workers = core.model_executor.collective_rpc
         self._has_checksums = _checksums_are_telling(config)
         self._first = self._checksums()
@@ -174,6 +182,10 @@ class Weights:
         if not _is_harmless(method, args, kwargs):
             self._may_have_been_written = True
             self._doubt()
+        if method == "add_lora":
+            lora = _first_argument(*args, **kwargs)
+            if isinstance(lora, LoRARequest):  # A user's own call may pass anything.
+                self._on_adapter(lora)
         return call(method, *args, **kwargs)
 
     def _check_after(self, call: Callable[..., object], *args: Any, **kwargs: Any) -> object:

@@ -364,6 +364,40 @@ def test_an_answer_belongs_to_its_adapter_until_that_changes(engine, tmp_path, m
     assert next_turn(second, request.all_token_ids, as_it_was) == PROMPT_STORED
 
 
+@pytest.mark.parametrize("route", ["a call", "a request", "there and back"])
+def test_an_answer_is_not_saved_once_its_adapter_is_replaced(engine, tmp_path, monkeypatch, route):
+    """The workers go on with the new adapter, while the request still names the old one."""
+    monkeypatch.setenv("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "1")
+    old = str(write_adapter(tmp_path / "old", size=1))
+    new = str(write_adapter(tmp_path / "new", size=2))
+
+    def adapter(number, path, in_place=False):
+        return {"lora_request": LoRARequest("policy", number, path, load_inplace=in_place)}
+
+    first = engine()
+    request = first.submit(PROMPT, 100, inputs=adapter(1, old, route == "a request"))
+    bystander = first.submit(PROMPT[::-1], 100, inputs=adapter(2, old))
+    generate(first, request, 20)
+    if route == "a request":
+        first.submit(random_prompt(200, "late"), 1, inputs=adapter(1, new, True))
+    else:
+        first.core.add_lora(adapter(1, new, True)["lora_request"])
+    if route == "there and back":
+        first.core.add_lora(adapter(1, old, True)["lora_request"])
+    else:  # A request for the old adapter may have been on its way.
+        first.submit(random_prompt(200, "late"), 1, inputs=adapter(1, old))
+    first.drain()
+
+    second = engine()
+    assert next_turn(second, request.all_token_ids, adapter(1, old)) == PROMPT_STORED
+    for late in adapter(1, old), adapter(2, new):
+        assert next_turn(engine(), random_prompt(200, "late"), late) == 0
+    assert next_turn(second, bystander.all_token_ids, adapter(1, old)) == 288
+    # A request that found the answer in vLLM's own cache would save it.
+    again = first.submit(request.all_token_ids, 1, inputs=adapter(3, old))
+    assert first.scheduler.kv_cache_manager.get_computed_blocks(again)[1] <= 224
+
+
 def image(name, offset):
     place = PlaceholderRange(offset=offset, length=5)
     return {"mm_features": [MultiModalFeatureSpec(None, "image", name, place, mm_hash=name)]}
