@@ -100,16 +100,22 @@ class Options:
         """The options for each tier of the store as if it were the only one, nearest first."""
         if self.store is None:
             return ()
-        nearest = replace(self, far_stores=(), far_sizes=())
+        if self.encrypt:
+            _ = self.secret  # It seals every tier, so it is read once for all of them.
+        nearest = self.changed(far_stores=(), far_sizes=())
         sizes = self.far_sizes or [None] * len(self.far_stores)
         far = [
-            replace(nearest, store=location, store_size=size, store_pin=None)
+            nearest.changed(store=location, store_size=size, store_pin=None)
             for location, size in zip(self.far_stores, sizes, strict=True)
         ]
-        if self.encrypt:  # The secret seals every tier, and a pipe can be read only once.
-            for tier in (nearest, *far):
-                vars(tier)["secret"] = self.secret
         return (nearest, *far)
+
+    def changed(self, **values: Any) -> "Options":
+        """Return a copy with other values. It keeps a secret that was read, as from a pipe."""
+        options = replace(self, **values)
+        if "secret" in vars(self):
+            vars(options)["secret"] = self.secret
+        return options
 
     def secret_if_available(self) -> bytes | None:
         """Return the secret, or None if none was given and the default one cannot be made.

@@ -384,6 +384,17 @@ def test_each_tier_has_a_finding_of_its_own(tmp_path):
         assert not relay.server.names(relay.prefix)
 
 
+def test_a_secret_from_a_pipe_seals_every_tier(tmp_path):
+    need_cryptography()
+    read_end, write_end = os.pipe()
+    with open(write_end, "w") as pipe:
+        pipe.write(os.urandom(32).hex())
+    urls = [f"file://{tmp_path}/near", f"file://{tmp_path}/far"]
+    with open(read_end):
+        settings = on_cpu(store=urls, encrypt=True, secret_file=f"/dev/fd/{read_end}")
+        assert [finding.level for finding in check_store(settings)] == ["ok", "ok"]
+
+
 def test_a_folder_that_cannot_be_made(tmp_path):
     (tmp_path / "file").touch()
     assert only(check_store(on_cpu(store=f"file://{tmp_path}/file/kv"))).level == "fail"

@@ -8,7 +8,6 @@ import logging
 import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -105,8 +104,7 @@ def _obstacle_to_hand_off(settings: Settings, failed: set[str], listen: bool) ->
 
 def _for_hand_off(settings: Settings, gpus: int) -> Settings:
     """Return settings under which the test hand-off writes to no store and joins no proxy."""
-    options = replace(
-        settings.options,
+    options = settings.options.changed(
         store=None,
         far_stores=(),
         store_size=None,

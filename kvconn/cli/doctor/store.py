@@ -54,12 +54,12 @@ def _check_tier(options: Options, location: Location) -> Finding:
     try:
         with ExitStack() as stack:
             if location.folder:
-                options = replace(options, store_size=UNLIMITED_BYTES)
+                options = options.changed(store_size=UNLIMITED_BYTES)
                 store_folder = Path(location.folder, FOLDER)
                 if not os.path.lexists(store_folder):
                     # A store made now would be private to this user, who may not be the engines'.
                     trial_folder = stack.enter_context(_temporary_folder_above(store_folder))
-                    options = replace(options, store=replace(location, folder=trial_folder))
+                    options = options.changed(store=replace(location, folder=trial_folder))
                     remark = "; no engine has used it yet"
             store = stack.enter_context(closing(open_store(options)))
             seconds = _time_round_trip(store)
