@@ -9,6 +9,7 @@ waiting   two in a row before it get no answer         failed: the store did not
 running   it ends, and no longer touches the cache     its own result
 """
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -35,7 +36,7 @@ class Task:
     failed: Callable[[Failure], Result]
     report: Report
     tokens: int
-    can_wait: bool = False  # Whether every task that cannot goes ahead of it.
+    yields_until: float = 0.0  # Until this time, tasks that do not yield go ahead of it.
 
 
 class TaskQueue:
@@ -93,7 +94,8 @@ class TaskQueue:
         """Run the task whose turn it is. Each submitted task makes one call, so none is left."""
         waiting = self._waiting.copy()
         if waiting:
-            self.run(min(waiting, key=lambda task: task.can_wait))
+            now = time.monotonic()
+            self.run(min(waiting, key=lambda task: task.yields_until > now))
 
     def _take(self, task: Task) -> bool:
         return self._waiting.pop(task, False)

@@ -134,10 +134,13 @@ class StoreWork:
 
     def save(self, save: Save, fence: Fence, report: Report) -> None:
         """Start a save, which reads the cache only after `fence`."""
-        run = partial(self._save, save, fence, time.monotonic())
+        submitted_at = time.monotonic()
+        run = partial(self._save, save, fence, submitted_at)
         failed = partial(self._save_failed, save)
         tokens = save.stop - save.start
-        self._saves.submit(Task(run, failed, report, tokens, can_wait=save.of_answer))
+        # An answer's save that is too old takes its turn, to be dropped and to free its blocks.
+        yields_until = submitted_at + save.seconds if save.of_answer else 0.0
+        self._saves.submit(Task(run, failed, report, tokens, yields_until))
 
     def settle(self) -> None:
         """Fail the loads and saves that are waiting, and return once the running ones end.

@@ -5,7 +5,9 @@ Each step checks every byte that it attends, so a next turn that loads wrong KV 
 
 import logging
 import threading
+import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -286,6 +288,27 @@ def test_answers_that_wait_for_the_store_crowd_out_no_prompt(engine, saves_may_r
     first.drain()
     assert written.index("prompt") == 1  # It goes ahead of all but the one that had begun.
     assert next_turn(engine(), PROMPT) == PROMPT_STORED
+
+
+def test_an_answer_waits_behind_prompts_only_until_its_timeout(engine, saves_may_run, monkeypatch):
+    """Otherwise it would hold its blocks for as long as prompts kept the store busy."""
+    written = []
+    write = StoreWriter.write
+
+    def note_and_write(writer, save, drop_at):
+        written.append(save.request_id)
+        return write(writer, save, drop_at)
+
+    monkeypatch.setattr(StoreWriter, "write", note_and_write)
+    first = engine(timeout=60)
+    first.run(first.submit(PROMPT, 1, "running"))
+    first.run(first.submit(PROMPT[:10], 30, "answer"))
+    first.run(first.submit(PROMPT[::-1], 1, "prompt"))
+    a_minute_later = SimpleNamespace(monotonic=lambda: time.monotonic() + 60)
+    monkeypatch.setattr("kvconn.store.tasks.time", a_minute_later)
+    saves_may_run.set()
+    first.drain()
+    assert written == ["running", "answer", "prompt"]
 
 
 def test_chunks_that_were_put_off_are_saved_later(engine, saves_may_run):
