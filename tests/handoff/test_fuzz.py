@@ -421,11 +421,11 @@ def test_a_damaged_entry_is_refused(rng):
             reported_size = rng.choice([len(bad)] * 5 + [0, -1, 2**64])
             try:
                 entry.verify(memoryview(bad), reported_size, KEY)
-            except (entry.Damaged, entry.Foreign) as error:
+            except entry.BadEntry as error:
                 refusals.add(type(error))
             else:
                 assert bad[entry.HEADER_BYTES :].startswith(kv)
-    assert refusals == {entry.Damaged, entry.Foreign}
+    assert refusals >= {entry.Damaged, entry.Foreign, entry.Expired}
 
 
 # Oversized input. All but the test itself runs in a process of its own, whose memory is capped.

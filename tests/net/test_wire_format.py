@@ -32,7 +32,7 @@ from kvconn.net.connection import Connection
 from kvconn.net.registration import Notice, sign
 from kvconn.net.wire import write_signed
 from kvconn.rank import Endpoint
-from kvconn.store.ticket import StoreTicket, write_store_ticket
+from kvconn.store.ticket import StoreTicket, read_store_ticket, write_store_ticket
 from tests.helpers import SAMPLES
 
 SAMPLE = json.loads((SAMPLES / "wire-1.json").read_text())
@@ -95,7 +95,11 @@ def test_a_message_has_its_released_bytes(name):
 def test_tickets_have_their_released_text():
     released_fields = tuple.__new__(Ticket, TICKET[: Ticket._fields.index("family") + 1])
     assert write_signed(SECRET, released_fields) == SAMPLE["ticket text"]
-    assert write_store_ticket(SECRET, STORE_TICKET) == SAMPLE["store ticket text"]
+    released_fields = tuple.__new__(
+        StoreTicket, STORE_TICKET[: StoreTicket._fields.index("sealed")]
+    )
+    assert write_store_ticket(SECRET, released_fields) == SAMPLE["store ticket text"]
+    assert read_store_ticket(SECRET, SAMPLE["store ticket text"]) == STORE_TICKET
 
 
 def test_the_digests_in_a_ticket_are_the_released_ones():
