@@ -5,7 +5,7 @@ import random
 import struct
 import subprocess
 import zlib
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 import torch
@@ -167,7 +167,11 @@ class Engine(ExitStack):
 def entry_files(root):
     """Return a folder's entries with the oldest first, which puts a prompt's tail first."""
     files = (file for file in (root / "kvconn-store").glob("kvconn-*") if not file.suffix)
-    return sorted(files, key=lambda file: file.stat().st_mtime_ns)
+    access_times = {}
+    for file in files:
+        with suppress(FileNotFoundError):  # An engine may be evicting or sweeping meanwhile.
+            access_times[file] = file.stat().st_mtime_ns
+    return sorted(access_times, key=access_times.get)
 
 
 def contents(root):
