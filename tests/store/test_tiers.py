@@ -363,6 +363,7 @@ def test_a_frozen_far_tier_holds_up_nothing_that_the_near_one_has(near, redis):
 
 @pytest.mark.parametrize("redis_tier", [0, 1])
 @pytest.mark.parametrize("fault", ["frozen", "killed"])
+@pytest.mark.slow
 def test_a_dead_tier_costs_only_its_own_hits(near, redis, caplog, fault, redis_tier):
     @contextmanager
     def killed(_):
@@ -398,6 +399,7 @@ def test_a_save_that_the_near_tier_refuses_goes_to_the_next(near, far, redis):
     assert (len(contents(near)), len(contents(far)), redis.admin.dbsize()) == (0, ENTRIES, ENTRIES)
 
 
+@pytest.mark.slow
 def test_saves_pass_over_a_tier_that_is_slow_to_write(near, far, monkeypatch):
     def saved_to(seed):
         counts(engine)
@@ -455,6 +457,7 @@ def test_a_copys_source_that_hangs_is_not_blamed_on_its_destination(near, far, m
     assert {tier for name, tier, _ in seen if name == "failures"} == {1}
 
 
+@pytest.mark.slow
 def test_close_gives_up_on_a_tier_that_hangs(near, far):
     with held("put", far) as began:
         with engine_on(near, far, timeout=3) as engine:
@@ -478,6 +481,7 @@ def test_lookups_wait_for_a_far_tier_side_by_side(near, far):
 
 
 @pytest.mark.parametrize(("prefill_seconds", "found"), [(0.001, 256), (60, 800), (None, 800)])
+@pytest.mark.slow
 def test_a_hit_is_cut_where_computing_is_clearly_quicker(near, far, prefill_seconds, found):
     store_in(near, TOKENS[:256])
     store_in(far)
@@ -491,6 +495,7 @@ def test_a_hit_is_cut_where_computing_is_clearly_quicker(near, far, prefill_seco
         assert counts(engine)["skips", 1, ""] == (found < 800)
 
 
+@pytest.mark.slow
 def test_a_slow_tier_still_serves_hand_offs_and_is_tried_again(far, monkeypatch):
     store_in(far)
     with engine_on(far, backend="store", **PATIENT) as engine:
@@ -507,6 +512,7 @@ def test_a_slow_tier_still_serves_hand_offs_and_is_tried_again(far, monkeypatch)
         assert engine.find(TOKENS) == 800
 
 
+@pytest.mark.slow
 def test_loads_that_time_out_show_that_a_tier_is_slow(far):
     store_in(far)
     with engine_on(far, timeout=8, lease=1) as engine, held("get", far):
@@ -517,6 +523,7 @@ def test_loads_that_time_out_show_that_a_tier_is_slow(far):
 
 
 @pytest.mark.parametrize(("skip_slow", "skips"), [(True, 2), (False, 0)])
+@pytest.mark.slow
 def test_a_tier_whose_misses_are_slow_is_passed_over(near, far, skip_slow, skips):
     store_in(near)
     options = {"store_skip_slow": skip_slow, **PATIENT}
