@@ -63,16 +63,21 @@ def test_an_expired_prompt_is_a_miss_and_is_saved_afresh(start, options, clock, 
     assert not warnings(caplog)
 
 
-def test_an_entry_that_expires_after_its_lookup_counts_as_evicted(start, options, clock, no_sweeps):
-    start(MLA, store_ttl="1h", **options).save(TOKENS)
-    engine = start(MLA, **options)
-    assert engine.find(TOKENS) == 768
-    clock.advance(HOUR)
+def assert_load_finds_it_evicted(engine):
+    """Load what the last lookup found. That must fail, and leave the cache as it was."""
     before = engine.memory_with([], [])
     engine.start(loads=[kvconn.Load("r", engine.prefixes.grant("r"), range(MLA.blocks))])
     (result,) = engine.finish("poll")
     assert result.failure.cause == Cause.EVICTED
     engine.assert_memory(before)
+
+
+def test_an_entry_that_expires_after_its_lookup_counts_as_evicted(start, options, clock, no_sweeps):
+    start(MLA, store_ttl="1h", **options).save(TOKENS)
+    engine = start(MLA, **options)
+    assert engine.find(TOKENS) == 768
+    clock.advance(HOUR)
+    assert_load_finds_it_evicted(engine)
     engine.save(TOKENS)
     assert engine.load(TOKENS) == 768
 
@@ -89,11 +94,7 @@ def test_s3_loads_no_expired_entry_and_takes_a_fresh_one(sealed, clock, tmp_path
         writer.save(TOKENS)
         assert reader.find(TOKENS) == 768
         clock.advance(HOUR)
-        before = reader.memory_with([], [])
-        reader.start(loads=[kvconn.Load("r", reader.prefixes.grant("r"), range(MLA.blocks))])
-        (result,) = reader.finish("poll")
-        assert result.failure.cause == Cause.EVICTED
-        reader.assert_memory(before)
+        assert_load_finds_it_evicted(reader)
         assert not relay.server.names(relay.prefix)
 
         writer.save(TOKENS)

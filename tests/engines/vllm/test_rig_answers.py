@@ -71,6 +71,20 @@ def saves_may_run(monkeypatch):
     event.set()
 
 
+@pytest.fixture
+def written(saves_may_run, monkeypatch):
+    """Return a list of the request of each save, in the order in which their turns come."""
+    written = []
+    write = StoreWriter.write
+
+    def note_and_write(writer, save, drop_at):
+        written.append(save.request_id)
+        return write(writer, save, drop_at)
+
+    monkeypatch.setattr(StoreWriter, "write", note_and_write)
+    return written
+
+
 def generate(engine, request, tokens):
     """Step until the request has at least this many tokens of its answer."""
     for _ in range(10_000):
@@ -268,16 +282,8 @@ def test_the_last_save_keeps_its_blocks_from_the_next_request(engine, saves_may_
     assert next_turn(engine(), request.all_token_ids) == 240
 
 
-def test_answers_that_wait_for_the_store_crowd_out_no_prompt(engine, saves_may_run, monkeypatch):
+def test_answers_that_wait_for_the_store_crowd_out_no_prompt(engine, saves_may_run, written):
     """Eight answers would hold 136 of the 200 blocks, and a quarter is all that they may."""
-    written = []
-    write = StoreWriter.write
-
-    def note_and_write(writer, save, drop_at):
-        written.append(save.request_id)
-        return write(writer, save, drop_at)
-
-    monkeypatch.setattr(StoreWriter, "write", note_and_write)
     first = engine(arguments={"num_gpu_blocks_override": 200}, timeout=60)
     requests = [first.submit(random_prompt(10, seed), 270) for seed in range(8)]
     while not all(request.is_finished() for request in requests):
@@ -290,16 +296,10 @@ def test_answers_that_wait_for_the_store_crowd_out_no_prompt(engine, saves_may_r
     assert next_turn(engine(), PROMPT) == PROMPT_STORED
 
 
-def test_an_answer_waits_behind_prompts_only_until_its_timeout(engine, saves_may_run, monkeypatch):
+def test_an_answer_waits_behind_prompts_only_until_its_timeout(
+    engine, saves_may_run, written, monkeypatch
+):
     """Otherwise it would hold its blocks for as long as prompts kept the store busy."""
-    written = []
-    write = StoreWriter.write
-
-    def note_and_write(writer, save, drop_at):
-        written.append(save.request_id)
-        return write(writer, save, drop_at)
-
-    monkeypatch.setattr(StoreWriter, "write", note_and_write)
     first = engine(timeout=60)
     first.run(first.submit(PROMPT, 1, "running"))
     first.run(first.submit(PROMPT[:10], 30, "answer"))
