@@ -145,8 +145,8 @@ class Options:
         )
 
     def _check_store(self) -> None:
-        uses_store = self.backend == STORE or self.store_namespace or self.store_pin
-        if self.store is None and (uses_store or self.store_ttl):
+        has_store_options = self.store_namespace or self.store_pin or self.store_ttl
+        if self.store is None and (self.backend == STORE or has_store_options):
             raise ValueError(_NEEDS_STORE)
 
     def _check_proxy(self) -> None:

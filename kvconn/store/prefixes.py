@@ -71,7 +71,12 @@ class Prefixes:
         layout = hashlib.sha256(b"".join(sorted(self._saves.shards))).digest()
         # This is what the engine's tickets say, apart from the prompt.
         self._identity = StoreTicket(
-            model_digest(model), layout, 0, epoch=b"", prompt=b"", sealed=self._options.encrypt
+            model=model_digest(model),
+            layout=layout,
+            resets=0,
+            epoch=b"",
+            prompt=b"",
+            sealed=self._options.encrypt,
         )
         self._media_digest = media_digest(model)
         self._prompts: dict[str, StoredPrompt] = {}
@@ -257,7 +262,9 @@ class Prefixes:
 
     def why_incomplete(self) -> Failure:
         """Explain a lookup that had a ticket, and that has just ended without the whole prompt."""
-        for tier, outage in self.tiers.outages().items():
+        if outages := self.tiers.outages():
+            tier = min(outages)
+            outage = outages[tier]
             store = self.tiers.clients[tier].options.store
             return Failure(f"the store {store} is degraded: {outage.message}", outage.cause)
         return Failure(

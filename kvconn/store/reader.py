@@ -46,12 +46,16 @@ class StoreJob(LoadJob):
     def __init__(self, load: Load, fence: Fence, prefix: Prefix) -> None:
         super().__init__(load, fence)
         self.prefix = prefix
-        self.far_keys = load.grant.far_keys
-        self.farthest_tier = max(self.far_keys.values(), default=0)
+        self._far_keys = load.grant.far_keys
+        self.farthest_tier = max(self._far_keys.values(), default=0)
         self.blamed_tier = self.farthest_tier  # A failure is reported as this tier's.
         self.unusable_keys: Sequence[bytes] = ()  # The bad entries that remain in that tier.
         self.tier_bytes: Counter[int] = Counter()
         self.tier_seconds: dict[int, float] = defaultdict(float)
+
+    def tier_of(self, key: bytes) -> int:
+        """Return the tier in which the lookup found an entry."""
+        return self._far_keys.get(key, 0)
 
     def succeeded(self, backend: str, nbytes: int) -> Result:
         tokens = self.stop - self.start
@@ -217,7 +221,7 @@ class LoadPipeline:
 
     def _fetch(self, batch: EntryBatch) -> None:
         keys = batch.keys()
-        tiers = [self._tier_of(key) for key in keys]
+        tiers = [self._job.tier_of(key) for key in keys]
         for tier, size in zip(tiers, batch.kv_sizes(), strict=True):
             self._job.tier_bytes[tier] += size
         in_place = None if any(tiers) else self._locate_pinned(keys)
@@ -242,9 +246,6 @@ class LoadPipeline:
                 threads, client.get, slots[own], keys[own], buffers, batched=client.batched
             )
         self._fetching.append(_BatchInFlight(batch, keys, tiers, slots=slots, calls=calls))
-
-    def _tier_of(self, key: bytes) -> int:
-        return self._job.far_keys.get(key, 0)
 
     def _locate_pinned(self, keys: Sequence[bytes]) -> list[_FetchedEntry] | None:
         """Return where the entries lie, if every one of them is in a pinned file."""
@@ -358,13 +359,13 @@ class LoadPipeline:
     def _reject(self, key: bytes, error: entry.BadEntry) -> None:
         self._fail(key, error.as_failure())
         keys = self._foreign_keys if isinstance(error, entry.Foreign) else self._keys_to_delete
-        keys[self._tier_of(key)].append(key)
+        keys[self._job.tier_of(key)].append(key)
 
     def _fail(self, key: bytes, failure: Failure) -> None:
         """Note why the load fails. Damage matters more than an entry that is merely gone."""
         if self._failure is None or failure.cause != Cause.EVICTED:
             self._failure = failure
-            self._failed_tier = self._tier_of(key)
+            self._failed_tier = self._job.tier_of(key)
 
     def _clean_up(self, failure: Failure) -> StoreError:
         """Delete the damaged entries, so that they are saved anew, and return the load's error."""

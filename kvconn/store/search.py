@@ -15,6 +15,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kvconn.cache.spec import ceil_div
 from kvconn.errors import Failure
 from kvconn.store.backends.base import KEY_BYTES
 from kvconn.store.calls import Deadline, as_store_error
@@ -287,7 +288,7 @@ class Search:
         chain = self.lookup.chain
         prefix = chain.prefix(self._chunk_tokens)
         keys = []
-        for chunk in range(math.ceil(tokens / CHUNK_TOKENS)):
+        for chunk in range(ceil_div(tokens, CHUNK_TOKENS)):
             keys += [prefix.key(chunk, shard.digest) for shard in self._chunk_shards]
         for shard in self._checkpoint_shards:
             keys += [ref.key for ref in checkpoint_entries(chain.checkpoint(tokens), shard)]

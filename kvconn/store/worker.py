@@ -170,7 +170,7 @@ class StoreWork:
         by_tier: dict[int, list[EntryRef]] = defaultdict(list)
         for batch in itertools.chain.from_iterable(reader.staging.rounds(job.prefix, 0, job.stop)):
             for ref in batch.entries:
-                by_tier[job.far_keys.get(ref.key, 0)].append(ref)
+                by_tier[job.tier_of(ref.key)].append(ref)
         for tier, entries in by_tier.items():
             self._copier.loaded(tier, _as_stored(entries))
 

@@ -21,7 +21,7 @@ import aiohttp
 from kvconn.cli.bench.report import MIB, Output, cpu_seconds, resident_bytes
 from kvconn.cli.bench.shapes import LLAMA_8B, TINY_LLAMA, kv_bytes_per_token
 from kvconn.cli.bench.sides import describe_hardware
-from kvconn.cli.bench.vllm_servers import RandomModel, Router, ServerSpec, stop_servers
+from kvconn.cli.bench.vllm_servers import ModuleServer, RandomModel, ServerSpec, stop_servers
 from kvconn.cli.vllm_process import MODEL_NAME, Server
 from kvconn.proxy.apis import COMPLETIONS
 from kvconn.proxy.server import run_loop
@@ -134,10 +134,10 @@ def _measure(
 
 
 @contextlib.contextmanager
-def _proxy(model: RandomModel, engines: Sequence[Server], *flags: str) -> Iterator[Router]:
+def _proxy(model: RandomModel, engines: Sequence[Server], *flags: str) -> Iterator[ModuleServer]:
     prefiller, decoder = engines
     arguments = ["kvconn", "proxy", f"--prefill={prefiller.url}", f"--decode={decoder.url}", *flags]
-    proxy = Router(arguments, model.folder / "proxy.log", os.environ)
+    proxy = ModuleServer(arguments, model.folder / "proxy.log", os.environ)
     try:
         proxy.wait_ready()
         yield proxy
@@ -152,7 +152,7 @@ class _Clients:
         self,
         model: RandomModel,
         workload: Workload,
-        proxy: Router,
+        proxy: ModuleServer,
         seconds: float,
         padding: int = 0,
     ) -> None:

@@ -20,6 +20,7 @@ from kvconn.cli.bench.client.timing import CACHED_TOKENS, LOADED_TOKENS, Meter, 
 from kvconn.cli.bench.report import Output
 from kvconn.cli.bench.shapes import LLAMA_8B, kv_bytes_per_token
 from kvconn.cli.bench.vllm_servers import (
+    KVCONN,
     NO_CONNECTOR,
     ModuleServer,
     RandomModel,
@@ -34,7 +35,6 @@ from kvconn.cli.vllm_process import CALL_SECONDS, ENVIRONMENT, Server, ServerPro
 from kvconn.net.sockets import LOOPBACK
 from kvconn.proxy.apis import COMPLETIONS
 
-KVCONN = "kvconn"
 OFFLOADING = "OffloadingConnector"
 LMCACHE = "LMCache"
 CONNECTORS = (NO_CONNECTOR, KVCONN, OFFLOADING)  # LMCache joins them if it is installed.

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from kvconn.cli.bench.report import Output
 from kvconn.cli.bench.shapes import LLAMA_8B
 from kvconn.cli.bench.vllm_servers import (
+    KVCONN,
     NO_CONNECTOR,
     RandomModel,
     ServerSpec,
@@ -26,7 +27,6 @@ from kvconn.cli.bench.vllm_servers import (
 from kvconn.cli.vllm_process import Server
 from kvconn.store.keys import TAIL_STEP
 
-KVCONN = "kvconn"
 TARGET_SHARE = 0.98
 LEAST_SAVED = 0.9  # A run that saves less is fast for the wrong reason.
 CHECKED_ANSWERS = 16  # A round's last answers are sent back, to see whether they were saved.

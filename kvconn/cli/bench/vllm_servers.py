@@ -24,6 +24,7 @@ STOP_SECONDS = 15
 RESET_ATTEMPTS = 200
 SAVE_SECONDS = 0.15
 NO_CONNECTOR = "none"
+KVCONN = "kvconn"
 
 FLAGS = [
     "--load-format=dummy",
@@ -31,12 +32,16 @@ FLAGS = [
     "--max-num-seqs=64",
     "--max-num-batched-tokens=4096",
 ]
-SHARED_WEIGHTS_FLAGS = [
-    "--worker-extension-cls=kvconn.cli.bench.client.shared_weights.Extension",
+# These are for servers that start side by side on one GPU.
+SHARED_GPU_FLAGS = [
     "--gpu-memory-utilization=0.03",  # With a fixed cache, this only says how much must be free.
-    # Leaving out the graphs of the sizes in between speeds the start up.
+    # The graphs reach up to vLLM's default size. Leaving out sizes in between speeds the start up.
     "--cudagraph-capture-sizes",
     *(str(1 << power) for power in range(10)),
+]
+SHARED_WEIGHTS_FLAGS = [
+    "--worker-extension-cls=kvconn.cli.bench.client.shared_weights.Extension",
+    *SHARED_GPU_FLAGS,
 ]
 
 
@@ -68,7 +73,7 @@ def nixl_environment() -> dict[str, str]:
 
 
 class ModuleServer(ServerProcess):
-    """A Python module that takes `--host` and `--port`, on a free port."""
+    """A Python module that takes `--host` and `--port`, such as a router, on a free port."""
 
     def __init__(self, arguments: Sequence[str], log: Path, env: Mapping[str, str]) -> None:
         self.port = free_port()
@@ -78,10 +83,6 @@ class ModuleServer(ServerProcess):
     def _launch(self, arguments: Sequence[str], env: Mapping[str, str]) -> subprocess.Popen[bytes]:
         command = [sys.executable, "-P", "-m", *arguments]
         return launch(command, self.log, env, ends_with_caller=True)
-
-
-class Router(ModuleServer):
-    """`kvconn proxy` or vllm-router."""
 
 
 class RandomModel(ExitStack):

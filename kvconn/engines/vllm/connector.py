@@ -234,13 +234,12 @@ class KVConnConnector(KVConnectorBase_V1, SupportsHMA):
     ) -> dict[CacheHitSource, int]:
         if not num_external_tokens:
             return {}
-        stores = (self._options.store, *self._options.far_stores)
         if not (self._prefixes and self._scheduler.loads_from_store(request.request_id)):
-            source = CacheHitSource.P2P
-        elif (store := stores[self._prefixes.farthest_tier(request.request_id)]) and store.folder:
-            source = CacheHitSource.DISK
-        else:
-            source = CacheHitSource.EXTERNAL_UNSPECIFIED
+            return {CacheHitSource.P2P: num_external_tokens}
+        tier = self._prefixes.farthest_tier(request.request_id)
+        store = self._prefixes.tiers.clients[tier].options.store
+        is_folder = store is not None and bool(store.folder)
+        source = CacheHitSource.DISK if is_folder else CacheHitSource.EXTERNAL_UNSPECIFIED
         return {source: num_external_tokens}
 
     def build_connector_meta(self, scheduler_output: compat.SchedulerOutput) -> StepMetadata:

@@ -19,8 +19,9 @@ from kvconn.cli.bench.client.settings import MODELS, Link, Settings
 from kvconn.cli.bench.client.timing import Meter
 from kvconn.cli.bench.shapes import kv_bytes_per_token
 from kvconn.cli.bench.vllm_servers import (
+    SHARED_GPU_FLAGS,
+    ModuleServer,
     RandomModel,
-    Router,
     ServerSpec,
     nixl_environment,
     stop_servers,
@@ -36,10 +37,7 @@ LOG_TAIL_CHARACTERS = 3000
 EXTENSION_MODULE = "kvconn_bench_shared_weights"
 FLAGS = [
     f"--worker-extension-cls={EXTENSION_MODULE}.Extension",
-    "--gpu-memory-utilization=0.03",  # With a fixed cache, this only says how much must be free.
-    # The graphs reach up to vLLM's default size. Leaving out sizes in between speeds the start up.
-    "--cudagraph-capture-sizes",
-    *(str(1 << power) for power in range(10)),
+    *SHARED_GPU_FLAGS,
 ]
 
 
@@ -128,7 +126,7 @@ class Deployment(ExitStack):
         python_path = os.pathsep.join(str(folder) for folder in folders if folder)
         return {"PYTHONPATH": python_path, "KVCONN_SECRET": self._secret}
 
-    def _start_router(self, name: str, link: Link) -> Router:
+    def _start_router(self, name: str, link: Link) -> ModuleServer:
         prefiller, decoder = paths.engines(name, link)
         arguments = list(paths.PATHS[name].router)
         arguments += ["--prefill", self._servers[prefiller].url]
@@ -136,7 +134,7 @@ class Deployment(ExitStack):
         if paths.PATHS[name].router == paths.VLLM_ROUTER:
             arguments += [f"--prometheus-host={LOOPBACK}", f"--prometheus-port={free_port()}"]
         env = self._environment(paths.ENGINES[decoder].is_other)
-        return Router(arguments, self._log(_router_name(name, link)), env)
+        return ModuleServer(arguments, self._log(_router_name(name, link)), env)
 
     def _wait_for(self, names: Collection[str]) -> None:
         waiting = set(names)

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from kvconn.config.options import Options
 from kvconn.config.urls import Location
+from kvconn.copy.memory import address_of
 from kvconn.errors import Cause, Failure, StoreError
 from kvconn.store.backends.base import KEY_BYTES, DirectAccess, key_of, name_of
 from kvconn.store.backends.buffers import BufferPool
@@ -24,7 +25,6 @@ from kvconn.store.backends.mooncake.client import (
     ManagedClient,
     MooncakeSettings,
     NativeClient,
-    address_of,
 )
 from kvconn.store.backends.mooncake.expiry import WrittenEntries
 from kvconn.store.backends.mooncake.sockets import bytes_moved

@@ -15,10 +15,9 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple, Protocol
 from urllib.parse import urlsplit
 
-import numpy as np
-
 from kvconn.config.options import Options
 from kvconn.config.urls import Location
+from kvconn.copy.memory import address_of
 from kvconn.errors import StoreError
 from kvconn.store.backends.mooncake.sockets import keep_on_loopback, open_sockets, own_ip, probe
 
@@ -252,10 +251,6 @@ class ManagedClient:
         if ipaddress.ip_address(ip).is_loopback:
             keep_on_loopback(open_sockets() - sockets_before)
         return native
-
-
-def address_of(memory: memoryview) -> int:
-    return np.frombuffer(memory, np.uint8).ctypes.data
 
 
 def _metadata_server(metadata: str) -> tuple[str, int]:

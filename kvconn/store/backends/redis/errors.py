@@ -13,7 +13,7 @@ from redis import exceptions
 
 from kvconn.config.urls import PASSWORD_VARIABLE, Location
 from kvconn.errors import Cause, Failure, StoreError, cause_of
-from kvconn.store.backends.base import NAME_PREFIX
+from kvconn.store.backends.base import NAME_PREFIX, timeout_message
 from kvconn.store.backends.redis.connections import NodeError
 
 MAX_QUOTED_CHARACTERS = 80
@@ -144,7 +144,7 @@ def _explain_network_error(error: Exception, tls: bool, timeout: float) -> Failu
     if original and cause_of(original) == Cause.LOCAL_LIMIT:
         return Failure.of(original)
     if isinstance(error, exceptions.TimeoutError | TimeoutError):
-        message = f"it did not answer within {timeout:g} s"
+        message = timeout_message(timeout)
         if _TLS_HANDSHAKE_PHRASE in str(original):
             message += "; if it has no TLS, use redis://"
         return Failure(message, Cause.TIMEOUT)
