@@ -58,6 +58,24 @@ def packed_slots(
     return CacheSpec(device, num_blocks=len(slots), block_size=slot_tokens, layers=tuple(packed))
 
 
+def slot_for_each_head(
+    cache: CacheSpec, slices: Sequence[HeadSlice], device: str, slots: range, slot_tokens: int
+) -> CacheSpec:
+    """Describe slots that are laid out as in `packed_slots`, but hold one head each.
+
+    All of `slices` have as many heads, and a block is that many consecutive slots.
+    """
+    heads = slices[0].heads
+    first_heads = [head_slice._replace(heads=1) for head_slice in slices]
+    first_slots = slots[: len(slots) - len(slots) % heads : heads]
+    one_head = packed_slots(cache, first_heads, device, first_slots, slot_tokens)
+    layers = []
+    for layer in one_head.layers:
+        fields = tuple(field._replace(head_stride=slots.step) for field in layer.fields)
+        layers.append(layer._replace(heads=heads, fields=fields))
+    return one_head._replace(layers=tuple(layers))
+
+
 def slot_layer(
     layer: LayerSpec,
     head_slice: HeadSlice,

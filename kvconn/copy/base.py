@@ -45,8 +45,8 @@ class BounceBuffer(Protocol):
     device: str
     slots: range  # The address of each slot.
 
-    def gather(self, plan: Plan, spans: Sequence[Span]) -> list[int]:
-        """Run `plan` into the slots and copy them to `spans`. Wait, and return the checksums."""
+    def gather(self, plan: Plan, spans: Sequence[Span]) -> Sums:
+        """Start to run `plan` into the slots, and then to copy them to `spans`."""
 
     def scatter(self, plan: Plan | None, spans: Sequence[Span]) -> Sums:
         """Start to copy `spans` into the slots, and then to run `plan` out of them.

@@ -273,13 +273,12 @@ class CudaBounceBuffer:
         self._partial_sums = itertools.cycle(partial_sums)
         self._spare_events: list[int] = []  # Creating an event costs as much as a launch.
 
-    def gather(self, plan: Plan, spans: Sequence[Span]) -> list[int]:
+    def gather(self, plan: Plan, spans: Sequence[Span]) -> Sums:
         self.copy_stream.queue(plan)
         partial_sums = self._queue_checksums([size for _, size in spans])
         for slot, (address, size) in zip(self.slots, spans, strict=False):
             driver.call("cuMemcpyDtoHAsync_v2", address, slot, size, self.copy_stream.stream)
-        wait_for_sums = self._sums_when_done(partial_sums)
-        return wait_for_sums()
+        return self._sums_when_done(partial_sums)
 
     def scatter(self, plan: Plan | None, spans: Sequence[Span]) -> Sums:
         for slot, (address, size) in zip(self.slots, spans, strict=False):

@@ -205,11 +205,12 @@ class HostBounceBuffer:
         first_slot = self._memory.ctypes.data
         self.slots = range(first_slot, first_slot + batch * size, size)
 
-    def gather(self, plan: Plan, spans: Sequence[Span]) -> list[int]:
+    def gather(self, plan: Plan, spans: Sequence[Span]) -> Sums:
         run_on_host(plan)
         for slot, (address, size) in zip(self._memory, spans, strict=False):
             bytes_at(address, size)[:] = slot[:size]
-        return self._checksums(spans)
+        sums = self._checksums(spans)
+        return lambda: sums
 
     def scatter(self, plan: Plan | None, spans: Sequence[Span]) -> Sums:
         for slot, (address, size) in zip(self._memory, spans, strict=False):

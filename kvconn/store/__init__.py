@@ -17,6 +17,7 @@ Each rank moves the KV:
     tasks.py      the queues in which those wait
     reader.py     one load, from entries into the cache
     writer.py     one save, from the cache into entries
+    batches.py    the entries of a load or a save that one plan moves
     staging.py    the host memory that entries pass through
     pinning.py    a folder on tmpfs that takes the place of that memory
     copier.py     the copies from one tier to another, in the background

@@ -21,18 +21,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from kvconn.cache.plan import Plan, Route, plan, used_blocks
+from kvconn.cache.plan import Plan, plan, used_blocks
 from kvconn.config.options import STORE
-from kvconn.copy.base import MAX_IN_FLIGHT, Fence, Sums
+from kvconn.copy.base import MAX_IN_FLIGHT, BounceBuffer, Fence, Sums
 from kvconn.errors import Cause, Failure, StoreError
 from kvconn.loads import Load, LoadJob, Result, TierWait
 from kvconn.rank import Rank
 from kvconn.store import entry
+from kvconn.store.batches import EntryBatch
 from kvconn.store.calls import Call, Deadline
 from kvconn.store.client import StoreClient
 from kvconn.store.keys import Prefix
 from kvconn.store.pinning import PinnedTier
-from kvconn.store.staging import EntryBatch, SlotCall, StagingBuffers
+from kvconn.store.staging import SlotCall, StagingBuffers
 
 EVICTED = Failure(
     "an entry was evicted between its lookup and its load; the store may be too small",
@@ -83,7 +84,7 @@ class StoreJob(LoadJob):
 
 
 class StoreReader:
-    """The buffers and routes of the loads that go as far as one tier. `kvconn-fetch` owns it.
+    """The buffers and threads of the loads that go as far as one tier. `kvconn-fetch` owns it.
 
     `clients` are those of that tier and of the nearer ones.
     """
@@ -95,14 +96,12 @@ class StoreReader:
         self.clients = clients
         self.pinned = pinned
         *nearer, client = clients
+        # Only pinned files keep PCIe busy. DMA then fills one buffer while kernels empty the other.
+        buffers = 2 if pinned and not nearer else 1
         # Any engine may have written compressed entries, whatever this one's options are.
-        self.staging = StagingBuffers(rank, client, nearer, with_codec=True)
+        self.staging = StagingBuffers(rank, client, nearer, with_codec=True, bounce_buffers=buffers)
         # Each tier has its own threads, so that calls that hang in one hold up none in another.
         self.threads = [*map(self.staging.add_threads, nearer), self.staging.threads]
-        self.routes: dict[bytes, Route] = {}
-        for shard in self.staging.shards:
-            source = self.staging.bounce_cache(shard)
-            self.routes[shard.digest] = Route(source, shard.uniform_group.cache, shard.slices)
         self.staging.threads.submit(client.probe)  # Connect before the first load.
 
     def read(
@@ -165,14 +164,6 @@ class _Copy(NamedTuple):
     wait_for_sums: Sums
 
 
-class _PlanKey(NamedTuple):
-    """Batches of one load that agree in these fields have plans that differ only in route."""
-
-    group_id: int
-    first_row: int
-    dest_pages: set[int]
-
-
 class LoadPipeline:
     """One load's batches in flight, and the bad entries met so far. `kvconn-fetch` owns it.
 
@@ -188,8 +179,7 @@ class LoadPipeline:
         self._fetching: deque[_BatchInFlight] = deque()
         self._copying: deque[_Copy] = deque()
         self._passed_fence = False
-        self._last_plan: Plan | None = None
-        self._last_plan_key: _PlanKey | None = None
+        self._bounce_buffers = itertools.cycle(reader.staging.bounce_buffers)
         self._failure: Failure | None = None
         self._failed_tier = 0
         self._keys_to_delete: dict[int, list[bytes]] = defaultdict(list)  # By tier.
@@ -197,7 +187,7 @@ class LoadPipeline:
 
     def run(self, prefix: Prefix, before_batch: Callable[["LoadPipeline"], None]) -> None:
         try:
-            for batches in self._staging.rounds(prefix, self._job.start, self._job.stop):
+            for batches in self._staging.batching.rounds(prefix, self._job.start, self._job.stop):
                 for batch in filter(self._is_needed, batches):
                     before_batch(self)
                     self.deadline.check()
@@ -210,13 +200,13 @@ class LoadPipeline:
             raise self._clean_up(self._failure)
 
     def drain(self) -> None:
-        """Finish the batches in flight, which frees the slots and the bounce buffer."""
+        """Finish the batches in flight, which frees the slots and the bounce buffers."""
         while self._fetching or self._copying:
             self._advance()
 
     def _is_needed(self, batch: EntryBatch) -> bool:
         """Return False for a part of a window that the request already has in its cache."""
-        first_row, _ = batch.shard.uniform_group.rows(self._job.start, self._job.stop)
+        first_row, _ = batch.uniform_group.rows(self._job.start, self._job.stop)
         return batch.entries[-1].stop_row > first_row
 
     def _fetch(self, batch: EntryBatch) -> None:
@@ -293,11 +283,12 @@ class LoadPipeline:
             self._job.fence.synchronize()
             self._passed_fence = True
         spans = batch.kv_spans(fetched.address for fetched in in_flight.fetched)
-        copy_plan = None if self._failure else self._plan(batch)  # With None, it only checksums.
         if staging.codec and stored_sizes != kv_sizes:
+            copy_plan = self._plan(batch, staging.bounce_buffers[0])
             wait_for_sums = staging.codec.scatter(copy_plan, spans, stored_sizes)
         else:
-            wait_for_sums = staging.bounce_buffer.scatter(copy_plan, spans)
+            buffer = next(self._bounce_buffers)
+            wait_for_sums = buffer.scatter(self._plan(batch, buffer), spans)
         self._fetching.popleft()
         self._copying.append(_Copy(in_flight, wait_for_sums))
 
@@ -311,26 +302,23 @@ class LoadPipeline:
         finally:
             self._job.tier_seconds[tier] += time.monotonic() - began
 
-    def _plan(self, batch: EntryBatch) -> Plan:
-        """Plan the copy from the bounce buffer. Shards with the same chunks mostly share a plan."""
-        group = batch.shard.uniform_group
-        route = self._reader.routes[batch.shard.digest]
+    def _plan(self, batch: EntryBatch, buffer: BounceBuffer) -> Plan | None:
+        """Plan the copy from a bounce buffer. After a bad entry, a batch is only checksummed."""
+        if self._failure:
+            return None
+        group = batch.uniform_group
         batch_first_row = batch.entries[0].first_row
         job_first_row, job_stop_row = group.rows(self._job.start, self._job.stop)
         first_row = max(job_first_row, batch_first_row)
         stop_row = min(job_stop_row, batch.entries[-1].stop_row)
-        key = _PlanKey(id(group), first_row, route.dest_pages)
-        if self._last_plan is None or key != self._last_plan_key:
-            self._last_plan = plan(
-                route,
-                source_blocks=range(len(batch.entries)),
-                dest_blocks=self._job.dest[group.table],
-                tokens=stop_row - first_row,
-                source_start=first_row - batch_first_row,
-                dest_start=first_row,
-            )
-            self._last_plan_key = key
-        return self._last_plan._replace(route=route)
+        return plan(
+            self._staging.route(batch, buffer, to_cache=True),
+            source_blocks=range(batch.chunks),
+            dest_blocks=self._job.dest[group.table],
+            tokens=stop_row - first_row,
+            source_start=first_row - batch_first_row,
+            dest_start=first_row,
+        )
 
     def _read_header(self, key: bytes, fetched: _FetchedEntry, kv_size: int) -> entry.Header | None:
         if fetched.size is None:
@@ -390,7 +378,7 @@ class LoadPipeline:
     def _abandon(self) -> None:
         """Wait until the device has stopped writing, and arrange for every slot to come back."""
         try:
-            self._staging.bounce_buffer.drain()
+            self._staging.drain()
         finally:
             for in_flight in self._fetching:
                 for started in in_flight.calls:

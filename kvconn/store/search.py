@@ -275,8 +275,8 @@ class Search:
                 answers = finder.find(asked, times)
             found.update(dict.fromkeys(itertools.compress(asked, answers), finder.tier))
             absent.update(key for key in asked if key not in found)
-        # A prefiller writes several chunks of one shard before it turns to the next shard, so it
-        # may write hundreds of megabytes before any chunk is whole. Any new entry shows it at work.
+        # A prefiller may write hundreds of megabytes before any chunk is whole, so any new entry
+        # counts as a sign that it is at work.
         if self.lookup.hand_off and len(found) > found_before:
             self.lookup.deadline = time.monotonic() + self._timeout
         return [key in found for key in keys]

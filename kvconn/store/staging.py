@@ -12,56 +12,28 @@ pinning.py describes.
 
 import mmap
 import queue
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing, suppress
 from typing import Generic, NamedTuple, TypeVar
 
-from kvconn.cache.slots import packed_slots
+from kvconn.cache.plan import Route
+from kvconn.cache.slots import slot_for_each_head
 from kvconn.cache.spec import CacheSpec, ceil_div
-from kvconn.copy.base import Span
+from kvconn.copy.base import BounceBuffer
 from kvconn.copy.codec import Codec, make_codec
 from kvconn.copy.memory import address_of
 from kvconn.rank import Rank
+from kvconn.store.batches import Batching, EntryBatch
 from kvconn.store.calls import Call, Deadline, StoreThreads
 from kvconn.store.client import StoreClient
 from kvconn.store.entry import HEADER_BYTES, MAX_PAYLOAD_BYTES
-from kvconn.store.keys import (
-    CHUNK_TOKENS,
-    EntryRef,
-    HeadShard,
-    Prefix,
-    checkpoint_entries,
-    chunk_entries,
-    head_shards,
-    rows_per_entry,
-)
+from kvconn.store.keys import head_shards, rows_per_entry
 
 T = TypeVar("T")
 
 MAX_SLOTS = 128
 MAX_THREADS = 12
 BOUNCE_BYTES = 32 << 20
-
-
-class EntryBatch(NamedTuple):
-    """Consecutive entries of one head shard, which one plan moves."""
-
-    shard: HeadShard
-    entries: Sequence[EntryRef]
-
-    def keys(self) -> list[bytes]:
-        return [ref.key for ref in self.entries]
-
-    def access_times(self) -> list[int]:
-        return [ref.access_time for ref in self.entries]
-
-    def kv_sizes(self) -> list[int]:
-        return [(ref.stop_row - ref.first_row) * self.shard.token_bytes for ref in self.entries]
-
-    def kv_spans(self, addresses: Iterable[int]) -> list[Span]:
-        """Return where the KV lies, if the entries begin at these addresses."""
-        sizes = self.kv_sizes()
-        return [(at + HEADER_BYTES, size) for at, size in zip(addresses, sizes, strict=True)]
 
 
 class SlotCall(NamedTuple, Generic[T]):
@@ -71,12 +43,19 @@ class SlotCall(NamedTuple, Generic[T]):
     slots: Sequence[int]
 
 
+class _RouteKey(NamedTuple):
+    first_shard: bytes
+    heads: int
+    first_slot: int
+    to_cache: bool
+
+
 class StagingBuffers:
-    """The slots, bounce buffer, codec and store threads of a rank's loads, or of its saves.
+    """The slots, bounce buffers, codec and store threads of a rank's loads, or of its saves.
 
     The thread that loads or saves owns it, but any thread may release slots. A slot is known by its
     index in `views` and `addresses`. The threads are those of `client`, but calls to the `others`
-    may use the slots too.
+    may use the slots too. The codec works in the first bounce buffer.
     """
 
     def __init__(
@@ -86,6 +65,7 @@ class StagingBuffers:
         others: Sequence[StoreClient] = (),
         *,
         with_codec: bool,
+        bounce_buffers: int = 1,
     ) -> None:
         self._rank = rank
         self.shards = head_shards(rank.cache)
@@ -104,13 +84,17 @@ class StagingBuffers:
         self.codec: Codec | None = None
         with ExitStack() as stack:
             stack.enter_context(rank.copier.pin(base, slot_count * slot_size))
-            self.bounce_buffer = rank.copier.bounce_buffer(kv_bytes, batch_entries)
-            stack.callback(self.bounce_buffer.close)
+            self.bounce_buffers = [
+                stack.enter_context(closing(rank.copier.bounce_buffer(kv_bytes, batch_entries)))
+                for _ in range(bounce_buffers)
+            ]
             if with_codec:
-                self.codec = make_codec(self.bounce_buffer)
+                self.codec = make_codec(self.bounce_buffers[0])
                 stack.callback(self.codec.close)
             self.threads = self.add_threads(client)
             self._stack = stack.pop_all()
+        self.batching = Batching(self.shards, len(self.bounce_buffers[0].slots))
+        self._routes: dict[_RouteKey, Route] = {}
 
     def close(self) -> None:
         self._stack.close()
@@ -119,34 +103,24 @@ class StagingBuffers:
         """Return as many threads for calls to `client` as the slots can keep busy."""
         return client.add_threads(min(MAX_THREADS, len(self.views)))
 
-    def bounce_cache(self, shard: HeadShard) -> CacheSpec:
-        """Describe the bounce buffer as a cache with a block for each entry, for use in plans."""
-        buffer = self.bounce_buffer
-        rows = rows_per_entry(shard)
-        return packed_slots(self._rank.cache, shard.slices, buffer.device, buffer.slots, rows)
+    def route(self, batch: EntryBatch, buffer: BounceBuffer, *, to_cache: bool) -> Route:
+        """Return the route between the cache and a bounce buffer that holds a batch."""
+        shard = batch.shards[0]
+        heads = len(batch.shards)
+        key = _RouteKey(shard.digest, heads, buffer.slots.start, to_cache)
+        if key not in self._routes:
+            slices = [head_slice._replace(heads=heads) for head_slice in shard.slices]
+            rows = rows_per_entry(shard)
+            cache = shard.uniform_group.cache
+            slots = slot_for_each_head(cache, slices, buffer.device, buffer.slots, rows)
+            ends = (slots, cache) if to_cache else (cache, slots)
+            self._routes[key] = Route(*ends, slices)
+        return self._routes[key]
 
-    def rounds(self, prefix: Prefix, start: int, stop: int) -> Iterator[list[EntryBatch]]:
-        """Yield the entries for positions `start` to `stop`, in batches that fit the bounce buffer.
-
-        Each round has the same few chunks of every full-attention shard, so a transfer that stops
-        between rounds leaves whole chunks. A checkpoint follows, with a round for each shard.
-        """
-        batch_entries = len(self.bounce_buffer.slots)
-        if start < stop:
-            shards = [shard for shard in self.shards if shard.full_attention]
-            all_chunks = range(start // CHUNK_TOKENS, ceil_div(stop, CHUNK_TOKENS))
-            for first in range(0, len(all_chunks), batch_entries):
-                chunks = all_chunks[first : first + batch_entries]
-                yield [EntryBatch(shard, chunk_entries(prefix, shard, chunks)) for shard in shards]
-        if prefix.checkpoint is None:
-            return
-        for shard in self.shards:
-            if not shard.full_attention:
-                entries = checkpoint_entries(prefix.checkpoint, shard)
-                yield [
-                    EntryBatch(shard, entries[first : first + batch_entries])
-                    for first in range(0, len(entries), batch_entries)
-                ]
+    def drain(self) -> None:
+        """Wait until no bounce buffer has a copy in flight."""
+        for buffer in self.bounce_buffers:
+            buffer.drain()
 
     def free_slots(self) -> int:
         return self._free.qsize()

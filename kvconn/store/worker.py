@@ -168,7 +168,8 @@ class StoreWork:
     def _copy_loaded(self, job: StoreJob, reader: StoreReader) -> None:
         """Copy the whole prefix, as what was loaded is of no use without the part before it."""
         by_tier: dict[int, list[EntryRef]] = defaultdict(list)
-        for batch in itertools.chain.from_iterable(reader.staging.rounds(job.prefix, 0, job.stop)):
+        rounds = reader.staging.batching.rounds(job.prefix, 0, job.stop)
+        for batch in itertools.chain.from_iterable(rounds):
             for ref in batch.entries:
                 by_tier[job.tier_of(ref.key)].append(ref)
         for tier, entries in by_tier.items():

@@ -86,7 +86,7 @@ class GuardedCodec(ExitStack):
         sums = self.codec.scatter(self.into_cache, self.spans, stored)()
 
         empty_plan = plan(self.into_slots.route, (), (), 0)
-        self.bounce_buffer.gather(empty_plan, spans_with_guards)  # Read the slots' guards back.
+        self.bounce_buffer.gather(empty_plan, spans_with_guards)()  # Read the guards back.
         memory = self.memory.cpu().numpy()
         assert (self.host[:, self.size :] == GUARD).all()
         assert (memory[[0, -1]] == GUARD).all()

@@ -19,7 +19,8 @@ class HostCodec:
         self._bounce_buffer = bounce_buffer
 
     def gather(self, plan: Plan, spans: Sequence[Span]) -> tuple[list[int], list[int]]:
-        sums = self._bounce_buffer.gather(plan, spans)
+        wait_for_sums = self._bounce_buffer.gather(plan, spans)
+        sums = wait_for_sums()
         stored = []
         for address, size in spans:
             span = bytes_at(address, size)

@@ -25,8 +25,8 @@ import os
 import random
 import re
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -88,8 +88,8 @@ class PinnedEntry(NamedTuple):
 class PinnedFiles:
     """This process's mappings of a pool's files, which stay pinned until `close`.
 
-    One thread may `reserve` and `commit`, and any may `locate`. The constructor raises OSError
-    or ValueError if the folder cannot be pinned.
+    One thread at a time may `reserve`, `commit` and `release`, and any may `locate`. The
+    constructor raises OSError or ValueError if the folder cannot be pinned.
 
     The CPU reads and writes headers through descriptors. Through the mapping, it would get SIGBUS
     from a file that someone has truncated.
@@ -104,6 +104,7 @@ class PinnedFiles:
         self._expiry = expiry
         self._size = size
         self._files: dict[int, MappedFile] = {}  # By inode.
+        self._reserved_count = 0
         names = _file_names(quota.limit, size)
         try:
             with ExitStack() as resources:
@@ -135,29 +136,24 @@ class PinnedFiles:
         finally:
             os.close(fd)
 
-    @contextmanager
-    def reserve(self, access_times: Sequence[int]) -> Iterator[list[ReservedFile]]:
-        """Reserve a file for each new entry while the context lasts, or none if too few are free.
+    def reserve(self, access_times: Sequence[int]) -> list[ReservedFile]:
+        """Reserve a file for each new entry, or none if too few are free. `release` must follow.
 
         `access_times` are those of the new entries. Only older entries are evicted for them.
         """
         reserved: list[ReservedFile] = []
         free = self._quota.freed_inodes
         began = time.monotonic()
-        try:
+        with ExitStack() as on_failure:
+            on_failure.callback(self.release, reserved)
             while len(reserved) < len(access_times):
                 if not free and not self._find_free_files(access_times[len(reserved) :], began):
-                    break
+                    return []
                 if file := self._try_reserve(free.popleft()):
                     reserved.append(file)
-            if len(reserved) == len(access_times):
-                yield reserved
-            else:
-                free.extend(file.inode for file in reserved)
-                yield []
-        finally:
-            for file in reserved:
-                os.close(file.fd)
+                    self._reserved_count += 1
+            on_failure.pop_all()
+        return reserved
 
     def commit(
         self,
@@ -176,13 +172,16 @@ class PinnedFiles:
             os.pwrite(file.fd, header, 0)
             os.utime(file.fd, ns=(access_time, access_time))
             entries.append(NewEntry(file.mapped.path, name_of(key), self._size, access_time))
-        try:
-            self._quota.admit(entries, os.link)
-        finally:
-            # A file stays free if it found no room, or if another writer took its key meanwhile.
-            for file in reserved:
-                if os.fstat(file.fd).st_nlink == 1:
-                    self._quota.freed_inodes.append(file.inode)
+        self._quota.admit(entries, os.link)
+
+    def release(self, reserved: Sequence[ReservedFile]) -> None:
+        """End a reservation, whether or not its files have been committed."""
+        self._reserved_count -= len(reserved)
+        for file in reserved:
+            # A commit leaves a file free if there is no room, or if another writer took its key.
+            if os.fstat(file.fd).st_nlink == 1:
+                self._quota.freed_inodes.append(file.inode)
+            os.close(file.fd)
 
     def close(self) -> None:
         """Unpin and unmap the files. They stay in the folder for the next engine."""
@@ -250,14 +249,16 @@ class PinnedFiles:
         file = self._files.get(inode)
         if not file:
             return None
-        with suppress(OSError), ExitStack() as on_failure:
+        try:
             fd = os.open(file.path, os.O_WRONLY | os.O_NONBLOCK)
-            on_failure.callback(os.close, fd)
+        except OSError:
+            return None
+        with suppress(OSError):
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             status = os.fstat(fd)
             if status.st_ino == inode and status.st_nlink == 1 and status.st_size == self._size:
-                on_failure.pop_all()
                 return ReservedFile(file, inode, fd)
+        os.close(fd)
         return None
 
     def _find_free_files(self, access_times: Sequence[int], began: float) -> bool:
@@ -268,7 +269,8 @@ class PinnedFiles:
         if not os.path.isdir(self._pool_folder):  # Someone has removed the store's folder.
             return False
         free = self._quota.freed_inodes
-        is_full = self._quota.used_bytes() >= FULL_FRACTION * self._size * len(self._files)
+        taken_files = self._quota.used_bytes() / self._size + self._reserved_count
+        is_full = taken_files >= FULL_FRACTION * len(self._files)
         if not is_full and self._scanned_at < began:
             self._scan_for_free_files()
         if not free:
