@@ -29,13 +29,6 @@ class EntryBatch(NamedTuple):
     shards: Sequence[HeadShard]
     entries: Sequence[EntryRef]  # Those of the first chunk come first, with one for each shard.
 
-    @classmethod
-    def of(
-        cls, shards: Sequence[HeadShard], entries_by_shard: Iterable[Sequence[EntryRef]]
-    ) -> "EntryBatch":
-        by_chunk = zip(*entries_by_shard, strict=True)
-        return cls(shards, list(itertools.chain.from_iterable(by_chunk)))
-
     @property
     def uniform_group(self) -> UniformGroup:
         return self.shards[0].uniform_group
@@ -61,6 +54,9 @@ class EntryBatch(NamedTuple):
 
     def only(self, keys: Container[bytes]) -> Iterator["EntryBatch"]:
         """Yield smaller batches, which together have the entries with these keys."""
+        if all(ref.key in keys for ref in self.entries):  # This is the usual case.
+            yield self
+            return
         heads = len(self.shards)
         chunks = [self.entries[at : at + heads] for at in range(0, len(self.entries), heads)]
 
@@ -95,14 +91,14 @@ class Batching:
             for first in range(0, len(all_chunks), self._chunks_per_round):
                 chunks = all_chunks[first : first + self._chunks_per_round]
                 yield [
-                    EntryBatch.of(shards, [chunk_entries(prefix, each, chunks) for each in shards])
+                    EntryBatch(shards, chunk_entries(prefix, shards, chunks))
                     for shards in self._chunk_sets
                 ]
         if prefix.checkpoint is None:
             return
         for shards in self._checkpoint_sets:
             by_shard = [checkpoint_entries(prefix.checkpoint, shard) for shard in shards]
-            entries = EntryBatch.of(shards, by_shard).entries
+            entries = list(itertools.chain.from_iterable(zip(*by_shard, strict=True)))
             size = self._batch_entries - self._batch_entries % len(shards)
             yield [
                 EntryBatch(shards, entries[at : at + size]) for at in range(0, len(entries), size)

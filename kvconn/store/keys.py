@@ -209,16 +209,18 @@ def rows_per_entry(shard: HeadShard) -> int:
     return rows
 
 
-def chunk_entries(prefix: Prefix, shard: HeadShard, chunks: range) -> list[EntryRef]:
-    """Return the entries of a full-attention shard for some of a prefix's chunks."""
-    entry_rows = rows_per_entry(shard)
-    _, prefix_rows = shard.uniform_group.rows(0, prefix.tokens)
+def chunk_entries(prefix: Prefix, shards: Sequence[HeadShard], chunks: range) -> list[EntryRef]:
+    """Return the entries for some chunks, in order, of full-attention shards of the same layers."""
+    entry_rows = rows_per_entry(shards[0])
+    _, prefix_rows = shards[0].uniform_group.rows(0, prefix.tokens)
     entries = []
     for chunk in chunks:
-        key = prefix.key(chunk, shard.digest)
+        access_time = prefix.chunk_access_time(chunk)
         first_row = chunk * entry_rows
         stop_row = min(first_row + entry_rows, prefix_rows)
-        entries.append(EntryRef(key, prefix.chunk_access_time(chunk), chunk, first_row, stop_row))
+        for shard in shards:
+            key = prefix.key(chunk, shard.digest)
+            entries.append(EntryRef(key, access_time, chunk, first_row, stop_row))
     return entries
 
 

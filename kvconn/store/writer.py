@@ -81,8 +81,8 @@ class StoreWriter:
     def _own(self, save: Save, rounds: Iterable[list[EntryBatch]]) -> list[EntryRef]:
         own: list[EntryRef] = []
         for batch in itertools.chain.from_iterable(rounds):
-            shards = itertools.cycle(batch.shards)
-            own += [ref for ref in batch.entries if self._is_own(save, next(shards), ref)]
+            pairs = zip(itertools.cycle(batch.shards), batch.entries, strict=False)
+            own += [ref for shard, ref in pairs if self._is_own(save, shard, ref)]
         return own
 
     def _find_missing(self, own: Sequence[EntryRef], deadline: Deadline) -> set[bytes]:

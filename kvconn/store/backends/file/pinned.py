@@ -162,8 +162,8 @@ class PinnedFiles:
         headers: Sequence[bytes],
         access_times: Sequence[int],
     ) -> None:
-        """Turn reserved files, which already hold their KV, into entries."""
-        if any(expiry_of(header) != NEVER for header in headers):
+        """Turn reserved files, which already hold their KV, into entries that expire together."""
+        if expiry_of(headers[0]) != NEVER:
             self._expiry.announce()
         entries = []
         for file, key, header, access_time in zip(
