@@ -58,6 +58,7 @@ class PromptRules:
         self.reach = reach
         self.weights = ""  # The name of the weights, once they have been updated.
         self.lookahead = lookahead(config)
+        self.masked_tokens = frozenset(compat.masked_token_ids(config.model_config) or ())
         self.adapters = Adapters(loads_late=envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING)
         self.media = MediaRules(config)
         self.media.log_limits()
@@ -112,6 +113,18 @@ class Prompt:
         hash_lookahead = compat.hash_lookahead(config)
         compat.truncate_prompt(request, self.limit, hash_block_size, hash_lookahead)
         return True
+
+    def show_drafter_next_token(self) -> None:
+        """Make a truncated request, which has got its blocks, sample the first token that was cut.
+
+        A drafter computes its KV at the last position from the sampled token.
+        """
+        if not (self.is_truncated and self._rules.lookahead):
+            return
+        tokens = self.original.prompt_token_ids
+        # If vLLM never samples the token, forcing it would leave no token to sample.
+        if tokens and tokens[self.limit] not in self._rules.masked_tokens:
+            compat.force_token(self.request, tokens[self.limit])
 
     def ticket_inputs(self, resets: int, appended: int = 0) -> TicketInputs:
         """Describe the prompt for a ticket that was made after `resets` resets of the cache.

@@ -250,6 +250,7 @@ class Scheduler:
 
         if planned is None:
             self._requests.move(state, Phase.PREFILLING)
+            state.prompt.show_drafter_next_token()
             prefills_only = transfer_params(state.prompt.request).get("do_remote_decode")
             self._stages.enter(state, "prefill" if prefills_only else "generate")
             return

@@ -94,6 +94,16 @@ def test_a_drafters_kv_is_not_shared_with_a_prompt_that_goes_on_otherwise(rig):
     assert second.decode([*prompt[:512], 1, 2, 3]) == 256
 
 
+@pytest.mark.slow
+def test_a_recurrent_models_drafter_sees_the_last_token_whatever_the_client_allows(rig):
+    prefiller = rig(KINDS["eagle-linear"])
+    decoder = rig(KINDS["eagle-linear"])
+    prompt = random_prompt(100, "forced")
+    inputs = {"sampling": {"allowed_token_ids": [1]}}
+    reply = prefiller.run(prefiller.submit(prompt, 1, inputs=inputs, do_remote_decode=True))
+    assert decoder.decode(prompt, reply.params) == 99
+
+
 def test_only_the_live_window_moves(rig):
     prefiller = rig(sliding_windows(16))
     decoder = rig(sliding_windows(16))

@@ -51,7 +51,10 @@ class AnsweringWorker(RigWorker):
         start = run.computed
         stop = start + count - drafts
         seen = SimpleNamespace(
-            all_token_ids=run.tokens, num_tokens=len(run.tokens), replay_start=request.replay_start
+            all_token_ids=run.tokens,
+            num_tokens=len(run.tokens),
+            replay_start=request.replay_start,
+            sampling_params=request.sampling_params,
         )
         sampled = []
         if stop == len(run.tokens):

@@ -13,6 +13,12 @@ SAMPLED = 7  # The token that every step samples.
 RING_GROUP = 4  # A circular buffer holds the tokens since the last multiple of this.
 
 
+def sampled_token(request, usual=SAMPLED):
+    """Return the token that a step samples for a request, which may allow only others."""
+    allowed = request.sampling_params and request.sampling_params.allowed_token_ids
+    return allowed[0] if allowed and usual not in allowed else usual
+
+
 class MarkedLayer:
     """One layer of one engine.
 
@@ -53,7 +59,7 @@ class MarkedLayer:
             self._write(blocks, rows, torch.zeros_like(positions))
 
     def _prefix_hashes(self, request):
-        tokens = [*request.all_token_ids, *[SAMPLED] * self.lookahead]
+        tokens = [*request.all_token_ids, *[sampled_token(request)] * self.lookahead]
         hashes = []
         running = 0
         for token in tokens:

@@ -29,7 +29,7 @@ from vllm.v1.worker.utils import allocate_kv_cache
 
 from kvconn.engines import requests
 from kvconn.engines.vllm import compat, metrics
-from tests.helpers.vllm.marks import SAMPLED, MarkedLayer
+from tests.helpers.vllm.marks import SAMPLED, MarkedLayer, sampled_token
 
 STEP_TOKENS = 320  # The most that one step computes.
 MIXED_VERSION = 255  # This marks KV that attended to the KV of other weights.
@@ -180,7 +180,9 @@ class RigWorker(Executor):
                 for layer in layers:
                     layer.version = version
                     layer.run(request, table, start, stop)
-            sampled.append([self.token] if stop == request.num_tokens else [])
+            sampled.append(
+                [sampled_token(request, self.token)] if stop == request.num_tokens else []
+            )
         return sampled
 
     def _version_for(self, request):

@@ -112,7 +112,7 @@ def deepseek_v4(replay, ring=False):
 
 
 def with_eagle(kind):
-    draft = draft_layer(full_layer(kv_spec()))
+    draft = draft_layer(full_layer(kv_spec(kind.block_size)))
     return replace(kind, layers=kind.layers | {"draft": draft}, arguments=kind.arguments | EAGLE)
 
 
@@ -142,11 +142,7 @@ KINDS = {
     "cpu-pages": two_layers(kv_spec(32), scrambled=("",), backend="CPU_ATTN", layout="LBHNC"),
     "eagle": with_eagle(CacheKind({"mla": full_layer(latent_spec(16, 64, torch.bfloat16))})),
     "eagle-window": with_eagle(sliding_windows(16)),
-    # This has no draft layer. The prefiller's prompt is truncated, so a drafter's last KV would
-    # follow a sampled token, and the check would fail.
-    "eagle-linear": replace(
-        linear_attention(caching=True, num_speculative_blocks=3), arguments=EAGLE
-    ),
+    "eagle-linear": with_eagle(linear_attention(caching=True, num_speculative_blocks=3)),
 }
 if not compat.older_than("0.35"):
     KINDS["dflash"] = with_dflash(PLAIN)

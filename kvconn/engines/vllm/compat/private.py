@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import re
 import sys
@@ -121,6 +122,22 @@ def truncate_prompt(request: Request, tokens: int, hash_block_size: int, lookahe
     request.max_tokens = 1
     del request.block_hashes[max(tokens - lookahead, 0) // hash_block_size :]
     request._prompt_embeds_per_block_hashes.clear()
+
+
+def force_token(request: Request, token: int) -> None:
+    """Make a request that is about to run sample `token`, by lifting all that could forbid it.
+
+    Call this only once the request has blocks. Until then, a thread may be compiling its grammar.
+    """
+    params = copy.copy(request.sampling_params)  # The samples of one call may share the original.
+    assert params is not None
+    params.allowed_token_ids = [token]
+    params.min_tokens = 0
+    params.thinking_token_budget = None
+    params.trace_decode_token_ids = None
+    params._bad_words_token_ids = None
+    request.sampling_params = params
+    request.structured_output_request = None
 
 
 def change_salt(request: Request, salt: str) -> None:

@@ -319,6 +319,8 @@ class SamplingParams(Protocol):
     all_stop_token_ids: Collection[int]  # These are the tokens that `min_tokens` forbids.
     thinking_token_budget: int | None
     trace_decode_token_ids: list[int] | None
+    allowed_token_ids: list[int] | None
+    _bad_words_token_ids: list[list[int]] | None
 
 
 class StructuredOutput(Protocol):
