@@ -1,5 +1,7 @@
 """`vllm serve` forked from a process that has imported vLLM, which is most of a start on a CPU."""
 
+import functools
+import gc
 import importlib
 import multiprocessing
 import os
@@ -17,20 +19,33 @@ PRELOADED = [
 ]
 
 
+@functools.cache
+def _parent(with_triton):
+    """Return the process to fork from. vLLM looks for Triton once, when it is imported."""
+    parent = forkserver.ForkServer()
+    triton = ["tests.helpers.vllm.import_triton"] if with_triton else []
+    parent.set_forkserver_preload([*triton, *PRELOADED])
+    return parent
+
+
 class Fork:
     """A forked server, with the methods of Popen that a Server uses.
 
     The modules are imported once, under the variables in `shared`.
     """
 
-    def __init__(self, arguments, log, env, shared):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(PRELOADED)
+    def __init__(self, arguments, log, env, shared, with_triton=False):
+        parent = _parent(with_triton)
+        # vLLM uses Triton with no GPU driver only if it is told that there is no GPU.
+        if with_triton:
+            shared = shared | {"CUDA_VISIBLE_DEVICES": ""}
         with mock.patch.dict(os.environ, shared):
-            forkserver.ensure_running()
+            parent.ensure_running()
         log.touch()
+        context = multiprocessing.get_context("forkserver")
         self._process = context.Process(target=_serve, args=(arguments, log, env))
-        self._process.start()
+        with mock.patch.object(forkserver, "connect_to_new_process", parent.connect_to_new_process):
+            self._process.start()
         self.pid = self._process.pid
         self.kill = self._process.kill
         self.terminate = self._process.terminate
@@ -44,6 +59,7 @@ class Fork:
 
 
 def _serve(arguments, log, env):
+    gc.freeze()  # Or each of vLLM's collections would walk all that was imported, and copy it.
     os.setsid()
     os.chdir(log.parent)
     os.environ.update(env)

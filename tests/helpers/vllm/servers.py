@@ -46,10 +46,22 @@ class Server(vllm_process.Server):
 
     `place` enters the network namespace that the engine lives in. The remaining keywords go into
     its `--kv-transfer-config`. With no `role`, it is a plain engine that has no connector.
+    `with_triton` makes a CPU interpret the GPU's model runner, which has drafters.
     """
 
-    def __init__(self, model, log, role, flags=FIXED_CACHE, env=None, place=None, **transfer):
+    def __init__(
+        self,
+        model,
+        log,
+        role,
+        flags=FIXED_CACHE,
+        env=None,
+        place=None,
+        with_triton=False,
+        **transfer,
+    ):
         env = env or {}
+        self._with_triton = with_triton
         self._place = place or contextlib.nullcontext
         # A fork inherits its parent's namespace, hash seed and imported modules.
         self._fresh = bool(place or env.keys() & {"PYTHONHASHSEED", "PYTHONPATH"})
@@ -63,7 +75,9 @@ class Server(vllm_process.Server):
     def _launch(self, arguments, env):
         if GPU or self._fresh:
             return super()._launch(arguments, env)
-        return Fork(arguments, self.log, env, vllm_process.ENVIRONMENT | ENVIRONMENT)
+        return Fork(
+            arguments, self.log, env, vllm_process.ENVIRONMENT | ENVIRONMENT, self._with_triton
+        )
 
     def call(self, *args):
         with self._place():

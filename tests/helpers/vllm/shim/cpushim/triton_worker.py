@@ -1,4 +1,4 @@
-"""The worker for vLLM 0.32 and 0.33, whose model runners need Triton even on a CPU.
+"""The worker for the model runners that need Triton: those of vLLM 0.32 and 0.33, and drafters'.
 
 With TRITON_INTERPRET=1, Triton runs their kernels in Python. So these are the runners of a GPU.
 """
