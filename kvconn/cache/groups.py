@@ -105,7 +105,10 @@ def uniform_groups(cache: CacheSpec) -> list[UniformGroup]:
         block_rows = group.block_size
         if key.page_span:
             block_rows = group.block_size // key.page_span * key.page_rows
-        plain = cache._replace(block_size=block_rows, layers=tuple(layers), groups=())
+        num_blocks = group.listed_blocks or cache.num_blocks
+        plain = cache._replace(
+            num_blocks=num_blocks, block_size=block_rows, layers=tuple(layers), groups=()
+        )
         found.append(UniformGroup(plain, key.table, group))
     return found
 
@@ -157,7 +160,7 @@ def extents(cache: CacheSpec) -> list[tuple[int, int]]:
     found = []
     for group in uniform_groups(cache):
         for layer in group.cache.layers:
-            pages = cache.num_blocks * group.cache.block_size // layer.page_tokens
+            pages = group.cache.num_blocks * group.cache.block_size // layer.page_tokens
             for field in layer.fields:
                 last_row = (
                     field.address

@@ -24,6 +24,7 @@ from kvconn.cache.spec import CacheSpec, Field, LayerSpec
 
 MAX_RUN_TOKENS = 256  # With MAX_TOKEN_BYTES, this keeps the size of a run within 32 bits.
 FEW_RUNS = 8  # Up to about this many runs, as in a ring's slot, Python is faster than NumPy.
+FEW_BLOCKS = 256  # The same holds for this many whole blocks, which take less work each.
 MAX_UNIT = 16  # The widest load or store of a GPU thread, in bytes.
 REGION_BITS = 40  # One NumPy array spans only addresses that agree above this many bits.
 
@@ -150,12 +151,18 @@ def plan(
 def _plan_whole_blocks(route: Route, source: list[int], dest: list[int], tokens: int) -> Plan:
     """Make one run for each block. This is the usual case: equal blocks, from a block's start."""
     size = route.dest.block_size
-    values = [size] * (3 * len(dest))
-    values[0::3] = [block * size for block in source]
-    values[1::3] = [block * size for block in dest]
+    if len(dest) <= FEW_BLOCKS:
+        values = [size] * (3 * len(dest))
+        values[0::3] = [block * size for block in source]
+        values[1::3] = [block * size for block in dest]
+        runs = np.ndarray((len(dest), 3), np.uint32, array("I", values))
+    else:
+        runs = np.ones((len(dest), 3), np.uint32)
+        runs[:, 0] = source
+        runs[:, 1] = dest
+        runs *= size
     if tokens % size:
-        values[-1] = tokens % size
-    runs = np.ndarray((len(dest), 3), np.uint32, array("I", values))
+        runs[-1, 2] = tokens % size
     return Plan(route, runs, min(size, tokens))
 
 

@@ -60,10 +60,13 @@ class Group(NamedTuple):
     chunk: int = 0  # If set, they need only the tokens since the last multiple of this.
     state: bool = False  # They need one block: the recurrent state after exactly this prompt.
     stored: bool = True  # If false, no store or prefix cache has them. The engine rebuilds them.
+    # If set, the layers have a pool of their own with this many blocks. Their table then does not
+    # go by position. It lists the blocks that a hand-off copies, each of them whole.
+    listed_blocks: int = 0
 
     @property
     def full_attention(self) -> bool:
-        return not (self.window or self.chunk or self.state)
+        return not (self.window or self.chunk or self.state or self.listed_blocks)
 
     def first(self, stop: int) -> int:
         """Return the position of the first block that is needed to continue from `stop`."""

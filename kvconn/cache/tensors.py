@@ -247,7 +247,12 @@ class GroupedCache(KVCache):
                     spec = spec._replace(dtype=form, page_span=layer.tokens)
                 caches.append(cache)
                 specs.append(spec._replace(group=index))
-        if len({(cache.device, cache.num_blocks) for cache in caches}) != 1:
+        expected_blocks = [groups[spec.group][0].listed_blocks for spec in specs]
+        fit = [
+            cache.device == caches[0].device and cache.num_blocks == (own or caches[0].num_blocks)
+            for cache, own in zip(caches, expected_blocks, strict=True)
+        ]
+        if not caches or not all(fit):
             raise ValueError("a cache needs layers, all on one device and with as many blocks")
 
         rules = [group for group, _ in groups]
