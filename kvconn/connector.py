@@ -152,6 +152,13 @@ class Connector:
             self._sessions.poll(seconds)
             return _take_results(self._load_results, deadline - time.monotonic())
 
+    def cancel(self, request_id: str) -> None:
+        """Cut short a started load from a prefiller. This is not public.
+
+        The load may go on writing until `poll` has returned its Result, as any other does.
+        """
+        self._sessions.cancel(request_id)
+
     def layer_written(self, name: str) -> None:
         """Note that the bound step's KV of one layer is queued on the current stream.
 

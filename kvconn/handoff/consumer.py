@@ -118,7 +118,7 @@ class Consumer:
                 self._exchange(min(left, LOCKED_WAIT_SECONDS))
                 exchanged = True
 
-    # The next methods serve the vLLM adapter, and are not part of the public interface.
+    # The next methods serve the adapters, and are not part of the public interface.
 
     def read_address(self, text: object) -> PrefillerAddress:
         """Check and decode what `Producer.sign` returned. A bad one raises TransferError."""
@@ -132,11 +132,13 @@ class Consumer:
         tokens: Sequence[int],
         *,
         context: bytes = b"",
+        arrival_seconds: float | None = None,
     ) -> None:
         """Act as `claim`, for a prompt of `call` that the prefiller may not even have got yet.
 
         Where streaming pays, `grant` returns a grant as soon as the prefill has begun. Once the
-        prefill has ended, it returns a grant for the finished KV.
+        prefill has ended, it returns a grant for the finished KV. The prefiller must get the prompt
+        within `arrival_seconds`, or else within the option `timeout`.
         """
         ticket = prefiller.unfinished_ticket(call, tokens, context)
         with span("claim", request_id), self._lock:
@@ -150,6 +152,7 @@ class Consumer:
                 tokens=len(tokens),
                 in_lease_table=False,
                 now=time.monotonic(),
+                arrival_seconds=arrival_seconds,
             )
             self._send()
 

@@ -43,6 +43,8 @@ class Producer:
     """An engine's leases. `ranks` has the `endpoint` of every rank's Connector.
 
     Any thread may use it. The thread `kvconn-leases` answers decoders, so none waits for a step.
+
+    `partial` serves the SGLang adapter, and is not public. `EngineDescription` explains it.
     """
 
     def __init__(
@@ -50,6 +52,8 @@ class Producer:
         model: Mapping[str, str],
         ranks: Sequence[Endpoint],
         parsed: Options | None = None,
+        *,
+        partial: bool = False,
         **options: Any,
     ) -> None:
         settings = parsed or Options.parse(options)
@@ -67,7 +71,9 @@ class Producer:
         self._closed = False
 
         self._lease_table = LeaseTable(self._secret, settings)
-        description = EngineDescription(dict(model), tuple(ranks), self._lease_table.address)
+        description = EngineDescription(
+            dict(model), tuple(ranks), self._lease_table.address, partial
+        )
         self._leases = Leases(description, settings.lease, self._lease_table)
         self._announcements = Announcements(self._leases, settings.lease)
         try:
@@ -97,7 +103,7 @@ class Producer:
         Among requests with the same `family`, the ticket of any one serves for all their prompts.
         If several calls use one `family`, give each its own `call`, so that none releases another.
 
-        The last three arguments serve the vLLM adapter, and are not part of the public interface.
+        The last three arguments serve the adapters, and are not part of the public interface.
         `Ticket` explains two of them. With `announced`, the offer finishes the lease that
         `announce` began. If that has ended, nothing is held and the ticket is empty.
         """
@@ -144,8 +150,8 @@ class Producer:
             self._announcements.stepped(now)
             return self._leases.take_ended(now)
 
-    # The next methods serve the vLLM adapter, and are not part of the public interface. They are
-    # for a request whose decoder starts at the same time.
+    # The next methods serve the adapters, and are not part of the public interface. They are for a
+    # request whose decoder starts at the same time.
 
     def address(self, resets: int, weights: str) -> PrefillerAddress:
         """Return what decoders need for `Consumer.claim_early`."""
@@ -174,6 +180,21 @@ class Producer:
         with self._changing_leases() as now:
             self._announcements.announce(ticket, request_id, now)
 
+    def is_announced(self, request_id: str) -> bool:
+        """Return whether a request still has its unfinished lease."""
+        with self._lock:
+            return self._announcements.has(request_id)
+
+    def is_claimed(self, request_id: str) -> bool:
+        """Return whether a decoder waits for a request's unfinished lease."""
+        with self._lock:
+            return self._announcements.is_claimed(request_id)
+
+    def has_expired(self, request_id: str) -> bool:
+        """Return whether a request that `ended` has just named was not released in time."""
+        with self._lock:
+            return request_id in self._leases.expired_requests
+
     def begin(self, request_id: str) -> bytes | None:
         """Let decoders stream a request's KV. Return its unfinished lease, if it has one."""
         with self._changing_leases():
@@ -188,6 +209,12 @@ class Producer:
         """End a request's unfinished lease. This must come before its blocks are reused."""
         with self._changing_leases() as now:
             self._announcements.withdraw(request_id, now)
+
+    def revoke(self, request_id: str) -> None:
+        """End a request's lease, finished or not. Its blocks may be reused at once."""
+        with self._changing_leases() as now:
+            self._announcements.withdraw(request_id, now)
+            self._leases.revoke(request_id)
 
     def close(self) -> None:
         """End every lease. No load is confirmed after this."""
@@ -236,6 +263,8 @@ class _TablePacker(NamedTuple):
     cache: CacheSpec  # With the group's block size.
 
     def pack(self, blocks: Blocks, tokens: int) -> Table:
+        if self.group.listed_blocks:
+            return Table.pack(0, used_blocks(self.cache, blocks, 0, len(blocks)))
         dropped = 0
         if not self.group.full_attention:
             dropped = int(np.count_nonzero(np.equal(blocks, NULL_BLOCK)))
@@ -247,8 +276,12 @@ class _TablePacker(NamedTuple):
 
 
 def _table_packers(cache: CacheSpec) -> list[_TablePacker]:
-    groups = cache.table_groups
-    return [_TablePacker(group, cache._replace(block_size=group.block_size)) for group in groups]
+    packers = []
+    for group in cache.table_groups:
+        num_blocks = group.listed_blocks or cache.num_blocks
+        of_group = cache._replace(num_blocks=num_blocks, block_size=group.block_size)
+        packers.append(_TablePacker(group, of_group))
+    return packers
 
 
 def _family_digest(family: str, call: int) -> bytes:

@@ -108,14 +108,30 @@ def engine_identity(model_name: str | None, namespace: str) -> dict[str, str]:
     context = get_context()
     if context.is_config_namespace_published("model"):
         args = context.resolved_server_args_dict()
-        identity = model_identity({}, "", **_server_fields(args, namespace), **environment)
-        identity |= _setting_fields(args)
-        identity |= _file_fields(args)
+        _refuse_late_attachment(args, namespace)
+        identity = _server_identity(args, namespace, environment)
     else:
         model = _model_without_server(match["name"])
         identity = model_identity({}, "", model=model, **environment)
     log_identity(identity)
     return identity
+
+
+def handoff_identity(cache_dtype: str, namespace: str) -> dict[str, str]:
+    """Return the identity of a server that is starting, for hand-offs. It may raise likewise."""
+    args = get_context().resolved_server_args_dict()
+    identity = _server_identity(args, namespace, _environment_fields(cache_dtype))
+    if namespace:
+        identity["store_namespace"] = namespace
+    log_identity(identity)
+    return identity
+
+
+def _server_identity(
+    args: ServerArguments, namespace: str, environment: Mapping[str, str | None]
+) -> dict[str, str]:
+    identity = model_identity({}, "", **_server_fields(args, namespace), **environment)
+    return identity | _setting_fields(args) | _file_fields(args)
 
 
 def _setting_fields(args: ServerArguments) -> dict[str, str]:
@@ -167,7 +183,7 @@ def _environment_fields(cache_dtype: str | None) -> dict[str, str | None]:
     return fields
 
 
-def _server_fields(args: ServerArguments, namespace: str) -> dict[str, object]:
+def _refuse_late_attachment(args: ServerArguments, namespace: str) -> None:
     started_without_storage = (
         args["enable_hierarchical_cache"] and not args["hicache_storage_backend"]
     )
@@ -177,6 +193,9 @@ def _server_fields(args: ServerArguments, namespace: str) -> dict[str, object]:
             "in its model's files. Start the server with kvconn, or set the option "
             "store_namespace to a name for exactly these weights."
         )
+
+
+def _server_fields(args: ServerArguments, namespace: str) -> dict[str, object]:
     fields: dict[str, object] = {setting: args.get(setting) or None for setting in SETTINGS}
     for role, source in _weight_sources(args).items():
         fields[role] = _describe_weights(source, args["download_dir"], namespace)
@@ -225,8 +244,8 @@ def _describe_weights(
     except (OSError, ValueError) as error:
         if not namespace:
             raise ValueError(
-                f"kvconn cannot fingerprint the weights of {source.name!r} ({error}), so a store "
-                "could serve another version's KV. Set the option store_namespace to a name "
+                f"kvconn cannot fingerprint the weights of {source.name!r} ({error}), so it "
+                "could load another version's KV. Set the option store_namespace to a name "
                 "for exactly these weights."
             ) from None
         return {"name": f"{source.name}@{source.revision}", "load_format": source.load_format}

@@ -40,9 +40,7 @@ def watch_weights(root: bytes) -> int:
 
     Raise ValueError if this process has used the same keys before its last update.
     """
-    runner = sys.modules.get(RUNNER_MODULE)
-    if runner:  # A process that has not imported it has no model.
-        _wrap_writers(runner)
+    start_counting()
     count = update_count()
     count_at_first_use = _update_count_by_root.setdefault(root, count)
     if count_at_first_use != count:
@@ -51,6 +49,13 @@ def watch_weights(root: bytes) -> int:
             "store_namespace to a new name for the present ones."
         )
     return count
+
+
+def start_counting() -> None:
+    """Let `update_count` see the methods that write weights."""
+    runner = sys.modules.get(RUNNER_MODULE)
+    if runner:  # A process that has not imported it has no model.
+        _wrap_writers(runner)
 
 
 def update_count() -> int:

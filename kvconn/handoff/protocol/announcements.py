@@ -128,6 +128,11 @@ class Announcements:
         """Return whether a request has an unfinished lease."""
         return request_id in self._by_request
 
+    def is_claimed(self, request_id: str) -> bool:
+        """Return whether a decoder waits for a request's unfinished lease."""
+        announcement = self._by_request.get(request_id)
+        return bool(announcement and announcement.claims)
+
     def begin(self, request_id: str) -> bytes | None:
         """Let decoders read a request's KV as it is written. Return the lease, if there is one."""
         announcement = self._by_request.get(request_id)

@@ -158,12 +158,16 @@ class Claims:
         tokens: int,
         in_lease_table: bool,
         now: float,
+        arrival_seconds: float | None = None,
     ) -> None:
-        """Start a claim for the decoder's own `prompt`, which has `tokens` tokens."""
+        """Start a claim for the decoder's own `prompt`, which has `tokens` tokens.
+
+        An early claim lets the prompt be ABSENT for `arrival_seconds`, or else for the timeout.
+        """
         claim = Claim(nonce, ticket, prompt, tokens)
         self._add(request_id, claim)
         if ticket.unfinished:
-            claim.arrive_by = now + self._timeout
+            claim.arrive_by = now + (arrival_seconds or self._timeout)
             self._ask(claim, now)
         elif ticket.prompt != prompt and not ticket.family:
             self._miss(claim, _OTHER_PROMPT)

@@ -11,7 +11,6 @@ from typing import NamedTuple
 from kvconn.bounded import BoundedDict
 from kvconn.cache.groups import GroupPair, group_pairs
 from kvconn.cache.identity import LOG_LINE, difference, media_digest, model_digest
-from kvconn.cache.sharding import assign
 from kvconn.cache.spec import CacheSpec
 from kvconn.config.options import TRANSPORTS
 from kvconn.errors import Cause, Failure
@@ -93,7 +92,7 @@ class Compatibility:
         caches = [endpoint.cache for endpoint in engine.ranks]
         try:
             tables = _count_tables(caches)
-            windows = self._windowed_pairs(caches)
+            windows = self._windowed_pairs(engine)
         except (ValueError, IndexError) as error:
             message = f"the prefiller's cache does not fit this one: {error}"
             return _Comparison(Failure(message, Cause.OTHER_CACHE))
@@ -130,12 +129,12 @@ class Compatibility:
         ours = media_digest(self._model)
         return bool(theirs and ours and theirs != ours)
 
-    def _windowed_pairs(self, caches: Sequence[CacheSpec]) -> list[GroupPair]:
+    def _windowed_pairs(self, engine: EngineDescription) -> list[GroupPair]:
         """Pair the prefiller's groups with every rank's here, which raises if they do not fit."""
         windows = {}
         for rank in self._ranks:
-            for peer, slices in assign(caches, rank.cache).items():
-                for pair in group_pairs(caches[peer], rank.cache, slices):
+            for peer, slices in engine.slices_for(rank.cache).items():
+                for pair in group_pairs(engine.ranks[peer].cache, rank.cache, slices):
                     if pair.source.group.window or pair.source.group.chunk:
                         windows[pair.source.table, pair.dest.table] = pair
         return list(windows.values())

@@ -16,6 +16,7 @@ still holds after a copy has held throughout the copy.
     either    RELEASE, no claim remains        ENDED       The lease leaves the lease table, and
                                                            `take_ended` names its request once.
     either    the deadline, or `end_all`       ENDED       The same.
+    either    `revoke`                         ENDED       The same.
     ENDED     CLAIM, CHECK or FIND             ENDED       The reply is GONE.
 
 To publish a lease is to list it in the lease table, which decoders on the same host read. A decoder
@@ -35,6 +36,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from kvconn.bounded import BoundedDict
 from kvconn.handoff.protocol.messages import (
     CLAIM,
     FIND,
@@ -49,6 +51,7 @@ from kvconn.handoff.protocol.messages import (
 from kvconn.handoff.protocol.tickets import FAMILY_NAME_BYTES, Ticket
 
 MAX_CLAIMS = 4096  # On one lease.
+REMEMBERED_EXPIRIES = 4096
 
 
 class LeasePublisher(Protocol):
@@ -98,6 +101,7 @@ class Leases:
         self._ended: list[str] = []
         self._next_expiry = math.inf  # No lease expires before this.
         self.expired = 0  # The number of leases so far that reached their deadline.
+        self.expired_requests = BoundedDict[str, None](REMEMBERED_EXPIRIES)  # The latest of them.
 
     def __len__(self) -> int:
         return len(self._leases)
@@ -172,6 +176,12 @@ class Leases:
         self._on_offer.difference_update(ended)
         return ended
 
+    def revoke(self, request_id: str) -> None:
+        """End a request's lease, whoever has claimed it."""
+        for lease in list(self._leases.values()):
+            if lease.request_id == request_id:
+                self._end(lease)
+
     def end_all(self) -> None:
         for lease in list(self._leases.values()):
             self._end(lease)
@@ -228,6 +238,7 @@ class Leases:
         overdue = [lease for lease in self._leases.values() if lease.deadline <= now]
         for lease in overdue:
             self._end(lease)
+            self.expired_requests[lease.request_id] = None
         self.expired += len(overdue)
         deadlines = (lease.deadline for lease in self._leases.values())
         self._next_expiry = min(deadlines, default=math.inf)

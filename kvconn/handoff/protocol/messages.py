@@ -6,6 +6,8 @@ and recognises the answer by its nonce. Fields may only be appended.
 
 from typing import NamedTuple
 
+from kvconn.cache.sharding import HeadSlice, assign
+from kvconn.cache.spec import CacheSpec, LayerSpec
 from kvconn.config.options import TRANSPORTS
 from kvconn.errors import Cause, Failure
 from kvconn.handoff.protocol.tickets import Ticket
@@ -37,6 +39,18 @@ class EngineDescription(NamedTuple):
     model: dict[str, str]
     ranks: tuple[Endpoint, ...]
     lease_table: str  # The address at which a decoder on the same host can map the lease table.
+    # Whether these ranks are only a part of their engine, whose other ranks have leases of their
+    # own. A load then fills only the heads that these ranks hold.
+    partial: bool = False
+
+    def slices_for(self, dest: CacheSpec, rank: int = 0) -> dict[int, list[HeadSlice]]:
+        """Return what a decoder's rank reads from each of these ranks, as `assign` does."""
+        caches = [endpoint.cache for endpoint in self.ranks]
+        if self.partial:
+            held = {layer.name: layer for cache in caches for layer in cache.layers}
+            layers = (_common_heads(layer, held.get(layer.name)) for layer in dest.layers)
+            dest = dest._replace(layers=tuple(layers))
+        return assign(caches, dest, rank)
 
     def for_first_release(self) -> "EngineDescription":
         """Describe the engine to a decoder that cannot encrypt, and would dial in the clear.
@@ -46,6 +60,15 @@ class EngineDescription(NamedTuple):
         absent = dict.fromkeys(TRANSPORTS, "encrypt is set, and the decoder's kvconn is too old")
         ranks = (rank._replace(absent=absent) if rank.encrypts else rank for rank in self.ranks)
         return self._replace(ranks=tuple(ranks))
+
+
+def _common_heads(dest: LayerSpec, source: LayerSpec | None) -> LayerSpec:
+    """Narrow `dest` to the heads that `source` has. If it has none, `assign` will say so."""
+    if source is None:
+        return dest
+    first = max(dest.first_head, source.first_head)
+    stop = min(dest.first_head + dest.heads, source.first_head + source.heads)
+    return dest._replace(first_head=first, heads=stop - first) if first < stop else dest
 
 
 @wire.message("Request")

@@ -4,6 +4,7 @@ import queue
 import time
 from collections import deque
 from functools import partial
+from weakref import WeakValueDictionary
 
 from kvconn.config.options import STORE
 from kvconn.handoff.control import shared_context
@@ -36,6 +37,7 @@ class Sessions:
         self._new_session = partial(Session, rank, connect, self._following, SlowLinkWarning())
         self._pool = SessionPool(self._new_session, self._following, results.put)
         self._queued: deque[tuple[RunningLoad, Transfer]] = deque()  # Copies on the device.
+        self._jobs = WeakValueDictionary[str, PeerJob]()  # By request.
         self._stopped = False
 
     def start(self, job: PeerJob) -> None:
@@ -48,8 +50,15 @@ class Sessions:
         except Exception as error:  # The process is out of threads, descriptors or memory.
             self._results.put(job.failed_with(error, self._rank.options.timeout))
             return
+        self._jobs[job.request_id] = job
         steps = session.rules.load(job.request_id, job.ticket)
         self._dispatch(RunningLoad(job, session, steps, next(steps)))
+
+    def cancel(self, request_id: str) -> None:
+        """Let a request's load end as soon as nothing of it is in flight."""
+        job = self._jobs.get(request_id)
+        if job:
+            self._pool.cancel(job)
 
     def poll(self, timeout: float) -> None:
         """Finish the queued copies that have ended.

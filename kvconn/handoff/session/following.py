@@ -115,6 +115,12 @@ class Following:
                 self._interrupt_sleep()
         return True
 
+    def wake_now(self, subscription: Subscription) -> None:
+        """End a load's wait as news would."""
+        with self._lock:
+            subscription.has_news = True
+            self._interrupt_sleep()
+
     def cancel(self, subscription: Subscription) -> None:
         """Forget a load that is not waiting. The prefiller forgets it when the stream ends."""
         with self._lock:

@@ -50,6 +50,24 @@ class PeerJob(LoadJob):
         self.prefill_runs = ticket.unfinished  # As far as the job has heard.
         self.streamed_bytes = 0  # The size of the slices that began while it ran.
         self.prefill_speed = 0.0  # In tokens a second, or 0 if it is not known.
+        self.cancelled = False  # The model's thread sets this, and the job then takes no turn.
+
+    def rows(self, pair: GroupPair) -> tuple[int, int]:
+        """Return the first row and the end of the rows that the job needs of a group pair."""
+        if pair.dest.group.listed_blocks:
+            return 0, len(self.dest[pair.dest.table]) * pair.dest.cache.block_size
+        return pair.dest.rows(self.start, self.stop)
+
+    def source_table(self, pair: GroupPair) -> list[int]:
+        """Return the prefiller's blocks for a group pair.
+
+        Two lists of blocks end at the same token, but the decoder's may begin later.
+        """
+        table = self.source[pair.source.table]
+        if pair.dest.group.listed_blocks:
+            surplus = len(table) - len(self.dest[pair.dest.table])
+            return table[max(surplus, 0) :]
+        return table
 
     def note_progress(self, latest: Mapping[int, Progress]) -> None:
         """Take in the latest Progress of each of the prefiller's ranks that the job follows."""
@@ -157,23 +175,23 @@ class RankPairs:
         for index, pair in enumerate(self._pairs):
             if pair.dest.group.state and job.stop != job.ticket.tokens:
                 raise ValueError("a recurrent state cannot be loaded for part of its prompt")
-            source = job.source[pair.source.table]
+            source = job.source_table(pair)
             dest = job.dest[pair.dest.table]
-            start, stop = pair.dest.rows(job.start, job.stop)
+            start, stop = job.rows(pair)
             ranges.append(RowRange(index, source, dest, start, stop))
         return ranges
 
     def size_of(self, job: PeerJob) -> int:
         nbytes = 0
         for index, pair in enumerate(self._pairs):
-            start, stop = pair.dest.rows(job.start, job.stop)
+            start, stop = job.rows(pair)
             nbytes += (stop - start) * self._row_bytes[index]
         return nbytes
 
     def is_written(self, job: PeerJob) -> bool:
         """Return whether all of the job's rows may be read."""
         for pair, parts in zip(self._pairs, self._parts, strict=True):
-            _, stop = pair.dest.rows(job.start, job.stop)
+            _, stop = job.rows(pair)
             if any(self._written_rows(job, pair, part, stop) < stop for part in parts):
                 return False
         return True
@@ -184,7 +202,7 @@ class RankPairs:
         A stream has no source blocks yet. The prefiller checks those with each read.
         """
         for pair in self._pairs:
-            start, stop = pair.dest.rows(job.start, job.stop)
+            start, stop = job.rows(pair)
             dest = job.dest[pair.dest.table]
             used_blocks(pair.dest.cache, dest, start, stop - start, distinct=True)
         if not job.ticket.unfinished:
@@ -215,7 +233,7 @@ class RankPairs:
     ) -> Iterator[tuple[RowRange, Sequence[_Part]]]:
         """Yield each range with the parts that it covers. The caller then updates `next_rows`."""
         for index, (pair, parts) in enumerate(zip(self._pairs, self._parts, strict=True)):
-            start, stop = pair.dest.rows(job.start, job.stop)
+            start, stop = job.rows(pair)
             stops = {part: self._written_rows(job, pair, part, stop) for part in parts}
             choices = [(index, parts)] + [(part.pair, [part]) for part in parts]
             for reader_pair, covered in choices:
@@ -223,7 +241,7 @@ class RankPairs:
                 first = min(firsts)
                 last = min(stops[part] for part in covered)
                 if len(firsts) == 1 and first < last:
-                    source = job.source[pair.source.table]
+                    source = job.source_table(pair)
                     dest = job.dest[pair.dest.table]
                     yield RowRange(reader_pair, source, dest, first, last), covered
 

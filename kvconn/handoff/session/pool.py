@@ -32,6 +32,7 @@ from kvconn.handoff.limits import descriptor_budget
 from kvconn.handoff.protocol.loading import AwaitProgress
 from kvconn.handoff.protocol.sharing import SLICE_SECONDS
 from kvconn.handoff.session.following import Following
+from kvconn.handoff.session.jobs import PeerJob
 from kvconn.handoff.session.turns import RunningLoad, Session
 from kvconn.loads import Result
 
@@ -97,6 +98,15 @@ class SessionPool:
             self._queue(load)
         return True
 
+    def cancel(self, job: PeerJob) -> None:
+        """Make a load fail at its next turn. If it waits for progress, that turn comes now."""
+        with self._lock:
+            job.cancelled = True
+            session = self._sessions.get(job.ticket.engine)
+            for load in session.waiting if session else ():
+                if load.job is job and load.subscription:
+                    self._following.wake_now(load.subscription)
+
     def close(self) -> None:
         """Let the running turns end, fail all other loads, and disconnect every session."""
         with self._lock:
@@ -125,6 +135,8 @@ class SessionPool:
     def _set_aside(self, load: RunningLoad) -> bool:
         """Let a load wait for progress, unless it need not. The caller holds the lock."""
         if not isinstance(load.action, AwaitProgress) or load.subscription is None:
+            return False
+        if load.job.cancelled:
             return False
         wake = partial(self._wake, load)
         if not self._following.wait(load.subscription, load.action.seconds, wake):

@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
-from kvconn.cache.sharding import assign
 from kvconn.copy.base import Copier, Fence
 from kvconn.errors import TransferError
 from kvconn.handoff.lease_table import LeaseTableView
@@ -70,8 +69,7 @@ class Source:
     ) -> "Source":
         """Connect rank `index` of this engine to the prefiller that the log calls `name`."""
         options = rank.options
-        caches = [endpoint.cache for endpoint in engine.ranks]
-        slices_by_peer = assign(caches, rank.cache, index)
+        slices_by_peer = engine.slices_for(rank.cache, index)
         if options.backend == nccl.NAME and len(slices_by_peer) > options.nccl_peers:
             raise TransferError(f"this rank reads {len(slices_by_peer)} others; raise nccl_peers")
         with ExitStack() as on_failure:

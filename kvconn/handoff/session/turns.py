@@ -9,7 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
-from kvconn.errors import Cause, cause_of
+from kvconn.errors import Cause, Failure, cause_of
 from kvconn.handoff.control import SOCKET_DESCRIPTORS, ControlClient
 from kvconn.handoff.protocol.loading import (
     Action,
@@ -39,6 +39,8 @@ log = logging.getLogger(__name__)
 MIN_JUDGED_BYTES = 64 << 20  # The time of a smaller load is mostly latency.
 SLOW_SHARE = 0.9  # A link is slow if it has less than this part of the prefill's speed.
 SLOW_LOADS_TO_WARN = 3  # The first loads over a link also pay for its sockets and buffers.
+
+_CANCELLED = Failure("the load was cancelled")
 
 Answer = Source | LeaseReply | StreamStatus | bool | None
 
@@ -126,6 +128,8 @@ class Session:
 
         `free_idle` closes the rank's idle sessions, and returns whether there were any.
         """
+        if load.job.cancelled:
+            return load.job.failed(_CANCELLED)
         try:
             load.action = next(load.steps)
             while not isinstance(load.action, TakeTurn | Done):
