@@ -5,7 +5,7 @@ whole batch of descriptors, or many short runs at once. Everything is done when 
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import TypeVar
@@ -24,15 +24,15 @@ BATCH_BYTES = 256 << 10
 # not, partly because every call gives up the GIL.
 DIRECT_BYTES = 128 << 10
 
-RunStarts = Sequence[tuple[int, int]]  # The source slot and the destination slot of each run.
+FEW_RUNS = 128  # Up to about this many runs, Python sorts them by length faster than NumPy does.
+
+# The source slot and the destination slot of each run.
+RunStarts = Sequence[tuple[int, int]] | np.ndarray
 SlotOrSlots = TypeVar("SlotOrSlots", int, np.ndarray)
 
 
 def run_on_host(plan: Plan) -> None:
-    starts_by_length = defaultdict(list)
-    for source_slot, dest_slot, tokens in plan.runs.tolist():
-        starts_by_length[tokens].append((source_slot, dest_slot))
-    for tokens, starts in starts_by_length.items():
+    for tokens, starts in _starts_by_length(plan.runs).items():
         for batch in plan.route.batches:
             # One strided array can cover all of a batch's layers only if they are evenly spaced.
             layers_per_call = len(batch.addresses) if batch.steps else 1
@@ -43,6 +43,16 @@ def run_on_host(plan: Plan) -> None:
                 _copy_indexed(batch, tokens, starts)
     if plan.checksum:
         _add_checksum(plan.checksum)
+
+
+def _starts_by_length(runs: np.ndarray) -> Mapping[int, RunStarts]:
+    if len(runs) > FEW_RUNS:
+        lengths = runs[:, 2]
+        return {tokens: runs[lengths == tokens, :2] for tokens in np.unique(lengths).tolist()}
+    starts_by_length = defaultdict(list)
+    for source_slot, dest_slot, tokens in runs.tolist():
+        starts_by_length[tokens].append((source_slot, dest_slot))
+    return starts_by_length
 
 
 def _copy_direct(batch: DescriptorBatch, layers: int, tokens: int, starts: RunStarts) -> None:
@@ -59,7 +69,7 @@ def _copy_direct(batch: DescriptorBatch, layers: int, tokens: int, starts: RunSt
     source_strides = (source_step, source.token_stride, source.head_stride, 1)
     dest_strides = (dest_step, dest.token_stride, dest.head_stride, 1)
     addresses = batch.addresses[::layers].tolist()
-    for source_slot, dest_slot in starts:
+    for source_slot, dest_slot in starts.tolist() if isinstance(starts, np.ndarray) else starts:
         source_offset = _offset(source, source_slot)
         dest_offset = _offset(dest, dest_slot)
         for source_address, dest_address in addresses:

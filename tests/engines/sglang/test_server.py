@@ -9,7 +9,6 @@ import shlex
 import sys
 import urllib.error
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 
@@ -17,7 +16,7 @@ from kvconn.cli import vllm_process
 from tests.helpers import ROOT
 from tests.helpers.models import make_model, random_prompt, shortfall
 from tests.helpers.peers import until
-from tests.helpers.sglang import NEEDS_SGLANG
+from tests.helpers.sglang import NEEDS_SGLANG, servers
 from tests.helpers.store.engines import entry_files
 from tests.helpers.store.sealing import VERSION_OFFSET, sealing
 
@@ -32,16 +31,7 @@ PROMPT_PAGES = 10
 STORED_TOKENS = PROMPT_PAGES * PAGE_TOKENS
 NEW_TOKENS = 8
 WAIT_SECONDS = 30
-CPU_FLAGS = [
-    "--device=cpu",
-    "--dtype=float32",
-    "--attention-backend=torch_native",
-    "--hicache-io-backend=direct",
-    "--hicache-mem-layout=layer_first",
-    "--max-total-tokens=4096",
-    "--skip-server-warmup",
-    "--model-type=llm",
-]
+CPU_FLAGS = [*servers.CPU_FLAGS, "--hicache-io-backend=direct", "--hicache-mem-layout=layer_first"]
 # With these, a request always waits for its stored pages, and the metrics count them.
 TEST_FLAGS = ["--hicache-storage-prefetch-policy=wait_complete", "--enable-metrics"]
 
@@ -57,17 +47,9 @@ class SGLangServer(vllm_process.Server):
     def __init__(self, model, log, store_folder):
         flags = documented_flags(store_folder)
         self.extra_config = json.loads(flags[-1])
-        env = {
-            "SGLANG_USE_CPU_ENGINE": "1",
-            "SGLANG_HOST_IP": "127.0.0.1",
-            # By default, the ranks would meet on a port that is open on every interface.
-            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{log}.rendezvous",
-            "OMP_NUM_THREADS": "1",
-            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",  # SGLang runs ninja.
-        }
         admin_key = os.urandom(16).hex()  # SGLang takes new weights only from an administrator.
         flags += [*CPU_FLAGS, *TEST_FLAGS, f"--admin-api-key={admin_key}"]
-        super().__init__(model, log, flags, env)
+        super().__init__(model, log, flags, servers.cpu_environment(log))
         self.headers["Authorization"] = f"Bearer {admin_key}"
 
     def _launch(self, arguments, env):

@@ -8,6 +8,7 @@ import sys
 import tomllib
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
+from http import HTTPStatus
 from pathlib import Path
 from typing import NamedTuple
 
@@ -82,22 +83,48 @@ class Server(vllm_process.Server):
         command = [sys.executable, "-m", "tests.helpers.sglang.cpu", *arguments]
         return vllm_process.launch(command, self.log, env, cwd=ROOT)
 
-    def generate(self, body):
-        """Return the output's tokens, or the error as a string."""
-        try:
-            reply = json.loads(self.call("/generate", body))
-        except urllib.error.HTTPError as refusal:
-            with refusal:
-                return refusal.read().decode()
-        except OSError as error:
-            return str(error)
-        reason = reply["meta_info"]["finish_reason"]
-        return reason["message"] if reason["type"] == "abort" else reply["output_ids"]
-
     def loads(self, room=r"\d+"):
         """Return what a decoder's ranks have loaded for one room, or for all."""
         found = re.findall(_LOADED.format(room), self.log.read_text(errors="replace"))
         return [Loaded(int(a), transport, int(b), int(c)) for a, transport, b, c in found]
+
+
+class Router(vllm_process.ServerProcess):
+    """SGLang's own router, in front of one prefiller and one decoder."""
+
+    def __init__(self, prefiller, decoder, log):
+        port = vllm_process.free_port()
+        arguments = [
+            "--pd-disaggregation",
+            *("--prefill", prefiller.url, str(prefiller.bootstrap_port)),
+            *("--decode", decoder.url),
+            "--host=127.0.0.1",
+            f"--port={port}",
+            "--prometheus-host=127.0.0.1",
+            f"--prometheus-port={vllm_process.free_port()}",
+        ]
+        super().__init__(f"http://127.0.0.1:{port}", log, arguments, vllm_process.ENVIRONMENT)
+
+    def _launch(self, arguments, env):
+        command = [sys.executable, "-m", "sglang_router.launch_router", *arguments]
+        return vllm_process.launch(command, self.log, env, cwd=ROOT)
+
+    def is_healthy(self, timeout=vllm_process.CALL_SECONDS):
+        """Return whether the router has found both of its servers."""
+        return self.try_call("/readiness", timeout).status == HTTPStatus.OK
+
+
+def generate(server, body):
+    """Return the output's tokens, or the error as a string."""
+    try:
+        reply = json.loads(server.call("/generate", body))
+    except urllib.error.HTTPError as refusal:
+        with refusal:
+            return refusal.read().decode()
+    except OSError as error:
+        return str(error)
+    reason = reply["meta_info"]["finish_reason"]
+    return reason["message"] if reason["type"] == "abort" else reply["output_ids"]
 
 
 def request_for(prompt, prefiller=None):
@@ -116,4 +143,4 @@ def request_for(prompt, prefiller=None):
 def send_legs(prefiller, decoder, body):
     """Send both legs at once, and return the prefiller's outcome and the decoder's."""
     with ThreadPoolExecutor(2) as threads:
-        return tuple(threads.map(lambda server: server.generate(body), (prefiller, decoder)))
+        return tuple(threads.map(lambda server: generate(server, body), (prefiller, decoder)))

@@ -18,7 +18,7 @@ from sglang.srt.disaggregation.common.conn import CommonKVBootstrapServer
 from kvconn.bounded import BoundedDict
 from kvconn.config.options import Options
 from kvconn.engines.sglang.handoff.settings import read_settings
-from kvconn.errors import Failure, TransferError
+from kvconn.errors import Cause, Failure, TransferError
 from kvconn.executor import Executor
 from kvconn.handoff.protocol.tickets import PrefillerAddress
 from kvconn.net import wire
@@ -85,7 +85,8 @@ def call(server: str, method: str, path: str, timeout: float, body: str | None =
                 text = response.read(MAX_REPLY_BYTES).decode(errors="replace")
     except (OSError, ValueError, http.client.HTTPException) as error:
         reason = getattr(error, "strerror", None) or type(error).__name__
-        raise TransferError(f"no bootstrap server answers at {server!r}: {reason}") from None
+        message = f"no bootstrap server answers at {server!r}: {reason}"
+        raise TransferError(message, cause=Cause.CONNECTION) from None
     if response.status == HTTPStatus.OK:
         return text
     reason = f"HTTP {response.status}; does it have --disaggregation-transfer-backend kvconn?"

@@ -34,7 +34,7 @@ from kvconn.connector import Step
 from kvconn.engines.sglang.handoff import bootstrap
 from kvconn.engines.sglang.handoff.manager import Manager, Prompt, raise_failure
 from kvconn.engines.sglang.handoff.memory import state_tables
-from kvconn.errors import TransferError
+from kvconn.errors import Cause, TransferError
 from kvconn.executor import Executor
 from kvconn.handoff.producer import Producer
 from kvconn.handoff.protocol.streams import NO_BLOCKS, StreamStep
@@ -91,8 +91,8 @@ class PrefillManager(Manager):
             try:
                 bootstrap.call(self._server, "PUT", bootstrap.PATH, self.options.timeout, record)
                 return
-            except TransferError:
-                if time.monotonic() > deadline:
+            except TransferError as error:
+                if error.cause is not Cause.CONNECTION or time.monotonic() > deadline:
                     raise
             time.sleep(REGISTER_RETRY_SECONDS)
 

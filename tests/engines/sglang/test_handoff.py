@@ -1,0 +1,338 @@
+"""The transfer backend between SGLang's real device pools, without servers."""
+
+import collections
+import itertools
+import json
+import sys
+import threading
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import kvconn
+from kvconn.handoff.session import source
+from tests.helpers.peers import until
+from tests.helpers.sglang import NEEDS_SGLANG
+
+pytest.importorskip("sglang", reason=NEEDS_SGLANG)
+
+from tests.helpers.sglang import cpu  # noqa: F401  Much of SGLang imports only with its stand-ins.
+
+# isort: split
+from sglang.srt.disaggregation.base.conn import KVPoll, StateType
+
+from kvconn.engines.sglang.handoff import manager
+from tests.helpers.sglang.handoff import HEADS, ROW, WAIT_SECONDS, Engine, failure_of, settle
+from tests.helpers.sglang.models import in_server, write_model
+
+TOKENS = 37
+PROMPT = list(range(TOKENS))
+ROOMS = itertools.count(1)
+
+
+@pytest.fixture
+def engine(tmp_path, monkeypatch):
+    """Return a function that makes an engine. Unless told otherwise, all have one model."""
+    with ExitStack() as stack:
+
+        def engine(mode, options=None, seed=0, **settings):
+            monkeypatch.setenv(
+                "KVCONN_OPTIONS", json.dumps({"ring_size": "1MiB"} | (options or {}))
+            )
+            model = write_model(tmp_path / f"model-{seed}", seed)
+            return stack.enter_context(Engine(monkeypatch, mode, model, **settings))
+
+        yield engine
+
+
+class HandOff:
+    """One request on both engines, up to the point at which its prefill would start."""
+
+    def __init__(self, prefiller, decoder, prompt=PROMPT, pages=None, cached=0, states=None):
+        self.room = next(ROOMS)
+        self.source = prefiller.pages(len(prompt))
+        self.dest = decoder.pages(len(prompt), seed=1) if pages is None else pages
+        self.before = [rank.snapshot() for rank in decoder.ranks]
+        self.senders = prefiller.senders(self.room, prompt)
+        self.receivers = decoder.receivers(prefiller.address, self.room, prompt)
+        for receiver in self.receivers:
+            uncached = self.dest[cached // decoder.page_size :]
+            receiver.send_metadata(uncached, ROW, states, decode_prefix_len=cached)
+
+    def send(self, pages, states=None):
+        assert settle(self.senders, waiting=KVPoll.Bootstrapping) == KVPoll.WaitingForInput
+        for sender in self.senders:
+            sender.send(pages, states)
+
+    def finish(self):
+        assert settle(self.receivers) == KVPoll.Success, failure_of(self.receivers[0])
+        assert {sender.poll() for sender in self.senders} == {KVPoll.Transferring}
+        for receiver in self.receivers:
+            receiver.clear()
+        assert settle(self.senders) == KVPoll.Success
+
+
+def expected_kv(prefiller, decoder, request, index, tokens=TOKENS, cached=0):
+    """Work out every byte that a decoder's rank should hold, head by head."""
+    expected = [buffer.clone() for buffer in request.before[index]]
+    source_slots = prefiller.slots(request.source, tokens)[cached:]
+    dest_slots = decoder.slots(request.dest, tokens)[cached:]
+    first_head = index * HEADS // len(decoder.ranks)
+    for peer, rank in enumerate(prefiller.ranks):
+        peer_first_head = peer * HEADS // len(prefiller.ranks)
+        for held, dest in zip(rank.snapshot()[: len(rank.kv)], expected, strict=False):
+            for head in range(dest.shape[1]):
+                peer_head = first_head + head - peer_first_head
+                if 0 <= peer_head < held.shape[1]:
+                    dest[dest_slots, head] = held[source_slots, peer_head]
+    return expected
+
+
+def make_replicas_equal(prefiller, copies):
+    for index, rank in enumerate(prefiller.ranks):
+        for buffer, first in zip(rank.kv, prefiller.ranks[index - index % copies].kv, strict=True):
+            buffer.copy_(first)
+
+
+@pytest.mark.parametrize("backend", ["shm", "tcp"])
+@pytest.mark.parametrize(
+    "kind, prefill_tp, decode_tp, decode_page",
+    [
+        ("kv", 1, 1, 1),
+        ("kv", 2, 1, 4),
+        ("kv", 1, 2, 8),
+        ("kv", 8, 2, 4),
+        ("mla", 2, 1, 4),
+        ("mla", 1, 2, 1),
+    ],
+)
+def test_chunks_fill_exactly_the_requests_slots(
+    engine, device, backend, kind, prefill_tp, decode_tp, decode_page
+):
+    common = {"options": {"backend": backend}, "kind": kind, "device": device}
+    prefiller = engine("prefill", tp_size=prefill_tp, **common)
+    decoder = engine("decode", tp_size=decode_tp, page_size=decode_page, **common)
+    make_replicas_equal(prefiller, prefill_tp if kind == "mla" else max(prefill_tp // HEADS, 1))
+    request = HandOff(prefiller, decoder, cached=8)
+    for chunk in np.split(request.source, [3, 7]):
+        request.send(chunk)
+    request.finish()
+    for index, rank in enumerate(decoder.ranks):
+        like = 0 if kind == "mla" else index
+        if kind == "mla":  # Every rank holds the one head.
+            request.before[0] = request.before[index]
+        assert rank.holds(expected_kv(prefiller, decoder, request, like, cached=8))
+        assert rank.metadata.output_ids[:, 0].tolist() == [0, 0, request.room, 0]
+
+
+def test_an_unknown_pool_and_states_move_as_whole_items(engine, device):
+    def states(items):
+        return [
+            (StateType.SWA, items, [256, 192]),
+            (StateType.MAMBA, 3, [6000]),
+            (StateType.DRAFT_RING, 1, []),
+        ]
+
+    prefiller = engine("prefill", kind="opaque", device=device, states=states(90))
+    decoder = engine("decode", kind="opaque", device=device, states=states(7))
+    request = HandOff(prefiller, decoder, states=[np.array([6, 1]), [np.array(2)], None])
+    request.send(request.source[:2])
+    request.send(request.source[2:], [np.array([5, 89, 70]), [np.array(1)], None])
+    request.finish()
+
+    expected = expected_kv(prefiller, decoder, request, 0, tokens=len(request.source) * 4)
+    *_, narrow_window, mamba = held = prefiller.ranks[0].snapshot()
+    expected[-3][[6, 1]] = held[-3][[89, 70]]
+    expected[-2][[6, 1]] = narrow_window[[89, 70]]
+    expected[-1][2] = mamba[1]
+    assert decoder.ranks[0].holds(expected)
+
+
+@pytest.mark.parametrize("fault", ["page", "repeated page", "too few pages", "state"])
+def test_a_write_outside_the_requests_memory_is_refused(engine, device, fault):
+    prefiller = engine("prefill", device=device, states=[(StateType.MAMBA, 9, [64])])
+    decoder = engine("decode", device=device, states=[(StateType.MAMBA, 3, [64])])
+    pages = decoder.pages(TOKENS)
+    if fault == "page":
+        pages[-1] = len(decoder.ranks[0].kv[0]) // decoder.page_size
+    elif fault == "repeated page":
+        pages[-1] = pages[0]
+    elif fault == "too few pages":
+        pages = pages[:-1]
+    request = HandOff(prefiller, decoder, pages=pages, states=[[3 if fault == "state" else 2]])
+    request.send(request.source, [[8]])
+    assert "block" in failure_of(request.receivers[0])
+    assert decoder.ranks[0].holds(request.before[0])
+
+
+@pytest.mark.parametrize(
+    "difference, reason",
+    [
+        ({"seed": 1}, "another model"),
+        ({"options": {"store_namespace": "other"}}, "another model"),
+        ({"kind": "opaque"}, "does not fit"),
+        ({"options": {"encrypt": True}}, "encrypt"),
+        ({"tp_size": 3}, "must divide"),
+    ],
+)
+def test_a_prefiller_that_differs_is_refused(engine, difference, reason):
+    prefiller = engine("prefill", **difference)
+    decoder = engine("decode", tp_size=2)
+    request = HandOff(prefiller, decoder)
+    assert reason in failure_of(request.receivers[0])
+    assert decoder.ranks[0].holds(request.before[0])
+
+
+def test_a_prefiller_with_another_secret_is_refused(engine, monkeypatch):
+    prefiller = engine("prefill")
+    monkeypatch.setenv("KVCONN_SECRET", "not the prefiller's secret")
+    request = HandOff(prefiller, engine("decode"))
+    assert "secrets differ" in failure_of(request.receivers[0])
+
+
+def test_a_missing_bootstrap_server_is_named(engine):
+    with engine("prefill") as prefiller:
+        pass
+    (receiver,) = engine("decode").receivers(prefiller.address, 1, PROMPT)
+    assert f"no bootstrap server answers at '{prefiller.address}'" in failure_of(receiver)
+
+
+@pytest.mark.parametrize("difference", ["tokens", "weights"])
+def test_another_prompt_in_the_room_is_refused(engine, monkeypatch, difference):
+    prefiller = engine("prefill")
+    decoder = engine("decode")
+    (sender,) = prefiller.senders(7, PROMPT)
+    if difference == "weights":
+        monkeypatch.setattr(manager, "update_count", lambda: -1)
+    with in_server():
+        prompt = PROMPT[::-1] if difference == "tokens" else PROMPT
+        (receiver,) = decoder.receivers(prefiller.address, 7, prompt)
+    receiver.send_metadata(decoder.pages(TOKENS), ROW)
+    # The prefiller's polls show that it is not in a long step, in which the prompt might yet come.
+    until(lambda: sender.poll() == KVPoll.Failed, WAIT_SECONDS)
+    assert "another prompt" in failure_of(receiver)
+
+
+def test_a_decoder_that_gives_up_before_it_has_pages_frees_the_prefiller(engine):
+    prefiller = engine("prefill")
+    (sender,) = prefiller.senders(7, PROMPT)
+    (receiver,) = engine("decode").receivers(prefiller.address, 7, PROMPT)
+    assert sender.poll() == KVPoll.Bootstrapping
+    receiver.abort()
+    assert "gave the request up" in failure_of(sender)
+
+
+@pytest.fixture
+def held_copy(monkeypatch):
+    """Hold each copy just before it writes, as a frozen prefiller would. Give two events."""
+    reached = threading.Event()
+    released = threading.Event()
+    transfer = source._transfer
+
+    def held_transfer(*args):
+        reached.set()
+        released.wait(WAIT_SECONDS)
+        transfer(*args)
+
+    monkeypatch.setattr(source, "_transfer", held_transfer)
+    yield reached, released
+    released.set()
+
+
+def start_held(engine, device, reached):
+    prefiller = engine("prefill", {"backend": "tcp"}, device=device)
+    decoder = engine("decode", {"backend": "tcp"}, device=device)
+    request = HandOff(prefiller, decoder)
+    request.send(request.source)
+    until(lambda: request.receivers[0].poll() and reached.is_set(), WAIT_SECONDS)
+    return decoder.ranks[0], request
+
+
+def test_an_abort_is_reported_only_after_the_last_write(engine, device, held_copy):
+    reached, released = held_copy
+    rank, request = start_held(engine, device, reached)
+    (receiver,) = request.receivers
+    receiver.abort()
+    assert receiver.poll() == KVPoll.Transferring
+    released.set()
+    assert "Aborted" in failure_of(receiver)
+    assert not rank.holds(request.before[0])
+    assert not rank.metadata.output_ids.any()
+
+
+def test_another_ranks_failure_waits_for_this_ranks_last_write(engine, device, held_copy):
+    reached, released = held_copy
+    rank, request = start_held(engine, device, reached)
+    threading.Timer(0.3, released.set).start()
+    with pytest.raises(Exception, match="another rank"):
+        request.receivers[0].failure_exception()
+    assert not rank.holds(request.before[0])
+
+
+def test_pages_that_a_prefiller_has_taken_back_are_not_accepted(engine, device, held_copy):
+    reached, released = held_copy
+    _, request = start_held(engine, device, reached)
+    request.senders[0].abort()
+    assert request.senders[0].poll() == KVPoll.Failed
+    released.set()
+    assert "lease is over" in failure_of(request.receivers[0])
+
+
+def test_an_abort_ends_a_load_that_waits_for_the_next_chunk(engine):
+    options = {"timeout": "1h", "lease": "1h"}  # No deadline can end the wait.
+    prefiller = engine("prefill", options)
+    decoder = engine("decode", options)
+    request = HandOff(prefiller, decoder)
+    request.send(request.source[:3])
+    (receiver,) = request.receivers
+    until(lambda: receiver.poll() and not decoder.ranks[0].holds(request.before[0]), WAIT_SECONDS)
+    receiver.abort()
+    assert "Aborted" in failure_of(receiver)
+    assert "gave the request up" in failure_of(request.senders[0])
+
+
+def test_a_chunk_is_not_read_before_sglangs_event(engine):
+    prefiller = engine("prefill")
+    request = HandOff(prefiller, engine("decode"))
+
+    class Unfinished:
+        def query(self):
+            return False
+
+    request.senders[0]._next_send_wait_event = Unfinished()
+    request.send(request.source[:3])
+    assert request.senders[0]._stream is None
+    request.send(request.source[3:5])
+    assert request.senders[0]._stream
+
+
+@pytest.mark.parametrize("backend", ["shm", "tcp"])
+def test_no_line_of_python_runs_once_for_each_page(engine, device, backend):
+    pages = 20000
+    package = str(Path(kvconn.__file__).parent)
+    counts = collections.Counter()
+
+    def trace(frame, event, arg):
+        if not frame.f_code.co_filename.startswith(package):
+            return None
+        counts[frame.f_code.co_filename, frame.f_lineno] += 1
+        return trace
+
+    settings = {"device": device, "page_size": 1, "slots": pages}
+    options = {"backend": backend, "ring_size": "128MiB"}
+    with ExitStack() as stack:
+        stack.callback(threading.settrace, None)
+        threading.settrace(trace)
+        prefiller = engine("prefill", options, **settings)
+        decoder = engine("decode", options, **settings)
+        stack.callback(sys.settrace, None)
+        sys.settrace(trace)
+        request = HandOff(prefiller, decoder, prompt=range(pages))
+        for chunk in np.split(request.source, 2):
+            request.send(chunk)
+        request.finish()
+    assert decoder.ranks[0].holds(expected_kv(prefiller, decoder, request, 0, tokens=pages))
+    ((line, runs),) = counts.most_common(1)
+    assert runs < pages / 2, line
