@@ -145,10 +145,7 @@ class Producer:
     def ended(self) -> list[str]:
         """Return the requests whose leases were released or have expired. Each is named once."""
         with self._lock:
-            self._read_one_way()
-            now = time.monotonic()
-            self._announcements.stepped(now)
-            return self._leases.take_ended(now)
+            return self._leases.take_ended(self._note_step())
 
     # The next methods serve the adapters, and are not part of the public interface. They are for a
     # request whose decoder starts at the same time.
@@ -190,10 +187,10 @@ class Producer:
         with self._lock:
             return self._announcements.is_claimed(request_id)
 
-    def has_expired(self, request_id: str) -> bool:
-        """Return whether a request that `ended` has just named was not released in time."""
+    def outcomes(self) -> dict[str, bool]:
+        """Act as `ended`, and say of each request whether its lease expired."""
         with self._lock:
-            return request_id in self._leases.expired_requests
+            return self._leases.take_outcomes(self._note_step())
 
     def begin(self, request_id: str) -> bytes | None:
         """Let decoders stream a request's KV. Return its unfinished lease, if it has one."""
@@ -230,6 +227,13 @@ class Producer:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _note_step(self) -> float:
+        """Record that the engine still runs, and return the time. The caller holds the lock."""
+        self._read_one_way()
+        now = time.monotonic()
+        self._announcements.stepped(now)
+        return now
 
     def _handle(self, request: LeaseRequest, sender: bytes) -> LeaseReply | None:
         with self._changing_leases() as now:

@@ -36,7 +36,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from kvconn.bounded import BoundedDict
 from kvconn.handoff.protocol.messages import (
     CLAIM,
     FIND,
@@ -51,7 +50,6 @@ from kvconn.handoff.protocol.messages import (
 from kvconn.handoff.protocol.tickets import FAMILY_NAME_BYTES, Ticket
 
 MAX_CLAIMS = 4096  # On one lease.
-REMEMBERED_EXPIRIES = 4096
 
 
 class LeasePublisher(Protocol):
@@ -99,9 +97,9 @@ class Leases:
         self._families: dict[bytes, dict[bytes, _Lease]] = {}  # By family, then by prompt.
         self._on_offer: set[str] = set()  # The requests that `take_ended` has yet to name.
         self._ended: list[str] = []
+        self._unreleased: set[str] = set()  # Those of `_ended` that reached their deadline.
         self._next_expiry = math.inf  # No lease expires before this.
         self.expired = 0  # The number of leases so far that reached their deadline.
-        self.expired_requests = BoundedDict[str, None](REMEMBERED_EXPIRIES)  # The latest of them.
 
     def __len__(self) -> int:
         return len(self._leases)
@@ -174,7 +172,14 @@ class Leases:
         ended = self._ended
         self._ended = []
         self._on_offer.difference_update(ended)
+        self._unreleased = set()
         return ended
+
+    def take_outcomes(self, now: float) -> dict[str, bool]:
+        """Act as `take_ended`, and say of each request whether its lease expired."""
+        self._expire(now)
+        unreleased = self._unreleased
+        return {request_id: request_id in unreleased for request_id in self.take_ended(now)}
 
     def revoke(self, request_id: str) -> None:
         """End a request's lease, whoever has claimed it."""
@@ -238,7 +243,7 @@ class Leases:
         overdue = [lease for lease in self._leases.values() if lease.deadline <= now]
         for lease in overdue:
             self._end(lease)
-            self.expired_requests[lease.request_id] = None
+            self._unreleased.add(lease.request_id)
         self.expired += len(overdue)
         deadlines = (lease.deadline for lease in self._leases.values())
         self._next_expiry = min(deadlines, default=math.inf)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from sglang.srt.disaggregation.base.conn import BaseKVManager, KVArgs
 from sglang.srt.disaggregation.common.conn import KVTransferError
-from sglang.srt.runtime_context import get_context, get_parallel
+from sglang.srt.runtime_context import get_context, get_device, get_parallel
 
 from kvconn.connector import Connector
 from kvconn.engines.sglang.handoff.memory import Metadata, Pool, Shard, describe_cache
@@ -48,7 +48,7 @@ class Manager(BaseKVManager):
     def start(self, scheduler: Any, pool: Any, draft_pool: Any) -> None:
         """Make the Connector for the registered memory, which belongs to these pools."""
         self._vocabulary_size: int = scheduler.model_config.vocab_size
-        device = torch.device(pool.device)
+        device = torch.device(get_device().device)
         if device.type != "cpu":
             device = torch.device(device.type, self.kv_args.gpu_id)
         target = Pool(pool, scheduler.model_config.get_total_num_kv_heads())

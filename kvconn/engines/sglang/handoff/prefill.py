@@ -112,10 +112,10 @@ class PrefillManager(Manager):
 
     def collect_ended(self) -> None:
         """Conclude the requests whose leases have ended. This also shows that the engine runs."""
-        for request_id in self.producer.ended():
+        for request_id, expired in self.producer.outcomes().items():
             sender = self.on_offer.pop(request_id, None)
             if sender:
-                sender.conclude(_EXPIRED if self.producer.has_expired(request_id) else None)
+                sender.conclude(_EXPIRED if expired else None)
 
     def tell_decoders(self, step: Step) -> None:
         """Report a stream's progress or its end to the decoders that follow it."""
