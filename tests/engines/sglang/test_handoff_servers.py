@@ -7,6 +7,7 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import pytest
@@ -19,6 +20,7 @@ from tests.helpers.sglang.servers import (
     Router,
     Server,
     generate,
+    make_mla_model,
     request_for,
     send_legs,
 )
@@ -50,14 +52,14 @@ def pairs(tmp_path_factory):
     over_tcp = {"backend": "tcp", "compress": True, "encrypt": True, "lease": 10}
     caching = ["--page-size=16", "--disaggregation-decode-enable-radix-cache"]
     kinds = {
-        "kv": ("llama", {}, [], "shm-ring", 2 * 2 * 2 * 32 * 4),
-        "mla": ("deepseek_v3", over_tcp, caching, "tcp", 2 * 576 * 4),
+        "kv": (partial(make_model, "llama"), {}, [], "shm-ring", 2 * 2 * 2 * 32 * 4),
+        "mla": (make_mla_model, over_tcp, caching, "tcp", 2 * 576 * 4),
     }
     with ExitStack() as stack:
         started = {}
-        for name, (kind, options, decode_flags, transport, token_bytes) in kinds.items():
+        for name, (make, options, decode_flags, transport, token_bytes) in kinds.items():
             folder = tmp_path_factory.mktemp(name)
-            model = make_model(kind, folder / "model")
+            model = make(folder / "model")
             servers = []
             for mode, flags in ("prefill", PREFILL_FLAGS), ("decode", decode_flags):
                 log = folder / f"{mode}.log"

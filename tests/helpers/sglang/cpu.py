@@ -45,9 +45,18 @@ def copy_between_pools_with_torch():
     mha.transfer_kv_direct = transfer_kv_direct
 
 
+def attend_to_latents_with_torch():
+    """Keep MLA on its latents, since torch's attention reads K and V only from the cache."""
+    from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
+
+    handlers.AttentionBackendRegistry.register("torch_native", handlers._dispatch_mla_subtype)
+
+
 stand_in_for_compiled_libraries()
 if __name__ in ("__main__", "__mp_main__"):
     copy_between_pools_with_torch()
+if __name__ == "__mp_main__":
+    attend_to_latents_with_torch()
 if __name__ == "__main__":
     from sglang.cli.main import main
 

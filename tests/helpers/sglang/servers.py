@@ -12,8 +12,11 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import NamedTuple
 
+import transformers
+
 from kvconn.cli import vllm_process
 from tests.helpers import ROOT
+from tests.helpers.models import make_model
 
 PLUGINS = "sglang.srt.plugins"
 NEW_TOKENS = 8
@@ -50,6 +53,21 @@ def plugin_environment(folder):
     (metadata / "entry_points.txt").write_text(f"[{PLUGINS}]\nkvconn = {target}\n")
     path = [str(metadata.parent), os.environ.get("PYTHONPATH")]
     return {"PYTHONPATH": os.pathsep.join(filter(None, path))}
+
+
+def make_mla_model(folder):
+    """Save a model with MLA and return it. On a CPU, SGLang needs YaRN for it, as DeepSeek has."""
+    config = make_model("deepseek_v3", folder).config
+    config.rope_parameters = {
+        "rope_type": "yarn",
+        "rope_theta": 10000.0,
+        "factor": 4.0,
+        "original_max_position_embeddings": config.max_position_embeddings // 4,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+    }
+    config.save_pretrained(folder)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder).eval()
 
 
 class Loaded(NamedTuple):
