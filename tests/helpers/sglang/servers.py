@@ -84,8 +84,10 @@ class Server(vllm_process.Server):
 
     def __init__(self, mode, model, log, flags=(), options=None, env=None):
         self.bootstrap_port = vllm_process.free_port()
+        admin_key = os.urandom(16).hex()  # Only an administrator may slow a server down.
         flags = [
             *CPU_FLAGS,
+            f"--admin-api-key={admin_key}",
             f"--disaggregation-mode={mode}",
             "--disaggregation-transfer-backend=kvconn",
             f"--disaggregation-bootstrap-port={self.bootstrap_port}",
@@ -96,6 +98,7 @@ class Server(vllm_process.Server):
         environment = cpu_environment(log) | plugin_environment(log.parent)
         environment["KVCONN_OPTIONS"] = json.dumps(options or {})
         super().__init__(model, log, flags, environment | (env or {}))
+        self.headers["Authorization"] = f"Bearer {admin_key}"
 
     def _launch(self, arguments, env):
         command = [sys.executable, "-m", "tests.helpers.sglang.cpu", *arguments]
