@@ -33,7 +33,7 @@ pytestmark = pytest.mark.engine
 
 WAIT_SECONDS = 60
 CHUNK_TOKENS = 128
-LONG_PROMPT = 3000  # Slowed down, its prefill outlasts whatever a test does meanwhile.
+LONG_PROMPT = 1400  # Slowed down, its prefill outlasts whatever a test does meanwhile.
 SLOW_STEP_SECONDS = 1
 PREFILL_FLAGS = [f"--chunked-prefill-size={CHUNK_TOKENS}", "--page-size=16"]
 
