@@ -333,6 +333,9 @@ class LoadPipeline:
     def _finish_copy(self) -> None:
         in_flight, wait_for_sums = self._copying.popleft()
         try:
+            if not self._copying and not self._fetching:
+                # The load may end with this copy. Unlike a wait for sums, this wait does not sleep.
+                self._staging.drain()
             sums = wait_for_sums()
         finally:
             self._staging.release(in_flight.slots)

@@ -89,7 +89,10 @@ class StoreWriter:
         """Return the keys of those entries that the store lacks."""
         keys = [ref.key for ref in own]
         access_times = [ref.access_time for ref in own]
-        found = self._staging.threads.call(deadline, self._client.find, keys, access_times)
+        if self._client.direct:  # It cannot hang, and waking another thread would take longer.
+            found = self._client.find(keys, access_times)
+        else:
+            found = self._staging.threads.call(deadline, self._client.find, keys, access_times)
         return {key for key, there in zip(keys, found, strict=True) if not there}
 
     def _is_own(self, save: Save, shard: HeadShard, ref: EntryRef) -> bool:

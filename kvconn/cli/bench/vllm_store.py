@@ -71,7 +71,7 @@ def measure(model: RandomModel, repeat: int, output: Output) -> list[VllmStoreRo
     names = [spec.connector or NO_CONNECTOR for spec in specs]
 
     output.progress("Starting three vLLM servers, which takes a few minutes.")
-    with model.serving(*specs) as started:
+    with model.serving(*map(model.with_shared_weights, specs)) as started:
         servers = dict(zip(names, started, strict=True))
         output.progress("Timing first tokens.")
         first_tokens = take_turns(_time_miss_and_hit, model, servers, repeat, warm_up=2)

@@ -199,18 +199,19 @@ class LruQuota:
 
     def _evict(self, usage: _Usage, name: str, *, seen_access_time: int | None = None) -> None:
         """Delete an entry's file, unless it has been used since a scan saw its access time."""
-        if len(usage.pending_close) >= MAX_PENDING_CLOSES:
-            os.close(usage.pending_close.pop())
         path = self._folder + name
-        fd = os.open(path, os.O_PATH | os.O_NOFOLLOW)
-        usage.pending_close.append(fd)
-        status = os.fstat(fd)
+        status = os.lstat(path)
         if seen_access_time not in (None, status.st_mtime_ns):
             return
-        os.unlink(path)
-        usage.used -= size_on_disk(status.st_size)
         if status.st_nlink > 1:
+            os.unlink(path)
             self.freed_inodes.append(status.st_ino)
+        else:
+            if len(usage.pending_close) >= MAX_PENDING_CLOSES:
+                os.close(usage.pending_close.pop())
+            usage.pending_close.append(os.open(path, os.O_PATH | os.O_NOFOLLOW))
+            os.unlink(path)
+        usage.used -= size_on_disk(status.st_size)
 
     def _scan(self, *, even_if_long: bool) -> bool:
         """Start a scan unless one is running, and wait for it. Return whether it has ended."""
