@@ -120,7 +120,7 @@ class StoreState:
     hand_off: bool  # This engine is that prefiller.
     looked_up: bool = False  # A lookup has started since the request last got blocks.
     lookup_tokens: int = 0
-    wait_until: float = 0.0  # Until then, an idle scheduler may block for the lookup.
+    lookup_began: float = 0.0
     load_attempts: int = 0
     saving: bool = False  # What the next steps compute of the prompt is to be saved.
     answer: AnswerState | None = None  # Without it, generated tokens are not saved.

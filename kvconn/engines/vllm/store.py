@@ -39,6 +39,9 @@ MAX_FAILED_LOADS = 2
 LAG_STEPS = 4
 # An idle scheduler waits this long for a lookup, which is cheaper than running empty steps.
 IDLE_WAIT_SECONDS = 0.005
+# A busy one waits this long for a lookup in a store on tmpfs, which saves the request a step. Such
+# a lookup waits for nothing and needs the GIL, so it would take the scheduler's time in any case.
+BUSY_WAIT_SECONDS = 0.002
 
 StateBlocks = dict[int, list[int]]  # The table of each group that keeps a recurrent state.
 
@@ -64,6 +67,7 @@ class StoreSide:
 
         self._prefixes = Prefixes(store_identity(model, config, options), ranks, parsed=options)
         self._prefixes.allow_lag(LAG_STEPS * config.scheduler_config.max_num_batched_tokens)
+        self._is_on_tmpfs = all(client.direct for client in self._prefixes.tiers.clients)
         self._saves = HeldSaves(self._prefixes, blocks, self._events)
         self._answers = AnswerSaves(config, self._prefixes, blocks, self._saves, saves_answers)
         # An engine that starts without weights has a `store_namespace` for those that it is sent.
@@ -165,7 +169,7 @@ class StoreSide:
         store.looked_up = True
         store.saving = True
         store.answer = self._answers.start(state, store.lookup_tokens)
-        store.wait_until = time.monotonic() + IDLE_WAIT_SECONDS
+        store.lookup_began = time.monotonic()
 
     def _tokens_to_look_up(self, prompt: Prompt) -> int:
         alignment = self._prefixes.alignment
@@ -178,10 +182,7 @@ class StoreSide:
         self, state: State, store: StoreState, is_idle: Callable[[], bool]
     ) -> Grant | None:
         """Return what the lookup found, or None if vLLM must ask again."""
-        wait = store.wait_until - time.monotonic()
-        if wait <= 0 or not is_idle():
-            wait = 0
-        grant = self._prefixes.grant(state.request_id, wait)
+        grant = self._prefixes.grant(state.request_id, self._seconds_to_wait(store, is_idle))
         if grant is None:
             return None
         if not store.outage_counted:  # vLLM asks again and again until it has room.
@@ -194,6 +195,17 @@ class StoreSide:
             return None
         self._events.looked_up(self._prefixes, state.request_id, grant.tokens)
         return grant
+
+    def _seconds_to_wait(self, store: StoreState, is_idle: Callable[[], bool]) -> float:
+        """Return how much longer the scheduler may block for a lookup."""
+        waited = time.monotonic() - store.lookup_began
+        if waited >= IDLE_WAIT_SECONDS:
+            return 0
+        if is_idle():
+            return IDLE_WAIT_SECONDS - waited
+        if self._is_on_tmpfs and not store.ticket:  # With a ticket, it waits for the prefiller.
+            return max(BUSY_WAIT_SECONDS - waited, 0)
+        return 0
 
     def _drop_ticket(self, state: State, store: StoreState, failure: Failure) -> None:
         """Count a store ticket's miss, and look for whatever prefix the store has without it."""

@@ -1,6 +1,7 @@
 """Every kind of cache under vLLM's real scheduler. Each step checks every byte that it attends."""
 
 import queue
+import threading
 import time
 from dataclasses import replace
 
@@ -8,8 +9,11 @@ import pytest
 
 pytest.importorskip("vllm")
 
+from vllm.v1.request import RequestStatus
+
 from kvconn.engines.vllm import compat
 from kvconn.engines.vllm.cache import describe_cache
+from kvconn.store.search import Search
 from tests.helpers.models import random_prompt
 from tests.helpers.vllm.layers import full_layer, sink_layer
 from tests.helpers.vllm.rig import STEP_TOKENS, CacheKind, tensor_parallel_rank
@@ -62,6 +66,35 @@ def test_hand_off_through_a_store(rig, name):
         assert hand_off(prefiller, decoder, random_prompt(length, name)) == expected
     prefiller.drain()
     decoder.drain()
+
+
+@pytest.mark.parametrize("on_tmpfs", [True, False])
+def test_a_busy_engine_waits_for_a_lookup_only_on_tmpfs(rig, monkeypatch, on_tmpfs):
+    monkeypatch.setattr("kvconn.store.backends.file._is_tmpfs", lambda _: on_tmpfs)
+    monkeypatch.setattr("kvconn.engines.vllm.store.IDLE_WAIT_SECONDS", 60)
+    monkeypatch.setattr("kvconn.engines.vllm.store.BUSY_WAIT_SECONDS", 60)
+    engine = rig(PLAIN, store=True)
+    prompt = random_prompt(300, "stored")
+    engine.decode(prompt)
+    engine.clear_prefix_cache()
+    engine.submit(random_prompt(20, "running"), tokens=500)
+    engine.step()
+
+    may_search = threading.Event()
+    real_run = Search.run
+
+    def run_later(search):
+        may_search.wait(0.05 if on_tmpfs else 60)
+        real_run(search)
+
+    monkeypatch.setattr(Search, "run", run_later)
+    request = engine.submit(prompt)
+    engine.step()
+    has_begun_to_load = request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
+    may_search.set()
+
+    assert has_begun_to_load == on_tmpfs
+    assert engine.run(request).loaded_tokens == 288
 
 
 @pytest.mark.parametrize("name", cases(REUSABLE))

@@ -1,6 +1,8 @@
 """A pinned folder, in which entries are links to a pool of files and the CPU copies no KV."""
 
+import errno
 import fcntl
+import itertools
 import os
 import shutil
 import tempfile
@@ -14,8 +16,10 @@ import pytest
 
 import kvconn
 from kvconn import cli
+from kvconn.copy.host import HostBounceBuffer
 from kvconn.store.backends.file import FileStore
 from kvconn.store.backends.file.pinned import PinnedFiles
+from kvconn.store.pinning import MAX_BATCHES_AHEAD
 from tests.helpers.store.engines import KV, MLA, entry_files, flip, prompt, small_disk, tp, warnings
 from tests.helpers.store.needs import need_redis_library
 
@@ -148,6 +152,65 @@ def test_a_save_evicts_if_another_writer_has_reserved_the_free_files(pinned, roo
         (result,) = engine.save(prompt(256, "last"))
     assert result.error is None
     assert engine.load(prompt(256, "last")) == 256
+
+
+@pytest.fixture
+def late_copies(monkeypatch):
+    """Have a CPU gather only when it is waited for, as a GPU may. List the copies in flight."""
+    in_flight = []
+    real_gather = HostBounceBuffer.gather
+
+    def gather(*args):
+        in_flight.append(args)
+
+        def wait():
+            return real_gather(*in_flight.pop(0))()
+
+        return wait
+
+    monkeypatch.setattr(HostBounceBuffer, "gather", gather)
+    return in_flight
+
+
+def test_a_save_stays_ahead_of_the_device(plain, root, late_copies, no_copies, monkeypatch):
+    engine = plain(KV, store_pin=True)
+    copies_at_commit = []
+    real_commit = PinnedFiles.commit
+
+    def commit(*args):
+        copies_at_commit.append(len(late_copies))
+        real_commit(*args)
+
+    monkeypatch.setattr(PinnedFiles, "commit", commit)
+    for seed in range(3):  # The later ones have to evict.
+        (result,) = engine.save(prompt(1280, seed))
+        assert result.error is None
+        assert engine.load(prompt(1280, seed)) == 1280
+    assert max(copies_at_commit) == MAX_BATCHES_AHEAD - 1
+
+
+@pytest.mark.parametrize("failing", [(PinnedFiles, "commit"), (HostBounceBuffer, "gather")])
+def test_a_failed_save_leaves_no_copy_in_flight_and_no_file_reserved(
+    plain, root, late_copies, monkeypatch, failing
+):
+    engine = plain(KV, store_pin=True)
+    real_method = getattr(*failing)
+    calls = itertools.count()
+
+    def fail_the_fourth_call(*args):
+        if next(calls) == 3:
+            raise OSError(errno.EIO, "planted")
+        return real_method(*args)
+
+    monkeypatch.setattr(*failing, fail_the_fourth_call)
+    (result,) = engine.save(prompt(1280))
+
+    assert "planted" in result.error
+    assert not late_copies
+    for file in pool_folders(root)[0].iterdir():
+        with file.open() as stream:
+            fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)  # This raises if it is reserved.
+    assert engine.load(prompt(1280)) == 256
 
 
 def test_a_file_that_is_reused_under_a_load_is_an_eviction(pinned, monkeypatch):
