@@ -54,6 +54,8 @@ DRAFTERS_CACHES = {
 
 @pytest.fixture(scope="module", params=SETUPS)
 def fleet(request, tmp_path_factory):
+    if request.param.mtp and not GPU:
+        versions.folder("0.33")  # It has the Triton that a drafter needs.
     with Engines(request.param, tmp_path_factory.mktemp("deepseek")) as engines:
         yield engines.wait_ready()
         assert not warnings(engines.prefiller)

@@ -68,10 +68,10 @@ class Spy:
                 blocks = [block for block in tables[self.groups[name]] if block != NULL_BLOCK]
                 _poison(self.tensors[name], blocks)
 
-    def note_drafts(self, drafts, batch, *args, **kwargs):
+    def note_drafts(self, drafts, input_batch, *args, **kwargs):
         """Keep the tensors where they are, since waiting for the GPU could hide a race."""
         rejected = kwargs["num_rejected"] if "num_rejected" in kwargs else args[5]
-        lengths = batch.seq_lens[: batch.num_reqs] - rejected[: batch.num_reqs]
+        lengths = input_batch.seq_lens[: len(drafts)] - rejected[: len(drafts)]
         self.drafts.append(torch.cat([lengths[:, None], drafts], 1))
 
 
