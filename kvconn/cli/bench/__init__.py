@@ -8,6 +8,7 @@
     fleet                what hundreds of peers cost an engine, and how loads share a slow link
     proxy                the latency that the proxy adds
     sglang               the store against SGLang's own storage backends
+    sglang_handoff       hand-offs against SGLang's own transfer backends
     vllm_conversations   many turns in real vLLM servers, with histories that the GPU cannot hold
     vllm_decode          what saving generated tokens costs a real vLLM server
     vllm_handoff         hand-offs between real vLLM servers

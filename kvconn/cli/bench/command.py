@@ -75,7 +75,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--overload", action="store_true", help="measure goodput at ten times vLLM's capacity"
     )
     benchmark.add_argument(
-        "--sglang", action="store_true", help="time the store against SGLang's own"
+        "--sglang",
+        nargs="?",
+        const="store",
+        type=str.lower,
+        choices=("store", "handoff"),
+        help="time this against SGLang's own backends; default: store",
     )
     client_settings.add_arguments(parser)
 
@@ -105,8 +110,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _refuse_unused_flags(args: argparse.Namespace) -> None:
     in_vllm = args.client or args.engines or args.overload
-    has_own_sizes = in_vllm or args.fleet or args.proxy or args.sglang
-    has_own_shapes = has_own_sizes or args.compression is not None
+    has_own_sizes = in_vllm or args.fleet or args.proxy or args.sglang == "store"
+    has_own_shapes = has_own_sizes or args.sglang or args.compression is not None
     if has_own_shapes and (args.shape or args.backend):
         raise ValueError("this benchmark has its own shapes; leave out --shape and --backend")
     if args.encrypt and (has_own_shapes or args.plot):
@@ -181,6 +186,10 @@ def _run_overload(args: argparse.Namespace, device: str, output: Output) -> int:
 def _run_sglang(args: argparse.Namespace, output: Output) -> int:
     if not importlib.util.find_spec("sglang"):
         raise ValueError("--sglang needs SGLang 1.0 in this environment")
+    if args.sglang == "handoff":
+        from kvconn.cli.bench import sglang_handoff
+
+        return sglang_handoff.run(pick_device(args.device), args.tokens, args.repeat, output)
     from kvconn.cli.bench import sglang
 
     return sglang.run(args.repeat, output)

@@ -1,0 +1,199 @@
+"""`kvconn bench --sglang handoff`: kvconn against SGLang's own transfer backends, on one host.
+
+No server runs. Every backend moves the same scattered pages between two of SGLang's device pools,
+through the sender and the receiver that SGLang's scheduler would use.
+"""
+
+import itertools
+import json
+import math
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+from kvconn.cli.bench.report import MIB, Output, to_gbps, to_ms, yes_or_no
+from kvconn.cli.bench.shapes import SHAPES
+from kvconn.cli.bench.sglang_sides import (
+    Arrival,
+    Backend,
+    Request,
+    SglangDecoder,
+    SglangPrefiller,
+    write_model,
+)
+from kvconn.cli.bench.sides import describe_hardware
+from kvconn.cli.bench.sweep import CONNECT_SECONDS, DEFAULT_TOKENS
+from kvconn.cli.bench.targets import TIMES_NIXL
+from kvconn.cli.child import Child, ChildError
+from kvconn.cli.vllm_process import free_port
+
+CASES = ("llama-8b", "llama-8b-block16", "deepseek-v3")
+WARM_UP_RUNS = 2
+MIN_RUNS = 3
+ROW_SECONDS = 2  # A slow backend gets fewer runs than --repeat, once they have taken this long.
+LOG_TAIL_CHARACTERS = 2000
+
+_NIXL_OVER_TCP = {"UCX_TLS": "tcp,cuda_copy,self"}
+BACKENDS = {
+    "kvconn": Backend("kvconn", {"KVCONN_OPTIONS": "{}"}),
+    "kvconn-tcp": Backend("kvconn", {"KVCONN_OPTIONS": json.dumps({"backend": "tcp"})}),
+    "mooncake_tcp": Backend("mooncake_tcp", {}),
+    "mooncake_tcp, tuned": Backend(
+        "mooncake_tcp", {"MC_TCP_ENABLE_CONNECTION_POOL": "1", "MC_TCP_SLICE_SIZE": str(MIB)}
+    ),
+    "nixl": Backend("nixl", {}),
+    "nixl-tcp": Backend("nixl", _NIXL_OVER_TCP),
+    "nixl-tcp, tuned": Backend(
+        "nixl", _NIXL_OVER_TCP | {"UCX_TCP_TX_SEG_SIZE": "1M", "UCX_TCP_RX_SEG_SIZE": "1M"}
+    ),
+}
+
+
+class Target(NamedTuple):
+    """One of kvconn's rows must be `times` as fast as the fastest of a peer's rows."""
+
+    ours: str
+    peer: str
+    times: int
+
+
+TARGETS = (
+    Target("kvconn", "mooncake_tcp", 1),
+    Target("kvconn", "nixl", 1),
+    Target("kvconn", "nixl-tcp", TIMES_NIXL),
+    Target("kvconn-tcp", "mooncake_tcp", 1),
+    Target("kvconn-tcp", "nixl-tcp", TIMES_NIXL),
+)
+
+
+class HandoffRow(NamedTuple):
+    shape: str
+    backend: str
+    tokens: int
+    bytes: int
+    runs: int
+    ms: float
+    gbps: float
+    exact: bool
+
+
+class SglangPair(NamedTuple):
+    """The parent's handles on an SglangPrefiller and an SglangDecoder."""
+
+    prefiller: Child
+    decoder: Child
+
+    def prepare(self, request: Request) -> None:
+        bootstrap_port = free_port()
+        self.prefiller.begin("prepare", request, bootstrap_port)
+        self.decoder.call("prepare", request, bootstrap_port)
+        self.prefiller.result()
+
+    def hand_off(self, room: int, chunks: int = 1) -> tuple[float, bool]:
+        """Return the seconds from the first send to the arrival, and whether that was exact."""
+        self.prefiller.begin("send", room, chunks)
+        arrival: Arrival = self.decoder.call("receive", room)
+        return arrival.time - self.prefiller.result(), arrival.exact
+
+
+def run(device: str, tokens: int | None, repeat: int, output: Output) -> int:
+    """Measure and print. Return 1 if kvconn moved a wrong byte, whatever the others did."""
+    tokens = tokens or DEFAULT_TOKENS[device]
+    requests = {
+        name: Request(SHAPES[name], math.ceil(tokens / SHAPES[name].block_size)) for name in CASES
+    }
+    rows: list[HandoffRow] = []
+    with tempfile.TemporaryDirectory(prefix="kvconn-bench-") as name:
+        folder = Path(name)
+        write_model(folder)
+        # Only one backend runs at a time, because NIXL's threads use the cores even when idle.
+        for number, (label, backend) in enumerate(BACKENDS.items(), 1):
+            output.progress(f"[{number}/{len(BACKENDS)}] {label}")
+            log = folder / f"{number}.log"
+            try:
+                with ExitStack() as stack:
+                    pair = start_pair(folder, device, backend, log, stack)
+                    for row in _measure(pair, label, requests, repeat):
+                        output.progress(f"    {row.shape}: {row.ms:.2f} ms")
+                        rows.append(row)
+            except ChildError as error:
+                reason = f"{error}\nIts log ends with:\n{_tail(log)}"
+                if backend.name == "kvconn":
+                    raise ChildError(reason) from None
+                print(f"{label} failed, and its other rows are left out: {reason}", file=sys.stderr)
+    rows.sort(key=lambda row: CASES.index(row.shape))
+    output.results(rows, _table(rows, describe_hardware(device)))
+    return 0 if all(row.exact for row in rows if row.backend.startswith("kvconn")) else 1
+
+
+def start_pair(
+    model: Path, device: str, backend: Backend, log: Path, stack: ExitStack
+) -> SglangPair:
+    """Start both sides, which end when `stack` closes."""
+    log.touch()
+    return SglangPair(
+        stack.enter_context(Child(SglangPrefiller, model, device, backend, log)),
+        stack.enter_context(Child(SglangDecoder, model, device, backend, log)),
+    )
+
+
+def verdicts(rows: Sequence[HandoffRow]) -> Iterator[str]:
+    """Yield a line for each target and shape that has rows of both kvconn and the peer."""
+    for target, ours in itertools.product(TARGETS, rows):
+        peer_speeds = [
+            row.gbps
+            for row in rows
+            if row.exact and row.shape == ours.shape and row.backend.split(",")[0] == target.peer
+        ]
+        if ours.backend == target.ours and peer_speeds:
+            times = ours.gbps / max(peer_speeds)
+            outcome = "met" if ours.exact and times >= target.times else "missed"
+            figures = f"{times:.2f} times as fast as {target.peer}; the target is {target.times}"
+            yield f"{outcome:<8}{ours.backend}, {ours.shape}: {figures}"
+
+
+def _measure(
+    pair: SglangPair, label: str, requests: Mapping[str, Request], repeat: int
+) -> Iterator[HandoffRow]:
+    rooms = itertools.count(1)
+    for name, request in requests.items():
+        pair.prepare(request)
+        all_exact = True
+        for _ in range(WARM_UP_RUNS):
+            all_exact &= pair.hand_off(next(rooms))[1]
+            time.sleep(CONNECT_SECONDS)
+
+        times: list[float] = []
+        while len(times) < repeat and (len(times) < MIN_RUNS or sum(times) < ROW_SECONDS):
+            seconds, exact = pair.hand_off(next(rooms))
+            times.append(seconds)
+            all_exact &= exact
+        median = statistics.median(times)
+        yield HandoffRow(
+            shape=name,
+            backend=label,
+            tokens=request.pages * request.shape.block_size,
+            bytes=request.nbytes,
+            runs=len(times),
+            ms=to_ms(median),
+            gbps=to_gbps(request.nbytes, median),
+            exact=all_exact,
+        )
+
+
+def _tail(log: Path) -> str:
+    return log.read_text(errors="replace")[-LOG_TAIL_CHARACTERS:]
+
+
+def _table(rows: Sequence[HandoffRow], hardware: str) -> str:
+    line = "{:<19}{:<21}{:>5}{:>6}{:>10}{:>9}{:>7}".format
+    lines = [hardware, "", line("shape", "back end", "MiB", "runs", "ms", "GB/s", "exact")]
+    for row in rows:
+        figures = (row.bytes // MIB, row.runs, f"{row.ms:.2f}", f"{row.gbps:.2f}")
+        lines.append(line(row.shape, row.backend, *figures, yes_or_no(row.exact)))
+    return "\n".join([*lines, "", "Targets, against each peer's fastest row:", *verdicts(rows)])
