@@ -112,7 +112,10 @@ def _refuse_unused_flags(args: argparse.Namespace) -> None:
     in_vllm = args.client or args.engines or args.overload
     has_own_sizes = in_vllm or args.fleet or args.proxy or args.sglang == "store"
     has_own_shapes = has_own_sizes or args.sglang or args.compression is not None
-    if has_own_shapes and (args.shape or args.backend):
+    if args.sglang == "handoff":
+        if args.backend:
+            raise ValueError("this benchmark has its own backends; leave out --backend")
+    elif has_own_shapes and (args.shape or args.backend):
         raise ValueError("this benchmark has its own shapes; leave out --shape and --backend")
     if args.encrypt and (has_own_shapes or args.plot):
         raise ValueError("only the default benchmark times encryption; leave out --encrypt")
@@ -189,7 +192,8 @@ def _run_sglang(args: argparse.Namespace, output: Output) -> int:
     if args.sglang == "handoff":
         from kvconn.cli.bench import sglang_handoff
 
-        return sglang_handoff.run(pick_device(args.device), args.tokens, args.repeat, output)
+        device = pick_device(args.device)
+        return sglang_handoff.run(args.shape, device, args.tokens, args.repeat, output)
     from kvconn.cli.bench import sglang
 
     return sglang.run(args.repeat, output)

@@ -11,13 +11,13 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from kvconn.cli.bench.report import MIB, Output, to_gbps, to_ms, yes_or_no
-from kvconn.cli.bench.shapes import SHAPES
+from kvconn.cli.bench.sample import Timing
 from kvconn.cli.bench.sglang_sides import (
     Arrival,
     Backend,
@@ -26,13 +26,15 @@ from kvconn.cli.bench.sglang_sides import (
     SglangPrefiller,
     write_model,
 )
+from kvconn.cli.bench.shapes import SHAPES
 from kvconn.cli.bench.sides import describe_hardware
 from kvconn.cli.bench.sweep import CONNECT_SECONDS, DEFAULT_TOKENS
 from kvconn.cli.bench.targets import TIMES_NIXL
 from kvconn.cli.child import Child, ChildError
 from kvconn.cli.vllm_process import free_port
 
-CASES = ("llama-8b", "llama-8b-block16", "deepseek-v3")
+# The other shapes have layouts that SGLang lacks. The first of these is the default.
+SGLANG_SHAPES = ("llama-8b", "llama-8b-block16", "llama-70b-tp8", "deepseek-v3")
 WARM_UP_RUNS = 2
 MIN_RUNS = 3
 ROW_SECONDS = 2  # A slow backend gets fewer runs than --repeat, once they have taken this long.
@@ -94,52 +96,55 @@ class SglangPair(NamedTuple):
         self.decoder.call("prepare", request, bootstrap_port)
         self.prefiller.result()
 
-    def hand_off(self, room: int, chunks: int = 1) -> tuple[float, bool]:
-        """Return the seconds from the first send to the arrival, and whether that was exact."""
+    def hand_off(self, room: int, chunks: int = 1) -> Timing:
+        """Time one request, from the prefiller's first send until the decoder has all of it."""
         self.prefiller.begin("send", room, chunks)
         arrival: Arrival = self.decoder.call("receive", room)
-        return arrival.time - self.prefiller.result(), arrival.exact
+        return Timing(arrival.time - self.prefiller.result(), arrival.exact)
 
 
-def run(device: str, tokens: int | None, repeat: int, output: Output) -> int:
+def run(
+    shapes: Sequence[str] | None, device: str, tokens: int | None, repeat: int, output: Output
+) -> int:
     """Measure and print. Return 1 if kvconn moved a wrong byte, whatever the others did."""
+    names = list(dict.fromkeys(shapes or SGLANG_SHAPES[:1]))
+    if not set(names) <= set(SGLANG_SHAPES):
+        raise ValueError(f"with --sglang handoff, --shape is one of {', '.join(SGLANG_SHAPES)}")
     tokens = tokens or DEFAULT_TOKENS[device]
-    requests = {
-        name: Request(SHAPES[name], math.ceil(tokens / SHAPES[name].block_size)) for name in CASES
-    }
-    rows: list[HandoffRow] = []
-    with tempfile.TemporaryDirectory(prefix="kvconn-bench-") as name:
-        folder = Path(name)
-        write_model(folder)
-        # Only one backend runs at a time, because NIXL's threads use the cores even when idle.
-        for number, (label, backend) in enumerate(BACKENDS.items(), 1):
-            output.progress(f"[{number}/{len(BACKENDS)}] {label}")
-            log = folder / f"{number}.log"
-            try:
-                with ExitStack() as stack:
-                    pair = start_pair(folder, device, backend, log, stack)
-                    for row in _measure(pair, label, requests, repeat):
-                        output.progress(f"    {row.shape}: {row.ms:.2f} ms")
-                        rows.append(row)
-            except ChildError as error:
-                reason = f"{error}\nIts log ends with:\n{_tail(log)}"
-                if backend.name == "kvconn":
-                    raise ChildError(reason) from None
-                print(f"{label} failed, and its other rows are left out: {reason}", file=sys.stderr)
-    rows.sort(key=lambda row: CASES.index(row.shape))
+    cases = list(itertools.product(names, BACKENDS))
+    rows = []
+    for number, (name, label) in enumerate(cases, 1):
+        output.progress(f"[{number}/{len(cases)}] {name}: {label}")
+        request = Request(SHAPES[name], math.ceil(tokens / SHAPES[name].block_size))
+        try:
+            # Each row has processes of its own, since NIXL's threads spin for as long as they live.
+            with start_pair(device, BACKENDS[label]) as pair:
+                rows.append(_measure(pair, name, label, request, repeat))
+        except ChildError as error:
+            if label.startswith("kvconn"):
+                raise
+            print(f"{label} failed, and its row is left out: {error}", file=sys.stderr)
     output.results(rows, _table(rows, describe_hardware(device)))
     return 0 if all(row.exact for row in rows if row.backend.startswith("kvconn")) else 1
 
 
-def start_pair(
-    model: Path, device: str, backend: Backend, log: Path, stack: ExitStack
-) -> SglangPair:
-    """Start both sides, which end when `stack` closes."""
-    log.touch()
-    return SglangPair(
-        stack.enter_context(Child(SglangPrefiller, model, device, backend, log)),
-        stack.enter_context(Child(SglangDecoder, model, device, backend, log)),
-    )
+@contextmanager
+def start_pair(device: str, backend: Backend) -> Iterator[SglangPair]:
+    """Start both sides. A ChildError from within gains the end of what they have printed."""
+    with tempfile.TemporaryDirectory(prefix="kvconn-bench-") as name:
+        folder = Path(name)
+        write_model(folder)
+        log = folder / "log"
+        log.touch()
+        try:
+            with (
+                Child(SglangPrefiller, folder, device, backend, log) as prefiller,
+                Child(SglangDecoder, folder, device, backend, log) as decoder,
+            ):
+                yield SglangPair(prefiller, decoder)
+        except ChildError as error:
+            tail = log.read_text(errors="replace")[-LOG_TAIL_CHARACTERS:]
+            raise ChildError(f"{error}\nSGLang's log ends with:\n{tail}") from None
 
 
 def verdicts(rows: Sequence[HandoffRow]) -> Iterator[str]:
@@ -157,37 +162,30 @@ def verdicts(rows: Sequence[HandoffRow]) -> Iterator[str]:
             yield f"{outcome:<8}{ours.backend}, {ours.shape}: {figures}"
 
 
-def _measure(
-    pair: SglangPair, label: str, requests: Mapping[str, Request], repeat: int
-) -> Iterator[HandoffRow]:
+def _measure(pair: SglangPair, name: str, label: str, request: Request, repeat: int) -> HandoffRow:
+    pair.prepare(request)
     rooms = itertools.count(1)
-    for name, request in requests.items():
-        pair.prepare(request)
-        all_exact = True
-        for _ in range(WARM_UP_RUNS):
-            all_exact &= pair.hand_off(next(rooms))[1]
-            time.sleep(CONNECT_SECONDS)
+    exact = True
+    for _ in range(WARM_UP_RUNS):
+        exact &= pair.hand_off(next(rooms)).exact
+        time.sleep(CONNECT_SECONDS)
 
-        times: list[float] = []
-        while len(times) < repeat and (len(times) < MIN_RUNS or sum(times) < ROW_SECONDS):
-            seconds, exact = pair.hand_off(next(rooms))
-            times.append(seconds)
-            all_exact &= exact
-        median = statistics.median(times)
-        yield HandoffRow(
-            shape=name,
-            backend=label,
-            tokens=request.pages * request.shape.block_size,
-            bytes=request.nbytes,
-            runs=len(times),
-            ms=to_ms(median),
-            gbps=to_gbps(request.nbytes, median),
-            exact=all_exact,
-        )
-
-
-def _tail(log: Path) -> str:
-    return log.read_text(errors="replace")[-LOG_TAIL_CHARACTERS:]
+    times: list[float] = []
+    while len(times) < repeat and (len(times) < MIN_RUNS or sum(times) < ROW_SECONDS):
+        timing = pair.hand_off(next(rooms))
+        times.append(timing.seconds)
+        exact &= timing.exact
+    median = statistics.median(times)
+    return HandoffRow(
+        shape=name,
+        backend=label,
+        tokens=request.pages * request.shape.block_size,
+        bytes=request.nbytes,
+        runs=len(times),
+        ms=to_ms(median),
+        gbps=to_gbps(request.nbytes, median),
+        exact=exact,
+    )
 
 
 def _table(rows: Sequence[HandoffRow], hardware: str) -> str:

@@ -87,7 +87,6 @@ class _Side:
 
         self._rig = transfer_rig
         self._device = device
-        self._sides: list[Any] = []  # Earlier ones stay, because their memory is still registered.
         sockets_before = open_sockets()
         transfer_rig.configure(str(model), device, self.mode, backend.name)
         if backend.name.startswith("mooncake"):
@@ -123,11 +122,11 @@ class SglangPrefiller(_Side):
         for buffer, pages in zip(pool.buffers, self._random_pages(request, pool), strict=True):
             buffer[self._table] = pages
         self._synchronize()
-        self._sides.append(self._rig.PrefillSide(pool, bootstrap_port))
+        self._side = self._rig.PrefillSide(pool, bootstrap_port)
 
     def send(self, room: int, chunks: int = 1) -> float:
         """Send the request with the room as its first token. Return the time of the start."""
-        return float(self._sides[-1].send(room, np.array_split(self._table, chunks), room))
+        return float(self._side.send(room, np.array_split(self._table, chunks), room))
 
 
 class SglangDecoder(_Side):
@@ -142,12 +141,11 @@ class SglangDecoder(_Side):
         for buffer in self._pool.buffers:
             buffer.fill_(POISON)
         self._synchronize()
-        self._sides.append(self._rig.DecodeSide(self._pool, bootstrap_port))
+        self._side = self._rig.DecodeSide(self._pool, bootstrap_port)
 
     def receive(self, room: int) -> Arrival:
-        side = self._sides[-1]
-        arrived = side.receive(room, self._table)
-        return Arrival(arrived, self.check_and_poison() and side.first_token() == room)
+        arrived = self._side.receive(room, self._table)
+        return Arrival(arrived, self.check_and_poison() and self._side.first_token() == room)
 
     def check_and_poison(self) -> bool:
         """Tell whether the request's pages are right and all others untouched, and reset them."""
