@@ -119,11 +119,14 @@ def run(
         try:
             # Each row has processes of its own, since NIXL's threads spin for as long as they live.
             with start_pair(device, BACKENDS[label]) as pair:
-                rows.append(_measure(pair, name, label, request, repeat))
+                row = _measure(pair, name, label, request, repeat)
         except ChildError as error:
             if label.startswith("kvconn"):
                 raise
             print(f"{label} failed, and its row is left out: {error}", file=sys.stderr)
+        else:
+            output.progress(f"    {row.ms:.2f} ms")
+            rows.append(row)
     output.results(rows, _table(rows, describe_hardware(device)))
     return 0 if all(row.exact for row in rows if row.backend.startswith("kvconn")) else 1
 
@@ -132,14 +135,14 @@ def run(
 def start_pair(device: str, backend: Backend) -> Iterator[SglangPair]:
     """Start both sides. A ChildError from within gains the end of what they have printed."""
     with tempfile.TemporaryDirectory(prefix="kvconn-bench-") as name:
-        folder = Path(name)
-        write_model(folder)
-        log = folder / "log"
+        model = Path(name, "model")
+        write_model(model)
+        log = Path(name, "log")
         log.touch()
         try:
             with (
-                Child(SglangPrefiller, folder, device, backend, log) as prefiller,
-                Child(SglangDecoder, folder, device, backend, log) as decoder,
+                Child(SglangPrefiller, model, device, backend, log) as prefiller,
+                Child(SglangDecoder, model, device, backend, log) as decoder,
             ):
                 yield SglangPair(prefiller, decoder)
         except ChildError as error:

@@ -66,6 +66,7 @@ class Arrival(NamedTuple):
 
 def write_model(folder: Path) -> None:
     """Write what SGLang's arguments and kvconn's identity need of a model. Nothing loads it."""
+    folder.mkdir()
     (folder / "config.json").write_text(json.dumps(TINY_LLAMA))
     save_file({"weight": torch.zeros(1)}, folder / "model.safetensors")
 

@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 import torch
 from sglang.srt import runtime_context
+from sglang.srt.disaggregation import utils
 from sglang.srt.disaggregation.base import KVArgs, KVPoll
 from sglang.srt.disaggregation.utils import (
     DisaggregationMode,
     KVClassType,
     MetadataBuffers,
     TransferBackend,
-    get_kv_class,
 )
 from sglang.srt.distributed.device_communicators import mooncake_transfer_engine
 from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
@@ -175,8 +175,9 @@ class DecodeSide(_Side):
 
 
 def _backend_class(kind: KVClassType) -> Any:
-    name = runtime_context.get_disagg().disaggregation_transfer_backend
-    return get_kv_class(TransferBackend(name), kind)
+    # Looking kvconn's name up replaces `get_kv_class`, so that must come first.
+    backend = TransferBackend(runtime_context.get_disagg().disaggregation_transfer_backend)
+    return utils.get_kv_class(backend, kind)
 
 
 def _describe(pool: DevicePool, metadata: MetadataBuffers) -> KVArgs:
