@@ -33,12 +33,15 @@ FLAGS = [
     "--max-total-tokens=8192",
     "--chunked-prefill-size=256",
     "--skip-server-warmup",
-    "--cuda-graph-backend-prefill=breakable",
-    *("--cuda-graph-bs-prefill", "64", "256"),
-    "--cuda-graph-backend-decode=full",
-    *("--cuda-graph-bs-decode", "1", "2"),
     "--decode-log-interval=1",
 ]
+PIECEWISE_GRAPHS = [
+    "--cuda-graph-backend-prefill=breakable",
+    "--cuda-graph-bs-prefill",
+    "64",
+    "256",
+]
+FULL_GRAPHS = ["--cuda-graph-backend-decode=full", "--cuda-graph-bs-decode", "1", "2"]
 
 
 class GpuServer(servers.Server):
@@ -65,16 +68,17 @@ class Fleet:
         self.model = make_model("olmo2", folder / "model", gpu=True)
         self.store_folder = folder / "store"
         options = SELECTION | {"store": f"file://{self.store_folder}"}
-        store_flags = [
+        flags = [
+            *PIECEWISE_GRAPHS,
             "--enable-hierarchical-cache",
             "--hicache-storage-backend=dynamic",
             f"--hicache-storage-backend-extra-config={json.dumps(options)}",
             "--hicache-storage-prefetch-policy=wait_complete",
             "--enable-metrics",
         ]
-        self.prefiller = GpuServer("prefill", folder / "model", folder / "prefill.log", store_flags)
+        self.prefiller = GpuServer("prefill", folder / "model", folder / "prefill.log", flags)
         stack.callback(self.prefiller.stop)
-        self.decoder = GpuServer("decode", folder / "model", folder / "decode.log")
+        self.decoder = GpuServer("decode", folder / "model", folder / "decode.log", FULL_GRAPHS)
         stack.callback(self.decoder.stop)
         self.prefiller.wait_ready()
         self.decoder.wait_ready()
