@@ -84,6 +84,7 @@ class _Side:
         os.environ.update(backend.environment)
         if device == "cpu":
             os.environ["SGLANG_USE_CPU_ENGINE"] = "1"
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""  # SGLang chooses its kernels by what it sees.
         from kvconn.engines.sglang import transfer_rig
 
         self._rig = transfer_rig

@@ -133,3 +133,4 @@ def test_kvconn_has_no_gpu_memory_until_the_graphs_are_captured(fleet):
         assert reports["captured"] == ("captured", 0, False, 0)
         # The same probe does see kvconn once it is there.
         assert reports["started"].connectors == 1
+        assert reports["started"].has_cupy
