@@ -10,6 +10,7 @@ those pools. This adapter moves the pages between the pools and the store. See d
     identity.py     what the KV depends on: weights, settings and environment
     updates.py      noticing that the weights have changed
     standalone.py   host pools without a server, for the benchmark and the tests
+    transfer_rig.py device pools and transfer classes without a server, for the same
 
 Every SGLang process imports the plug-in, so `KVConnStorage` is imported only on first use.
 """
