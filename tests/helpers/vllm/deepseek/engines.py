@@ -209,7 +209,9 @@ class Engines(ExitStack):
         for index, token in enumerate(answer.tokens):
             logprobs = expected.logprobs[index]
             gap = max(logprobs.values()) - logprobs.get(f"token_id:{token}", -math.inf)
-            assert gap <= TOLERANCE, f"token {index} after a prompt of {len(prompt)}"
+            assert gap <= TOLERANCE, (
+                f"token {index} after a prompt of {len(prompt)} trails by {gap}"
+            )
             if token != expected.tokens[index] and index + 1 < len(answer.tokens):
                 rest = Answer(answer.tokens[index + 1 :], answer.logprobs[index + 1 :])
                 return self.judge(prompt + answer.tokens[: index + 1], rest)
