@@ -58,6 +58,7 @@ class DecodeManager(Manager):
         self.prefill_info_table = Directory(self.options)  # SGLang reads it under this name.
         self.loading: dict[str, Receiver] = {}  # By the id of each load that has no Result yet.
         self._next_look = 0.0
+        self._last_looker: Receiver | None = None
 
     def register_to_bootstrap(self) -> None:
         """A decoder has nothing to register."""
@@ -72,9 +73,10 @@ class DecodeManager(Manager):
         """Return the threads on which SGLang asks a bootstrap server which rank has a request."""
         return self.prefill_info_table.executor
 
-    def look_for_news(self) -> None:
-        """Take the prefillers' replies and the loads' results, unless that was just done."""
-        if time.monotonic() >= self._next_look:
+    def look_for_news(self, receiver: "Receiver") -> None:
+        """Take the prefillers' replies and the loads' results, unless another request just has."""
+        if receiver is self._last_looker or time.monotonic() >= self._next_look:
+            self._last_looker = receiver
             self.consumer.receive(0)
             self.collect_results(0)
             self._next_look = time.monotonic() + LOOK_SECONDS
@@ -164,7 +166,7 @@ class Receiver(BaseKVReceiver):
     def poll(self) -> int:
         if self._state != KVPoll.Transferring:
             return self._state
-        self.kv_mgr.look_for_news()
+        self.kv_mgr.look_for_news(self)
         if self._failure is None:
             try:
                 self._advance()
