@@ -41,16 +41,17 @@ ROW_SECONDS = 2  # A slow backend gets fewer runs than --repeat, once they have 
 LOG_TAIL_CHARACTERS = 2000
 
 _NIXL_OVER_TCP = {"UCX_TLS": "tcp,cuda_copy,self"}
+# After a comma, a label names other settings of the same peer. Which is faster depends on the host.
 BACKENDS = {
     "kvconn": Backend("kvconn", {"KVCONN_OPTIONS": "{}"}),
     "kvconn-tcp": Backend("kvconn", {"KVCONN_OPTIONS": json.dumps({"backend": "tcp"})}),
     "mooncake_tcp": Backend("mooncake_tcp", {}),
-    "mooncake_tcp, tuned": Backend(
+    "mooncake_tcp, 1 MiB": Backend(
         "mooncake_tcp", {"MC_TCP_ENABLE_CONNECTION_POOL": "1", "MC_TCP_SLICE_SIZE": str(MIB)}
     ),
     "nixl": Backend("nixl", {}),
     "nixl-tcp": Backend("nixl", _NIXL_OVER_TCP),
-    "nixl-tcp, tuned": Backend(
+    "nixl-tcp, 1 MiB": Backend(
         "nixl", _NIXL_OVER_TCP | {"UCX_TCP_TX_SEG_SIZE": "1M", "UCX_TCP_RX_SEG_SIZE": "1M"}
     ),
 }

@@ -68,7 +68,7 @@ def test_a_target_is_set_against_the_fastest_exact_row_of_the_peer():
         return bench.HandoffRow("llama-8b", backend, 64, 1, 1, 1, gbps, exact)
 
     ours = [row("kvconn", 10), row("kvconn-tcp", 9)]
-    peers = [row("nixl-tcp", 1), row("nixl-tcp, tuned", 2), row("nixl", 50, exact=False)]
+    peers = [row("nixl-tcp", 1), row("nixl-tcp, 1 MiB", 2), row("nixl", 50, exact=False)]
     assert [line.split()[:4] for line in bench.verdicts(ours + peers)] == [
         ["met", "kvconn,", "llama-8b:", "5.00"],
         ["missed", "kvconn-tcp,", "llama-8b:", "4.50"],
