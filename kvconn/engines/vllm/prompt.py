@@ -58,10 +58,15 @@ class PromptRules:
         self.reach = reach
         self.weights = ""  # The name of the weights, once they have been updated.
         self.lookahead = lookahead(config)
-        self.masked_tokens = frozenset(compat.masked_token_ids(config.model_config) or ())
+        self._vocabulary = range(config.model_config.get_vocab_size())
+        self._masked_tokens = frozenset(compat.masked_token_ids(config.model_config) or ())
         self.adapters = Adapters(loads_late=envs.VLLM_ALLOW_RUNTIME_LORA_UPDATING)
         self.media = MediaRules(config)
         self.media.log_limits()
+
+    def can_sample(self, token: int) -> bool:
+        """Return whether the model could sample a token. A prompt may hold others too."""
+        return token in self._vocabulary and token not in self._masked_tokens
 
     def close(self) -> None:
         self.adapters.close()
@@ -122,8 +127,8 @@ class Prompt:
         if not (self.is_truncated and self._rules.lookahead):
             return
         tokens = self.original.prompt_token_ids
-        # If vLLM never samples the token, forcing it would leave no token to sample.
-        if tokens and tokens[self.limit] not in self._rules.masked_tokens:
+        # vLLM's sampler does not check a forced token, and uses it as an index into the logits.
+        if tokens and self._rules.can_sample(tokens[self.limit]):
             compat.force_token(self.request, tokens[self.limit])
 
     def ticket_inputs(self, resets: int, appended: int = 0) -> TicketInputs:

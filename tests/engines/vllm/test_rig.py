@@ -1,5 +1,6 @@
 """Every kind of cache under vLLM's real scheduler. Each step checks every byte that it attends."""
 
+import math
 import queue
 import threading
 import time
@@ -132,9 +133,31 @@ def test_a_recurrent_models_drafter_sees_the_last_token_whatever_the_client_allo
     prefiller = rig(KINDS["eagle-linear"])
     decoder = rig(KINDS["eagle-linear"])
     prompt = random_prompt(100, "forced")
-    inputs = {"sampling": {"allowed_token_ids": [1]}}
-    reply = prefiller.run(prefiller.submit(prompt, 1, inputs=inputs, do_remote_decode=True))
+    last = prompt[-1]
+    sampling = {
+        "allowed_token_ids": [1],
+        "stop_token_ids": [last],
+        "min_tokens": 1,
+        "logit_bias": {last: -math.inf},
+    }
+    request = prefiller.submit(prompt, 1, inputs={"sampling": sampling}, do_remote_decode=True)
+    reply = prefiller.run(request)
+
+    assert request.stop_reason == last
+    # The rig's sampler ignores these two. In vLLM's, each would leave no token to sample.
+    assert not request.sampling_params.min_tokens
+    assert not request.sampling_params.logit_bias
     assert decoder.decode(prompt, reply.params) == 99
+
+
+@pytest.mark.slow
+def test_a_token_that_has_no_logit_is_not_forced(rig):
+    """vLLM admits ids that only the tokenizer has, and its sampler would write out of bounds."""
+    prefiller = rig(KINDS["eagle-linear"])
+    beyond = prefiller.scheduler.vllm_config.model_config.get_vocab_size()
+    request = prefiller.submit([*random_prompt(99, "beyond"), beyond], 1, do_remote_decode=True)
+    assert prefiller.run(request).params
+    assert request.sampling_params.allowed_token_ids is None
 
 
 def test_only_the_live_window_moves(rig):

@@ -133,6 +133,7 @@ def force_token(request: Request, token: int) -> None:
     assert params is not None
     params.allowed_token_ids = [token]
     params.min_tokens = 0
+    params.logit_bias = None
     params.thinking_token_budget = None
     params.trace_decode_token_ids = None
     params._bad_words_token_ids = None

@@ -320,6 +320,7 @@ class SamplingParams(Protocol):
     thinking_token_budget: int | None
     trace_decode_token_ids: list[int] | None
     allowed_token_ids: list[int] | None
+    logit_bias: dict[int, float] | None
     _bad_words_token_ids: list[list[int]] | None
 
 
