@@ -6,6 +6,7 @@ import itertools
 import os
 import shutil
 import tempfile
+from collections import defaultdict, deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
@@ -211,6 +212,55 @@ def test_a_failed_save_leaves_no_copy_in_flight_and_no_file_reserved(
         with file.open() as stream:
             fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)  # This raises if it is reserved.
     assert engine.load(prompt(1280)) == 256
+
+
+@pytest.fixture
+def late_loads(monkeypatch):
+    """Have a CPU scatter only when it is waited for. List each buffer's copies in flight."""
+    queues = defaultdict(deque)
+    real_scatter = HostBounceBuffer.scatter
+
+    def finish_oldest(buffer):
+        args, sums = queues[buffer].popleft()
+        sums += real_scatter(buffer, *args)()
+
+    def scatter(buffer, *args):
+        sums = []
+        queues[buffer].append((args, sums))
+
+        def wait():
+            while not sums:
+                finish_oldest(buffer)
+            return sums
+
+        return wait
+
+    def drain(buffer):
+        while queues[buffer]:
+            finish_oldest(buffer)
+
+    monkeypatch.setattr(HostBounceBuffer, "scatter", scatter)
+    monkeypatch.setattr(HostBounceBuffer, "drain", drain)
+    return queues
+
+
+def test_a_load_ends_with_no_copy_in_either_buffer(plain, late_loads, no_copies, monkeypatch):
+    engine = plain(KV, store_pin=True)
+    tokens = prompt(1280)
+    engine.save(tokens)
+    assert engine.load(tokens, 37) == 1280
+    assert list(map(len, late_loads.values())) == [0, 0]
+
+    real_locate = PinnedFiles.locate
+
+    def fail_while_both_are_busy(*args):
+        if all(late_loads.values()):
+            raise OSError(errno.EIO, "planted")
+        return real_locate(*args)
+
+    monkeypatch.setattr(PinnedFiles, "locate", fail_while_both_are_busy)
+    assert "planted" in engine.failed_load(tokens).message
+    assert not any(late_loads.values())
 
 
 def test_a_file_that_is_reused_under_a_load_is_an_eviction(pinned, monkeypatch):
