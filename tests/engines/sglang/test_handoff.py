@@ -24,6 +24,7 @@ from tests.helpers.sglang import cpu  # noqa: F401  Much of SGLang imports only 
 from sglang.srt.disaggregation.base.conn import KVPoll, StateType
 
 from kvconn.engines.sglang.handoff import manager
+from kvconn.engines.sglang.handoff.prefill import Sender
 from tests.helpers.sglang.handoff import HEADS, ROW, WAIT_SECONDS, Engine, failure_of, settle
 from tests.helpers.sglang.models import in_server, write_model
 
@@ -38,9 +39,8 @@ def engine(tmp_path, monkeypatch):
     with ExitStack() as stack:
 
         def engine(mode, options=None, seed=0, **settings):
-            monkeypatch.setenv(
-                "KVCONN_OPTIONS", json.dumps({"ring_size": "1MiB"} | (options or {}))
-            )
+            defaults = {"ring_size": "1MiB", "timeout": WAIT_SECONDS}
+            monkeypatch.setenv("KVCONN_OPTIONS", json.dumps(defaults | (options or {})))
             model = write_model(tmp_path / f"model-{seed}", seed)
             return stack.enter_context(Engine(monkeypatch, mode, model, **settings))
 
@@ -72,6 +72,18 @@ class HandOff:
         for receiver in self.receivers:
             receiver.clear()
         assert settle(self.senders) == KVPoll.Success
+
+
+class Event:
+    """Stands in for a CUDA event, which here passes only once it is waited for."""
+
+    passed = False
+
+    def query(self):
+        return self.passed
+
+    def synchronize(self):
+        self.passed = True
 
 
 def expected_kv(prefiller, decoder, request, index, tokens=TOKENS, cached=0):
@@ -224,6 +236,29 @@ def test_a_decoder_that_gives_up_before_it_has_pages_frees_the_prefiller(engine)
     assert "gave the request up" in failure_of(sender)
 
 
+@pytest.mark.parametrize("room", [0, -1, 1 << 63])
+def test_a_room_that_sglangs_metadata_cannot_hold_is_refused(engine, room):
+    prefiller = engine("prefill")
+    sender = Sender(prefiller.ranks[0].manager, prefiller.address, room)
+    sender.open(PROMPT)
+    (receiver,) = engine("decode").receivers(prefiller.address, room, PROMPT)
+    for side in sender, receiver:
+        assert side.poll() == KVPoll.Failed
+        assert "bootstrap_room must be" in failure_of(side)
+
+
+def test_an_abort_counts_until_sglang_has_taken_the_request(engine):
+    """SGLang keeps a request that has succeeded waiting while it restores a cached prefix."""
+    request = HandOff(engine("prefill"), engine("decode"))
+    request.send(request.source)
+    assert settle(request.receivers) == KVPoll.Success
+    (receiver,) = request.receivers
+    receiver.abort()
+    assert receiver.poll() == KVPoll.Failed
+    assert "Aborted" in failure_of(receiver)
+    assert settle(request.senders) == KVPoll.Success
+
+
 @pytest.fixture
 def held_copy(monkeypatch):
     """Hold each copy just before it writes, as a frozen prefiller would. Give two events."""
@@ -293,19 +328,29 @@ def test_an_abort_ends_a_load_that_waits_for_the_next_chunk(engine):
     assert "gave the request up" in failure_of(request.senders[0])
 
 
-def test_a_chunk_is_not_read_before_sglangs_event(engine):
+def test_a_chunk_is_read_only_once_sglangs_event_has_passed(engine):
+    """Under the overlap scheduler on a GPU, each chunk is sent while it is still being written."""
     prefiller = engine("prefill")
-    request = HandOff(prefiller, engine("decode"))
-
-    class Unfinished:
-        def query(self):
-            return False
-
-    request.senders[0]._next_send_wait_event = Unfinished()
+    decoder = engine("decode")
+    request = HandOff(prefiller, decoder)
+    (sender,) = request.senders
+    (receiver,) = request.receivers
+    first_event = Event()
+    sender._next_send_wait_event = first_event
     request.send(request.source[:3])
-    assert request.senders[0]._stream is None
+    assert sender._stream is None
+
+    first_event.synchronize()
+    sender._next_send_wait_event = Event()
     request.send(request.source[3:5])
-    assert request.senders[0]._stream
+    first_chunk = expected_kv(prefiller, decoder, request, 0, tokens=3 * prefiller.page_size)
+    until(lambda: receiver.poll() and decoder.ranks[0].holds(first_chunk), WAIT_SECONDS)
+
+    last_event = Event()
+    sender._next_send_wait_event = last_event
+    request.send(request.source[5:])
+    assert last_event.passed
+    request.finish()
 
 
 @pytest.mark.parametrize("backend", ["shm", "tcp"])

@@ -49,10 +49,11 @@ class Pair(NamedTuple):
 @pytest.fixture(scope="module")
 def pairs(tmp_path_factory):
     """Start both pairs. The decoder with K/V has pages of one token, and the other a cache."""
-    over_tcp = {"backend": "tcp", "compress": True, "encrypt": True, "lease": 10}
+    patient = {"timeout": 10}  # On a loaded machine, a live server may be silent for seconds.
+    over_tcp = patient | {"backend": "tcp", "compress": True, "encrypt": True, "lease": 15}
     caching = ["--page-size=16", "--disaggregation-decode-enable-radix-cache"]
     kinds = {
-        "kv": (partial(make_model, "llama"), {}, [], "shm-ring", 2 * 2 * 2 * 32 * 4),
+        "kv": (partial(make_model, "llama"), patient, [], "shm-ring", 2 * 2 * 2 * 32 * 4),
         "mla": (make_mla_model, over_tcp, caching, "tcp", 2 * 576 * 4),
     }
     with ExitStack() as stack:
@@ -141,8 +142,8 @@ def test_requests_behind_sglangs_router_get_right_tokens(pairs, kind, tmp_path):
 def test_chunks_move_while_the_prefill_runs(pairs, kind):
     pair = pairs[kind]
     with slow_steps(pair.prefiller):
-        loaded = hand_off(pair, random_prompt(3 * CHUNK_TOKENS + 5, 1))
-    assert loaded.tokens == 3 * CHUNK_TOKENS + 5
+        loaded = hand_off(pair, random_prompt(6 * CHUNK_TOKENS + 5, 1))
+    assert loaded.tokens == 6 * CHUNK_TOKENS + 5
     assert loaded.streamed_bytes >= CHUNK_TOKENS * pair.token_bytes
 
 
@@ -151,6 +152,43 @@ def test_a_decoder_loads_only_what_its_own_cache_lacks(pairs):
     prefix = random_prompt(160, 2)
     assert hand_off(pair, prefix + random_prompt(30, 2)).tokens == 190
     assert hand_off(pair, prefix + random_prompt(50, 3)).tokens == 50
+    assert hand_off(pair, prefix).tokens == 0
+
+
+@pytest.mark.parametrize("kind", ["kv", "mla"])
+def test_equal_prompts_at_once_get_right_tokens(pairs, kind):
+    """The prefiller's cache frees the pages of a prompt that it finds it has already."""
+    prompt = random_prompt(CHUNK_TOKENS // 3, 8)
+    longer = prompt + random_prompt(3 * CHUNK_TOKENS, 8)
+    prompts = [prompt, longer] * 3
+    with ThreadPoolExecutor(len(prompts)) as threads:
+        list(threads.map(partial(hand_off, pairs[kind]), prompts))
+
+
+@pytest.mark.parametrize("room", [0, -1, 1 << 63])
+def test_a_bad_room_fails_only_its_request(pairs, room):
+    pair = pairs["kv"]
+    body = request_for(random_prompt(40, 9), pair.prefiller) | {"bootstrap_room": room}
+    for refusal in send_legs(pair.prefiller, pair.decoder, body):
+        assert "bootstrap_room must be" in refusal
+
+
+def test_a_room_that_is_used_again_fails_only_its_request(pairs):
+    pair = pairs["kv"]
+    prompt = random_prompt(40, 10)
+    body = request_for(prompt, pair.prefiller)
+    assert_right(pair, prompt, send_legs(pair.prefiller, pair.decoder, body)[1])
+    for refusal in send_legs(pair.prefiller, pair.decoder, body):
+        assert "kvconn" in refusal
+    wait_until_empty(pair.prefiller)
+    wait_until_empty(pair.decoder)
+
+
+def test_a_bad_bootstrap_host_fails_only_its_request(pairs):
+    pair = pairs["kv"]
+    body = request_for(random_prompt(40, 11), pair.prefiller)
+    refusal = generate(pair.decoder, body | {"bootstrap_host": "not a host\r\n"})
+    assert "no bootstrap server answers" in refusal
 
 
 def test_a_prefiller_of_another_model_is_refused(pairs):

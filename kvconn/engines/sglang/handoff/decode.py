@@ -8,6 +8,7 @@
     Transferring     all loads are confirmed                 Success          The metadata is set.
     unfinished       a miss, a failed load, or `abort`       Transferring     Loads are cancelled.
     Transferring     no load is left after that              Failed           It releases.
+    Success          `abort`                                 Failed           It releases.
     any              `clear` or `failure_exception`          Failed, if not   It waits for loads,
                                                              yet Success      and releases.
 
@@ -31,7 +32,7 @@ from sglang.srt.environ import envs
 from kvconn.cache.groups import NULL_BLOCK, BlockTables
 from kvconn.connector import Step
 from kvconn.engines.sglang.handoff.bootstrap import Directory, RankRecord
-from kvconn.engines.sglang.handoff.manager import Manager, Prompt, raise_failure
+from kvconn.engines.sglang.handoff.manager import Manager, Prompt, check_room, raise_failure
 from kvconn.engines.sglang.handoff.memory import Shard, state_tables
 from kvconn.errors import TransferError
 from kvconn.executor import Executor
@@ -108,12 +109,16 @@ class Receiver(BaseKVReceiver):
         self._running: set[str] = set()
         self._results: list[Result] = []
         self._tables = BlockTables()
-        self._first_token = 0  # The request already has the KV before this position.
+        self._cached_tokens = 0  # The request already has the KV before this position.
         self._metadata_row = 0
         self._deadline = 0.0
 
     def open(self, input_ids: Sequence[int], is_rebootstrap: bool) -> None:
         """Take the request's prompt."""
+        try:
+            check_room(self.bootstrap_room)
+        except ValueError as error:
+            self._fail(f"kvconn: {error}")
         self._prompt = self.kv_mgr.prompt_of(input_ids)
         if is_rebootstrap:
             self._fail(_NO_REBOOTSTRAP)
@@ -143,8 +148,8 @@ class Receiver(BaseKVReceiver):
         if self._state != KVPoll.WaitingForInput:
             return
         manager = self.kv_mgr
-        self._first_token = decode_prefix_len or 0
-        cached_pages = np.full(self._first_token // manager.kv_args.page_size, NULL_BLOCK)
+        self._cached_tokens = decode_prefix_len or 0
+        cached_pages = np.full(self._cached_tokens // manager.kv_args.page_size, NULL_BLOCK)
         pages = np.concatenate([cached_pages, kv_indices])
         self._tables = BlockTables([pages, *state_tables(manager.connector.cache, state_indices)])
         self._metadata_row = aux_index
@@ -175,8 +180,8 @@ class Receiver(BaseKVReceiver):
         return self._state
 
     def abort(self) -> None:
-        if self._state != KVPoll.Success:
-            self._fail(ABORT_REASON_REQUEST)
+        """Fail even after a success, since SGLang may still keep the request waiting."""
+        self._fail(ABORT_REASON_REQUEST)
 
     def clear(self) -> None:
         """Return once nothing more can be written, and let the prefiller have its pages back."""
@@ -204,7 +209,7 @@ class Receiver(BaseKVReceiver):
         for claim_id in self._peers:
             grant = manager.consumer.current_grant(claim_id)
             if grant and claim_id in self._unstarted:
-                self._start(Load(claim_id, grant, self._tables, start=self._first_token))
+                self._start(Load(claim_id, grant, self._tables, start=self._cached_tokens))
         if not self._unstarted and not self._running:
             # Until a rank that is not read has finished too, a release would fail its prefill.
             rows = [manager.consumer.first_token(claim_id) for claim_id in self._peers]
@@ -229,7 +234,7 @@ class Receiver(BaseKVReceiver):
         log.info(
             "kvconn: room %s loaded %d tokens over %s: %d bytes, %d of them during the prefill",
             self.bootstrap_room,
-            len(self._prompt.tokens) - self._first_token,
+            len(self._prompt.tokens) - self._cached_tokens,
             "+".join(sorted({str(result.backend) for result in results})),
             sum(result.nbytes for result in results),
             sum(result.streamed_bytes for result in results),

@@ -17,6 +17,8 @@ from kvconn.engines.sglang.handoff.settings import Settings
 from kvconn.engines.sglang.identity import handoff_identity
 from kvconn.engines.sglang.updates import start_counting, update_count
 
+MAX_ROOM = (1 << 63) - 1
+
 
 class Prompt(NamedTuple):
     """What the two legs of a request must agree on, besides its room."""
@@ -76,6 +78,16 @@ class Manager(BaseKVManager):
 
     def register_buffer_to_engine(self) -> None:
         self.connector.resume()
+
+
+def check_room(room: int | None) -> None:
+    """Raise ValueError for a room that SGLang's metadata cannot carry.
+
+    A decoder takes 0 there to mean that the metadata is yet to come, and would wait for ever. A
+    larger room than MAX_ROOM would crash the prefiller.
+    """
+    if room is None or not 1 <= room <= MAX_ROOM:
+        raise ValueError(f"bootstrap_room must be from 1 to {MAX_ROOM}")
 
 
 def raise_failure(room: int, reason: str | None) -> NoReturn:

@@ -3,6 +3,7 @@
     State            Event                                  Next state       The lease
     ---------------  -------------------------------------  ---------------  ---------------------
     (none)           `open`                                 Bootstrapping    is announced
+    (none)           `open`, with a bad room                Failed
     Bootstrapping    a decoder claims                       WaitingForInput
     Bootstrapping    SGLang's bootstrap timeout             Failed           ends
     WaitingForInput  `send`, not the last                   unchanged        streams those pages
@@ -12,15 +13,16 @@
     Transferring     the decoder no longer renews them      Failed           has expired
     unfinished       `abort`, `clear`, `failure_exception`  Failed           ends
 
-SGLang frees a request's pages only after one of the last five rows. No decoder can confirm a copy
+SGLang frees a request's pages only once it is in Success or Failed. No decoder can confirm a copy
 from them after that.
 """
 
 import json
 import logging
 import time
+from collections import deque
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from sglang.srt.disaggregation.base.conn import BaseKVSender, KVPoll, KVTransferMetric
@@ -32,7 +34,7 @@ from sglang.srt.utils.network import NetworkAddress
 from kvconn.cache.groups import BlockTables
 from kvconn.connector import Step
 from kvconn.engines.sglang.handoff import bootstrap
-from kvconn.engines.sglang.handoff.manager import Manager, Prompt, raise_failure
+from kvconn.engines.sglang.handoff.manager import Manager, Prompt, check_room, raise_failure
 from kvconn.engines.sglang.handoff.memory import state_tables
 from kvconn.errors import Cause, TransferError
 from kvconn.executor import Executor
@@ -130,6 +132,13 @@ class PrefillManager(Manager):
             log.warning("kvconn: could not say which rank has a request: %s", error)
 
 
+class _Chunk(NamedTuple):
+    """The pages of one `send`."""
+
+    end: int  # The number of pages up to its last one, from the start of the prompt.
+    written: Any  # The CUDA event that follows their writes, or None if they are written.
+
+
 class Sender(BaseKVSender):
     """One request at a prefiller's rank. The scheduler's thread owns it."""
 
@@ -151,6 +160,7 @@ class Sender(BaseKVSender):
         self._claim_by = time.monotonic() + envs.SGLANG_DISAGGREGATION_BOOTSTRAP_TIMEOUT.get()
         self._prompt = Prompt((), b"")
         self._pages = np.empty(0, "<i4")  # Those that have been sent.
+        self._unreported: deque[_Chunk] = deque()  # Decoders have not been told of these.
         self._total_pages = 0
         self._metadata_row = 0
         self._stream: bytes | None = None  # The lease, while decoders may follow it.
@@ -161,13 +171,14 @@ class Sender(BaseKVSender):
         """Let decoders claim the prompt."""
         manager = self.kv_mgr
         try:
+            check_room(self.bootstrap_room)
             self._prompt = manager.prompt_of(input_ids)
             tokens, context = self._prompt
             call = str(self.bootstrap_room)
             manager.producer.announce(self._id, manager.address, call, tokens, context=context)
             if not self._decoder_knows_rank:
                 manager.announce_room(self.bootstrap_room)
-        except (TypeError, ValueError) as error:
+        except ValueError as error:
             self.conclude(f"kvconn: {error}")
 
     def init(self, num_kv_indices: int, aux_index: int) -> None:
@@ -188,12 +199,11 @@ class Sender(BaseKVSender):
             return
         self._first_sent_at = self._first_sent_at or time.monotonic()
         self._pages = np.concatenate([self._pages, kv_indices], dtype="<i4")
+        self._unreported.append(_Chunk(len(self._pages), written))
         try:
             if len(self._pages) >= self._total_pages:
-                if written:
-                    written.synchronize()
                 self._offer(state_indices)
-            elif written is None or written.query():  # Otherwise the next `send` covers them.
+            else:
                 self._report_progress()
         except ValueError as error:
             self.conclude(f"kvconn: {error}")
@@ -241,15 +251,31 @@ class Sender(BaseKVSender):
         return self._metric
 
     def _report_progress(self) -> None:
+        """Tell decoders of the chunks that are written.
+
+        The overlap scheduler sends a chunk while the GPU still writes it. The next `send` then
+        reports that chunk.
+        """
+        written_pages = 0
+        while self._unreported:
+            chunk = self._unreported[0]
+            if chunk.written and not chunk.written.query():
+                break
+            written_pages = self._unreported.popleft().end
+        if not written_pages:
+            return
         manager = self.kv_mgr
         self._stream = manager.producer.begin(self._id)
         if self._stream:
-            tokens = len(self._pages) * manager.kv_args.page_size
+            tokens = written_pages * manager.kv_args.page_size
             states = [NO_BLOCKS] * len(manager.kv_args.state_types)
-            tables = (Table(0, self._pages.tobytes()), *states)
+            tables = (Table(0, self._pages[:written_pages].tobytes()), *states)
             manager.tell_decoders(Step(streams=[StreamStep(self._stream, tokens, tables)]))
 
     def _offer(self, state_indices: Sequence[Any] | None) -> None:
+        for chunk in self._unreported:
+            if chunk.written:
+                chunk.written.synchronize()
         manager = self.kv_mgr
         args = manager.kv_args
         states = state_tables(manager.connector.cache, state_indices)
