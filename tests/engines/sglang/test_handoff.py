@@ -91,9 +91,10 @@ def expected_kv(prefiller, decoder, request, index, tokens=TOKENS, cached=0):
     expected = [buffer.clone() for buffer in request.before[index]]
     source_slots = prefiller.slots(request.source, tokens)[cached:]
     dest_slots = decoder.slots(request.dest, tokens)[cached:]
-    first_head = index * HEADS // len(decoder.ranks)
+    heads = 1 if decoder.kind == "mla" else HEADS  # Every rank holds all of an MLA latent.
+    first_head = index * heads // len(decoder.ranks)
     for peer, rank in enumerate(prefiller.ranks):
-        peer_first_head = peer * HEADS // len(prefiller.ranks)
+        peer_first_head = peer * heads // len(prefiller.ranks)
         for held, dest in zip(rank.snapshot()[: len(rank.kv)], expected, strict=False):
             for head in range(dest.shape[1]):
                 peer_head = first_head + head - peer_first_head
@@ -132,10 +133,7 @@ def test_chunks_fill_exactly_the_requests_slots(
         request.send(chunk)
     request.finish()
     for index, rank in enumerate(decoder.ranks):
-        like = 0 if kind == "mla" else index
-        if kind == "mla":  # Every rank holds the one head.
-            request.before[0] = request.before[index]
-        assert rank.holds(expected_kv(prefiller, decoder, request, like, cached=8))
+        assert rank.holds(expected_kv(prefiller, decoder, request, index, cached=8))
         assert rank.metadata.output_ids[:, 0].tolist() == [0, 0, request.room, 0]
 
 

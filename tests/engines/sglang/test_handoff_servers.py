@@ -4,6 +4,7 @@ There is one pair with K/V and one with MLA. The last two tests each kill a serv
 """
 
 import os
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -49,7 +50,9 @@ class Pair(NamedTuple):
 @pytest.fixture(scope="module")
 def pairs(tmp_path_factory):
     """Start both pairs. The decoder with K/V has pages of one token, and the other a cache."""
-    patient = {"timeout": 10}  # On a loaded machine, a live server may be silent for seconds.
+    # On a loaded machine, a live server may be silent for seconds. A lease that never expires
+    # cannot hide a release that is missing.
+    patient = {"timeout": 10, "lease": "1h"}
     over_tcp = patient | {"backend": "tcp", "compress": True, "encrypt": True, "lease": 15}
     caching = ["--page-size=16", "--disaggregation-decode-enable-radix-cache"]
     kinds = {
@@ -165,7 +168,7 @@ def test_equal_prompts_at_once_get_right_tokens(pairs, kind):
         list(threads.map(partial(hand_off, pairs[kind]), prompts))
 
 
-@pytest.mark.parametrize("room", [0, -1, 1 << 63])
+@pytest.mark.parametrize("room", [0, -1, 1 << 63, [5]])
 def test_a_bad_room_fails_only_its_request(pairs, room):
     pair = pairs["kv"]
     body = request_for(random_prompt(40, 9), pair.prefiller) | {"bootstrap_room": room}
@@ -184,10 +187,11 @@ def test_a_room_that_is_used_again_fails_only_its_request(pairs):
     wait_until_empty(pair.decoder)
 
 
-def test_a_bad_bootstrap_host_fails_only_its_request(pairs):
+@pytest.mark.parametrize("host", [None, ["a list"], "not a host\r\n"])
+def test_a_bad_bootstrap_host_fails_only_its_request(pairs, host):
     pair = pairs["kv"]
     body = request_for(random_prompt(40, 11), pair.prefiller)
-    refusal = generate(pair.decoder, body | {"bootstrap_host": "not a host\r\n"})
+    refusal = generate(pair.decoder, body | {"bootstrap_host": host})
     assert "no bootstrap server answers" in refusal
 
 
@@ -201,13 +205,20 @@ def test_a_prefiller_of_another_model_is_refused(pairs):
     wait_until_empty(decoder)
 
 
-@pytest.mark.parametrize("side", ["prefiller", "decoder"])
-def test_an_abort_on_one_side_ends_both_legs(pairs, side):
+@pytest.mark.parametrize(
+    "side, prefiller_says, decoder_says",
+    [
+        ("prefiller", "Abort", "gave the request up|lease is over"),
+        ("decoder", "gave the request up", "Abort"),
+    ],
+    ids=["prefiller", "decoder"],
+)
+def test_an_abort_on_one_side_ends_both_legs(pairs, side, prefiller_says, decoder_says):
     pair = pairs["kv"]
     with in_mid_prefill(pair, side) as (body, prefill_leg, decode_leg):
         getattr(pair, side).call("/abort_request", {"rid": body["rid"]})
-        assert isinstance(decode_leg.result(), str)
-    assert isinstance(prefill_leg.result(), str)
+        assert re.search(decoder_says, decode_leg.result())
+    assert re.search(prefiller_says, prefill_leg.result())
     wait_until_empty(pair.prefiller)
     wait_until_empty(pair.decoder)
     assert hand_off(pair, random_prompt(200, side)).tokens == 200

@@ -104,6 +104,7 @@ class Engine(ExitStack):
         states=(),
     ):
         super().__init__()
+        self.kind = kind
         self.page_size = page_size
         port = free_port()
         self.address = f"127.0.0.1:{port}"

@@ -31,6 +31,7 @@ def install(backend: object) -> None:
         f"{_PREFILL_QUEUE}._init_kv_manager": (_start_manager, HookType.AFTER),
         f"{_PREFILL_QUEUE}.create_sender": (_open_sender, HookType.AFTER),
         f"{_DECODE_QUEUE}._init_kv_manager": (_start_manager, HookType.AFTER),
+        f"{_DECODE_QUEUE}.add": (_replace_bad_host, HookType.BEFORE),
         f"{_DECODE_QUEUE}._create_receiver_and_enqueue": (_open_receiver, HookType.AFTER),
     }
     originals = {target: _find(target) for target in hooks}
@@ -82,6 +83,12 @@ def _start_manager(manager: Manager, queue: Any) -> None:
 def _open_sender(_: None, queue: object, req: Any, *args: object, **kwargs: object) -> None:
     if isinstance(req.disagg_kv_sender, Sender):  # A health check has one of SGLang's own.
         req.disagg_kv_sender.open(req.origin_input_ids)
+
+
+def _replace_bad_host(queue: object, req: Any, *args: object, **kwargs: object) -> None:
+    """SGLang crashes if a client's `bootstrap_host` is no string. An empty one only fails."""
+    if not isinstance(req.bootstrap_host, str):
+        req.bootstrap_host = ""
 
 
 def _open_receiver(decode_req: Any, *args: object, **kwargs: object) -> None:

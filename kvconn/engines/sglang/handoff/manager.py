@@ -80,14 +80,14 @@ class Manager(BaseKVManager):
         self.connector.resume()
 
 
-def check_room(room: int | None) -> None:
+def check_room(room: object) -> None:
     """Raise ValueError for a room that SGLang's metadata cannot carry.
 
     A decoder takes 0 there to mean that the metadata is yet to come, and would wait for ever. A
     larger room than MAX_ROOM would crash the prefiller.
     """
-    if room is None or not 1 <= room <= MAX_ROOM:
-        raise ValueError(f"bootstrap_room must be from 1 to {MAX_ROOM}")
+    if not isinstance(room, int) or not 1 <= room <= MAX_ROOM:
+        raise ValueError(f"bootstrap_room must be a number from 1 to {MAX_ROOM}")
 
 
 def raise_failure(room: int, reason: str | None) -> NoReturn:
