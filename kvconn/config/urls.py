@@ -125,6 +125,10 @@ class Location:
         return join_host_port(self.host, self.port)
 
     @property
+    def is_redis(self) -> bool:
+        return self.scheme in ("redis", "rediss")
+
+    @property
     def request_per_key(self) -> bool:
         """Whether the store takes a request for each key, so that a lookup should ask for few."""
         return self.scheme == "s3"

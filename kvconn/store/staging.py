@@ -33,6 +33,8 @@ T = TypeVar("T")
 
 MAX_SLOTS = 128
 MAX_THREADS = 12
+# A Redis server sends large values at half its speed if a dozen connections read at once.
+MAX_REDIS_THREADS = 4
 BOUNCE_BYTES = 32 << 20
 
 
@@ -100,8 +102,10 @@ class StagingBuffers:
         self._stack.close()
 
     def add_threads(self, client: StoreClient) -> StoreThreads:
-        """Return as many threads for calls to `client` as the slots can keep busy."""
-        return client.add_threads(min(MAX_THREADS, len(self.views)))
+        """Return as many threads for calls to `client` as the slots and the store can use."""
+        location = client.options.store
+        most = MAX_REDIS_THREADS if location and location.is_redis else MAX_THREADS
+        return client.add_threads(min(most, len(self.views)))
 
     def route(self, batch: EntryBatch, buffer: BounceBuffer, *, to_cache: bool) -> Route:
         """Return the route between the cache and a bounce buffer that holds a batch."""

@@ -80,6 +80,12 @@ def test_only_an_exact_row_that_is_fast_enough_meets_its_target(gbps, exact, ver
     assert "Targets" not in sweep_table(with_targets([ours]), "a GPU")  # NIXL's own read failed.
 
 
+def test_a_pinned_store_has_a_target_for_loads_and_one_for_saves():
+    load = SweepRow("llama-8b", "store-pin", "load", 4096, 1, 1, gbps=40, limit_gbps=50, exact=True)
+    table = sweep_table(with_targets([load, load._replace(measure="save")]), "a GPU")
+    assert [line.split()[0] for line in table.splitlines()[-2:]] == ["missed", "met"]
+
+
 def test_the_table_shows_only_the_time_of_a_lookup():
     load = SweepRow(
         shape="llama-8b",

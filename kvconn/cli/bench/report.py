@@ -19,6 +19,7 @@ PLOTTED_MEASURES = ("hand-off", "load", "read")  # Whole transfers, and not thei
 
 # The back end "nixl" is NIXL's own read, so kvconn's transport of that name goes by another.
 NIXL_TRANSPORT = "kvconn-nixl"
+PINNED_STORE = "store-pin"
 ENCRYPTED_TCP = "tcp-tls"
 
 _TABLE_LINE = "{:<22}{:<13}{:<10}{:>6}{:>10}{:>9}{:>9}{:>7}{:>7}{:>9}{:>10}"

@@ -17,6 +17,7 @@ from kvconn.cli.bench.report import (
     ENCRYPTED_TCP,
     MIB,
     NIXL_TRANSPORT,
+    PINNED_STORE,
     Output,
     SweepRow,
     to_gbps,
@@ -282,7 +283,7 @@ class SweepCase:
 
     def store(self) -> Iterator[SweepRow]:
         if self._device == "cuda":
-            yield from self._store("store-pin", lookup_entries=(), store_pin=True)
+            yield from self._store(PINNED_STORE, lookup_entries=(), store_pin=True)
         yield from self._store(STORE, lookup_entries=LOOKUP_ENTRIES, store_pin=False)
 
     def given_store(self, options: Options) -> Iterator[SweepRow]:

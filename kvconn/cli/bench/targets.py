@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from kvconn.cli.bench.client.settings import Link
-from kvconn.cli.bench.report import ENCRYPTED_TCP, NIXL_TRANSPORT, SweepRow
+from kvconn.cli.bench.report import ENCRYPTED_TCP, NIXL_TRANSPORT, PINNED_STORE, SweepRow
 
 SHAPE = "llama-8b"  # It has scattered blocks in vLLM's default layout.
 SLOW_LINK = Link("tcp", 25)
@@ -13,6 +13,7 @@ SHARE_OF_TCP = 0.6
 # A whole hand-off fills a link at this share of its rate, since it takes time to start and to end.
 SHARE_OF_LINK = 0.9
 SHARE_OF_PLAIN_READS = 0.7
+SHARES_OF_PINNED_COPY = {"load": 0.9, "save": 0.75}
 FAR_STORES = ("disk", "redis", "rediss", "s3")  # These are the rows of --store that have a target.
 
 
@@ -33,6 +34,10 @@ def _with_target(row: SweepRow, rows: Sequence[SweepRow]) -> SweepRow:
     elif row.backend == ENCRYPTED_TCP:
         target = f"{SHARE_OF_LINK:.0%} of the link's rate"
         gbps = SHARE_OF_LINK * SLOW_LINK.gbit / 8
+    elif row.backend == PINNED_STORE:
+        share = SHARES_OF_PINNED_COPY[row.measure]
+        target = f"{share:.0%} of a pinned copy"
+        gbps = share * row.limit_gbps
     elif row.backend in FAR_STORES:
         target = f"{SHARE_OF_PLAIN_READS:.0%} of plain reads"
         gbps = SHARE_OF_PLAIN_READS * row.limit_gbps
