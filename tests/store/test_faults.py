@@ -191,6 +191,8 @@ def test_service_resumes_after_an_outage(kind, outage, tmp_path, caplog):
     ):
         until(lambda: is_stored(engine, TOKENS, 768))
         grant = engine.prefixes.grant("r")
+        # On a busy host, a slow first lookup has already used up the one warning.
+        engine.prefixes.tiers.clients[0]._warned_at.clear()
         caplog.clear()
         with outage(server):
             assert engine.find(TOKENS) == 0
