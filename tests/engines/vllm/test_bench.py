@@ -44,6 +44,7 @@ class BenchServer(servers.Server):
     def __init__(self, model, log, flags, env):
         self._place = contextlib.nullcontext
         self._fresh = False
+        self._with_triton = False
         vllm_process.Server.__init__(self, model, log, flags, servers.ENVIRONMENT | env)
 
 
