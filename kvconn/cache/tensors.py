@@ -247,12 +247,7 @@ class GroupedCache(KVCache):
                     spec = spec._replace(dtype=form, page_span=layer.tokens)
                 caches.append(cache)
                 specs.append(spec._replace(group=index))
-        expected_blocks = [groups[spec.group][0].listed_blocks for spec in specs]
-        fit = [
-            cache.device == caches[0].device and cache.num_blocks == (own or caches[0].num_blocks)
-            for cache, own in zip(caches, expected_blocks, strict=True)
-        ]
-        if not caches or not all(fit):
+        if not _belong_together(caches, [groups[spec.group][0] for spec in specs]):
             raise ValueError("a cache needs layers, all on one device and with as many blocks")
 
         rules = [group for group, _ in groups]
@@ -287,3 +282,15 @@ def _row_width(page_bytes: int) -> int:
     widths = [width for width in range(1, MAX_ROW_BYTES + 1) if page_bytes % width == 0]
     aligned = [width for width in widths if width % 16 == 0]
     return max(aligned or widths)
+
+
+def _belong_together(caches: Sequence[KVCache], groups: Sequence[Group]) -> bool:
+    """Return whether one-layer caches are on one device, with the blocks that their groups need."""
+    if not caches:
+        return False
+    first = caches[0]
+    for cache, group in zip(caches, groups, strict=True):
+        expected_blocks = group.listed_blocks or first.num_blocks
+        if cache.device != first.device or cache.num_blocks != expected_blocks:
+            return False
+    return True

@@ -69,7 +69,8 @@ def _copy_direct(batch: DescriptorBatch, layers: int, tokens: int, starts: RunSt
     source_strides = (source_step, source.token_stride, source.head_stride, 1)
     dest_strides = (dest_step, dest.token_stride, dest.head_stride, 1)
     addresses = batch.addresses[::layers].tolist()
-    for source_slot, dest_slot in starts.tolist() if isinstance(starts, np.ndarray) else starts:
+    slot_pairs = starts.tolist() if isinstance(starts, np.ndarray) else starts
+    for source_slot, dest_slot in slot_pairs:
         source_offset = _offset(source, source_slot)
         dest_offset = _offset(dest, dest_slot)
         for source_address, dest_address in addresses:

@@ -15,6 +15,7 @@ from kvconn.copy.base import Span
 from kvconn.store.entry import HEADER_BYTES
 from kvconn.store.keys import (
     CHUNK_TOKENS,
+    Checkpoint,
     EntryRef,
     HeadShard,
     Prefix,
@@ -34,7 +35,7 @@ class EntryBatch(NamedTuple):
         return self.shards[0].uniform_group
 
     @property
-    def chunks(self) -> int:
+    def chunk_count(self) -> int:
         return len(self.entries) // len(self.shards)
 
     def keys(self) -> list[bytes]:
@@ -94,15 +95,18 @@ class Batching:
                     EntryBatch(shards, chunk_entries(prefix, shards, chunks))
                     for shards in self._chunk_sets
                 ]
-        if prefix.checkpoint is None:
-            return
-        for shards in self._checkpoint_sets:
-            by_shard = [checkpoint_entries(prefix.checkpoint, shard) for shard in shards]
-            entries = list(itertools.chain.from_iterable(zip(*by_shard, strict=True)))
-            size = self._batch_entries - self._batch_entries % len(shards)
-            yield [
-                EntryBatch(shards, entries[at : at + size]) for at in range(0, len(entries), size)
-            ]
+        if prefix.checkpoint is not None:
+            for shards in self._checkpoint_sets:
+                yield self._checkpoint_batches(prefix.checkpoint, shards)
+
+    def _checkpoint_batches(
+        self, checkpoint: Checkpoint, shards: Sequence[HeadShard]
+    ) -> list[EntryBatch]:
+        by_shard = [checkpoint_entries(checkpoint, shard) for shard in shards]
+        by_rows = zip(*by_shard, strict=True)
+        entries = list(itertools.chain.from_iterable(by_rows))
+        size = self._batch_entries - self._batch_entries % len(shards)
+        return [EntryBatch(shards, entries[at : at + size]) for at in range(0, len(entries), size)]
 
 
 def _sets_of_neighbours(shards: Sequence[HeadShard], most: int) -> list[list[HeadShard]]:

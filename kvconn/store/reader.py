@@ -313,7 +313,7 @@ class LoadPipeline:
         stop_row = min(job_stop_row, batch.entries[-1].stop_row)
         return plan(
             self._staging.route(batch, buffer, to_cache=True),
-            source_blocks=range(batch.chunks),
+            source_blocks=range(batch.chunk_count),
             dest_blocks=self._job.dest[group.table],
             tokens=stop_row - first_row,
             source_start=first_row - batch_first_row,

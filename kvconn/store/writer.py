@@ -115,7 +115,8 @@ class StoreWriter:
             for batches in rounds:
                 # A save stops only between rounds, since a chunk that lacks a shard is of no use.
                 last_round.check()
-                for batch in itertools.chain.from_iterable(each.only(keys) for each in batches):
+                missing = [part for batch in batches for part in batch.only(keys)]
+                for batch in missing:
                     puts += self._put(save, batch, deadline)
                     self.written_bytes += sum(batch.kv_sizes())
                     while puts and puts[0].future.done():  # A failed put ends the save early.
@@ -165,7 +166,7 @@ class StoreWriter:
         copy_plan = plan(
             self._staging.route(batch, self._bounce_buffer, to_cache=False),
             source_blocks=BlockTables.of(save.blocks)[batch.uniform_group.table],
-            dest_blocks=range(batch.chunks),
+            dest_blocks=range(batch.chunk_count),
             tokens=batch.entries[-1].stop_row - first_row,
             source_start=first_row,
         )

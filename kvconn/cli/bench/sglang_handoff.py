@@ -6,7 +6,6 @@ through the sender and the receiver that SGLang's scheduler would use.
 
 import itertools
 import json
-import math
 import statistics
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from kvconn.cache.spec import ceil_div
 from kvconn.cli.bench.report import MIB, Output, to_gbps, to_ms, yes_or_no
 from kvconn.cli.bench.sample import Timing
 from kvconn.cli.bench.sglang_sides import (
@@ -116,7 +116,7 @@ def run(
     rows = []
     for number, (name, label) in enumerate(cases, 1):
         output.progress(f"[{number}/{len(cases)}] {name}: {label}")
-        request = Request(SHAPES[name], math.ceil(tokens / SHAPES[name].block_size))
+        request = Request(SHAPES[name], ceil_div(tokens, SHAPES[name].block_size))
         try:
             # Each row has processes of its own, since NIXL's threads spin for as long as they live.
             with start_pair(device, BACKENDS[label]) as pair:

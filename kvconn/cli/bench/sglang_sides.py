@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from kvconn.cli.bench.sample import DEST_SEED, SOURCE_SEED, VALUE_BYTES
+from kvconn.cli.bench.sample import DEST_SEED, SOURCE_SEED, VALUE_BYTES, random_bits
 from kvconn.cli.bench.shapes import TINY_LLAMA, Shape
 from kvconn.net.sockets import LOOPBACK
 from kvconn.store.backends.mooncake.sockets import keep_on_loopback, open_sockets
@@ -103,10 +103,9 @@ class _Side:
 
     def _random_pages(self, request: Request, pool: Any) -> torch.Tensor:
         """Return the request's KV, indexed [buffer, page, word]. Both sides get the same."""
-        generator = torch.Generator(self._device).manual_seed(SOURCE_SEED)
-        size = (len(pool.buffers), request.pages, pool.buffers[0].shape[1])
-        words = torch.empty(size, dtype=torch.int64, device=self._device)
-        return words.random_(-(1 << 63), None, generator=generator)
+        page_values = pool.buffers[0][0].nbytes // VALUE_BYTES
+        size = (len(pool.buffers), request.pages, page_values)
+        return random_bits(size, self._device, SOURCE_SEED).view(torch.int64)
 
     def _synchronize(self) -> None:
         if self._device == "cuda":

@@ -48,6 +48,7 @@ log = logging.getLogger(__name__)
 REGISTER_SECONDS = 60  # SGLang's main process may start its bootstrap server after the ranks.
 REGISTER_RETRY_SECONDS = 0.2
 
+_FINAL_STATES = (KVPoll.Success, KVPoll.Failed)
 _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _GIVEN_UP = "kvconn: the decoder gave the request up, or its bootstrap_room was used before"
 _NO_DECODER = "kvconn: no decoder asked for the request within SGLang's bootstrap timeout"
@@ -209,7 +210,7 @@ class Sender(BaseKVSender):
             self.conclude(f"kvconn: {error}")
 
     def poll(self) -> int:
-        if self._state in (KVPoll.Success, KVPoll.Failed):
+        if self._state in _FINAL_STATES:
             return self._state
         self.kv_mgr.collect_ended()
         producer = self.kv_mgr.producer
@@ -224,7 +225,7 @@ class Sender(BaseKVSender):
 
     def conclude(self, failure: str | None) -> None:
         """End the request, unless it has ended. After this its pages may be reused."""
-        if self._state in (KVPoll.Success, KVPoll.Failed):
+        if self._state in _FINAL_STATES:
             return
         self._failure = failure
         if failure is None:
@@ -237,7 +238,7 @@ class Sender(BaseKVSender):
         self.conclude(ABORT_REASON_REQUEST)
 
     def clear(self) -> None:
-        if self._state not in (KVPoll.Success, KVPoll.Failed):
+        if self._state not in _FINAL_STATES:
             self._revoke()
 
     def failure_exception(self) -> NoReturn:

@@ -59,13 +59,13 @@ def read_settings() -> Settings:
         given = None
     if not isinstance(given, dict):
         raise ValueError(f"""set {VARIABLE} to a JSON object, such as '{{"host":"10.0.0.5"}}'""")
+    known_names = {field.name for field in dataclasses.fields(Options)}
     for name in given:
-        if any(field.name == name for field in dataclasses.fields(Options)):
-            if name not in OPTIONS:
-                raise ValueError(f"kvconn option {name} has no effect in {VARIABLE}; remove it")
-        else:
+        if name not in known_names:
             refusal = no_such_option(name, OPTIONS)
             raise ValueError(f"{refusal} The options in {VARIABLE} are {', '.join(OPTIONS)}.")
+        if name not in OPTIONS:
+            raise ValueError(f"kvconn option {name} has no effect in {VARIABLE}; remove it")
     if str(given.get("backend")).strip().lower() == STORE:
         raise ValueError("SGLang cannot hand off through a store; remove the option backend")
     namespace = given.pop("store_namespace", None)
@@ -76,7 +76,8 @@ def refuse_unsupported(kv_args: KVArgs) -> None:
     """Raise ValueError if the server uses something that kvconn could not hand off exactly."""
     args = get_context().resolved_server_args_dict()
     parallel = get_parallel()
-    in_use = {f"--{name.replace('_', '-')}": args[name] for name in UNSUPPORTED_FLAGS} | {
+    in_use = {f"--{name.replace('_', '-')}": args[name] for name in UNSUPPORTED_FLAGS}
+    in_use |= {
         "pipeline parallelism": parallel.pp_size > 1,
         "context parallelism": parallel.attn_cp_size > 1 or parallel.attn_dcp_size > 1,
         "--disaggregation-decode-allocation-policy prefill_complete": (

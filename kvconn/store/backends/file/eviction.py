@@ -203,15 +203,15 @@ class LruQuota:
         status = os.lstat(path)
         if seen_access_time not in (None, status.st_mtime_ns):
             return
-        if status.st_nlink > 1:
-            os.unlink(path)
-            self.freed_inodes.append(status.st_ino)
-        else:
+        has_other_link = status.st_nlink > 1
+        if not has_other_link:  # Only the removal of a file's last link frees its pages.
             if len(usage.pending_close) >= MAX_PENDING_CLOSES:
                 os.close(usage.pending_close.pop())
             usage.pending_close.append(os.open(path, os.O_PATH | os.O_NOFOLLOW))
-            os.unlink(path)
+        os.unlink(path)
         usage.used -= size_on_disk(status.st_size)
+        if has_other_link:
+            self.freed_inodes.append(status.st_ino)
 
     def _scan(self, *, even_if_long: bool) -> bool:
         """Start a scan unless one is running, and wait for it. Return whether it has ended."""
