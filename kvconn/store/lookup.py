@@ -4,6 +4,9 @@ Each tier has a queue. A lookup starts in the nearest tier's, and goes on to the
 of its prompt is still missing. There it searches all the tiers so far together. So a far tier never
 holds up a lookup that nearer ones answer in full.
 
+A short search of a nearest tier on tmpfs skips the queue, and runs on the scheduler's thread. It
+waits for nothing and needs the GIL throughout, so on another thread it would only take longer.
+
 A hand-off may arrive in any tier, so its lookup waits in every queue at once.
 
     State     Event                                                      Next state
@@ -72,14 +75,17 @@ class Lookups:
         return Search(lookup, self._shards, self._tiers.options.timeout)
 
     def _pass_on(self, search: Search, first_tier: int) -> None:
-        """Queue a search for the next tier that is worth asking, or else end its lookup."""
+        """Give a search to the next tier that is worth asking, or else end its lookup."""
         asks_all = not self._tiers.options.store_skip_slow
         for finder in self._finders[first_tier:]:
             if finder.client.outage():
                 continue
             if asks_all or self._speeds.is_worth_asking(finder.tier, search.missing_tokens()):
                 search.finders.append(finder)
-                self._queues[finder.tier].put(search)
+                if finder.tier == 0 and finder.client.direct and search.is_short():
+                    self._advance(finder, search)
+                else:
+                    self._queues[finder.tier].put(search)
                 return
             search.lookup.passed_over = True
             self._tiers.count(Series("skips", finder.tier))

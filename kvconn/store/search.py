@@ -74,7 +74,7 @@ class Lookup:
 class TierFinder:
     """Asks one tier which keys it has. A tier that fails is marked down, and has none.
 
-    Any thread may call it, unless the tier is the only one and is not `distant`.
+    Any thread may call it, unless the tier is the only one, and is neither `distant` nor `direct`.
     """
 
     def __init__(self, tiers: Tiers, tier: int) -> None:
@@ -110,7 +110,7 @@ class TierFinder:
         if self._threads:
             deadline = Deadline.after(self._timeout, "a lookup")
             return self._threads.call(deadline, find, keys, access_times)
-        if self._tiers.several:  # The tier is in this host's memory, and cannot hang.
+        if self.client.direct:  # The tier is in this host's memory, and cannot hang.
             return find(keys, access_times)
         with self.client.watch():
             return find(keys, access_times)
@@ -136,6 +136,11 @@ class Search:
         self._find_chunks()
         tokens = self._find_last_checkpoint() if self._checkpoint_shards else self._chunk_tokens
         self.lookup.record(Hit(tokens, self._chunk_tokens, self._far_keys(tokens)))
+
+    def is_short(self) -> bool:
+        """Return whether one call could ask for all of the prompt's chunks."""
+        chunks = ceil_div(self.lookup.chain.tokens, CHUNK_TOKENS)
+        return chunks * len(self._chunk_shards) <= KEYS_PER_CALL
 
     def missing_tokens(self) -> int:
         """Return how many more of the prompt's tokens a store could have than have been found."""

@@ -1,7 +1,7 @@
 """Saving part of a rank's cache as entries.
 
-A save first asks which of its entries the store lacks. It then gathers those from the cache into
-slots, a batch at a time, while the store's threads write out the batches before.
+A save asks which of its entries the store lacks. It gathers those from the cache into slots, a
+batch at a time, while the store's threads write out the batches before.
 
 With a pinned folder, it gathers straight into the folder's files, as pinning.py describes.
 """
@@ -9,7 +9,7 @@ With a pinned folder, it gathers straight into the folder's files, as pinning.py
 import itertools
 import logging
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
 from kvconn.cache.groups import BlockTables
@@ -59,13 +59,12 @@ class StoreWriter:
         """
         last_round = Deadline(drop_at, DROPPED.message)
         deadline = Deadline.after(self._rank.options.lease, "a save")
-        rounds = list(self._staging.batching.rounds(save.prefix, save.start, save.stop))
         last_round.check()
-        missing_keys = self._find_missing(self._own(save, rounds), deadline)
+        rounds = self._missing_rounds(save, deadline)
         written_before = self.written_bytes
         with self._rank.copier.device_context():
             try:
-                self._write_rounds(save, rounds, missing_keys, last_round, deadline)
+                self._write_rounds(save, rounds, last_round, deadline)
             finally:
                 if self._in_place:
                     self._in_place.finish()  # Even a save that stops early leaves a usable head.
@@ -84,6 +83,16 @@ class StoreWriter:
             pairs = zip(itertools.cycle(batch.shards), batch.entries, strict=False)
             own += [ref for shard, ref in pairs if self._is_own(save, shard, ref)]
         return own
+
+    def _missing_rounds(self, save: Save, deadline: Deadline) -> Iterator[list[EntryBatch]]:
+        """Yield each round of a save, with only this rank's entries that the store lacks."""
+        rounds = self._staging.batching.rounds(save.prefix, save.start, save.stop)
+        # A question to this host's memory has no round trip, so the first copy waits for only one.
+        groups = ([each] for each in rounds) if self._client.direct else [list(rounds)]
+        for group in groups:
+            keys = self._find_missing(self._own(save, group), deadline)
+            for batches in group:
+                yield [part for batch in batches for part in batch.only(keys)]
 
     def _find_missing(self, own: Sequence[EntryRef], deadline: Deadline) -> set[bytes]:
         """Return the keys of those entries that the store lacks."""
@@ -104,19 +113,17 @@ class StoreWriter:
         self,
         save: Save,
         rounds: Iterable[list[EntryBatch]],
-        keys: set[bytes],
         last_round: Deadline,
         deadline: Deadline,
     ) -> None:
-        """Write the entries that have these keys. Some in pinned files may still be unfinished."""
+        """Write the entries of these rounds. Some in pinned files may still be unfinished."""
         threads = self._staging.threads
         puts: deque[Call[None]] = deque()
         try:
             for batches in rounds:
                 # A save stops only between rounds, since a chunk that lacks a shard is of no use.
                 last_round.check()
-                missing = [part for batch in batches for part in batch.only(keys)]
-                for batch in missing:
+                for batch in batches:
                     puts += self._put(save, batch, deadline)
                     self.written_bytes += sum(batch.kv_sizes())
                     while puts and puts[0].future.done():  # A failed put ends the save early.

@@ -16,6 +16,7 @@ from kvconn.config.options import Options
 from kvconn.errors import Cause
 from kvconn.store.backends.base import name_of
 from kvconn.store.backends.file import FileStore
+from kvconn.store.backends.file.system_calls import SystemCalls
 from kvconn.store.host_pages import KeySpace, PageStore
 from tests.helpers.hosts import ip, two_hosts
 from tests.helpers.limits import in_child
@@ -145,14 +146,13 @@ def test_a_lookup_that_keeps_moving_is_no_outage(start, monkeypatch):
     engine = start(replace(MLA, blocks=160), timeout=2)
     tokens = prompt(2560)
     engine.save(tokens)
-    real_stat = os.stat
+    real_status = SystemCalls.status
 
-    def slow_stat(path, **keywords):
-        if "kvconn-store" in str(path):
-            time.sleep(0.1)
-        return real_stat(path, **keywords)
+    def slow_status(system, path):
+        time.sleep(0.1)
+        return real_status(system, path)
 
-    monkeypatch.setattr(os, "stat", slow_stat)
+    monkeypatch.setattr(SystemCalls, "status", slow_status)
     assert engine.find(tokens) == 2560
 
 

@@ -1,9 +1,9 @@
 """vLLM's scheduler and a store: looking prompts up, loading what is found, saving the rest.
 
-A request that may use the store has a `store` record. Its prompt is looked up in the background
-while it waits, and vLLM is told that it can load what was found. Each step that computes more of
-the prompt then makes saves, which hold their blocks until every rank has reported them. answers.py
-goes on from the prompt's end.
+A request that may use the store has a `store` record. Its prompt is looked up when it arrives, and
+vLLM is told that it can load what was found. Each step that computes more of the prompt then makes
+saves, which hold their blocks until every rank has reported them. answers.py goes on from the
+prompt's end.
 
 A hand-off through the store is the same with two differences. The prefiller saves every token and
 gives a store ticket, and the decoder's lookup waits for all that the ticket promises.
@@ -39,9 +39,6 @@ MAX_FAILED_LOADS = 2
 LAG_STEPS = 4
 # An idle scheduler waits this long for a lookup, which is cheaper than running empty steps.
 IDLE_WAIT_SECONDS = 0.005
-# A busy one waits this long for a lookup in a store on tmpfs, which saves the request a step. Such
-# a lookup waits for nothing and needs the GIL, so it would take the scheduler's time in any case.
-BUSY_WAIT_SECONDS = 0.002
 
 StateBlocks = dict[int, list[int]]  # The table of each group that keeps a recurrent state.
 
@@ -67,7 +64,6 @@ class StoreSide:
 
         self._prefixes = Prefixes(store_identity(model, config, options), ranks, parsed=options)
         self._prefixes.allow_lag(LAG_STEPS * config.scheduler_config.max_num_batched_tokens)
-        self._is_on_tmpfs = all(client.direct for client in self._prefixes.tiers.clients)
         self._saves = HeldSaves(self._prefixes, blocks, self._events)
         self._answers = AnswerSaves(config, self._prefixes, blocks, self._saves, saves_answers)
         # An engine that starts without weights has a `store_namespace` for those that it is sent.
@@ -199,12 +195,8 @@ class StoreSide:
     def _seconds_to_wait(self, store: StoreState, is_idle: Callable[[], bool]) -> float:
         """Return how much longer the scheduler may block for a lookup."""
         waited = time.monotonic() - store.lookup_began
-        if waited >= IDLE_WAIT_SECONDS:
-            return 0
-        if is_idle():
+        if waited < IDLE_WAIT_SECONDS and is_idle():
             return IDLE_WAIT_SECONDS - waited
-        if self._is_on_tmpfs and not store.ticket:  # With a ticket, it waits for the prefiller.
-            return max(BUSY_WAIT_SECONDS - waited, 0)
         return 0
 
     def _drop_ticket(self, state: State, store: StoreState, failure: Failure) -> None:

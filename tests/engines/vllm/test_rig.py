@@ -70,10 +70,9 @@ def test_hand_off_through_a_store(rig, name):
 
 
 @pytest.mark.parametrize("on_tmpfs", [True, False])
-def test_a_busy_engine_waits_for_a_lookup_only_on_tmpfs(rig, monkeypatch, on_tmpfs):
+def test_a_lookup_costs_a_busy_engine_no_step_only_on_tmpfs(rig, monkeypatch, on_tmpfs):
     monkeypatch.setattr("kvconn.store.backends.file._is_tmpfs", lambda _: on_tmpfs)
     monkeypatch.setattr("kvconn.engines.vllm.store.IDLE_WAIT_SECONDS", 60)
-    monkeypatch.setattr("kvconn.engines.vllm.store.BUSY_WAIT_SECONDS", 60)
     engine = rig(PLAIN, store=True)
     prompt = random_prompt(300, "stored")
     engine.decode(prompt)

@@ -25,6 +25,7 @@ from kvconn.store.backends.file.eviction import LruQuota, NewEntry
 from kvconn.store.backends.file.expiry import FolderExpiry
 from kvconn.store.backends.file.pinned import Pin, PinnedFiles, erase_expired_files, free_pools
 from kvconn.store.backends.file.scan import TEMP_INFIX, list_entries, remove_abandoned_files
+from kvconn.store.backends.file.system_calls import SystemCalls
 from kvconn.store.backends.progress import note_progress
 from kvconn.store.header import NEVER, expiry_of
 
@@ -53,10 +54,12 @@ class FileStore:
         on_tmpfs = _is_tmpfs(root)
         self.direct: DirectAccess | None = self if on_tmpfs else None
         limit = limit or _default_limit(disk_bytes, on_tmpfs)
-        self._quota = LruQuota(self._folder, limit, timeout, self._sharing)
+        self._system = SystemCalls(keep_gil=on_tmpfs)
+        self._quota = LruQuota(self._folder, limit, timeout, self._sharing, self._system)
         self._expiry = FolderExpiry(
             self._folder,
             self._sharing,
+            self._system,
             remove=self._quota.remove_if_expired,
             after_sweep=partial(erase_expired_files, self._folder),
         )
@@ -66,7 +69,7 @@ class FileStore:
 
     def find(self, keys: Sequence[bytes], access_times: Sequence[int]) -> list[bool]:
         with as_store_errors():
-            touch = _touch_unless_expired if self._expiry.is_in_use() else _touch
+            touch = self._touch_unless_expired if self._expiry.is_in_use() else self._touch
             wanted = zip(keys, access_times, strict=True)
             return [touch(self._path(key), access_time) for key, access_time in wanted]
 
@@ -132,6 +135,32 @@ class FileStore:
     def _path(self, key: bytes) -> str:
         return self._folder + name_of(key)
 
+    def _touch(self, path: str, access_time: int) -> bool:
+        """Move an entry's access time forward, and return whether the entry exists."""
+        note_progress()
+        status = self._system.status(path)
+        if status is None:
+            return False
+        if status.modified_ns >= access_time:
+            return True
+        try:
+            self._set_access_time(path, access_time)
+        except FileNotFoundError:
+            return False
+        except OSError:
+            pass  # A file that cannot be changed is still a hit.
+        return True
+
+    def _touch_unless_expired(self, path: str, access_time: int) -> bool:
+        return self._touch(path, access_time) and not files.file_has_expired(path)
+
+    def _set_access_time(self, path: str, access_time: int) -> None:
+        try:
+            self._system.set_time(path, access_time)
+        except PermissionError:
+            # Only a file's owner may choose the time. Other writers get the present.
+            self._system.set_time(path, None)
+
     def _prepare_folder(self, root: str) -> int:
         """Make the folder if there is room for it, and return the size of its file system."""
         try:
@@ -194,30 +223,6 @@ def _is_tmpfs(path: str) -> bool:
     status = (ctypes.c_long * 32)()  # Room for a struct statfs, whose first field is the type.
     failed = ctypes.CDLL(None).statfs(os.fsencode(path), status)
     return not failed and status[0] == TMPFS_MAGIC
-
-
-def _touch(path: str, access_time: int) -> bool:
-    """Move an entry's access time forward, and return whether the entry exists."""
-    note_progress()
-    try:
-        if os.stat(path).st_mtime_ns < access_time:
-            _set_access_time(path, access_time)
-    except FileNotFoundError:
-        return False
-    except OSError:
-        os.stat(path)  # A file that cannot be changed is still a hit if it can be seen.
-    return True
-
-
-def _touch_unless_expired(path: str, access_time: int) -> bool:
-    return _touch(path, access_time) and not files.file_has_expired(path)
-
-
-def _set_access_time(path: str, access_time: int) -> None:
-    try:
-        os.utime(path, ns=(access_time, access_time))
-    except PermissionError:
-        os.utime(path)  # Only a file's owner may choose the time. Other writers get the present.
 
 
 def _read(path: str, read_file: Callable[..., int], *buffers: memoryview) -> int | None:

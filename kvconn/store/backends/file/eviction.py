@@ -9,7 +9,6 @@ A save waits for a scan only if the folder is small. In a large one it relies on
 goes a little over the limit if it must. The saves after the scan then evict the excess.
 """
 
-import fcntl
 import heapq
 import logging
 import os
@@ -25,6 +24,7 @@ from typing import NamedTuple
 from kvconn.errors import Cause, StoreError
 from kvconn.store.backends.file.files import Sharing, file_has_expired, share
 from kvconn.store.backends.file.scan import Candidate, Scan, folder_timeout, size_on_disk
+from kvconn.store.backends.file.system_calls import SystemCalls
 from kvconn.store.backends.progress import note_progress
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ MAX_FREED_INODES = 1 << 16
 _COUNTER = struct.Struct("<qq")  # The fields `used` and `added` of _Usage.
 _PLAUSIBLE_COUNTS = range(1 << 62)
 
-# os.rename or os.link, which gives a finished file the path of its entry.
+# A rename or a link, which gives a finished file the path of its entry.
 Place = Callable[[str, str], None]
 
 
@@ -70,9 +70,12 @@ class LruQuota:
     the room. Otherwise the tail of a long prompt would push out the prompt's own head.
     """
 
-    def __init__(self, folder: str, limit: int, timeout: float, sharing: Sharing | None) -> None:
+    def __init__(
+        self, folder: str, limit: int, timeout: float, sharing: Sharing | None, system: SystemCalls
+    ) -> None:
         self.limit = limit
         self.sharing = sharing
+        self.system = system
         # Inodes of evicted entries that have another link. PinnedFiles reuses those files.
         self.freed_inodes: deque[int] = deque(maxlen=MAX_FREED_INODES)
         self._folder = folder
@@ -158,7 +161,7 @@ class LruQuota:
     def _try_admit(self, usage: _Usage, entry: NewEntry, place: Place, excess: int) -> bool:
         """Return False if the candidates do not free enough room for the entry."""
         path = self._folder + entry.name
-        if os.access(path, os.F_OK) and not self._evict_if_expired(usage, entry.name):
+        if self.system.status(path) and not self._evict_if_expired(usage, entry.name):
             return True
         size = size_on_disk(entry.size)
         self._evict_down_to(usage, self.limit - size, entry.access_time)
@@ -200,18 +203,18 @@ class LruQuota:
     def _evict(self, usage: _Usage, name: str, *, seen_access_time: int | None = None) -> None:
         """Delete an entry's file, unless it has been used since a scan saw its access time."""
         path = self._folder + name
-        status = os.lstat(path)
-        if seen_access_time not in (None, status.st_mtime_ns):
+        status = self.system.status(path)
+        if status is None or seen_access_time not in (None, status.modified_ns):
             return
-        has_other_link = status.st_nlink > 1
+        has_other_link = status.links > 1
         if not has_other_link:  # Only the removal of a file's last link frees its pages.
             if len(usage.pending_close) >= MAX_PENDING_CLOSES:
                 os.close(usage.pending_close.pop())
-            usage.pending_close.append(os.open(path, os.O_PATH | os.O_NOFOLLOW))
-        os.unlink(path)
-        usage.used -= size_on_disk(status.st_size)
+            usage.pending_close.append(self.system.open(path, os.O_PATH))
+        self.system.unlink(path)
+        usage.used -= size_on_disk(status.size)
         if has_other_link:
-            self.freed_inodes.append(status.st_ino)
+            self.freed_inodes.append(status.inode)
 
     def _scan(self, *, even_if_long: bool) -> bool:
         """Start a scan unless one is running, and wait for it. Return whether it has ended."""
@@ -255,27 +258,26 @@ class LruQuota:
                 try:
                     yield usage
                 finally:
-                    os.pwrite(fd, _COUNTER.pack(max(usage.used, 0), usage.added), 0)
+                    self.system.write_start(fd, _COUNTER.pack(max(usage.used, 0), usage.added))
             finally:
-                os.close(fd)
+                self.system.close(fd)
 
     def _open_counter(self) -> int:
         path = self._folder + COUNTER_FILE
-        flags = os.O_RDWR | os.O_NOFOLLOW
         try:
-            return os.open(path, flags)
+            return self.system.open(path, os.O_RDWR)
         except FileNotFoundError:
             pass
         except PermissionError:
             # Another user made it before the folder was shared, or with the first release.
             with suppress(FileNotFoundError):
                 os.unlink(path)
-        fd = os.open(path, flags | os.O_CREAT, 0o666)
+        fd = self.system.open(path, os.O_RDWR | os.O_CREAT)
         share(fd, self.sharing)
         return fd
 
     def _read_usage(self, fd: int, pending_close: list[int]) -> _Usage:
-        data = os.pread(fd, _COUNTER.size, 0)
+        data = self.system.read_start(fd, _COUNTER.size)
         if len(data) == _COUNTER.size:
             used, added = _COUNTER.unpack(data)
             if used in _PLAUSIBLE_COUNTS and added in _PLAUSIBLE_COUNTS:
@@ -288,12 +290,9 @@ class LruQuota:
         """Poll for the file's lock, because a blocking flock has no timeout."""
         deadline = time.monotonic() + self._timeout
         while time.monotonic() < deadline:
-            try:
-                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                time.sleep(LOCK_POLL_SECONDS)
-            else:
+            if self.system.try_lock(fd):
                 return
+            time.sleep(LOCK_POLL_SECONDS)
         raise StoreError("another process holds its lock, and may be frozen")
 
     @contextmanager

@@ -16,6 +16,7 @@ from kvconn.store.backends import sweeper
 from kvconn.store.backends.base import name_of
 from kvconn.store.backends.file.files import Sharing, file_has_expired, opened, share
 from kvconn.store.backends.file.scan import list_entries
+from kvconn.store.backends.file.system_calls import SystemCalls
 
 EXPIRY_FILE = "expiry"
 
@@ -35,19 +36,21 @@ class FolderExpiry:
         self,
         folder: str,
         sharing: Sharing | None,
+        system: SystemCalls,
         remove: Callable[[str], None],
         after_sweep: Callable[[], None],
     ) -> None:
         self._folder = folder
         self._path = folder + EXPIRY_FILE
         self._sharing = sharing
+        self._system = system
         self._remove = remove
         self._after_sweep = after_sweep
         self._sweeper = sweeper.Sweeper(self._sweep_if_due)
 
     def is_in_use(self) -> bool:
         """Return whether any of the folder's entries may have an expiry time."""
-        file_exists = os.access(self._path, os.F_OK)
+        file_exists = self._system.status(self._path) is not None
         if file_exists:
             self._sweeper.start()
         return file_exists

@@ -101,6 +101,7 @@ class PinnedFiles:
         self._folder = folder
         self._pool_folder = f"{folder}pool-{size}/"
         self._quota = quota
+        self._system = quota.system
         self._expiry = expiry
         self._size = size
         self._files: dict[int, MappedFile] = {}  # By inode.
@@ -122,19 +123,20 @@ class PinnedFiles:
 
     def locate(self, key: bytes, header_bytes: int) -> PinnedEntry | None:
         """Return where an entry is mapped, or None if it is absent or is not in the pool."""
+        system = self._system
         try:
-            fd = os.open(self._folder + name_of(key), os.O_NONBLOCK)
+            fd = system.open(self._folder + name_of(key), os.O_RDONLY)
         except OSError:
             return None
         try:
-            status = os.fstat(fd)
-            file = self._files.get(status.st_ino)
-            if not file or status.st_dev != self._device or status.st_size != self._size:
+            status = system.status_of(fd)
+            file = self._files.get(status.inode)
+            if not file or status.device != self._device or status.size != self._size:
                 return None
-            header = memoryview(os.pread(fd, header_bytes, 0))
-            return PinnedEntry(file.address, header, status.st_size)
+            header = memoryview(system.read_start(fd, header_bytes))
+            return PinnedEntry(file.address, header, status.size)
         finally:
-            os.close(fd)
+            system.close(fd)
 
     def reserve(self, access_times: Sequence[int]) -> list[ReservedFile]:
         """Reserve a file for each new entry, or none if too few are free. `release` must follow.
@@ -169,19 +171,19 @@ class PinnedFiles:
         for file, key, header, access_time in zip(
             reserved, keys, headers, access_times, strict=True
         ):
-            os.pwrite(file.fd, header, 0)
-            os.utime(file.fd, ns=(access_time, access_time))
+            self._system.write_start(file.fd, header)
+            self._system.set_time_of(file.fd, access_time)
             entries.append(NewEntry(file.mapped.path, name_of(key), self._size, access_time))
-        self._quota.admit(entries, os.link)
+        self._quota.admit(entries, self._system.link)
 
     def release(self, reserved: Sequence[ReservedFile]) -> None:
         """End a reservation, whether or not its files have been committed."""
         self._reserved_count -= len(reserved)
         for file in reserved:
             # A commit leaves a file free if there is no room, or if another writer took its key.
-            if os.fstat(file.fd).st_nlink == 1:
+            if self._system.status_of(file.fd).links == 1:
                 self._quota.freed_inodes.append(file.inode)
-            os.close(file.fd)
+            self._system.close(file.fd)
 
     def close(self) -> None:
         """Unpin and unmap the files. They stay in the folder for the next engine."""
@@ -193,11 +195,10 @@ class PinnedFiles:
         fd = os.open(self._pool_folder, os.O_DIRECTORY)
         resources.callback(os.close, fd)
         fcntl.flock(fd, fcntl.LOCK_SH)
-        status = os.fstat(fd)
         # Only a file's owner can give it an access time.
-        if os.geteuid() not in (0, status.st_uid):
+        if os.geteuid() not in (0, os.fstat(fd).st_uid):
             raise ValueError("another user has pinned this folder")
-        return status.st_dev
+        return self._system.status_of(fd).device
 
     def _make_room(self, names: Sequence[str]) -> None:
         """Free what earlier engines have left, and raise unless the disk can hold all the files."""
@@ -249,16 +250,17 @@ class PinnedFiles:
         file = self._files.get(inode)
         if not file:
             return None
+        system = self._system
         try:
-            fd = os.open(file.path, os.O_WRONLY | os.O_NONBLOCK)
+            fd = system.open(file.path, os.O_WRONLY)
         except OSError:
             return None
         with suppress(OSError):
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            status = os.fstat(fd)
-            if status.st_ino == inode and status.st_nlink == 1 and status.st_size == self._size:
-                return ReservedFile(file, inode, fd)
-        os.close(fd)
+            if system.try_lock(fd):
+                status = system.status_of(fd)
+                if status.inode == inode and status.links == 1 and status.size == self._size:
+                    return ReservedFile(file, inode, fd)
+        system.close(fd)
         return None
 
     def _find_free_files(self, access_times: Sequence[int], began: float) -> bool:
@@ -266,7 +268,7 @@ class PinnedFiles:
 
         `began` is when the reservation began. It needs at most one scan.
         """
-        if not os.path.isdir(self._pool_folder):  # Someone has removed the store's folder.
+        if not self._system.status(self._pool_folder):  # Someone has removed the store's folder.
             return False
         free = self._quota.freed_inodes
         taken_files = self._quota.used_bytes() / self._size + self._reserved_count
