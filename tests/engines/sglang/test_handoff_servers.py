@@ -174,6 +174,8 @@ def test_a_bad_room_fails_only_its_request(pairs, room):
     body = request_for(random_prompt(40, 9), pair.prefiller) | {"bootstrap_room": room}
     for refusal in send_legs(pair.prefiller, pair.decoder, body):
         assert "bootstrap_room must be" in refusal
+        # SGLang names the room that its scheduler got. With data parallelism, a list crashes it.
+        assert re.search(r"bootstrap_room=-?\d", refusal)
 
 
 def test_a_room_that_is_used_again_fails_only_its_request(pairs):

@@ -11,6 +11,7 @@ from typing import Any
 from sglang.srt.disaggregation.base import KVArgs
 from sglang.srt.disaggregation.mode import DisaggregationMode
 from sglang.srt.disaggregation.utils import KVClassType
+from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from kvconn.engines.sglang.handoff.bootstrap import BootstrapServer
@@ -20,6 +21,7 @@ from kvconn.engines.sglang.handoff.prefill import PrefillManager, Sender
 from kvconn.engines.sglang.handoff.settings import read_settings, refuse_unsupported
 
 _GET_CLASS = "sglang.srt.disaggregation.utils.get_kv_class"
+_SEND_REQUEST = "sglang.srt.managers.tokenizer_manager.TokenizerManager._send_one_request"
 _PREFILL_QUEUE = "sglang.srt.disaggregation.prefill.PrefillBootstrapQueue"
 _DECODE_QUEUE = "sglang.srt.disaggregation.decode.DecodePreallocQueue"
 
@@ -28,6 +30,7 @@ def install(backend: object) -> None:
     """Make SGLang use kvconn for `backend`, or raise RuntimeError if a hook does not take."""
     hooks: dict[str, tuple[Callable[..., Any], HookType]] = {
         _GET_CLASS: (partial(_get_class, backend), HookType.AROUND),
+        _SEND_REQUEST: (_replace_bad_room, HookType.BEFORE),
         f"{_PREFILL_QUEUE}._init_kv_manager": (_start_manager, HookType.AFTER),
         f"{_PREFILL_QUEUE}.create_sender": (_open_sender, HookType.AFTER),
         f"{_DECODE_QUEUE}._init_kv_manager": (_start_manager, HookType.AFTER),
@@ -83,6 +86,16 @@ def _start_manager(manager: Manager, queue: Any) -> None:
 def _open_sender(_: None, queue: object, req: Any, *args: object, **kwargs: object) -> None:
     if isinstance(req.disagg_kv_sender, Sender):  # A health check has one of SGLang's own.
         req.disagg_kv_sender.open(req.origin_input_ids)
+
+
+def _replace_bad_room(manager: object, request: object) -> None:
+    """Keep a list of rooms for a single prompt from leaving the HTTP server's process.
+
+    With a data-parallel prefiller, SGLang divides the room on both servers, and a list crashes
+    them. The room 0 only fails its request.
+    """
+    if isinstance(request, TokenizedGenerateReqInput) and isinstance(request.bootstrap_room, list):
+        request.bootstrap_room = 0
 
 
 def _replace_bad_host(queue: object, req: Any, *args: object, **kwargs: object) -> None:
