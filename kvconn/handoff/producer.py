@@ -44,7 +44,8 @@ class Producer:
 
     Any thread may use it. The thread `kvconn-leases` answers decoders, so none waits for a step.
 
-    `partial` serves the SGLang adapter, and is not public. `EngineDescription` explains it.
+    `partial` and `has_own_timeout` serve the SGLang adapter, and are not public.
+    `EngineDescription` explains them.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class Producer:
         parsed: Options | None = None,
         *,
         partial: bool = False,
+        has_own_timeout: bool = False,
         **options: Any,
     ) -> None:
         settings = parsed or Options.parse(options)
@@ -72,10 +74,10 @@ class Producer:
 
         self._lease_table = LeaseTable(self._secret, settings)
         description = EngineDescription(
-            dict(model), tuple(ranks), self._lease_table.address, partial
+            dict(model), tuple(ranks), self._lease_table.address, partial, has_own_timeout
         )
         self._leases = Leases(description, settings.lease, self._lease_table)
-        self._announcements = Announcements(self._leases, settings.lease)
+        self._announcements = Announcements(self._leases, settings.lease, has_own_timeout)
         try:
             self._server = ControlServer(self._secret, settings, self._handle)
         except BaseException:
@@ -170,7 +172,8 @@ class Producer:
     ) -> None:
         """Let decoders claim a prompt of `call` that has just arrived. They wait for its prefill.
 
-        They give up if `ended` is not called for the time in the option `lease`.
+        They give up if `ended` is not called for the time in the option `lease`, unless the engine
+        has its own timeout.
         """
         ticket = address.unfinished_ticket(call, tokens, context)
         ticket = ticket._replace(lease=os.urandom(16), held_tokens=held_tokens)

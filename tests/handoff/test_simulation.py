@@ -160,9 +160,9 @@ BUGS = {
         breaks="outlived",
     ),
     "an end is reported again": Bug(
-        Leases.take_ended,
-        right="self._ended = []",
-        wrong="self._ended = ended[-1:]",
+        Leases.take_outcomes,
+        right="self._ended = {}",
+        wrong="self._ended = dict(list(ended.items())[-1:])",
         breaks="reported twice",
     ),
     "a claim never times out": Bug(
@@ -258,7 +258,7 @@ BUGS = {
     ),
     "a claim waits for a stalled engine for ever": Bug(
         Announcements.handle,
-        right="now >= self._stepped_at + self._seconds",
+        right="now >= self._stepped_at + self._stall_seconds",
         wrong="False",
         breaks="stalled engine",
     ),

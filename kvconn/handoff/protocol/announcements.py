@@ -98,9 +98,10 @@ class Announcements:
     unfinished lease. After each call, the caller sends `take_updates()`.
     """
 
-    def __init__(self, leases: Leases, seconds: float) -> None:
+    def __init__(self, leases: Leases, seconds: float, has_own_timeout: bool = False) -> None:
         self._leases = leases
         self._seconds = seconds
+        self._stall_seconds = math.inf if has_own_timeout else seconds
         self._by_request: dict[str, _Announcement] = {}
         self._by_name: dict[_Name, _Announcement] = {}
         self._streaming: dict[bytes, _Announcement] = {}  # By lease.
@@ -189,7 +190,7 @@ class Announcements:
 
     def handle(self, request: LeaseRequest, sender: bytes, now: float) -> LeaseReply | None:
         """Act on a decoder's request, and return the reply if it gets one."""
-        if now >= self._stepped_at + self._seconds:
+        if now >= self._stepped_at + self._stall_seconds:
             self.end_all(now)
         if request.op == CHECK and request.lease in self._streaming:
             return LeaseReply(request.nonce, WRITING, engine=self._leases.description_for(request))

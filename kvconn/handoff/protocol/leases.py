@@ -96,8 +96,7 @@ class Leases:
         self._leases: dict[bytes, _Lease] = {}
         self._families: dict[bytes, dict[bytes, _Lease]] = {}  # By family, then by prompt.
         self._on_offer: set[str] = set()  # The requests that `take_ended` has yet to name.
-        self._ended: list[str] = []
-        self._unreleased: set[str] = set()  # Those of `_ended` that reached their deadline.
+        self._ended: dict[str, bool] = {}  # By request, whether its lease reached its deadline.
         self._next_expiry = math.inf  # No lease expires before this.
         self.expired = 0  # The number of leases so far that reached their deadline.
 
@@ -120,7 +119,7 @@ class Leases:
         lease = self._find_in_family(ticket.family, ticket.prompt)
         if lease and not lease.claims:
             lease.deadline = deadline
-            self._ended.append(request_id)
+            self._ended[request_id] = False
         else:
             lease = _Lease(ticket, request_id, is_written, deadline)
             self._add(lease)
@@ -168,18 +167,15 @@ class Leases:
 
     def take_ended(self, now: float) -> list[str]:
         """Return the requests whose blocks may be reused. Each is returned once."""
-        self._expire(now)
-        ended = self._ended
-        self._ended = []
-        self._on_offer.difference_update(ended)
-        self._unreleased = set()
-        return ended
+        return list(self.take_outcomes(now))
 
     def take_outcomes(self, now: float) -> dict[str, bool]:
         """Act as `take_ended`, and say of each request whether its lease expired."""
         self._expire(now)
-        unreleased = self._unreleased
-        return {request_id: request_id in unreleased for request_id in self.take_ended(now)}
+        ended = self._ended
+        self._ended = {}
+        self._on_offer.difference_update(ended)
+        return ended
 
     def revoke(self, request_id: str) -> None:
         """End a request's lease, whoever has claimed it."""
@@ -242,18 +238,17 @@ class Leases:
             return
         overdue = [lease for lease in self._leases.values() if lease.deadline <= now]
         for lease in overdue:
-            self._end(lease)
-            self._unreleased.add(lease.request_id)
+            self._end(lease, expired=True)
         self.expired += len(overdue)
         deadlines = (lease.deadline for lease in self._leases.values())
         self._next_expiry = min(deadlines, default=math.inf)
 
-    def _end(self, lease: _Lease) -> None:
+    def _end(self, lease: _Lease, expired: bool = False) -> None:
         ticket = lease.ticket
         lease.state = LeaseStatus.ENDED
         self._table.remove(ticket.lease)  # This must come before the blocks are given back.
         del self._leases[ticket.lease]
-        self._ended.append(lease.request_id)
+        self._ended[lease.request_id] = expired
 
         # A later sample of the prompt may have taken this lease's place in the family.
         if self._find_in_family(ticket.family, ticket.prompt) is lease:

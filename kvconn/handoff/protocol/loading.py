@@ -52,7 +52,8 @@ above, but "follow" takes the place of "copy" until it has the finished ticket.
 
 A load that waits holds no turn and no thread. It checks once in each quarter of the timeout, and
 much sooner once the prefill is about to finish. It fails after TIMEOUTS_PER_STALL timeouts without
-progress, so that a prefiller that is stuck cannot keep the decoder's blocks.
+progress, so that a prefiller that is stuck cannot keep the decoder's blocks. An engine that has its
+own timeout cancels the load instead.
 
 A load's failure is its own, with one exception. The loads that wait for a frozen prefiller must not
 each wait out the timeout in turn. So after one load has timed out, the next that was waiting first
@@ -266,10 +267,15 @@ class SessionRules(Generic[S]):
             source = yield from self._in_turn(turn, lease, timeouts_before, stream.next_turn)
             if source:
                 return source
-            if stream.waited > TIMEOUTS_PER_STALL * self._timeout:
+            if self._has_stalled(stream):
                 raise _STALLED.as_error()
             timeouts_before = self._timeouts  # The prefiller has just proved that it runs.
         return (yield from self._copy_in_turns(request_id, lease, timeouts_before))
+
+    def _has_stalled(self, stream: _Stream) -> bool:
+        if self._engine and self._engine.has_own_timeout:
+            return False
+        return stream.waited > TIMEOUTS_PER_STALL * self._timeout
 
     def _in_turn(
         self, steps: Steps[S, T], lease: bytes, timeouts_before: int, wait: TakeTurn | None = None

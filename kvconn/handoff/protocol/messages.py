@@ -42,6 +42,9 @@ class EngineDescription(NamedTuple):
     # Whether these ranks are only a part of their engine, whose other ranks have leases of their
     # own. A load then fills only the heads that these ranks hold.
     partial: bool = False
+    # Whether the engine's own timeout ends a prefill that is stuck. Claims and loads then wait for
+    # as long as the prefiller answers, however long its steps are.
+    has_own_timeout: bool = False
 
     def slices_for(self, dest: CacheSpec, rank: int = 0) -> dict[int, list[HeadSlice]]:
         """Return what a decoder's rank reads from each of these ranks, as `assign` does."""

@@ -5,6 +5,7 @@ import itertools
 import json
 import sys
 import threading
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 
 import kvconn
+from kvconn.handoff.protocol import loading
 from kvconn.handoff.session import source
 from tests.helpers.peers import until
 from tests.helpers.sglang import NEEDS_SGLANG
@@ -22,6 +24,7 @@ from tests.helpers.sglang import cpu  # noqa: F401  Much of SGLang imports only 
 
 # isort: split
 from sglang.srt.disaggregation.base.conn import KVPoll, StateType
+from sglang.srt.environ import envs
 
 from kvconn.engines.sglang.handoff import manager
 from kvconn.engines.sglang.handoff.prefill import Sender
@@ -323,6 +326,45 @@ def test_an_abort_ends_a_load_that_waits_for_the_next_chunk(engine):
     until(lambda: receiver.poll() and not decoder.ranks[0].holds(request.before[0]), WAIT_SECONDS)
     receiver.abort()
     assert "Aborted" in failure_of(receiver)
+    assert "gave the request up" in failure_of(request.senders[0])
+
+
+@pytest.mark.slow
+def test_a_slow_prefill_outlasts_the_lease(engine, monkeypatch):
+    """A scheduler neither polls nor takes requests during a step, which may compile kernels."""
+    monkeypatch.setattr(loading, "TIMEOUTS_PER_STALL", 0)
+    options = {"lease": 3}
+    prefiller = engine("prefill", options)
+    decoder = engine("decode", options)
+    streaming = HandOff(prefiller, decoder)
+    streaming.send(streaming.source[:3])
+    queued = HandOff(prefiller, decoder)
+    # The last request goes to a prefiller that is busy with one for which no decoder waits.
+    other_prefiller = engine("prefill", options)
+    (unseen,) = decoder.receivers(other_prefiller.address, 7, PROMPT)
+    unseen.send_metadata(decoder.pages(TOKENS), ROW)
+
+    step_ends = time.monotonic() + options["lease"] + 1.5
+    while time.monotonic() < step_ends:
+        for receiver in *streaming.receivers, *queued.receivers, unseen:
+            assert receiver.poll() == KVPoll.Transferring, failure_of(receiver)
+        time.sleep(0.05)
+
+    for request, pages in (streaming, streaming.source[3:]), (queued, queued.source):
+        request.send(pages)
+        request.finish()
+    (sender,) = other_prefiller.senders(7, PROMPT)
+    assert settle([sender], waiting=KVPoll.Bootstrapping) == KVPoll.WaitingForInput
+    sender.send(other_prefiller.pages(TOKENS))
+    assert settle([unseen]) == KVPoll.Success
+
+
+def test_sglangs_waiting_timeout_ends_a_prefill_that_is_stuck(engine):
+    prefiller = engine("prefill")
+    with envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.override(1):
+        request = HandOff(prefiller, engine("decode"))
+    request.send(request.source[:3])
+    assert "waiting timeout" in failure_of(request.receivers[0])
     assert "gave the request up" in failure_of(request.senders[0])
 
 

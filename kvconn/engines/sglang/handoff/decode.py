@@ -7,6 +7,7 @@
     Transferring     a claim is granted                      Transferring     A load starts.
     Transferring     all loads are confirmed                 Success          The metadata is set.
     unfinished       a miss, a failed load, or `abort`       Transferring     Loads are cancelled.
+    Transferring     SGLang's waiting timeout                Transferring     Loads are cancelled.
     Transferring     no load is left after that              Failed           It releases.
     Success          `abort`                                 Failed           It releases.
     any              `clear` or `failure_exception`          Failed, if not   It waits for loads,
@@ -153,7 +154,8 @@ class Receiver(BaseKVReceiver):
         pages = np.concatenate([cached_pages, kv_indices])
         self._tables = BlockTables([pages, *state_tables(manager.connector.cache, state_indices)])
         self._metadata_row = aux_index
-        self._deadline = time.monotonic() + envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get()
+        waiting_seconds = envs.SGLANG_DISAGGREGATION_WAITING_TIMEOUT.get()
+        self._deadline = time.monotonic() + waiting_seconds
         self._state = KVPoll.Transferring
         self._claimed = True
         for claim_id, peer in self._peers.items():
@@ -163,7 +165,7 @@ class Receiver(BaseKVReceiver):
                 str(self.bootstrap_room),
                 self._prompt.tokens,
                 context=self._prompt.context,
-                arrival_seconds=manager.options.lease,  # No recompute can follow a miss here.
+                arrival_seconds=waiting_seconds,  # No recompute can follow a miss here.
             )
         by_heads = {peer.first_heads: claim_id for claim_id, peer in self._peers.items()}
         self._unstarted = list(by_heads.values())

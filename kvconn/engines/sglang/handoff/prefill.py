@@ -64,7 +64,10 @@ class PrefillManager(Manager):
     def start(self, scheduler: Any, pool: Any, draft_pool: Any) -> None:
         super().start(scheduler, pool, draft_pool)
         endpoint = self.connector.endpoint
-        self.producer = Producer(self.model, [endpoint], self.options, partial=True)
+        # A decoder cannot recompute, so only SGLang's waiting timeout may give a slow prefill up.
+        self.producer = Producer(
+            self.model, [endpoint], self.options, partial=True, has_own_timeout=True
+        )
         self.address = self.producer.address(resets=0, weights="")
         self.on_offer: dict[str, Sender] = {}
         self._server = _own_bootstrap_server()
