@@ -56,13 +56,20 @@ def configure(model: str, device: str, mode: str, backend: str) -> None:
     runtime_context.publish(arguments, role="scheduler", ranks=ranks)
     runtime_context.get_parallel().override_permanently(pp_group=None)
     mooncake_transfer_engine.maybe_init_shared_mooncake_transfer_engine(gpu_id=0)
+    _backend_class(KVClassType.MANAGER)  # This imports the backend, which takes seconds.
 
 
 class DevicePool:
     """One of SGLang's pools, in bfloat16. `widths` has those of K and V, or that of a latent."""
 
     def __init__(
-        self, layers: int, heads: int, widths: Sequence[int], page_size: int, pages: int
+        self,
+        layers: int,
+        heads: int,
+        widths: Sequence[int],
+        page_size: int,
+        pages: int,
+        kv_class: type = MHATokenToKVPool,
     ) -> None:
         self.heads = heads
         self.is_mla = len(widths) == 1
@@ -78,15 +85,13 @@ class DevicePool:
         if self.is_mla:
             rank = widths[0] - ROPE_WIDTH
             self.pool = MLATokenToKVPool(kv_lora_rank=rank, qk_rope_head_dim=ROPE_WIDTH, **common)
-            buffers = self.pool.kv_buffer
+            self.tensors = list(self.pool.kv_buffer)
         else:
-            self.pool = MHATokenToKVPool(
-                head_num=heads, head_dim=widths[0], v_head_dim=widths[1], **common
-            )
-            buffers = [*self.pool.k_buffer, *self.pool.v_buffer]
+            self.pool = kv_class(head_num=heads, head_dim=widths[0], v_head_dim=widths[1], **common)
+            self.tensors = [*self.pool.k_buffer, *self.pool.v_buffer]
         # These are views of the pool's memory, with one row for each page.
         self.buffers: list[torch.Tensor] = [
-            buffer.view(pages, -1).view(torch.int64) for buffer in buffers
+            tensor.view(pages, -1).view(torch.int64) for tensor in self.tensors
         ]
 
 
@@ -110,16 +115,13 @@ class _Side:
     def _start_manager(self) -> Any:
         pool = self._pool
         manager = _backend_class(KVClassType.MANAGER)(
-            _describe(pool, self._metadata),
+            describe_memory(pool, self._metadata),
             DisaggregationMode(runtime_context.get_disagg().disaggregation_mode),
             runtime_context.get_server_args(),
             pool.is_mla,
         )
         if self._needs_hooks:
-            model = SimpleNamespace(
-                vocab_size=VOCABULARY_SIZE, get_total_num_kv_heads=lambda: pool.heads
-            )
-            manager.start(SimpleNamespace(model_config=model), pool.pool, None)
+            manager.start(scheduler_for(pool.heads), pool.pool, None)
         return manager
 
     def _prompt(self, pages: int) -> np.ndarray:
@@ -180,7 +182,13 @@ def _backend_class(kind: KVClassType) -> Any:
     return utils.get_kv_class(backend, kind)
 
 
-def _describe(pool: DevicePool, metadata: MetadataBuffers) -> KVArgs:
+def scheduler_for(total_heads: int) -> SimpleNamespace:
+    """Return all that kvconn's managers read of a scheduler, for a model with these KV heads."""
+    model = SimpleNamespace(vocab_size=VOCABULARY_SIZE, get_total_num_kv_heads=lambda: total_heads)
+    return SimpleNamespace(model_config=model)
+
+
+def describe_memory(pool: DevicePool, metadata: MetadataBuffers) -> KVArgs:
     """Describe the memory of a single rank that has every layer, and no state beside its KV."""
     args = KVArgs()
     args.engine_rank = 0

@@ -9,10 +9,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
-from sglang.srt.disaggregation.base.conn import KVArgs, KVPoll
+from sglang.srt.disaggregation.base.conn import KVPoll
 from sglang.srt.disaggregation.common.conn import KVTransferError
 from sglang.srt.disaggregation.utils import MetadataBuffers
-from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
+from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool
 from sglang.srt.runtime_context import get_context
 
 from kvconn.cli.vllm_process import free_port
@@ -20,6 +20,8 @@ from kvconn.engines.sglang.handoff import manager, prefill
 from kvconn.engines.sglang.handoff.bootstrap import BootstrapServer
 from kvconn.engines.sglang.handoff.decode import DecodeManager, Receiver
 from kvconn.engines.sglang.handoff.settings import read_settings
+from kvconn.engines.sglang.standalone import ROPE_WIDTH
+from kvconn.engines.sglang.transfer_rig import DevicePool, describe_memory, scheduler_for
 from tests.helpers.peers import until
 
 LAYERS = 2
@@ -38,24 +40,19 @@ class OpaquePool(MHATokenToKVPool):
 class Rank:
     """One rank's memory. `states` lists each state's type, its items and its buffers' widths."""
 
-    def __init__(self, kind, device, tp_size, page_size, slots, states):
-        common = {
-            "size": slots,
-            "page_size": page_size,
-            "dtype": torch.bfloat16,
-            "layer_num": LAYERS,
-            "device": device,
-            "enable_memory_saver": False,
-        }
-        if kind == "mla":
-            self.pool = MLATokenToKVPool(kv_lora_rank=32, qk_rope_head_dim=8, **common)
-            self.kv = list(self.pool.kv_buffer)
-        else:
-            pool_class = OpaquePool if kind == "opaque" else MHATokenToKVPool
-            self.pool = pool_class(head_num=max(HEADS // tp_size, 1), head_dim=16, **common)
-            self.kv = [*self.pool.k_buffer, *self.pool.v_buffer]
+    def __init__(self, kind, tp_size, page_size, slots, states):
+        pool = DevicePool(
+            LAYERS,
+            heads=max(HEADS // tp_size, 1),
+            widths=[32 + ROPE_WIDTH] if kind == "mla" else [16, 16],
+            page_size=page_size,
+            pages=slots // page_size + 1,
+            kv_class=OpaquePool if kind == "opaque" else MHATokenToKVPool,
+        )
+        self.pool = pool.pool
+        self.kv = pool.tensors
         self.states = [
-            [torch.empty(items, width, dtype=torch.uint8, device=device) for width in widths]
+            [torch.empty(items, width, dtype=torch.uint8, device=pool.device) for width in widths]
             for _, items, widths in states
         ]
         self.metadata = MetadataBuffers(4, 16, torch.float32, max_sampling_mask_tokens=0)
@@ -64,14 +61,7 @@ class Rank:
             raw = buffer.view(torch.uint8)
             raw.copy_(torch.randint(256, raw.shape, dtype=torch.uint8, generator=generator))
 
-        args = self.args = KVArgs()
-        args.gpu_id = args.system_dp_rank = 0
-        args.kv_cache_dtype_str = "bfloat16"
-        args.page_size = page_size
-        args.kv_data_ptrs, args.kv_data_lens, args.kv_item_lens = (
-            self.pool.get_contiguous_buf_infos()
-        )
-        args.aux_data_ptrs, args.aux_data_lens, args.aux_item_lens = self.metadata.get_buf_infos()
+        args = self.args = describe_memory(pool, self.metadata)
         args.state_types = [state_type for state_type, _, _ in states]
         args.state_data_ptrs = [[each.data_ptr() for each in state] for state in self.states]
         args.state_data_lens = [[each.nbytes for each in state] for state in self.states]
@@ -108,19 +98,18 @@ class Engine(ExitStack):
         self.page_size = page_size
         port = free_port()
         self.address = f"127.0.0.1:{port}"
-        config = SimpleNamespace(vocab_size=1 << 20, get_total_num_kv_heads=lambda: HEADS)
         arguments = {"model_path": model, "disaggregation_bootstrap_port": port, "device": device}
         self.ranks = []
         with get_context().override_server_args(host="127.0.0.1", **arguments):
             if mode == "prefill":
                 self.callback(_stop, BootstrapServer("127.0.0.1", port))
             for index in range(tp_size):
-                rank = Rank(kind, device, tp_size, page_size, slots, states)
+                rank = Rank(kind, tp_size, page_size, slots, states)
                 for module in manager, prefill:
                     monkeypatch.setattr(module, "get_parallel", _parallel(index, tp_size))
                 manager_class = prefill.PrefillManager if mode == "prefill" else DecodeManager
                 rank.manager = manager_class(rank.args, read_settings())
-                rank.manager.start(SimpleNamespace(model_config=config), rank.pool, None)
+                rank.manager.start(scheduler_for(HEADS), rank.pool, None)
                 self.enter_context(rank.manager.connector)
                 leases = rank.manager.producer if mode == "prefill" else rank.manager.consumer
                 self.enter_context(leases)
