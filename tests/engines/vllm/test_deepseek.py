@@ -80,8 +80,11 @@ def test_hand_off(fleet):
 
 
 @pytest.mark.gpu
-def test_the_decoder_has_full_graphs(fleet):
-    assert "Capturing CUDA graphs (FULL)" in fleet.decoder.log.read_text()
+def test_the_decoder_replays_full_graphs(fleet):
+    prompt = random_prompt(126, "graphs")
+    before = call_worker(fleet.decoder, "full_replays")
+    fleet.check(prompt, prefill(fleet.prefiller, prompt), handed_off(fleet, prompt))
+    assert call_worker(fleet.decoder, "full_replays") > before
 
 
 def test_store_hit(fleet):

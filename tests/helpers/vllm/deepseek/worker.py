@@ -4,6 +4,7 @@ import os
 import re
 
 import torch
+from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
 from vllm.v1.worker.gpu.sample import logprob
 
 from kvconn.cache.groups import NULL_BLOCK, BlockTables
@@ -41,6 +42,7 @@ class Spy:
         self.loads = {}
         self.skipped = []  # The layers that a load leaves poisoned.
         self.drafts = []
+        self.full_replays = 0  # Of the model's own graphs, and not the drafter's.
 
     def after(self, owner, name, observe):
         """Call `observe` with the result and the arguments of each call of a method."""
@@ -74,11 +76,15 @@ class Spy:
         lengths = input_batch.seq_lens[: len(drafts)] - rejected[: len(drafts)]
         self.drafts.append(torch.cat([lengths[:, None], drafts], 1))
 
+    def note_full_replay(self, *_):
+        self.full_replays += 1
+
 
 spy = Spy()
 spy.after(KVConnConnector, "register_kv_caches", spy.note_cache)
 spy.after(KVConnConnector, "bind_connector_metadata", spy.note_loads)
 spy.after(KVConnConnector, "get_transfer_results", spy.undo_skipped_layers)
+spy.after(ModelCudaGraphManager, "run_fullgraph", spy.note_full_replay)
 
 
 class Extension:
@@ -96,6 +102,9 @@ class Extension:
 
     def reading_errors(self):
         return layouts.reading_errors(self.device)
+
+    def full_replays(self):
+        return spy.full_replays
 
     def watch_drafts(self):
         spy.after(self.model_runner.speculator, "propose", spy.note_drafts)
