@@ -6,12 +6,13 @@ through the sender and the receiver that SGLang's scheduler would use.
 
 import itertools
 import json
+import os
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,8 +37,7 @@ from kvconn.cli.vllm_process import free_port
 # The other shapes have layouts that SGLang lacks. The first of these is the default.
 SGLANG_SHAPES = ("llama-8b", "llama-8b-block16", "llama-70b-tp8", "deepseek-v3")
 WARM_UP_RUNS = 2
-MIN_RUNS = 3
-ROW_SECONDS = 2  # A slow backend gets fewer runs than --repeat, once they have taken this long.
+ROW_SECONDS = 2  # A slow backend gets fewer runs of either kind, once they have taken this long.
 LOG_TAIL_CHARACTERS = 2000
 
 _NIXL_OVER_TCP = {"UCX_TLS": "tcp,cuda_copy,self"}
@@ -91,6 +91,12 @@ class SglangPair(NamedTuple):
     prefiller: Child
     decoder: Child
 
+    def wait_until_idle(self) -> None:
+        """Wait for both to start. If one could not, its next call will say so again."""
+        for child in self.prefiller, self.decoder:
+            with suppress(ChildError):
+                child.call("ping")
+
     def prepare(self, request: Request) -> None:
         bootstrap_port = free_port()
         self.prefiller.begin("prepare", request, bootstrap_port)
@@ -114,20 +120,21 @@ def run(
     tokens = tokens or DEFAULT_TOKENS[device]
     cases = list(itertools.product(names, BACKENDS))
     rows = []
-    for number, (name, label) in enumerate(cases, 1):
-        output.progress(f"[{number}/{len(cases)}] {name}: {label}")
-        request = Request(SHAPES[name], ceil_div(tokens, SHAPES[name].block_size))
-        try:
-            # Each row has processes of its own, since NIXL's threads spin for as long as they live.
-            with start_pair(device, BACKENDS[label]) as pair:
-                row = _measure(pair, name, label, request, repeat)
-        except ChildError as error:
-            if label.startswith("kvconn"):
-                raise
-            print(f"{label} failed, and its row is left out: {error}", file=sys.stderr)
-        else:
-            output.progress(f"    {row.ms:.2f} ms")
-            rows.append(row)
+    with closing(_pairs_in_turn(device, [BACKENDS[label] for _, label in cases])) as pairs:
+        for number, (name, label) in enumerate(cases, 1):
+            output.progress(f"[{number}/{len(cases)}] {name}: {label}")
+            pair, scope = next(pairs)
+            request = Request(SHAPES[name], ceil_div(tokens, SHAPES[name].block_size))
+            try:
+                with scope:
+                    row = _measure(pair, name, label, request, repeat)
+            except ChildError as error:
+                if label.startswith("kvconn"):
+                    raise
+                print(f"{label} failed, and its row is left out: {error}", file=sys.stderr)
+            else:
+                output.progress(f"    {row.ms:.2f} ms")
+                rows.append(row)
     output.results(rows, _table(rows, describe_hardware(device)))
     return 0 if all(row.exact for row in rows if row.backend.startswith("kvconn")) else 1
 
@@ -166,16 +173,40 @@ def verdicts(rows: Sequence[HandoffRow]) -> Iterator[str]:
             yield f"{outcome:<8}{ours.backend}, {ours.shape}: {figures}"
 
 
+def _pairs_in_turn(
+    device: str, backends: Sequence[Backend]
+) -> Generator[tuple[SglangPair, ExitStack], None, None]:
+    """Yield a new pair for each backend, and the scope that ends its processes.
+
+    No pair serves two rows, since NIXL's threads spin from `prepare` until their process ends. But
+    importing SGLang takes far longer than a row, so as many pairs start together as have cores.
+    None is yielded until all of those are idle.
+    """
+    at_once = min(max(len(os.sched_getaffinity(0)) // 2, 1), len(BACKENDS))
+    for first in range(0, len(backends), at_once):
+        with ExitStack() as all_scopes:
+            started = []
+            for backend in backends[first : first + at_once]:
+                scope = all_scopes.enter_context(ExitStack())
+                started.append((scope.enter_context(start_pair(device, backend)), scope))
+            for pair, _ in started:
+                pair.wait_until_idle()
+            yield from started
+
+
 def _measure(pair: SglangPair, name: str, label: str, request: Request, repeat: int) -> HandoffRow:
     pair.prepare(request)
     rooms = itertools.count(1)
     exact = True
     for _ in range(WARM_UP_RUNS):
-        exact &= pair.hand_off(next(rooms)).exact
+        timing = pair.hand_off(next(rooms))
+        exact &= timing.exact
         time.sleep(CONNECT_SECONDS)
+        if timing.seconds > ROW_SECONDS:
+            break
 
     times: list[float] = []
-    while len(times) < repeat and (len(times) < MIN_RUNS or sum(times) < ROW_SECONDS):
+    while len(times) < repeat and sum(times) < ROW_SECONDS:
         timing = pair.hand_off(next(rooms))
         times.append(timing.seconds)
         exact &= timing.exact

@@ -93,6 +93,10 @@ class _Side:
         transfer_rig.configure(str(model), device, self.mode, backend.name)
         if backend.name.startswith("mooncake"):
             keep_on_loopback(open_sockets() - sockets_before)
+        self._synchronize()  # This makes the CUDA context, which is slow too.
+
+    def ping(self) -> None:
+        """Do nothing. The answer shows that the process has started."""
 
     def _make_pool(self, request: Request) -> Any:
         shape = request.shape
