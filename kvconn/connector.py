@@ -49,6 +49,8 @@ class Step:
     # The rest serves the vLLM adapter, and is not part of the public interface.
     streams: Sequence[StreamStep] = ()  # What this step writes of unfinished leases.
     ended_streams: Sequence[bytes] = ()  # The leases that have ended, or whose prefills have.
+    # The previous step may still be running, but uses none of the blocks that these loads write.
+    overlaps_previous: bool = False
 
 
 class Connector:
@@ -100,6 +102,7 @@ class Connector:
         self._sessions = Sessions(self._rank, self.transports, rank, self._load_results)
         self._progress = self.transports.progress
         self._bound = False
+        self._previous_fence: Fence | None = None  # It marks where the previous step began.
         self._unstarted_loads: list[PeerJob | StoreJob] = []
         self._unstarted_saves: list[Save] = []
         self._running = True
@@ -119,8 +122,7 @@ class Connector:
         for save in step.saves:
             if self._store is None or not isinstance(save, Save):
                 raise ValueError("saves come from Prefixes.save, and need the option store")
-        if step.loads:
-            fence = self._rank.copier.fence()
+        if fence := self._fence_for_loads(step):
             self._unstarted_loads = [_make_job(load, fence) for load in step.loads]
         self._unstarted_saves = list(step.saves)
         self._progress.bind(step.streams if self._running else (), step.ended_streams)
@@ -209,6 +211,7 @@ class Connector:
         if not self._running:
             return
         self._running = False
+        self._previous_fence = None  # The engine may write to the cache as it wakes.
         if self._store:
             self._store.settle()
         self._sessions.stop()
@@ -238,6 +241,19 @@ class Connector:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _fence_for_loads(self, step: Step) -> Fence | None:
+        """Return what a step's loads must wait for. A step that has none may get None.
+
+        Loads that overlap the previous step still wait for all that came before it. An engine may
+        count a step as ended while its drafter is still writing. So a step that overlaps records a
+        fence even if it has no loads, in case the next has some.
+        """
+        previous = self._previous_fence
+        needs_fence = step.loads or step.overlaps_previous
+        own = self._rank.copier.fence() if needs_fence else None
+        self._previous_fence = own
+        return previous if previous and step.overlaps_previous else own
 
 
 def _read_secret(settings: Options, serve: bool) -> bytes | None:

@@ -60,6 +60,36 @@ def test_hooks_do_nothing_unless_a_step_is_bound(prefiller, decoder):
     assert connector.poll(0.1) == []
 
 
+@pytest.mark.parametrize(
+    ("earlier", "overlaps", "waits_for"),
+    [
+        ("overlaps", True, "earlier"),
+        ("overlaps", False, "own"),
+        ("has no fence", True, "own"),
+        ("is before a sleep", True, "own"),
+    ],
+)
+def test_a_load_that_overlaps_waits_for_the_start_of_the_previous_step(
+    prefiller, decoder, monkeypatch, earlier, overlaps, waits_for
+):
+    connector = decoder.connector
+    copier = connector._rank.copier
+    jobs = []
+    monkeypatch.setattr(connector._sessions, "start", jobs.append)
+    load = decoder.claim("d", prefiller.offer("p", 9, [1]), 9, [2])
+
+    monkeypatch.setattr(copier, "fence", lambda: "earlier")
+    connector.bind(kvconn.Step(overlaps_previous=earlier != "has no fence"))
+    connector.clear()
+    if earlier == "is before a sleep":
+        connector.suspend()
+        connector.resume()
+    monkeypatch.setattr(copier, "fence", lambda: "own")
+    connector.bind(kvconn.Step([load], overlaps_previous=overlaps))
+    connector.clear()
+    assert [job.fence for job in jobs] == [waits_for]
+
+
 def test_a_lease_that_ends_before_the_copy_does_fails_the_load(prefiller, decoder):
     load = decoder.claim("d", prefiller.offer("p", 9, [1]), 9, [2])
     assert not decoder.load("warm", prefiller.offer("warm", 9, [3]), 9, [4]).error

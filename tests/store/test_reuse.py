@@ -194,3 +194,27 @@ def test_work_on_the_gpu_comes_before_a_save_and_before_a_load(start):
     loaded = kvconn.get_kv(cache, blocks, 256)
     for got, wanted in zip(loaded["b"], expected["b"], strict=True):
         assert torch.equal(got.view(torch.uint8), wanted.view(torch.uint8))
+
+
+@pytest.mark.gpu
+def test_a_load_that_overlaps_the_previous_step_waits_for_all_before_that(start):
+    engine = start(KV, device="cuda")
+    tokens = prompt(256)
+    engine.save(tokens)
+    assert engine.load(tokens) == 256  # This loads the kernels, which could wait for the GPU.
+    blocks = engine.compute(tokens)
+    cache = engine.ranks[0].cache
+    expected = kvconn.get_kv(cache, blocks, 256)
+    load = kvconn.Load("r", engine.prefixes.grant("r"), blocks)
+    (raw,) = engine.raws
+
+    torch.cuda._sleep(400_000_000)
+    raw.zero_()  # This would undo a load that did not wait.
+    engine.start(overlaps_previous=True)
+    torch.cuda._sleep(8_000_000_000)
+    engine.start(loads=[load], overlaps_previous=True)
+    assert not engine.finish("poll")[0].error
+    assert not torch.cuda.current_stream().query()
+    loaded = kvconn.get_kv(cache, blocks, 256)
+    for got, wanted in zip(loaded["b"], expected["b"], strict=True):
+        assert torch.equal(got.view(torch.uint8), wanted.view(torch.uint8))

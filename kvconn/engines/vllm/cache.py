@@ -267,7 +267,12 @@ class SchedulerBlocks:
             1 / group.block_size for group in self.groups if group.full_attention
         )
         self.capacity_tokens = len(pool.blocks) / blocks_per_token if blocks_per_token else 0
-        self._scratch = [group.scratch_blocks for group in compat.cache_groups(cache_config)]
+        vllm_groups = compat.cache_groups(cache_config)
+        self._scratch = [group.scratch_blocks for group in vllm_groups]
+        # Every other manager frees some blocks while their request is still running.
+        self.frees_only_at_end = all(
+            group.manager is managers.FullAttentionManager for group in vllm_groups
+        )
 
     def tables(self, block_ids: compat.BlockIds, stop: int) -> BlockTables:
         """Convert vLLM's tables for a request's first `stop` tokens.

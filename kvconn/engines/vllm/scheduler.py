@@ -76,7 +76,8 @@ class Scheduler:
         ranks: Sequence[Endpoint],
         blocks: SchedulerBlocks,
     ) -> None:
-        self._unwrapped_core: compat.EngineCore | None = core
+        self._core = core
+        self._has_wrapped_step = False
         transfer = config.kv_transfer_config
         self._is_data_parallel = config.parallel_config.data_parallel_size > 1
         self._blocks = blocks
@@ -170,10 +171,10 @@ class Scheduler:
 
     def _wrap_step(self) -> None:
         """Wrap the core's step at the first request, as vLLM has none yet at the handshake."""
-        core = self._unwrapped_core
-        self._unwrapped_core = None
-        if core and not self._is_data_parallel:  # Data-parallel ranks must step together.
-            compat.step_again_after_loads(core)
+        if self._has_wrapped_step or self._is_data_parallel:  # Its ranks must step together.
+            return
+        self._has_wrapped_step = True
+        compat.step_again_after_loads(self._core)
 
     # Admission.
 
@@ -309,7 +310,18 @@ class Scheduler:
 
         loads = self._new_loads
         self._new_loads = []
-        return PlannedStep(Step(loads, saves, *streams), completes_offer)
+        step = Step(loads, saves, *streams, overlaps_previous=self._may_overlap_previous(output))
+        return PlannedStep(step, completes_offer)
+
+    def _may_overlap_previous(self, output: compat.SchedulerOutput) -> bool:
+        """Return whether this step's loads may write while the GPU runs the previous step.
+
+        A request in a busy engine then starts up to a step sooner. vLLM zeroes and copies blocks
+        behind that step, which would overwrite what a load has brought.
+        """
+        if output.new_block_ids_to_zero or output.kv_cache_block_copies:
+            return False
+        return self._blocks.frees_only_at_end and compat.running_step_keeps_its_blocks(self._core)
 
     def _notice_rewound_offers(self, output: compat.SchedulerOutput) -> None:
         """Move a request back to PREFILLING if its offered prompt is being computed again.

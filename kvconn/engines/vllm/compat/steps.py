@@ -1,6 +1,6 @@
-"""Two shortcuts in a decoder's steps. No result depends on either.
+"""Shortcuts in a decoder's steps. No result depends on them.
 
-Each wraps a private method of vLLM's, and does nothing unless vLLM is as expected.
+Each uses private names of vLLM's, and does nothing unless vLLM is as expected.
 """
 
 import inspect
@@ -30,6 +30,20 @@ def pass_over_requests(engine_core: EngineCore, must_wait: Callable[[str], bool]
         return not must_wait(request.request_id) and is_ready(request)
 
     scheduler._handle_blocked_waiting_request = is_ready_and_need_not_wait
+
+
+def running_step_keeps_its_blocks(engine_core: EngineCore) -> bool:
+    """Return whether a step is running, and vLLM frees none of its requests' blocks meanwhile.
+
+    Under async scheduling, vLLM plans a step while the one before runs. In an engine that may load,
+    it then holds back the blocks of a request that ends or is preempted, until that step has ended.
+    """
+    scheduler: Any = engine_core.scheduler
+    try:
+        is_running: bool = scheduler.sched_step_seq > scheduler.processed_step_seq
+        return is_running and scheduler.defer_block_free is True
+    except AttributeError:
+        return False
 
 
 def step_again_after_loads(engine_core: EngineCore) -> None:
