@@ -1,7 +1,9 @@
 """Which tests run where, and the fixtures that several packages' tests use."""
 
 import os
+import tempfile
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 import torch
@@ -57,6 +59,13 @@ def private_secret(tmp_path_factory):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture(scope="module")
+def tmpfs():
+    """Return a folder in memory. A store there can be pinned, or read and written in place."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield Path(folder)
 
 
 @pytest.fixture

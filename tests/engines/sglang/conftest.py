@@ -1,8 +1,6 @@
 """Fixtures for the SGLang adapter's tests. This module must load without SGLang."""
 
-import tempfile
 from contextlib import ExitStack, closing
-from pathlib import Path
 
 import pytest
 
@@ -30,10 +28,3 @@ def pool():
     from tests.helpers.sglang.pools import make_pool
 
     return make_pool("mha")
-
-
-@pytest.fixture(scope="module")
-def tmpfs():
-    """Return a folder in memory, where contiguous pages are read and written in place."""
-    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
-        yield Path(folder)

@@ -65,13 +65,13 @@ class SystemCalls:
 
     def status(self, path: str) -> Status | None:
         """Return a file's status, or None if there is no such file."""
-        try:
-            return self._statx(_AT_FDCWD, os.fsencode(path), _AT_SYMLINK_NOFOLLOW)
-        except FileNotFoundError:
-            return None
+        return self._statx(_AT_FDCWD, os.fsencode(path), _AT_SYMLINK_NOFOLLOW)
 
     def status_of(self, fd: int) -> Status:
-        return self._statx(fd, b"", _AT_EMPTY_PATH)
+        status = self._statx(fd, b"", _AT_EMPTY_PATH)
+        if status is None:
+            raise _last_error()
+        return status
 
     def read_start(self, fd: int, size: int) -> bytes:
         buffer = ctypes.create_string_buffer(size)
@@ -103,18 +103,26 @@ class SystemCalls:
     def unlink(self, path: str) -> None:
         _call(self._libc.unlink, os.fsencode(path))
 
-    def _statx(self, fd: int, path: bytes, flags: int) -> Status:
+    def _statx(self, fd: int, path: bytes, flags: int) -> Status | None:
+        # A save asks twice for each entry that is absent, and an exception costs more than a call.
         buffer = _StatxBuffer()
-        _call(self._libc.statx, fd, path, flags, _STATX_BASIC_STATS, buffer)
-        return Status._make(_STATX.unpack(buffer))
+        if self._libc.statx(fd, path, flags, _STATX_BASIC_STATS, buffer) == 0:
+            return Status._make(_STATX.unpack(buffer))
+        if ctypes.get_errno() == errno.ENOENT:
+            return None
+        raise _last_error()
 
 
 def _call(function: Callable[..., int], *args: object) -> int:
     while (result := function(*args)) < 0:
-        code = ctypes.get_errno()
-        if code != errno.EINTR:
-            raise OSError(code, os.strerror(code))
+        if ctypes.get_errno() != errno.EINTR:
+            raise _last_error()
     return result
+
+
+def _last_error() -> OSError:
+    code = ctypes.get_errno()
+    return OSError(code, os.strerror(code))
 
 
 def _pack_times(time_ns: int) -> bytes:
