@@ -17,6 +17,8 @@ import pytest
 from kvconn.cli.child import Child
 from kvconn.errors import Cause, StoreError
 from kvconn.store.backends.base import name_of
+from kvconn.store.backends.file import candidates
+from kvconn.store.backends.file.scan import Scan
 from tests.helpers.peers import until
 from tests.helpers.store.contract import Client, Contract, raises_store_error, random_entries
 from tests.helpers.store.engines import entry_files, small_disk
@@ -62,6 +64,53 @@ def test_the_least_recently_used_goes_first_and_tails_before_heads(options):
     client.put(prompt_entries("c", 3))
     assert client.find(first, LONG_AGO) == [True] * 6 + [False] * 2
     assert client.find(second, LONG_AGO) == [True] * 7 + [False]
+
+
+@pytest.fixture
+def scans(monkeypatch):
+    """Return a list that gets an item for each scan of a folder."""
+    scans = []
+    list_folder = Scan.list_folder
+
+    def note_and_list(scan):
+        scans.append(scan)
+        return list_folder(scan)
+
+    monkeypatch.setattr(Scan, "list_folder", note_and_list)
+    return scans
+
+
+@pytest.mark.parametrize(("writers", "remembered"), [(1, 100), (1, 4), (3, 100), (3, 4)])
+def test_eviction_follows_the_order_of_use_and_a_lone_writer_scans_once(
+    options, monkeypatch, scans, writers, remembered
+):
+    monkeypatch.setattr(candidates, "MANY_CANDIDATES", remembered)
+    clients = [Client(**options) for _ in range(writers)]
+    reader = Client(**options)
+    choices = random.Random(0)
+    expected = []  # The least recently used key comes first.
+    for number in range(200):
+        if expected and choices.random() < 0.4:
+            key = choices.choice(expected)
+            assert reader.find([key]) == [True]
+            expected.remove(key)
+        else:
+            entries = prompt_entries(number, 1)
+            choices.choice(clients).put(entries)
+            (key,) = entries
+        expected = [*expected, key][-CAPACITY:]
+        assert reader.sizes().keys() == set(expected)
+    assert (len(scans) == 1) == (writers == 1 and remembered > CAPACITY)
+
+
+def test_a_lone_writer_finds_files_that_were_copied_in(options, folder, monkeypatch):
+    monkeypatch.setattr(candidates, "RESCAN_SECONDS", 0)
+    client = Client(**options)
+    client.put(prompt_entries("first", CAPACITY))
+    for key, value in prompt_entries("copied", 8).items():
+        (folder / name_of(key)).write_bytes(value)
+    client.put(prompt_entries("later", 1), access_time=time.time_ns() + 10**9)
+    assert len(client.sizes()) == CAPACITY
 
 
 def test_a_prompt_that_is_larger_than_the_store_keeps_its_head(options):

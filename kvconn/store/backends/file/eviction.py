@@ -1,15 +1,14 @@
 """Keeping a folder's entries within a size limit that several processes share.
 
 There is no index that could go wrong. The processes share only a small counter file, which holds
-the bytes in use and serves as their lock. Each process also remembers the older half of the
-entries that its last scan of the folder found, and evicts from those. A scan corrects the counter
-too. So scans are rare, and a lookup needs neither a scan nor the lock.
+the bytes in use and serves as their lock. Each process also remembers which entries to evict next,
+as candidates.py describes. The scans that find those correct the counter too. A lookup needs
+neither a scan nor the lock.
 
 A save waits for a scan only if the folder is small. In a large one it relies on the counter, and
 goes a little over the limit if it must. The saves after the scan then evict the excess.
 """
 
-import heapq
 import logging
 import os
 import struct
@@ -17,14 +16,15 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvconn.errors import Cause, StoreError
+from kvconn.store.backends.file.candidates import Candidate, Candidates
 from kvconn.store.backends.file.files import Sharing, file_has_expired, share
-from kvconn.store.backends.file.scan import Candidate, Scan, folder_timeout, size_on_disk
-from kvconn.store.backends.file.system_calls import SystemCalls
+from kvconn.store.backends.file.scan import Scan, folder_timeout, size_on_disk
+from kvconn.store.backends.file.system_calls import Status, SystemCalls
 from kvconn.store.backends.progress import note_progress
 
 log = logging.getLogger(__name__)
@@ -83,8 +83,8 @@ class LruQuota:
         self._counter_lock = threading.Lock()
         self._scan_lock = threading.Lock()  # It lets only one scan start.
         self._latest_scan: Scan | None = None
-        self._candidates: list[Candidate] = []  # A heap, changed only under the counter's lock.
-        self._newest_candidate_time = 0  # An entry that is no newer belongs among the candidates.
+        self._candidates = Candidates()
+        self._last_added = 0  # The counter's `added`, as this process last left it.
         self._has_scanned = False
         self._warned_of_full_disk = False
 
@@ -104,7 +104,7 @@ class LruQuota:
                 if not waiting:
                     return
                 never_fits = size_on_disk(waiting[0].size) > self.limit
-                only_newer_left = scanned_for_this_entry and bool(self._candidates)
+                only_newer_left = scanned_for_this_entry and self._candidates.oldest()
                 if never_fits or only_newer_left:
                     raise StoreError(
                         "it is full of more recent entries; raise store_size", cause=Cause.NO_ROOM
@@ -126,7 +126,9 @@ class LruQuota:
 
     def evict_for_full_disk(self, entry_size: int, access_time: int) -> None:
         """Make room on a disk that has filled up below the limit, by evicting at most half."""
-        if not self._candidates:
+        with self._locked_usage():
+            has_candidate = self._candidates.oldest() is not None
+        if not has_candidate:
             self._scan(even_if_long=True)
         with self._locked_usage() as usage:
             before = usage.used
@@ -170,9 +172,7 @@ class LruQuota:
         place(entry.path, path)
         usage.used += size
         usage.added += size
-        if entry.access_time <= self._newest_candidate_time:
-            candidate = Candidate(entry.access_time, entry.access_time, entry.name)
-            heapq.heappush(self._candidates, candidate)
+        self._candidates.add(Candidate.of(entry.name, entry.access_time))
         return True
 
     def _try_evict_bytes(self, size: int, access_time: int) -> bool:
@@ -184,34 +184,39 @@ class LruQuota:
 
     def _evict_down_to(self, usage: _Usage, target: int, access_time: int) -> bool:
         """Evict candidates until at most `target` bytes are used. Return whether that is so."""
-        while usage.used > target and self._candidates:
-            if self._candidates[0].age_order > access_time:
-                break
-            with suppress(FileNotFoundError):
-                candidate = heapq.heappop(self._candidates)
-                self._evict(usage, candidate.name, seen_access_time=candidate.access_time)
+        while usage.used > target:
+            candidate = self._candidates.oldest()
+            if candidate is None or candidate.age_order > access_time:
+                return False
+            self._candidates.remove_oldest()
+            path = self._folder + candidate.name
+            status = self.system.status(path)
+            if status is None:  # If it was deleted by hand, the counter is too high.
+                self._candidates.note_unseen_change()
+            elif status.modified_ns != candidate.access_time:
+                self._candidates.add(Candidate.of(candidate.name, status.modified_ns))
+            else:
+                self._evict(usage, path, status)
             note_progress()
-        return usage.used <= target
+        return True
 
     def _evict_if_expired(self, usage: _Usage, name: str) -> bool:
-        is_expired = file_has_expired(self._folder + name)
-        if is_expired:
-            with suppress(FileNotFoundError):
-                self._evict(usage, name)
+        path = self._folder + name
+        is_expired = file_has_expired(path)
+        if is_expired and (status := self.system.status(path)):
+            self._evict(usage, path, status)
         return is_expired
 
-    def _evict(self, usage: _Usage, name: str, *, seen_access_time: int | None = None) -> None:
-        """Delete an entry's file, unless it has been used since a scan saw its access time."""
-        path = self._folder + name
-        status = self.system.status(path)
-        if status is None or seen_access_time not in (None, status.modified_ns):
-            return
+    def _evict(self, usage: _Usage, path: str, status: Status) -> None:
         has_other_link = status.links > 1
-        if not has_other_link:  # Only the removal of a file's last link frees its pages.
-            if len(usage.pending_close) >= MAX_PENDING_CLOSES:
-                os.close(usage.pending_close.pop())
-            usage.pending_close.append(self.system.open(path, os.O_PATH))
-        self.system.unlink(path)
+        try:
+            if not has_other_link:  # Only the removal of a file's last link frees its pages.
+                if len(usage.pending_close) >= MAX_PENDING_CLOSES:
+                    os.close(usage.pending_close.pop())
+                usage.pending_close.append(self.system.open(path, os.O_PATH))
+            self.system.unlink(path)
+        except FileNotFoundError:  # `remove` deletes files without the lock.
+            return
         usage.used -= size_on_disk(status.size)
         if has_other_link:
             self.freed_inodes.append(status.inode)
@@ -233,24 +238,22 @@ class LruQuota:
             added_before = usage.added
         # Listing is slow, so it runs without the counter's lock, and others go on writing.
         entries, listed = scan.list_folder()
-        older_half = entries[: len(entries) // 2 + 1]
         with self._locked_usage() as usage:
             added = max(usage.added - added_before, 0)
             removed = max(used_before + added - usage.used, 0)
             # The listing may or may not have seen what came and went meanwhile. So the counter is
             # corrected only as far as it is certainly wrong.
             usage.used = min(max(usage.used, listed - removed), listed + added)
-            self._candidates = older_half  # A sorted list is a heap.
-            self._newest_candidate_time = older_half[-1].age_order if entries else 0
+            self._candidates.replace(entries, are_all=usage.added == added_before)
             self._has_scanned = True
 
     @contextmanager
     def _locked_usage(self) -> Iterator[_Usage]:
         """Lock the counter against other threads and processes, and write it back afterwards."""
+        if not self._counter_lock.acquire(timeout=self._timeout):
+            raise folder_timeout(self._timeout)
         pending_close: list[int] = []
-        with ExitStack() as stack:
-            stack.callback(_close_all, pending_close)  # This runs last, with both locks released.
-            stack.enter_context(self._holding(self._counter_lock))
+        try:
             fd = self._open_counter()
             try:
                 self._lock_file(fd)
@@ -258,9 +261,13 @@ class LruQuota:
                 try:
                     yield usage
                 finally:
-                    self.system.write_start(fd, _COUNTER.pack(max(usage.used, 0), usage.added))
+                    self._write_usage(fd, usage)
             finally:
                 self.system.close(fd)
+        finally:
+            self._counter_lock.release()
+            for evicted_fd in pending_close:
+                os.close(evicted_fd)
 
     def _open_counter(self) -> int:
         path = self._folder + COUNTER_FILE
@@ -281,10 +288,16 @@ class LruQuota:
         if len(data) == _COUNTER.size:
             used, added = _COUNTER.unpack(data)
             if used in _PLAUSIBLE_COUNTS and added in _PLAUSIBLE_COUNTS:
+                if added != self._last_added:  # Another process has added entries.
+                    self._candidates.note_unseen_change()
                 return _Usage(used, added, pending_close)
         # The counter is new or damaged. A full store without candidates forces a scan.
-        self._candidates = []
+        self._candidates.replace([], are_all=False)
         return _Usage(used=self.limit, added=0, pending_close=pending_close)
+
+    def _write_usage(self, fd: int, usage: _Usage) -> None:
+        self._last_added = usage.added
+        self.system.write_start(fd, _COUNTER.pack(max(usage.used, 0), usage.added))
 
     def _lock_file(self, fd: int) -> None:
         """Poll for the file's lock, because a blocking flock has no timeout."""
@@ -294,17 +307,3 @@ class LruQuota:
                 return
             time.sleep(LOCK_POLL_SECONDS)
         raise StoreError("another process holds its lock, and may be frozen")
-
-    @contextmanager
-    def _holding(self, lock: threading.Lock) -> Iterator[None]:
-        if not lock.acquire(timeout=self._timeout):
-            raise folder_timeout(self._timeout)
-        try:
-            yield
-        finally:
-            lock.release()
-
-
-def _close_all(fds: Sequence[int]) -> None:
-    for fd in fds:
-        os.close(fd)

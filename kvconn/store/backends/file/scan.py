@@ -5,33 +5,23 @@ the temporary files of writers that were killed.
 """
 
 import fcntl
-import math
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import NamedTuple
 
 from kvconn.errors import Cause, StoreError
 from kvconn.executor import start_thread
 from kvconn.store.backends.base import key_of
+from kvconn.store.backends.file.candidates import Candidate
 from kvconn.store.backends.file.files import opened
 from kvconn.store.backends.progress import CHECKS_PER_TIMEOUT, note_progress
 
 TEMP_INFIX = ".part-"
 EMPTY_TEMP_SECONDS = 60  # How long a new temporary file may wait for its writer's lock.
 PAGE_BYTES = 4096
-MAX_CLOCK_SKEW_NS = 60 * 10**9
 MANY_FILES = 4096  # A scan of fewer is short enough for a save to wait for it.
-
-
-class Candidate(NamedTuple):
-    """An entry that may be evicted. Candidates sort in the order of their eviction."""
-
-    age_order: int  # The access time, or 0 if that lies in the future.
-    access_time: int  # As the scan saw it. If the file's differs, the entry has been used since.
-    name: str
 
 
 class Scan:
@@ -74,16 +64,12 @@ class Scan:
 
     def list_folder(self) -> tuple[list[Candidate], int]:
         """Return all entries in the order of their eviction, and the bytes that they take."""
-        future = time.time_ns() + MAX_CLOCK_SKEW_NS
         entries = []
         used = 0
         for file in _files_in(self._folder):
             self._count_file()
             if status := _entry_status(file):
-                access_time = status.st_mtime_ns
-                # An entry from a clock that ran ahead would never be evicted, so it goes first.
-                age_order = access_time if access_time < future else 0
-                entries.append(Candidate(age_order, access_time, file.name))
+                entries.append(Candidate.of(file.name, status.st_mtime_ns))
                 used += size_on_disk(status.st_size)
             else:
                 _remove_if_abandoned(file)
@@ -123,7 +109,7 @@ def remove_abandoned_files(folder: str) -> None:
 
 
 def size_on_disk(size: int) -> int:
-    return math.ceil(size / PAGE_BYTES) * PAGE_BYTES
+    return size + -size % PAGE_BYTES
 
 
 def folder_timeout(seconds: float) -> StoreError:
