@@ -45,6 +45,8 @@ ABORT_MARGIN_TOKENS = 16
 # While saves of answers hold this share of the cache, those of running requests are put off. That
 # leaves room for the requests that end, whose saves cannot wait.
 BUSY_SHARE = 1 / 8
+# A step looks at about this many requests on average. A larger batch is looked at every few steps.
+REQUESTS_PER_STEP = 16
 
 
 class _Ended(NamedTuple):
@@ -97,6 +99,7 @@ class AnswerSaves:
             group.stored and not (group.full_attention or group.state) for group in blocks.groups
         )
         self._ended: dict[str, _Ended] = {}  # By request id.
+        self._unchecked_steps = 0
 
     @property
     def needs_step(self) -> bool:
@@ -123,7 +126,10 @@ class AnswerSaves:
             self._save_state(ended)
             self.forget(request_id)
 
-        # This runs for every request in every step, so it makes no call until a chunk may be due.
+        self._unchecked_steps += 1
+        if self._unchecked_steps * REQUESTS_PER_STEP < len(generating):
+            return
+        self._unchecked_steps = 0
         for request_id, state in generating.items():
             answer = state.store.answer if state.store else None
             if answer is None or state.prompt.request.num_computed_tokens < answer.due_at:

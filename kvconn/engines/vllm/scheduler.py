@@ -86,6 +86,7 @@ class Scheduler:
         self._stages = Stages(config)
         self._new_loads: list[Load] = []
         self._last_offered_load: State | None = None
+        self._prefilled_offers: list[State] = []  # Those that were GENERATING after the last step.
 
         compat.log_features_off(config)
         model = engine_identity(config)
@@ -288,8 +289,7 @@ class Scheduler:
     def plan_step(self, output: compat.SchedulerOutput) -> PlannedStep:
         """Collect the loads and saves that go to the workers with vLLM's next step."""
         self._decode.plan_step()
-        if self._prefill:
-            self._notice_rewound_offers(output)
+        self._notice_rewound_offers(output)
         chunks = self._prefill_chunks(output)
         reach = self._prompt_rules.reach
         for chunk in chunks:
@@ -307,6 +307,8 @@ class Scheduler:
         for chunk in chunks:
             if chunk.ends_prompt:
                 self._requests.move(chunk.state, Phase.GENERATING)
+                if chunk.state.offer:
+                    self._prefilled_offers.append(chunk.state)
 
         loads = self._new_loads
         self._new_loads = []
@@ -329,12 +331,17 @@ class Scheduler:
         When another connector's synchronous load fails, vLLM rewinds the running request and calls
         no hook. The step that then ends the prompt must still count as completing the offer.
         """
-        generating = self._requests.in_phase(Phase.GENERATING)
-        for state in [state for state in generating.values() if state.offer]:
+        still_generating = []
+        for state in self._prefilled_offers:
+            if state.phase is not Phase.GENERATING or not state.offer:
+                continue
             request = state.prompt.request
             rewound = request.num_computed_tokens < request.num_prompt_tokens
             if rewound and state.request_id in output.num_scheduled_tokens:
                 self._requests.move(state, Phase.PREFILLING)
+            else:
+                still_generating.append(state)
+        self._prefilled_offers = still_generating
 
     def _prefill_chunks(self, output: compat.SchedulerOutput) -> list[PrefillChunk]:
         prefilling = self._requests.in_phase(Phase.PREFILLING)

@@ -165,6 +165,17 @@ def test_chunks_are_saved_as_drafts_are_accepted(engine, overlaps):
         assert next_turn(second, request.all_token_ids) >= 256
 
 
+def test_a_large_batch_has_its_chunks_saved_within_a_few_steps(engine, monkeypatch):
+    monkeypatch.setattr("kvconn.engines.vllm.answers.REQUESTS_PER_STEP", 1)
+    first = engine()
+    second = engine()
+    requests = [first.submit(random_prompt(230, number), 1000) for number in range(4)]
+    generate(first, requests[-1], 26 + 2 * len(requests))
+    first.finish_saves()
+    for request in requests:
+        assert next_turn(second, request.all_token_ids) == 256
+
+
 def test_a_drafter_that_reads_far_ahead_has_its_last_positions_left_out(engine, monkeypatch):
     monkeypatch.setattr(VllmConfig, "num_prefill_lookahead_tokens", 3)
     first = engine(KINDS["eagle"])
