@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -298,6 +299,35 @@ def test_a_stream_outlasts_the_timeout_but_not_a_stall(prefiller, monkeypatch):
         (result,) = decoder.finish()
     assert result.cause is Cause.TIMEOUT
     assert "stalled" in result.error
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("end", ["finish", "cancel", "silence"])
+def test_an_engine_with_its_own_timeout_may_stall_while_it_answers(monkeypatch, end):
+    monkeypatch.setattr("kvconn.handoff.protocol.loading.TIMEOUTS_PER_STALL", 1)
+    monkeypatch.setattr(kvconn, "Producer", partial(kvconn.Producer, has_own_timeout=True))
+    options = TCP | {"timeout": TIMEOUT, "lease": 1}
+    with (
+        StreamingPrefiller([SHAPE], options=options) as prefiller,
+        Decoder(SHAPE, **options) as decoder,
+    ):
+        stream_first_step(prefiller, decoder)
+        assert not decoder.connector.poll(timeout=options["lease"] + 2 * TIMEOUT)
+        if end == "finish":
+            prefiller.step("r", SOURCE_BLOCKS, 20, PROMPT)
+            prefiller.finish("r", PROMPT, SOURCE_BLOCKS)
+            await_layers(decoder, LAYERS, PROMPT)
+        elif end == "cancel":
+            decoder.connector.cancel("r")
+        else:
+            monkeypatch.setattr(prefiller.producer._announcements, "handle", lambda *_: None)
+        (result,) = decoder.finish()
+    if end == "finish":
+        assert result.error is None
+    elif end == "cancel":
+        assert "cancelled" in result.error
+    else:
+        assert result.cause is Cause.TIMEOUT
 
 
 @pytest.mark.slow

@@ -22,6 +22,9 @@ An offered lease keeps its id and its claims, and from then on follows the rules
 decoders' schedulers are told at once of WRITING, HELD and GONE, so they need not poll. They learn
 of an interruption when their loads fail.
 
+A stall is a lease's time without a step. An engine whose description has `has_own_timeout` never
+counts as stalled, and its decoders release their claims once that timeout has passed.
+
 Nothing here holds blocks, since they still belong to a running request. The engine must `interrupt`
 or `withdraw` before it reuses them. That retires the lease's id, and only a CHECK of that id could
 confirm what a decoder has read. So the rule of leases.py still applies: a lease that holds after a
