@@ -100,6 +100,10 @@ class StoreReader:
         buffers = 2 if pinned and not nearer else 1
         # Any engine may have written compressed entries, whatever this one's options are.
         self.staging = StagingBuffers(rank, client, nearer, with_codec=True, bounce_buffers=buffers)
+        by_group = itertools.groupby(self.staging.shards, lambda shard: shard.uniform_group)
+        self._row_bytes_by_group = [
+            (group, sum(shard.token_bytes for shard in shards)) for group, shards in by_group
+        ]
         # Each tier has its own threads, so that calls that hang in one hold up none in another.
         self.threads = [*map(self.staging.add_threads, nearer), self.staging.threads]
         self.staging.threads.submit(client.probe)  # Connect before the first load.
@@ -118,13 +122,12 @@ class StoreReader:
         if prefix.checkpoint and job.stop != prefix.checkpoint.position:
             raise ValueError("a window or a state cannot be loaded for part of its prompt")
         nbytes = 0
-        for shard in self.staging.shards:
-            group = shard.uniform_group
+        for group, row_bytes in self._row_bytes_by_group:
             first_row, stop_row = group.rows(job.start, job.stop)
             rows = stop_row - first_row
             # A bad block table raises here, before anything is written.
             used_blocks(group.cache, job.dest[group.table], first_row, rows, distinct=True)
-            nbytes += rows * shard.token_bytes
+            nbytes += rows * row_bytes
         with self.rank.copier.device_context():
             LoadPipeline(self, job, deadline).run(prefix, before_batch)
         return nbytes

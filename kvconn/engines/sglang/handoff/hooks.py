@@ -52,8 +52,9 @@ def install(backend: object) -> None:
 def _find(target: str) -> object:
     try:
         return pkgutil.resolve_name(target)
-    except AttributeError:
-        raise RuntimeError(f"this SGLang has no {target}; kvconn needs SGLang 1.0") from None
+    except AttributeError:  # `resolve_name` also raises this for a module that fails to import.
+        message = f"cannot import {target}; kvconn needs SGLang 1.0, with all that it depends on"
+        raise RuntimeError(message) from None
 
 
 def _get_class(

@@ -12,7 +12,7 @@ import fcntl
 import os
 import struct
 from collections.abc import Callable
-from ctypes import c_char_p, c_int, c_long, c_size_t
+from ctypes import c_char, c_long, c_size_t
 from typing import NamedTuple
 
 # These are constants of Linux, and the same on every architecture.
@@ -23,12 +23,13 @@ _STATX_BASIC_STATS = 0x7FF
 
 # Unlike a struct stat, a struct statx has one layout everywhere. These are the fields of Status.
 _STATX = struct.Struct("=16xI12xQQ64xqI12xQ112x")
-_StatxBuffer = ctypes.c_char * _STATX.size
+_StatxBuffer = c_char * _STATX.size
 _TIMES = struct.Struct("4l")  # Two of struct timespec.
 _NS_PER_SECOND = 10**9
 
 _ALWAYS = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_CLOEXEC
 _NEW_FILE_MODE = 0o666
+_FILE_START = c_long(0)
 
 
 class Status(NamedTuple):
@@ -52,9 +53,7 @@ class SystemCalls:
 
     def __init__(self, keep_gil: bool) -> None:
         library = ctypes.PyDLL if keep_gil else ctypes.CDLL
-        self._libc = library(None, use_errno=True)
-        self._libc.pread.argtypes = (c_int, c_char_p, c_size_t, c_long)
-        self._libc.pwrite.argtypes = (c_int, c_char_p, c_size_t, c_long)
+        self._libc = library(None, use_errno=True)  # Declared argtypes would double a call's cost.
 
     def open(self, path: str, flags: int) -> int:
         return _call(self._libc.open, os.fsencode(path), flags | _ALWAYS, _NEW_FILE_MODE)
@@ -74,12 +73,12 @@ class SystemCalls:
         return status
 
     def read_start(self, fd: int, size: int) -> bytes:
-        buffer = ctypes.create_string_buffer(size)
-        count = _call(self._libc.pread, fd, buffer, size, 0)
+        buffer = (c_char * size)()
+        count = _call(self._libc.pread, fd, buffer, c_size_t(size), _FILE_START)
         return buffer.raw[:count]
 
     def write_start(self, fd: int, data: bytes) -> None:
-        _call(self._libc.pwrite, fd, data, len(data), 0)
+        _call(self._libc.pwrite, fd, data, c_size_t(len(data)), _FILE_START)
 
     def try_lock(self, fd: int) -> bool:
         """Lock a file exclusively until it is closed, unless someone else has locked it."""
