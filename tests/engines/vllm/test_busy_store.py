@@ -43,4 +43,4 @@ def test_conversations_in_a_small_cache_load_their_histories(tmp_path, tmpfs, mo
 
         # Saves may hold only part of so small a cache, so a few are dropped.
         assert server.loaded_tokens() > 0.7 * earlier_tokens
-        assert server.metric("kvconn_failures_total", 'stage="load"') == 0
+        assert 'stage="load"' not in server.call("/metrics")  # No load has failed.
