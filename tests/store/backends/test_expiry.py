@@ -93,7 +93,7 @@ def test_a_folder_hides_an_expired_entry_and_lets_it_be_replaced(connect, seal, 
 
 
 def test_a_folder_without_expiry_has_no_header_read_and_no_thread(connect, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "header_has_expired", lambda _: pytest.fail("it read a header"))
+    monkeypatch.setattr(files, "file_has_expired", lambda *_: pytest.fail("it read a header"))
     before = sweep_threads()
     client = connect()
     client.put({NEVER: expiring_value(None)})

@@ -84,11 +84,19 @@ def test_errors_have_the_classes_of_os(system, tmp_path):
         system.status(f"{path}/below")
 
 
+@pytest.mark.parametrize("may_expire", [True, False])
 @pytest.mark.parametrize("on_tmpfs", [True, False])
-def test_other_threads_run_during_a_search_unless_it_is_on_tmpfs(tmp_path, monkeypatch, on_tmpfs):
+def test_other_threads_run_during_a_search_unless_it_is_on_tmpfs(
+    tmp_path, monkeypatch, on_tmpfs, may_expire
+):
+    monkeypatch.setattr("kvconn.store.backends.sweeper.Sweeper.start", lambda _: None)
     monkeypatch.setattr("kvconn.store.backends.file._is_tmpfs", lambda _: on_tmpfs)
     store = FileStore(str(tmp_path), limit=None, timeout=5)
-    keys = [os.urandom(32) for _ in range(20_000)]
+    stored = os.urandom(32)
+    store.put([stored], [memoryview(bytes(4096))], [0])
+    if may_expire:
+        (tmp_path / "kvconn-store/expiry").touch()
+    keys = [stored, os.urandom(32)] * 10_000
     may_run = threading.Event()
     has_run = []
     other = threading.Thread(target=lambda: has_run.append(may_run.wait()))
@@ -97,7 +105,7 @@ def test_other_threads_run_during_a_search_unless_it_is_on_tmpfs(tmp_path, monke
     sys.setswitchinterval(100)  # The other thread then runs only if this one gives the GIL up.
     try:
         may_run.set()
-        store.find(keys, [0] * len(keys))
+        assert store.find(keys, [0] * len(keys)) == [True, False] * 10_000
         assert bool(has_run) != on_tmpfs
     finally:
         sys.setswitchinterval(interval)

@@ -152,7 +152,7 @@ class FileStore:
         return True
 
     def _touch_unless_expired(self, path: str, access_time: int) -> bool:
-        return self._touch(path, access_time) and not files.file_has_expired(path)
+        return self._touch(path, access_time) and not files.file_has_expired(path, self._system)
 
     def _set_access_time(self, path: str, access_time: int) -> None:
         try:

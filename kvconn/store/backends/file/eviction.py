@@ -202,7 +202,7 @@ class LruQuota:
 
     def _evict_if_expired(self, usage: _Usage, name: str) -> bool:
         path = self._folder + name
-        is_expired = file_has_expired(path)
+        is_expired = file_has_expired(path, self.system)
         if is_expired and (status := self.system.status(path)):
             self._evict(usage, path, status)
         return is_expired

@@ -87,7 +87,7 @@ class FolderExpiry:
         """Remove the expired entries, and return the nanoseconds until the next sweep is due."""
         began = time.thread_time_ns()
         names = (name_of(key) for key, _ in list_entries(self._folder))
-        expired = [name for name in names if file_has_expired(self._folder + name)]
+        expired = [name for name in names if file_has_expired(self._folder + name, self._system)]
         reading_ns = time.thread_time_ns() - began
         for name in expired:
             self._remove(name)

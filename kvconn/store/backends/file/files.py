@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
+from kvconn.store.backends.file.system_calls import SystemCalls
 from kvconn.store.backends.progress import note_progress
 from kvconn.store.header import HEADER_BYTES, expiry_of, has_expired
 
@@ -59,11 +60,14 @@ def share(fd: int, sharing: Sharing | None) -> None:
         os.fchmod(fd, stat.S_IMODE(status.st_mode) | sharing.mode)
 
 
-def file_has_expired(path: str) -> bool:
+def file_has_expired(path: str, system: SystemCalls) -> bool:
     """Return whether a file's header says so. Only a load judges a file that cannot be read."""
     try:
-        with opened(path, os.O_RDONLY) as fd:
-            return header_has_expired(fd)
+        fd = system.open(path, os.O_RDONLY)
+        try:
+            return has_expired(expiry_of(system.read_start(fd, HEADER_BYTES)))
+        finally:
+            system.close(fd)
     except OSError:
         return False
 
