@@ -1,5 +1,6 @@
 """The folder's own system calls, against those of `os`."""
 
+import ctypes
 import errno
 import os
 import sys
@@ -11,9 +12,27 @@ from kvconn.store.backends.file import FileStore
 from kvconn.store.backends.file.system_calls import SystemCalls
 
 
-@pytest.fixture(params=[True, False], ids=["keeps the GIL", "gives it up"])
-def system(request):
-    return SystemCalls(keep_gil=request.param)
+class WithoutStatx(ctypes.PyDLL):
+    """The C library as glibc was before 2.28, and musl before 1.2.5."""
+
+    def __getitem__(self, name):
+        if name == "statx":
+            raise AttributeError(name)
+        return super().__getitem__(name)
+
+
+class RefusingStatx(ctypes.PyDLL):
+    """The C library in a sandbox that does not know statx."""
+
+    def statx(self, *_):
+        ctypes.set_errno(errno.EPERM)
+        return -1
+
+
+@pytest.fixture(params=[ctypes.PyDLL, ctypes.CDLL, WithoutStatx, RefusingStatx])
+def system(request, monkeypatch):
+    monkeypatch.setattr(ctypes, "PyDLL", request.param)
+    return SystemCalls(keep_gil=request.param is not ctypes.CDLL)
 
 
 def test_a_status_is_that_of_os(system, tmp_path):

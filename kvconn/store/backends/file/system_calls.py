@@ -33,12 +33,19 @@ _FILE_START = c_long(0)
 
 
 class Status(NamedTuple):
+    """What the store needs to know of a file."""
+
     links: int
     inode: int
     size: int
     modified_seconds: int
     modified_nanoseconds: int
-    device: int
+    device: int  # It may be compared only with that of another Status.
+
+    @classmethod
+    def of(cls, status: os.stat_result) -> "Status":
+        modified = divmod(status.st_mtime_ns, _NS_PER_SECOND)
+        return cls(status.st_nlink, status.st_ino, status.st_size, *modified, status.st_dev)
 
     @property
     def modified_ns(self) -> int:
@@ -54,6 +61,7 @@ class SystemCalls:
     def __init__(self, keep_gil: bool) -> None:
         library = ctypes.PyDLL if keep_gil else ctypes.CDLL
         self._libc = library(None, use_errno=True)  # Declared argtypes would double a call's cost.
+        self._has_statx = self._can_call_statx()
 
     def open(self, path: str, flags: int) -> int:
         return _call(self._libc.open, os.fsencode(path), flags | _ALWAYS, _NEW_FILE_MODE)
@@ -64,9 +72,16 @@ class SystemCalls:
 
     def status(self, path: str) -> Status | None:
         """Return a file's status, or None if there is no such file."""
-        return self._statx(_AT_FDCWD, os.fsencode(path), _AT_SYMLINK_NOFOLLOW)
+        if self._has_statx:
+            return self._statx(_AT_FDCWD, os.fsencode(path), _AT_SYMLINK_NOFOLLOW)
+        try:
+            return Status.of(os.lstat(path))
+        except FileNotFoundError:
+            return None
 
     def status_of(self, fd: int) -> Status:
+        if not self._has_statx:
+            return Status.of(os.fstat(fd))
         status = self._statx(fd, b"", _AT_EMPTY_PATH)
         if status is None:
             raise _last_error()
@@ -101,6 +116,13 @@ class SystemCalls:
 
     def unlink(self, path: str) -> None:
         _call(self._libc.unlink, os.fsencode(path))
+
+    def _can_call_statx(self) -> bool:
+        """Older C libraries lack statx, and older kernels and some sandboxes refuse it."""
+        try:
+            return self._statx(_AT_FDCWD, b"/", 0) is not None
+        except (AttributeError, OSError):
+            return False
 
     def _statx(self, fd: int, path: bytes, flags: int) -> Status | None:
         # A save asks twice for each entry that is absent, and an exception costs more than a call.
