@@ -113,6 +113,17 @@ def test_a_lone_writer_finds_files_that_were_copied_in(options, folder, monkeypa
     assert len(client.sizes()) == CAPACITY
 
 
+def test_a_counter_that_is_far_too_high_does_not_empty_the_store(options, folder):
+    client = Client(**options)
+    client.put(prompt_entries("first", CAPACITY))
+    with open(folder / "tally", "r+b") as counter:
+        counter.write((1 << 40).to_bytes(8, "little"))
+    later = prompt_entries("later", 1)
+    client.put(later)
+    assert client.find(later) == [True]
+    assert len(client.sizes()) == CAPACITY
+
+
 def test_a_prompt_that_is_larger_than_the_store_keeps_its_head(options):
     client = Client(**options)
     entries = prompt_entries("long", 20)

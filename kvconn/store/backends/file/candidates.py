@@ -13,7 +13,9 @@ from typing import NamedTuple
 
 MAX_CLOCK_SKEW_NS = 60 * 10**9
 MANY_CANDIDATES = 1 << 16  # Beyond this many, only the older half of the entries is remembered.
-RESCAN_SECONDS = 60  # Only a scan finds files that were copied in, so one is due after this long.
+# Only a scan finds files that were copied in. So after this long, even a folder's only writer
+# evicts only as far as its last scan reached.
+RESCAN_SECONDS = 60
 
 
 class Candidate(NamedTuple):
@@ -36,7 +38,7 @@ class Candidates:
     def __init__(self) -> None:
         self._heap: list[Candidate] = []
         self._newest_scanned = 0  # No entry up to this age order is missing from the heap.
-        self._has_all_until = 0.0  # Until this time, no entry at all is.
+        self._has_all_until = 0.0  # Until this monotonic time, newer entries are all there too.
 
     def replace(self, entries: Sequence[Candidate], *, are_all: bool) -> None:
         """Take a scan's entries, in order. `are_all` says that none was added during the scan."""
@@ -46,11 +48,16 @@ class Candidates:
         has_all = are_all and len(entries) <= count
         self._has_all_until = time.monotonic() + RESCAN_SECONDS if has_all else 0.0
 
+    def clear(self) -> None:
+        """Forget every candidate, so that nothing is evicted before the next scan."""
+        self.replace([], are_all=False)
+
     def note_unseen_change(self) -> None:
         """Note that the folder has changed in a way that only a scan can find."""
         self._has_all_until = 0.0
 
     def add(self, candidate: Candidate) -> None:
+        """Note a new or reused entry, unless a scan must come before its eviction anyway."""
         if len(self._heap) >= MANY_CANDIDATES:
             self.note_unseen_change()
         if self._knows_all_before(candidate):

@@ -84,7 +84,9 @@ class LruQuota:
         self._scan_lock = threading.Lock()  # It lets only one scan start.
         self._latest_scan: Scan | None = None
         self._candidates = Candidates()
-        self._last_added = 0  # The counter's `added`, as this process last left it.
+        # The counter's fields, as this process last left them.
+        self._last_used = 0
+        self._last_added = 0
         self._has_scanned = False
         self._warned_of_full_disk = False
 
@@ -290,14 +292,18 @@ class LruQuota:
             if used in _PLAUSIBLE_COUNTS and added in _PLAUSIBLE_COUNTS:
                 if added != self._last_added:  # Another process has added entries.
                     self._candidates.note_unseen_change()
+                # Such a jump may be damage. Unless a scan checks it, it would empty the store.
+                if used > self._last_used + self.limit:
+                    self._candidates.clear()
                 return _Usage(used, added, pending_close)
         # The counter is new or damaged. A full store without candidates forces a scan.
-        self._candidates.replace([], are_all=False)
+        self._candidates.clear()
         return _Usage(used=self.limit, added=0, pending_close=pending_close)
 
     def _write_usage(self, fd: int, usage: _Usage) -> None:
+        self._last_used = max(usage.used, 0)
         self._last_added = usage.added
-        self.system.write_start(fd, _COUNTER.pack(max(usage.used, 0), usage.added))
+        self.system.write_start(fd, _COUNTER.pack(self._last_used, self._last_added))
 
     def _lock_file(self, fd: int) -> None:
         """Poll for the file's lock, because a blocking flock has no timeout."""
