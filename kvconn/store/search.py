@@ -138,9 +138,13 @@ class Search:
         self.lookup.record(Hit(tokens, self._chunk_tokens, self._far_keys(tokens)))
 
     def is_short(self) -> bool:
-        """Return whether one call could ask for all of the prompt's chunks."""
+        """Return whether one call could ask for all of the prompt's chunks.
+
+        A model without full attention has none, but its search for a checkpoint grows likewise.
+        """
         chunks = ceil_div(self.lookup.chain.tokens, CHUNK_TOKENS)
-        return chunks * len(self._chunk_shards) <= KEYS_PER_CALL
+        shards = self._chunk_shards or self._checkpoint_shards
+        return chunks * len(shards) <= KEYS_PER_CALL
 
     def missing_tokens(self) -> int:
         """Return how many more of the prompt's tokens a store could have than have been found."""
