@@ -243,7 +243,7 @@ class Connector:
         self.close()
 
     def _fence_for_loads(self, step: Step) -> Fence | None:
-        """Return what a step's loads must wait for. A step that has none may get None.
+        """Return the fence that a step's loads must wait for. It is None only if there are none.
 
         Loads that overlap the previous step still wait for all that came before it. An engine may
         count a step as ended while its drafter is still writing. So a step that overlaps records a

@@ -87,7 +87,8 @@ class StoreWriter:
     def _missing_rounds(self, save: Save, deadline: Deadline) -> Iterator[list[EntryBatch]]:
         """Yield each round of a save, with only this rank's entries that the store lacks."""
         rounds = self._staging.batching.rounds(save.prefix, save.start, save.stop)
-        # A question to this host's memory has no round trip, so the first copy waits for only one.
+        # A store in this host's memory is asked round by round, so that the first copy starts
+        # sooner. Any other is asked once, to save round trips.
         groups = ([each] for each in rounds) if self._client.direct else [list(rounds)]
         for group in groups:
             keys = self._find_missing(self._own(save, group), deadline)

@@ -86,7 +86,8 @@ class Scheduler:
         self._stages = Stages(config)
         self._new_loads: list[Load] = []
         self._last_offered_load: State | None = None
-        self._prefilled_offers: list[State] = []  # Those that were GENERATING after the last step.
+        # The requests that had an offer and were GENERATING after the last step.
+        self._prefilled_offers: list[State] = []
 
         compat.log_features_off(config)
         model = engine_identity(config)
@@ -172,7 +173,8 @@ class Scheduler:
 
     def _wrap_step(self) -> None:
         """Wrap the core's step at the first request, as vLLM has none yet at the handshake."""
-        if self._has_wrapped_step or self._is_data_parallel:  # Its ranks must step together.
+        # Data-parallel ranks must step together, so none may take a step of its own.
+        if self._has_wrapped_step or self._is_data_parallel:
             return
         self._has_wrapped_step = True
         compat.step_again_after_loads(self._core)
@@ -318,8 +320,8 @@ class Scheduler:
     def _may_overlap_previous(self, output: compat.SchedulerOutput) -> bool:
         """Return whether this step's loads may write while the GPU runs the previous step.
 
-        A request in a busy engine then starts up to a step sooner. vLLM zeroes and copies blocks
-        behind that step, which would overwrite what a load has brought.
+        A request in a busy engine then starts up to a step sooner. If this step zeroes or copies
+        blocks, the GPU does so only after the previous one, and could overwrite what was loaded.
         """
         if output.new_block_ids_to_zero or output.kv_cache_block_copies:
             return False

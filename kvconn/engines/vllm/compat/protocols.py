@@ -359,7 +359,8 @@ class SchedulerOutput(Protocol):
     scheduled_new_reqs: Sequence[NewRequest]
     preempted_req_ids: Collection[str] | None
     has_sync_kv_loads: bool
-    new_block_ids_to_zero: Sequence[int] | None  # The step begins with this and with the copies.
+    # The GPU zeroes and copies these blocks before it runs the step's model.
+    new_block_ids_to_zero: Sequence[int] | None
     kv_cache_block_copies: Sequence[object] | None
     kv_connector_block_state: StepBlocks
 
