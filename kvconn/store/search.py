@@ -138,13 +138,12 @@ class Search:
         self.lookup.record(Hit(tokens, self._chunk_tokens, self._far_keys(tokens)))
 
     def is_short(self) -> bool:
-        """Return whether one call could ask for all of the prompt's chunks.
-
-        A model without full attention has none, but its search for a checkpoint grows likewise.
-        """
-        chunks = ceil_div(self.lookup.chain.tokens, CHUNK_TOKENS)
-        shards = self._chunk_shards or self._checkpoint_shards
-        return chunks * len(shards) <= KEYS_PER_CALL
+        """Return whether one call could ask for all chunks, and for each place of a checkpoint."""
+        tokens = self.lookup.chain.tokens
+        keys = ceil_div(tokens, CHUNK_TOKENS) * len(self._chunk_shards)
+        if self._checkpoint_shards:
+            keys += tokens // self.lookup.checkpoint_step
+        return keys <= KEYS_PER_CALL
 
     def missing_tokens(self) -> int:
         """Return how many more of the prompt's tokens a store could have than have been found."""

@@ -12,8 +12,10 @@ from kvconn.store.search import Search
 from tests.helpers.peers import MODEL
 
 
-@pytest.mark.parametrize("window", [None, 4096])
-@pytest.mark.parametrize(("tokens", "is_short"), [(8192, True), (8193, False)])
+@pytest.mark.parametrize(
+    ("window", "tokens", "is_short"),
+    [(None, 8192, True), (None, 8193, False), (1024, 4096, True), (1024, 4112, False)],
+)
 def test_only_a_short_search_runs_on_the_callers_thread(
     tmpfs, monkeypatch, window, tokens, is_short
 ):
