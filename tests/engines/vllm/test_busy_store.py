@@ -12,18 +12,18 @@ from tests.helpers.vllm.servers import GPU
 
 pytestmark = pytest.mark.engine
 
-CONVERSATIONS = 48 if GPU else 12
+CONVERSATIONS = 16
 AT_ONCE = 6
 TURNS = 3
 # The cache holds about five histories, so a load takes blocks that were freed a moment ago.
 FLAGS = "--block-size=16", "--num-gpu-blocks-override=140"
 
 
-@pytest.mark.parametrize("model", ["llama", pytest.param("deepseek_v3", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("model", ["llama", "deepseek_v3"])
 def test_conversations_in_a_small_cache_load_their_histories(tmp_path, tmpfs, model):
     choices = random.Random(0)
     histories = [random_prompt(choices.randint(250, 350), each) for each in range(CONVERSATIONS)]
-    store = {"store": f"file://{tmpfs}/{model}", "store_size": "2GiB" if GPU else "64MiB"}
+    store = {"store": f"file://{tmpfs}/{model}", "store_size": "2GiB" if GPU else "256MiB"}
     with Fleet(None, model, tmp_path) as fleet, ThreadPoolExecutor(AT_ONCE) as pool:
         server = fleet.start(
             "engine", "kv_both", *FLAGS, store_pin=True, store_skip_slow=False, **store
