@@ -104,6 +104,7 @@ def test_no_load_overlaps_a_step_that_uses_its_blocks(engine):
     assert not busy.worker.conflicts
 
 
+@pytest.mark.slow
 def test_loads_wait_in_an_engine_that_frees_blocks_at_once(engine):
     """That is what vLLM does in the role kv_producer."""
     busy = engine(arguments=SMALL_CACHE)
@@ -113,6 +114,7 @@ def test_loads_wait_in_an_engine_that_frees_blocks_at_once(engine):
     assert not busy.worker.overlapping_loads
 
 
+@pytest.mark.slow
 def test_such_an_engine_would_have_conflicts(engine, monkeypatch):
     """This shows that the first test can fail."""
     monkeypatch.setattr(compat, "running_step_keeps_its_blocks", lambda _: True)
@@ -122,7 +124,9 @@ def test_such_an_engine_would_have_conflicts(engine, monkeypatch):
     assert busy.worker.conflicts
 
 
-@pytest.mark.parametrize("kind", [PLAIN, KINDS["eagle"]], ids=["plain", "eagle"])
+@pytest.mark.parametrize(
+    "kind", [PLAIN, pytest.param(KINDS["eagle"], marks=pytest.mark.slow)], ids=["plain", "eagle"]
+)
 def test_a_load_overlaps_a_running_step(engine, kind):
     assert load_beside_a_running_request(engine(kind)) == (1, 0)
 
@@ -132,6 +136,7 @@ def test_a_load_waits_if_running_requests_give_blocks_back(engine, name):
     assert load_beside_a_running_request(engine(KINDS[name])) == (0, 1)
 
 
+@pytest.mark.slow
 def test_a_load_waits_if_its_step_zeroes_blocks(engine, monkeypatch):
     busy = engine()
     unused = busy.scheduler.kv_cache_manager.block_pool.null_block.block_id
@@ -139,5 +144,6 @@ def test_a_load_waits_if_its_step_zeroes_blocks(engine, monkeypatch):
     assert load_beside_a_running_request(busy) == (0, 1)
 
 
+@pytest.mark.slow
 def test_a_load_waits_without_async_scheduling(engine):
     assert load_beside_a_running_request(engine(overlaps=False)) == (0, 1)
