@@ -122,7 +122,7 @@ class Connector:
         for save in step.saves:
             if self._store is None or not isinstance(save, Save):
                 raise ValueError("saves come from Prefixes.save, and need the option store")
-        if fence := self._fence_for_loads(step):
+        if fence := self._record_fence(step):
             self._unstarted_loads = [_make_job(load, fence) for load in step.loads]
         self._unstarted_saves = list(step.saves)
         self._progress.bind(step.streams if self._running else (), step.ended_streams)
@@ -242,8 +242,8 @@ class Connector:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _fence_for_loads(self, step: Step) -> Fence | None:
-        """Return the fence that a step's loads must wait for. It is None only if there are none.
+    def _record_fence(self, step: Step) -> Fence | None:
+        """Record a step's fence if it needs one, and return the fence that its loads wait for.
 
         Loads that overlap the previous step still wait for all that came before it. An engine may
         count a step as ended while its drafter is still writing. So a step that overlaps records a

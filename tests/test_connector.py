@@ -61,16 +61,16 @@ def test_hooks_do_nothing_unless_a_step_is_bound(prefiller, decoder):
 
 
 @pytest.mark.parametrize(
-    ("earlier", "overlaps", "waits_for"),
+    ("earlier_overlaps", "sleeps_between", "overlaps", "waits_for"),
     [
-        ("overlaps", True, "earlier"),
-        ("overlaps", False, "own"),
-        ("has no fence", True, "own"),
-        ("is before a sleep", True, "own"),
+        (True, False, True, "earlier"),
+        (True, False, False, "own"),
+        (False, False, True, "own"),
+        (True, True, True, "own"),
     ],
 )
 def test_a_load_that_overlaps_waits_for_the_start_of_the_previous_step(
-    prefiller, decoder, monkeypatch, earlier, overlaps, waits_for
+    prefiller, decoder, monkeypatch, earlier_overlaps, sleeps_between, overlaps, waits_for
 ):
     connector = decoder.connector
     copier = connector._rank.copier
@@ -79,9 +79,9 @@ def test_a_load_that_overlaps_waits_for_the_start_of_the_previous_step(
     load = decoder.claim("d", prefiller.offer("p", 9, [1]), 9, [2])
 
     monkeypatch.setattr(copier, "fence", lambda: "earlier")
-    connector.bind(kvconn.Step(overlaps_previous=earlier != "has no fence"))
+    connector.bind(kvconn.Step(overlaps_previous=earlier_overlaps))
     connector.clear()
-    if earlier == "is before a sleep":
+    if sleeps_between:
         connector.suspend()
         connector.resume()
     monkeypatch.setattr(copier, "fence", lambda: "own")

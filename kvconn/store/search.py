@@ -138,7 +138,7 @@ class Search:
         self.lookup.record(Hit(tokens, self._chunk_tokens, self._far_keys(tokens)))
 
     def is_short(self) -> bool:
-        """Return whether one call could ask for all chunks, and for each place of a checkpoint."""
+        """Return whether the chunks' entries and the possible checkpoints fit into one call."""
         tokens = self.lookup.chain.tokens
         keys = ceil_div(tokens, CHUNK_TOKENS) * len(self._chunk_shards)
         if self._checkpoint_shards:

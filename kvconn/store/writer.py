@@ -87,13 +87,19 @@ class StoreWriter:
     def _missing_rounds(self, save: Save, deadline: Deadline) -> Iterator[list[EntryBatch]]:
         """Yield each round of a save, with only this rank's entries that the store lacks."""
         rounds = self._staging.batching.rounds(save.prefix, save.start, save.stop)
-        # A store in this host's memory is asked round by round, so that the first copy starts
-        # sooner. Any other is asked once, to save round trips.
-        groups = ([each] for each in rounds) if self._client.direct else [list(rounds)]
-        for group in groups:
-            keys = self._find_missing(self._own(save, group), deadline)
-            for batches in group:
-                yield [part for batch in batches for part in batch.only(keys)]
+        if self._client.direct:  # Asking round by round lets the first copy start sooner.
+            for batches in rounds:
+                yield from self._keep_missing(save, [batches], deadline)
+        else:  # Asking once saves round trips.
+            yield from self._keep_missing(save, list(rounds), deadline)
+
+    def _keep_missing(
+        self, save: Save, rounds: Sequence[list[EntryBatch]], deadline: Deadline
+    ) -> Iterator[list[EntryBatch]]:
+        """Ask the store about these rounds in one call, and yield what it lacks of each."""
+        keys = self._find_missing(self._own(save, rounds), deadline)
+        for batches in rounds:
+            yield [part for batch in batches for part in batch.only(keys)]
 
     def _find_missing(self, own: Sequence[EntryRef], deadline: Deadline) -> set[bytes]:
         """Return the keys of those entries that the store lacks."""

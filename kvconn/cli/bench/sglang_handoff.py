@@ -37,7 +37,8 @@ from kvconn.cli.vllm_process import free_port
 # The other shapes have layouts that SGLang lacks. The first of these is the default.
 SGLANG_SHAPES = ("llama-8b", "llama-8b-block16", "llama-70b-tp8", "deepseek-v3")
 WARM_UP_RUNS = 2
-ROW_SECONDS = 2  # A slow backend gets fewer runs of either kind, once they have taken this long.
+# A slow backend's warm-up ends after a run of this length, and its timed runs after this in all.
+ROW_SECONDS = 2
 LOG_TAIL_CHARACTERS = 2000
 
 _NIXL_OVER_TCP = {"UCX_TLS": "tcp,cuda_copy,self"}
@@ -182,13 +183,15 @@ def _pairs_in_turn(
     importing SGLang takes far longer than a row, so as many pairs start together as have cores.
     None is yielded until all of those are idle.
     """
-    at_once = min(max(len(os.sched_getaffinity(0)) // 2, 1), len(BACKENDS))
+    pairs_with_cores = max(len(os.sched_getaffinity(0)) // 2, 1)
+    at_once = min(pairs_with_cores, len(BACKENDS))
     for first in range(0, len(backends), at_once):
         with ExitStack() as all_scopes:
             started = []
             for backend in backends[first : first + at_once]:
                 scope = all_scopes.enter_context(ExitStack())
-                started.append((scope.enter_context(start_pair(device, backend)), scope))
+                pair = scope.enter_context(start_pair(device, backend))
+                started.append((pair, scope))
             for pair, _ in started:
                 pair.wait_until_idle()
             yield from started

@@ -45,7 +45,8 @@ ABORT_MARGIN_TOKENS = 16
 # While saves of answers hold this share of the cache, those of running requests are put off. That
 # leaves room for the requests that end, whose saves cannot wait.
 BUSY_SHARE = 1 / 8
-# A step looks at about this many requests on average. A larger batch is looked at every few steps.
+# A batch of more requests than this is checked for settled chunks only every few steps, so that a
+# step checks this many requests on average.
 REQUESTS_PER_STEP = 16
 
 

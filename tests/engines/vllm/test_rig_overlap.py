@@ -56,7 +56,8 @@ def engine(rig, monkeypatch):
 
     def start(kind=PLAIN, overlaps=True, arguments=None):
         arguments = kind.arguments | {"async_scheduling": overlaps} | (arguments or {})
-        return rig(replace(kind, arguments=arguments), True, WatchingRig, store_answers=False)
+        kind = replace(kind, arguments=arguments)
+        return rig(kind, store=True, rig_class=WatchingRig, store_answers=False)
 
     return start
 

@@ -61,7 +61,7 @@ class FileStore:
             self._sharing,
             self._system,
             remove=self._quota.remove_if_expired,
-            after_sweep=partial(erase_expired_files, self._folder),
+            after_sweep=partial(erase_expired_files, self._folder, self._system),
         )
         # Memory is never slow, so there is no progress to show.
         self._read_file = _read_from_memory if on_tmpfs else files.read_from_disk

@@ -106,7 +106,7 @@ class LruQuota:
                 if not waiting:
                     return
                 never_fits = size_on_disk(waiting[0].size) > self.limit
-                only_newer_left = scanned_for_this_entry and self._candidates.oldest()
+                only_newer_left = scanned_for_this_entry and self._candidates.oldest() is not None
                 if never_fits or only_newer_left:
                     raise StoreError(
                         "it is full of more recent entries; raise store_size", cause=Cause.NO_ROOM
@@ -252,24 +252,32 @@ class LruQuota:
     @contextmanager
     def _locked_usage(self) -> Iterator[_Usage]:
         """Lock the counter against other threads and processes, and write it back afterwards."""
-        if not self._counter_lock.acquire(timeout=self._timeout):
-            raise folder_timeout(self._timeout)
         pending_close: list[int] = []
         try:
-            fd = self._open_counter()
-            try:
-                self._lock_file(fd)
+            with self._locked_counter() as fd:
                 usage = self._read_usage(fd, pending_close)
                 try:
                     yield usage
                 finally:
                     self._write_usage(fd, usage)
+        finally:
+            for evicted_fd in pending_close:  # Both locks have been released by now.
+                os.close(evicted_fd)
+
+    @contextmanager
+    def _locked_counter(self) -> Iterator[int]:
+        """Yield the counter file's descriptor, with the thread's lock and the file's both held."""
+        if not self._counter_lock.acquire(timeout=self._timeout):
+            raise folder_timeout(self._timeout)
+        try:
+            fd = self._open_counter()
+            try:
+                self._lock_file(fd)
+                yield fd
             finally:
                 self.system.close(fd)
         finally:
             self._counter_lock.release()
-            for evicted_fd in pending_close:
-                os.close(evicted_fd)
 
     def _open_counter(self) -> int:
         path = self._folder + COUNTER_FILE

@@ -65,15 +65,15 @@ def file_has_expired(path: str, system: SystemCalls) -> bool:
     try:
         fd = system.open(path, os.O_RDONLY)
         try:
-            return has_expired(expiry_of(system.read_start(fd, HEADER_BYTES)))
+            return header_has_expired(fd, system)
         finally:
             system.close(fd)
     except OSError:
         return False
 
 
-def header_has_expired(fd: int) -> bool:
-    return has_expired(expiry_of(os.pread(fd, HEADER_BYTES, 0)))
+def header_has_expired(fd: int, system: SystemCalls) -> bool:
+    return has_expired(expiry_of(system.read_start(fd, HEADER_BYTES)))
 
 
 def read_from_disk(fd: int, buffer: memoryview) -> int:

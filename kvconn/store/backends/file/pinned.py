@@ -35,6 +35,7 @@ from kvconn.store.backends.base import key_of, name_of
 from kvconn.store.backends.file.eviction import LruQuota, NewEntry
 from kvconn.store.backends.file.expiry import FolderExpiry
 from kvconn.store.backends.file.files import PIECE_BYTES, header_has_expired, opened, share
+from kvconn.store.backends.file.system_calls import SystemCalls
 from kvconn.store.backends.progress import note_progress
 from kvconn.store.header import NEVER, expiry_of
 
@@ -308,17 +309,17 @@ def free_pools(folder: str, spare: str | None = None) -> bool:
     return not in_use
 
 
-def erase_expired_files(folder: str) -> None:
+def erase_expired_files(folder: str, system: SystemCalls) -> None:
     """Overwrite the free files of every pool that still hold the KV of an expired entry."""
     for pool_folder in _pool_folders(folder):
         for name in _pool_files(pool_folder):
             note_progress()
             with suppress(OSError), opened(pool_folder + name, os.O_RDWR) as fd:
-                _erase_if_expired(fd)
+                _erase_if_expired(fd, system)
 
 
-def _erase_if_expired(fd: int) -> None:
-    if not header_has_expired(fd):
+def _erase_if_expired(fd: int, system: SystemCalls) -> None:
+    if not header_has_expired(fd, system):
         return
     fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)  # This raises if a writer has reserved the file.
     status = os.fstat(fd)

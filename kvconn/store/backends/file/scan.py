@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
+from kvconn.cache.spec import ceil_div
 from kvconn.errors import Cause, StoreError
 from kvconn.executor import start_thread
 from kvconn.store.backends.base import key_of
@@ -109,7 +110,7 @@ def remove_abandoned_files(folder: str) -> None:
 
 
 def size_on_disk(size: int) -> int:
-    return size + -size % PAGE_BYTES
+    return ceil_div(size, PAGE_BYTES) * PAGE_BYTES
 
 
 def folder_timeout(seconds: float) -> StoreError:

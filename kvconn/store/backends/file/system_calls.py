@@ -27,7 +27,7 @@ _StatxBuffer = c_char * _STATX.size
 _TIMES = struct.Struct("4l")  # Two of struct timespec.
 _NS_PER_SECOND = 10**9
 
-_ALWAYS = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_CLOEXEC
+_ADDED_OPEN_FLAGS = os.O_NOFOLLOW | os.O_NONBLOCK | os.O_CLOEXEC
 _NEW_FILE_MODE = 0o666
 _FILE_START = c_long(0)
 
@@ -64,7 +64,7 @@ class SystemCalls:
         self._has_statx = self._can_call_statx()
 
     def open(self, path: str, flags: int) -> int:
-        return _call(self._libc.open, os.fsencode(path), flags | _ALWAYS, _NEW_FILE_MODE)
+        return _call(self._libc.open, os.fsencode(path), flags | _ADDED_OPEN_FLAGS, _NEW_FILE_MODE)
 
     def close(self, fd: int) -> None:
         """Close a file that is not deleted. Freeing a deleted file's pages is not short."""
